@@ -1,0 +1,136 @@
+"""Calling `fully_shard` the same way on every torch that has it."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import FsdpFixError
+from .tensors import dtensor_api
+
+_HOMES = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
+
+
+@functools.cache
+def api() -> Any:
+    """The module that holds `fully_shard` and its policies, or None before torch 2.4."""
+    for name in _HOMES:
+        with suppress(ImportError):
+            module = importlib.import_module(name)
+            if hasattr(module, "FSDPModule"):
+                return module
+    return None
+
+
+def keywords() -> list[str]:
+    """The keyword arguments of this torch's `fully_shard`."""
+    if api() is None:
+        raise FsdpFixError(
+            f"torch {torch.__version__} has no FSDP2, which came in 2.4. "
+            "Use fsdpfix.apply_fsdp1, or upgrade torch."
+        )
+    return list(inspect.signature(api().fully_shard).parameters)[1:]
+
+
+@functools.cache
+def shards_integers() -> bool:
+    """Before torch 2.11, `fully_shard` asks for a gradient even on frozen integer parameters."""
+    return torch.__version__ >= (2, 11)
+
+
+def is_unit(module: object) -> bool:
+    return api() is not None and isinstance(module, api().FSDPModule)
+
+
+def state_of(module: Any) -> Any:
+    return module._get_fsdp_state()
+
+
+def groups_of(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+def purge(module: Any) -> None:
+    """Free the gathered copy of one unit, whether fsdpfix or plain torch sharded it."""
+    module.reshard()
+    for group in groups_of(state_of(module)):
+        if ours := getattr(group, "fsdpfix", None):
+            ours.drop()
+
+
+def shard(module: nn.Module, owned: Collection[int], kwargs: dict[str, Any]) -> None:
+    """Make `module` a unit of just the parameters whose `id` is in `owned`."""
+    slots = [
+        (sub._parameters, name, param)
+        for sub in module.modules()
+        for name, param in sub._parameters.items()
+        if param is not None
+    ]
+    # `ignored_params` is missing before torch 2.7. Hiding works everywhere, and keeps the order.
+    hidden = [slot for slot in slots if id(slot[2]) not in owned]
+    for table, name, _ in hidden:
+        table[name] = None
+    try:
+        with _matching_layout(type(module)):
+            api().fully_shard(module, **kwargs)
+    finally:
+        for table, name, param in hidden:
+            table[name] = param
+    for table, name, param in slots:
+        # bitsandbytes looks here for the state dict's quantisation keys.
+        if id(param) in owned and getattr(param, "quant_state", None) is not None:
+            vars(table[name])["quant_state"] = vars(param)["quant_state"]
+
+
+@contextmanager
+def _matching_layout(cls: type) -> Iterator[None]:
+    """Let `class M(ABC, nn.Module)` be sharded.
+
+    `fully_shard` changes a module's class to `(FSDPModule, cls)`, which Python allows only if
+    both take their memory layout from the same base. Give the mixin that base, where it differs.
+    """
+    base: Any = cls
+    while base.__dictoffset__:
+        base = base.__base__
+    if base is object:
+        yield
+        return
+    mixin = api().FSDPModule
+    home = inspect.unwrap(api().fully_shard).__globals__
+    home["FSDPModule"] = type(mixin.__name__, (base, mixin), {})
+    try:
+        yield
+    finally:
+        home["FSDPModule"] = mixin
+
+
+def placement_with_fallback(choose: Any, shards: int) -> Any:
+    """Wrap a `shard_placement_fn`, so that a dimension that does not divide becomes `Shard(0)`."""
+
+    def place(param: nn.Parameter) -> Any:
+        placement = choose(param)
+        if placement is None:
+            return None
+        if not isinstance(placement, dtensor_api().Shard):
+            raise FsdpFixError(
+                f"shard_placement_fn returned {placement!r} for a parameter of shape "
+                f"{tuple(param.shape)}. Return Shard(dim) or None."
+            )
+        fits = -param.ndim <= placement.dim < param.ndim and not param.size(placement.dim) % shards
+        return placement if fits else dtensor_api().Shard(0)
+
+    return place
+
+
+def mark_sharded(model: nn.Module, value: bool) -> None:
+    """Set the flag from which transformers decides to keep `generate` in step across ranks."""
+    for module in model.modules():
+        if "_is_fsdp_managed_module" in vars(module):
+            vars(module)["_is_fsdp_managed_module"] = value

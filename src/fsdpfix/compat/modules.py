@@ -1,0 +1,57 @@
+"""Fast and exact access to a module tree."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+# The child under which a checkpoint, offload or compile wrapper keeps the user's module.
+_WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of parameters. A value may be None."""
+    return module._parameters
+
+
+def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_children`, but a child held under two names comes twice."""
+    return ((name, child) for name, child in module._modules.items() if child is not None)
+
+
+def peel(module: nn.Module) -> nn.Module:
+    """The module inside any checkpoint and compile wrappers."""
+    for name in _WRAPPED:
+        if (inner := module._modules.get(name)) is not None:
+            return peel(inner)
+    return module
+
+
+def parameters_by_owner(
+    model: nn.Module, owners: Mapping[nn.Module, Any]
+) -> Iterator[tuple[nn.Parameter, Any]]:
+    """Each parameter in tree order, with the value in `owners` of its nearest ancestor there.
+
+    This runs once a step, so it builds no names and drops no duplicates.
+    """
+    stack: list[tuple[Any, Any]] = [(model, None)]
+    while stack:
+        module, owner = stack.pop()
+        if module is None:
+            continue
+        owner = owners.get(module, owner)
+        for param in module._parameters.values():
+            if param is not None:
+                yield param, owner
+        if module._modules:
+            stack += [(child, owner) for child in reversed(module._modules.values())]
+
+
+def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """With each name's true path: a checkpoint wrapper's own method leaves itself out."""
+    return nn.Module.named_parameters(model)
+
+
+def before_load(module: nn.Module, hook: Callable[[nn.Module, dict[str, Any], str], None]) -> None:
+    """Call `hook(module, state_dict, prefix)` whenever a state dict is about to be loaded."""
+    module._register_load_state_dict_pre_hook(lambda *args: hook(*args[:3]), with_module=True)

@@ -1,0 +1,132 @@
+"""One parameter of an FSDP2 unit: its shard, its gathered copy and its unreduced gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import tensors
+
+
+class Slot:
+    """A stable face on torch's `FSDPParam`."""
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+        self.packed = tensors.is_packed(inner.sharded_param)
+        self.held = False  # the gathered copy is in memory and current
+        self.kept = False  # resharding leaves the copy in memory
+        self.edited: Callable[[], bool] = lambda: False  # since a kept copy was gathered
+        tensors.honour_data_assignment(self.shard)
+
+    @property
+    def shard(self) -> nn.Parameter:
+        return self.inner.sharded_param
+
+    @property
+    def copy(self) -> nn.Parameter | None:
+        """The gathered parameter. Its storage is empty while the unit is resharded."""
+        return getattr(self.inner, "_unsharded_param", None)
+
+    @property
+    def shown(self) -> Any:
+        """What the module holds under this parameter's name now."""
+        place = self.inner._module_info
+        return place.module._parameters.get(place.param_name)
+
+    @property
+    def copy_dtype(self) -> torch.dtype:
+        return self.inner.param_dtype or self.shard.dtype
+
+    @property
+    def copy_bytes(self) -> int:
+        """Memory of the gathered copy, padding included."""
+        shard: Any = self.shard
+        elements = self.inner.padded_sharded_param_size.numel() * shard.device_mesh.size(-1)
+        return elements * self.copy_dtype.itemsize
+
+    @property
+    def can_carry_flag(self) -> bool:
+        """Whether a NaN in the gathered copy can only be a signal or a fault."""
+        return self.shard.is_floating_point() and self.shard.numel() > 0 and not self.packed
+
+    @property
+    def reduce_dtypes(self) -> tuple[torch.dtype, torch.dtype | None]:
+        return self.inner.orig_dtype, self.inner.reduce_dtype
+
+    @property
+    def allocated(self) -> bool:
+        return any(each.untyped_storage().size() for each in self.inner.all_gather_outputs)
+
+    def watch_copy(self) -> Callable[[], bool]:
+        """Return a function, to be called once, that tells whether the copy was written to."""
+        buffer = self.inner.all_gather_outputs[0]
+        written = tensors.watch(buffer)
+
+        def check() -> bool:
+            result = written()
+            buffer.untyped_storage().data_ptr()  # unmarks it: torch cannot resize a marked storage
+            return result
+
+        return check
+
+    @property
+    def copy_replaced(self) -> bool:
+        """Whether the module shows something other than FSDP's buffer, as after `.data = ...`."""
+        return not torch._C._is_alias_of(self.shown, self.inner.all_gather_outputs[0])
+
+    def show_shard(self) -> None:
+        self.inner._setattr_on_modules(self.inner.sharded_param)
+        self.inner.sharded_state = type(self.inner.sharded_state).SHARDED
+
+    def free(self) -> None:
+        self.inner.free_unsharded_param()
+        self.held = False
+
+    def forget(self) -> None:
+        """Make the next gather build a new copy, as after a change of dtype."""
+        self.held = False
+        self.inner.all_gather_outputs = []
+        vars(self.inner).pop("_unsharded_param", None)
+
+    def follow(self) -> bool:
+        """Re-read a shard that was moved, cast or replaced. Return whether it was cast."""
+        inner, shown = self.inner, self.shown
+        if shown is not inner.sharded_param or not torch._C._is_alias_of(
+            shown._local_tensor, inner._sharded_param_data
+        ):
+            inner.reset_sharded_param()
+            self.free()
+        if "_fsdpfix_shard" not in vars(shown):  # `.to()` swaps the attributes away
+            tensors.honour_data_assignment(shown)
+        if getattr(inner, "orig_dtype", shown.dtype) == shown.dtype:
+            return False
+        self.forget()
+        return True
+
+    def has_grad(self) -> bool:
+        copy = self.copy
+        summed = getattr(self.inner, "unsharded_accumulated_grad", None)
+        return summed is not None or (copy is not None and copy.grad is not None)
+
+    def take_grad(self) -> Tensor | None:
+        """Remove and return the gradient that awaits reduction."""
+        copy, grad = self.copy, None
+        if copy is not None:
+            grad, copy.grad = copy.grad, None
+        summed = getattr(self.inner, "unsharded_accumulated_grad", None)
+        if summed is None:
+            return grad
+        self.inner.unsharded_accumulated_grad = None
+        return summed if grad is None else summed.add_(grad)
+
+    def put_grad(self, grad: Tensor) -> None:
+        if hasattr(self.inner, "unsharded_accumulated_grad"):
+            self.inner.unsharded_accumulated_grad = grad
+        else:
+            copy = self.inner._unsharded_param
+            copy.grad = grad.to(copy.grad_dtype or grad.dtype)
+
+    def zero_grad(self) -> Tensor:
+        return torch.zeros(self.shard.shape, dtype=self.copy_dtype, device=self.inner.device)

@@ -1,0 +1,162 @@
+"""Tensors, DTensors and the autograd engine, across torch versions."""
+
+import functools
+import importlib
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+@functools.cache
+def dtensor_api() -> Any:
+    """The module that holds `DTensor`, `Shard` and `Replicate`: public from torch 2.5."""
+    with suppress(ImportError):
+        public = importlib.import_module("torch.distributed.tensor")
+        if hasattr(public, "DTensor"):
+            return public
+    return importlib.import_module("torch.distributed._tensor")
+
+
+def is_dtensor(tensor: object) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, or the tensor itself. It shares the storage."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def local_slice(full: Tensor, like: Any) -> Tensor:
+    """The part of `full` that this rank holds of the DTensor `like`. No collective."""
+    mesh = like.device_mesh
+    for axis, placement in enumerate(like.placements):
+        if placement.is_shard():
+            size = full.size(placement.dim)
+            step = -(-size // mesh.size(axis))
+            start = min(step * mesh.get_local_rank(axis), size)
+            full = full.narrow(placement.dim, start, min(step, size - start))
+    return full
+
+
+def shard_like(full: Tensor, like: Any) -> Tensor:
+    """`full` as a DTensor laid out like `like`. No collective: each rank takes its own part."""
+    device = like.device_mesh.device_type if like.is_meta else like.device
+    shard = torch.empty_like(like.detach(), dtype=full.dtype, device=device)
+    local(shard).copy_(local_slice(full.detach(), like))
+    return shard
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Equal for views of one storage. Unlike `data_ptr()`, this holds on meta too."""
+    return tensor.untyped_storage()._cdata
+
+
+def is_packed(param: Tensor) -> bool:
+    """Whether the elements are quantised bytes, whatever the dtype says."""
+    return getattr(param, "quant_state", None) is not None or hasattr(param, "bnb_quantized")
+
+
+def checksum(tensor: Tensor) -> int:
+    """A digest of the bytes, at the speed of one read."""
+    data = tensor.detach().reshape(-1).view(torch.uint8)
+    end = 0 if data.storage_offset() % 8 else data.numel() // 8 * 8
+    words = data[:end].view(torch.int64) if end else data[:0]
+    # The sum sees every byte but not their order; the sample sees order.
+    sample = words[:: max(1, words.numel() // 256)]
+    return zlib.crc32(repr((words.sum().item(), sample.tolist(), data[end:].tolist())).encode())
+
+
+def watch(tensor: Tensor) -> Callable[[], bool]:
+    """Return a function that tells whether `tensor` may have been written to since now.
+
+    Version counters miss writes through `.data` and NumPy. Copy-on-write storage misses none,
+    and costs nothing: with its only twin gone, the first write takes the buffer back uncopied.
+    """
+    if tensor.numel() == 0:
+        return lambda: False
+    try:
+        torch._lazy_clone(tensor)
+        return lambda: not torch._C._is_cow_tensor(tensor)
+    except (AttributeError, RuntimeError):  # pinned, shared and mapped memory cannot be marked
+        before = checksum(tensor)
+        return lambda: checksum(tensor) != before
+
+
+@contextmanager
+def lasting_tensors() -> Iterator[None]:
+    """Tensors made here can be used in training, even if the caller is in inference mode."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when the current backward succeeds. The engine drops it if that fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def eager(function: _F) -> _F:
+    """Keep `torch.compile` out of `function`."""
+    return cast(_F, importlib.import_module("torch._dynamo").disable(function))
+
+
+def honour_data_assignment(shard: Tensor) -> None:
+    """Make `shard.data = other` take effect.
+
+    On a DTensor that statement swaps the metadata and keeps the old values, with no error. EMA
+    swaps are often written so. Only the tensors given here behave differently.
+    """
+    vars(shard)["_fsdpfix_shard"] = True
+    cls = dtensor_api().DTensor
+    if "data" in vars(cls):
+        return
+    original: Any = Tensor.data
+
+    def assign(self: Any, value: Any) -> None:
+        if "_fsdpfix_shard" in vars(self) and is_dtensor(value):
+            value = value.detach().redistribute(self.device_mesh, self.placements)
+            self._local_tensor, self._spec = value._local_tensor.contiguous(), value._spec
+        original.__set__(self, value)
+
+    cls.data = property(original.__get__, assign)
+
+
+def reduce_scatter(output: Tensor, full: Tensor, op: Any, group: Any) -> None:
+    """`reduce_scatter_tensor`, which newer torch renames."""
+    dist = torch.distributed
+    call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    call(output, full, op, group)
+
+
+def whole(shard: Any) -> Tensor:
+    """A full copy of a DTensor, on the device of its shard, even if that is offloaded."""
+    on_mesh = shard.detach().to(shard.device_mesh.device_type)
+    return on_mesh.full_tensor().to(shard.device, copy=True)
+
+
+def norms(batch: list[Tensor], order: float) -> list[Tensor]:
+    """The norm of each of `batch`, which share a device and a dtype, in at least float32."""
+    if batch[0].dtype in (torch.float32, torch.float64):
+        return list(torch._foreach_norm(batch, order))
+    return [torch.linalg.vector_norm(each, order, dtype=torch.float32) for each in batch]
+
+
+def multiply_(batch: list[Tensor], factor: Tensor, fused: bool) -> None:
+    if fused and torch.__version__ >= (2, 1):
+        torch._foreach_mul_(batch, factor)
+        return
+    for each in batch:
+        each.mul_(factor)

@@ -1,0 +1,51 @@
+"""The result of planning."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["root", "block", "embedding", "head"]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A module whose parameters are gathered by one collective."""
+
+    name: str  # as `model.get_submodule` takes it; "" is the root
+    kind: Kind
+    reason: str
+    parameters: tuple[str, ...]  # as `model.named_parameters()` names them
+    numel: int
+    trainable_numel: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which unit owns each parameter. The root comes first, then the others in tree order."""
+
+    units: tuple[Unit, ...]
+    replicated: tuple[str, ...]  # parameters that FSDP cannot shard; every rank holds them whole
+    adapters: tuple[str, ...]  # adapter parameters, trainable or not
+    towers: tuple[str, ...]  # modules left in the root because a rank may skip them
+
+    def folded(self) -> list[tuple[str, int, Unit]]:
+        """(name pattern, count, first unit) for each set of units that differ in number alone."""
+        rows: dict[tuple[str, str, int, int], list[Unit]] = {}
+        for unit in self.units:
+            pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", unit.name)
+            key = (pattern, unit.reason, unit.numel, unit.trainable_numel)
+            rows.setdefault(key, []).append(unit)
+        return [
+            (key[0] if len(same) > 1 else same[0].name or "(root)", len(same), same[0])
+            for key, same in rows.items()
+        ]
+
+    def __str__(self) -> str:
+        lines = [
+            f"{name}{f' x{count}' if count > 1 else ''}: {unit.numel:,} parameters, "
+            f"{unit.trainable_numel:,} trainable; {unit.reason}"
+            for name, count, unit in self.folded()
+        ]
+        lines += [f"{name}: in the root; a rank may skip it" for name in self.towers]
+        lines += [f"{name}: replicated; FSDP cannot shard it" for name in self.replicated]
+        return "\n".join(lines)

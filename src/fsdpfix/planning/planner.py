@@ -1,0 +1,162 @@
+"""Giving every parameter one owner."""
+
+import warnings
+from typing import Any
+
+from torch import nn
+
+from ..compat import fsdp2, tensors
+from ..errors import FsdpFixError
+from . import tables, tree
+from .blocks import find_blocks
+from .config import read_config
+from .plan import Kind, Plan, Unit
+from .tree import Node
+
+# In the root, an adapter's copy and gradient stay whole through the step: about 4 more bytes for
+# each element. Past 1 GiB of that, adapters stay with their blocks.
+_MOST_IN_ROOT = 2**30 // 4
+
+
+def plan_sharding(model: nn.Module, config: Any = None, is_lora: bool | None = None) -> Plan:
+    """Decide which FSDP unit owns each parameter of `model`, without touching it.
+
+    Only the tree, shapes, dtypes and sharing count, so a model on meta gets the same plan.
+
+    Args:
+        model: any module, with or without adapters.
+        config: verl's FSDP config or its `wrap_policy`: a dict, an OmegaConf node or an object.
+        is_lora: None detects PEFT's adapters. True also takes the trainable parameters of a
+            model without them as its adapters. False leaves adapters with their blocks.
+    """
+    if not isinstance(model, nn.Module):
+        raise FsdpFixError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    root = tree.build(model)
+    named: dict[int, tuple[str, nn.Parameter]] = {}
+    for node in root.walk():
+        for name, param in node.params:
+            named.setdefault(id(param), (name, param))
+    params = [param for _, param in named.values()]
+
+    roles, skipped = _roles(root, config)
+    owners = _deepest_common_units(root, roles)
+    adapters = _adapters(root, params, is_lora)
+    lifted = _lifted(params, adapters, owners, roles) if is_lora is not False else set()
+    replicated = _unshardable(params)
+
+    reason = "the adapters, and what no other unit owns" if lifted else "what no other unit owns"
+    roles = {root.module: (root, "root", reason), **roles}
+    members: dict[nn.Module, list[tuple[str, nn.Parameter]]] = {module: [] for module in roles}
+    for key, entry in named.items():
+        if key not in replicated:
+            members[root.module if key in lifted else owners[key]].append(entry)
+    return Plan(
+        units=tuple(
+            _unit(*roles[module], owned)
+            for module, owned in members.items()
+            if owned or module is root.module
+        ),
+        replicated=tuple(name for key, (name, _) in named.items() if key in replicated),
+        adapters=tuple(name for key, (name, _) in named.items() if key in adapters),
+        towers=tuple(node.name for node in skipped),
+    )
+
+
+Roles = dict[nn.Module, tuple[Node, Kind, str]]
+
+
+def _roles(root: Node, config: Any) -> tuple[Roles, list[Node]]:
+    """The modules that may become units, in tree order, and the towers."""
+    blocks, reason, skipped = find_blocks(root, read_config(config))
+    chosen: dict[Node, tuple[Kind, str]] = dict.fromkeys(blocks, ("block", reason))
+    if blocks:
+        taken = {*blocks, *skipped}
+        embeddings = tables.embeddings(root)
+        ends: list[tuple[list[Node], Kind]] = [
+            (embeddings, "embedding"),
+            (tables.heads(root, embeddings), "head"),
+        ]
+        for nodes, kind in ends:
+            for node in nodes:
+                if taken.isdisjoint(node.ancestors()):
+                    chosen[node] = (kind, f"an untied {kind}")
+    roles: Roles = {}
+    for node in root.walk():
+        if node in chosen:
+            roles.setdefault(node.module, (node, *chosen[node]))
+    return roles, skipped
+
+
+def _deepest_common_units(root: Node, roles: Roles) -> dict[int, nn.Module]:
+    """For each parameter, the innermost unit that every path to it runs through."""
+    chains: dict[int, tuple[nn.Module, ...]] = {}
+    above: dict[Node | None, tuple[nn.Module, ...]] = {None: (root.module,)}
+    for node in root.walk():
+        chain = above[node.parent]
+        above[node] = chain = (*chain, node.module) if node.module in roles else chain
+        for _, param in node.params:
+            chains[id(param)] = tuple(m for m in chains.get(id(param), chain) if m in chain)
+    return {key: chain[-1] for key, chain in chains.items()}
+
+
+def _adapters(root: Node, params: list[nn.Parameter], is_lora: bool | None) -> set[int]:
+    found = tree.adapter_ids(root)
+    if found or not is_lora:
+        return found
+    if params and all(param.requires_grad for param in params):
+        warnings.warn(
+            "is_lora=True, but the model has no PEFT layers and nothing is frozen. "
+            "It is sharded block by block, as for full fine-tuning.",
+            stacklevel=3,
+        )
+        return set()
+    return {id(param) for param in params if param.requires_grad}
+
+
+def _lifted(
+    params: list[nn.Parameter], adapters: set[int], owners: dict[int, nn.Module], roles: Roles
+) -> set[int]:
+    """What moves to the root, so that one collective serves all that is trained."""
+    if not adapters:
+        return set()
+    table_sizes = {
+        module: tree.base_layer(node.core).weight.numel()
+        for module, (node, kind, _) in roles.items()
+        if kind != "block" and hasattr(tree.base_layer(node.core), "weight")
+    }
+    moving = [
+        param
+        for param in params
+        if (id(param) in adapters or param.requires_grad)
+        and owners[id(param)] in roles
+        and param.numel() != table_sizes.get(owners[id(param)])  # a trained table stays
+    ]
+    fits = sum(param.numel() for param in moving) <= _MOST_IN_ROOT
+    return set(map(id, moving)) if fits else set()
+
+
+def _unshardable(params: list[nn.Parameter]) -> set[int]:
+    def place(param: nn.Parameter) -> tuple[int, Any, int]:
+        return tensors.storage_key(param), param.storage_offset(), param.numel()
+
+    # PEFT ties adapters as transposed views. Sharding either would cut the tie.
+    views = {place(param) for param in params if not param.is_contiguous()}
+    return {
+        id(param)
+        for param in params
+        if param.ndim == 0
+        or (views and place(param) in views)
+        or hasattr(param, "SCB")  # bitsandbytes' 8-bit layers keep their own pointer to the weight
+        or not (param.is_floating_point() or param.is_complex() or fsdp2.shards_integers())
+    }
+
+
+def _unit(node: Node, kind: Kind, reason: str, owned: list[tuple[str, nn.Parameter]]) -> Unit:
+    return Unit(
+        name=node.name,
+        kind=kind,
+        reason=reason,
+        parameters=tuple(name for name, _ in owned),
+        numel=sum(param.numel() for _, param in owned),
+        trainable_numel=sum(param.numel() for _, param in owned if param.requires_grad),
+    )

@@ -1,0 +1,110 @@
+"""A model as the planner sees it: one node for each path to a module."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from ..compat import modules
+
+LISTS = (nn.ModuleList, nn.Sequential)
+DICTS = (nn.ModuleDict, nn.ParameterDict)
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    module: nn.Module  # with any checkpoint or compile wrappers around it
+    core: nn.Module  # without them
+    parent: "Node | None"
+    params: list[tuple[str, nn.Parameter]] = field(default_factory=list)
+    children: list["Node"] = field(default_factory=list)
+    numel: int = 0  # of the whole subtree
+
+    def walk(self, descend: Callable[["Node"], bool] = lambda node: True) -> Iterator["Node"]:
+        """The subtree in order, skipping what lies under nodes for which `descend` is false."""
+        stack = [self]
+        while stack:
+            node = stack.pop()
+            yield node
+            if node.children and descend(node):
+                stack += reversed(node.children)
+
+    def ancestors(self) -> Iterator["Node"]:
+        node = self.parent
+        while node is not None:
+            yield node
+            node = node.parent
+
+    @property
+    def callable(self) -> bool:
+        return type(self.core).forward is not nn.Module.forward or "forward" in vars(self.core)
+
+    @property
+    def is_layer(self) -> bool:
+        """Whether this is one layer, whose parts may be read without being called."""
+        return (
+            is_adapter_layer(self.core)
+            or isinstance(self.core, nn.MultiheadAttention)
+            or hasattr(type(self.core), "weight")  # a parametrization
+            or not any(child.numel for child in self.children)
+        )
+
+
+def build(module: nn.Module, name: str = "", parent: Node | None = None) -> Node:
+    core = modules.peel(module)
+    node = Node(name, module, core, parent)
+    prefix = f"{name}." if name else ""
+    while module is not core:
+        step, module = next(modules.children(module))
+        prefix += f"{step}."
+    own = modules.own_parameters(core).items()
+    node.params = [(prefix + key, param) for key, param in own if param is not None]
+    node.children = [build(child, prefix + key, node) for key, child in modules.children(core)]
+    node.numel = sum(p.numel() for _, p in node.params) + sum(c.numel for c in node.children)
+    return node
+
+
+@functools.cache
+def _comes_from_peft(cls: type) -> bool:
+    return any(base.__module__.partition(".")[0] == "peft" for base in cls.__mro__)
+
+
+def holds_adapters(module: nn.Module) -> bool:
+    """PEFT's layers, tuners and models keep adapters in dicts, keyed by the adapter's name."""
+    return _comes_from_peft(type(module)) or hasattr(type(module), "adapter_layer_names")
+
+
+def is_adapter_layer(module: nn.Module) -> bool:
+    """Whether PEFT put `module` in the place of one of the model's layers."""
+    if not holds_adapters(module):
+        return False
+    own = dict(modules.children(module))
+    return "base_layer" in own or "original_module" in own or bool(modules.own_parameters(module))
+
+
+def base_layer(module: nn.Module) -> Any:
+    """The layer that PEFT's wrappers stand for."""
+    own = dict(modules.children(module)) if holds_adapters(module) else {}
+    inner = own.get("base_layer", own.get("original_module"))
+    return module if inner is None else base_layer(inner)
+
+
+def adapter_ids(root: Node) -> set[int]:
+    """The `id` of every parameter of every PEFT adapter, active or not."""
+    found: set[int] = set()
+    for node in root.walk():
+        if not holds_adapters(node.core):
+            continue
+        declared = getattr(type(node.core), "adapter_layer_names", ())
+        for key, child in modules.children(node.core):
+            if isinstance(child, DICTS) or key in declared:
+                found.update(map(id, child.parameters()))
+    return found
+
+
+def setting(node: Node, name: str) -> Any:
+    """An entry of the module's own transformers config, if it has one."""
+    return getattr(vars(node.core).get("config"), name, None)

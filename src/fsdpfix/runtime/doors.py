@@ -1,0 +1,239 @@
+"""The ways into a sharded model.
+
+FSDP2 gathers the root in a hook on the root. But `generate`, `forward_hydra`, `model.base_model()`
+and `model.get_input_embeddings()(ids)` all go around that hook. So each of them is a door:
+whichever is entered first begins the forward pass, and ends it on the way out.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..compat import fsdp2, modules, tensors
+from ..compat.group import Group
+from ..compat.root import Inputs
+from ..planning import Plan
+from .step import ATTRIBUTE, Step, refuse_backward
+
+
+def install(step: Step, plan: Plan, *, reshards: bool) -> None:
+    model = step.model
+    paths = [unit.name.split(".") for unit in plan.units[1:]]
+    above = {".".join(path[:depth]) for path in paths for depth in range(len(path))} | {""}
+    spine = dict.fromkeys(model.get_submodule(name) for name in sorted(above))
+    units = {group.module: group for group in step.groups if group.module is not model}
+    beside = [child for module in spine for child in _callable_children(module)]
+    ends = _Ends(step, plan, reshards)
+    for module in dict.fromkeys([*spine, *units, *beside]):
+        _Door(step, ends, module, units.get(module), module in spine)
+    for module in dict.fromkeys([*spine, *map(modules.peel, beside)]):
+        for name in {*dir(type(module)), *vars(module)}:
+            special = name == "generate" or (name.startswith("forward") and module in spine)
+            if special and (name != "forward" or module is model):
+                _wrap_method(step, ends, module, name)
+    for module in spine:
+        vars(module)[ATTRIBUTE] = step
+
+
+def _callable_children(module: nn.Module) -> list[nn.Module]:
+    found = []
+    for _, child in modules.children(module):
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            found += _callable_children(child)
+        elif next(child.parameters(), None) is not None:
+            found.append(child)
+    return found
+
+
+class _Ends:
+    """Keeps the embedding gathered until the first block, and the head after the last.
+
+    Models read these weights without calling the layer (fused losses, a padding row), and call
+    the embedding more often on some inputs than on others.
+    """
+
+    def __init__(self, step: Step, plan: Plan, reshards: bool) -> None:
+        self._step, self._reshards = step, reshards
+        kinds = [unit.kind for unit in plan.units]
+        before_blocks = kinds[: kinds.index("block")] if "block" in kinds else []
+        self._leading = step.by_kind["embedding"][: before_blocks.count("embedding")]
+
+    def on_entry(self) -> None:
+        for group in self._leading:
+            self._step.show(group)
+
+    def before_block(self) -> None:
+        for group in self._step.by_kind["embedding"] if self._reshards else ():
+            group.reshard()
+
+    def after_block(self, group: Group) -> None:
+        if group is self._step.by_kind["block"][-1]:
+            for head in self._step.by_kind["head"]:
+                self._step.root.free_gather_buffer()
+                self._step.show(head)
+
+
+class _Door:
+    """A pair of hooks on one module, around FSDP2's own if the module is a unit."""
+
+    def __init__(
+        self, step: Step, ends: _Ends, module: nn.Module, group: Group | None, above_units: bool
+    ) -> None:
+        self._step, self._ends, self._group, self._above_units = step, ends, group, above_units
+        self._block = step.block_numbers.get(module)
+        self._depth = 0  # calls of this module inside the one that opened the pass
+        before, after = tensors.eager(self._before), tensors.eager(self._after)
+        module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
+        module.register_forward_hook(after, always_call=True)
+        if group is not None:
+            step.root.skip_hooks_while(module, lambda: step.pinned)
+
+    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+        step = self._step
+        if step.pinned:
+            return step.root.cast_inputs(module, args, kwargs)
+        if step.opener is self:
+            self._depth += 1
+        elif not step.inside:
+            self._depth = 0
+            args, kwargs = step.enter(self, args, kwargs)
+            if self._above_units:
+                self._ends.on_entry()
+        if self._group is not None:
+            step.ran(self._group)
+        if self._block is not None:
+            if step.opener is not None:
+                self._ends.before_block()
+            if self._block in step.anchors and torch.is_grad_enabled():
+                return _anchor(args, kwargs)
+        return args, kwargs
+
+    def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
+        step = self._step
+        failed = output is None and sys.exc_info()[0] is not None
+        if step.pinned:
+            return step.root.cast_output(module, _forbid_backward(output))
+        if step.opener is not self:
+            if self._group and self._block is not None and step.opener is not None and not failed:
+                self._ends.after_block(self._group)
+        elif self._depth:
+            self._depth -= 1
+        elif failed:
+            step.abort()
+        else:
+            return step.leave(output)
+        return output
+
+
+def _anchor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+    """Make a block's input require grad.
+
+    Backward gathers each block that it reaches. Without this, a rank that used none of the
+    block's adapters would stop short of it, and leave the others waiting.
+    """
+    floats = {
+        key: value
+        for key, value in (*enumerate(args), *kwargs.items())
+        if isinstance(value, Tensor) and value.is_floating_point()
+    }
+    if not floats or any(value.requires_grad for value in floats.values()):
+        return args, kwargs
+    key, value = next(iter(floats.items()))
+    if value.is_inference():
+        return args, kwargs
+    # The clone lets the block change its input in place.
+    value = value.detach().requires_grad_().clone()
+    if isinstance(key, int):
+        return (*args[:key], value, *args[key + 1 :]), kwargs
+    return args, {**kwargs, key: value}
+
+
+def _forbid_backward(output: Any) -> Any:
+    values = output.values() if isinstance(output, dict) else output
+    for value in values if isinstance(output, dict | list | tuple) else [output]:
+        if isinstance(value, Tensor) and value.grad_fn is not None:
+            value.register_hook(refuse_backward)
+    return output
+
+
+def _wrap_method(step: Step, ends: _Ends, module: nn.Module, name: str) -> None:
+    own = vars(module).get(name)
+    template = inspect.getattr_static(module, name)
+    if not (
+        inspect.isroutine(own) or isinstance(own, functools.partial) or inspect.isfunction(template)
+    ):
+        return
+
+    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # Looked up each time, so that a later patch of the class still counts.
+        target = own or functools.partial(getattr(type(self), name), self)
+        if step.pinned or (step.inside and name != "generate"):
+            return _abort_if_interrupted(step, target, args, kwargs)
+        return run(self, target, args, kwargs)
+
+    @tensors.eager
+    def begin(args: Any, kwargs: Any) -> Inputs:
+        inputs = step.enter(call, args, kwargs)
+        ends.on_entry()
+        return inputs
+
+    def run(self: nn.Module, target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        opens = not step.inside
+        try:
+            if opens:
+                args, kwargs = begin(args, kwargs)
+            with _in_step(step, self, kwargs) if name == "generate" else nullcontext():
+                output = target(*args, **kwargs)
+        except BaseException:
+            if opens:
+                step.abort()
+            raise
+        return tensors.eager(step.leave)(output) if opens else output
+
+    if own is None or hasattr(own, "__func__"):
+        # Trainer and generate read the signature.
+        functools.update_wrapper(call, getattr(template, "__func__", template))
+        vars(module)[name] = MethodType(call, module)
+    else:
+        vars(module)[name] = functools.update_wrapper(functools.partial(call, module), own)
+
+
+def _abort_if_interrupted(step: Step, target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    try:
+        return target(*args, **kwargs)
+    except (KeyboardInterrupt, SystemExit):  # torch runs no hook for these
+        if step.opener is not None:
+            step.abort()
+        raise
+
+
+def _in_step(step: Step, module: nn.Module, kwargs: dict[str, Any]) -> AbstractContextManager[Any]:
+    """Let ranks finish `generate` at different times. This may add to `kwargs`."""
+    home = next((cls.__module__ for cls in type(module).__mro__ if "generate" in vars(cls)), "")
+    if home.startswith("peft.") or step.order.is_serving:
+        return nullcontext()  # PEFT hands over to the base model's, which is asked in turn
+    # transformers can run a finished rank on, at one collective a token, but only for the world.
+    if home == "transformers.generation.utils" and step.ranks.size == dist.get_world_size():
+        if kwargs.get("synced_gpus") is None:
+            kwargs["synced_gpus"] = step.ranks.size > 1
+        if kwargs["synced_gpus"]:
+            return nullcontext()
+    return _serving(step)
+
+
+@contextmanager
+def _serving(step: Step) -> Iterator[None]:
+    fsdp2.mark_sharded(step.model, False)
+    try:
+        with step.order.serving():
+            yield
+    finally:
+        fsdp2.mark_sharded(step.model, True)

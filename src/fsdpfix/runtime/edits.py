@@ -1,0 +1,111 @@
+"""Plain PEFT and torch calls that change weights: merging, adding an adapter, loading."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from ..compat import modules, tensors
+from ..errors import FsdpFixError
+from ..planning.tree import holds_adapters, is_adapter_layer
+from .step import ATTRIBUTE, Step
+
+
+def install(step: Step) -> None:
+    for module in step.model.modules():
+        if ATTRIBUTE in vars(module):
+            modules.before_load(module, _slice_whole_tensors)
+    _guard_peft(step)
+
+
+def _slice_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """Let `load_state_dict` take whole tensors, as PEFT's loaders give it."""
+    for name, param in nn.Module.named_parameters(module, remove_duplicate=False):
+        value = state.get(prefix + name)
+        if not tensors.is_dtensor(param) or tensors.is_dtensor(value):
+            continue
+        if isinstance(value, torch.Tensor) and value.shape == param.shape:
+            state[prefix + name] = tensors.shard_like(value, param)
+
+
+def _guard_peft(step: Step) -> None:
+    """Guard the PEFT layers that the model has now. Calling it again takes in new ones."""
+    for module in step.model.modules():
+        if not holds_adapters(module):
+            continue
+        for name in ("merge", "unmerge") if is_adapter_layer(module) else ():
+            if hasattr(type(module), name):
+                vars(module)[name] = functools.partial(_on_whole_weights, step, module, name)
+        for name in ("merge_and_unload", "unload"):
+            if hasattr(type(module), name):
+                vars(module)[name] = functools.partial(_refuse_unload, name)
+        for name in ("inject_adapter", "add_adapter"):
+            if hasattr(type(module), name):
+                vars(module)[name] = functools.partial(_add, step, module, name)
+
+
+def _add(step: Step, module: nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
+    if step.pinned:
+        raise FsdpFixError(f"{name}() was called inside gathered(). Call it outside the block.")
+    result = getattr(type(module), name)(module, *args, **kwargs)
+    # `modules_to_save` makes deep copies, which are shards that no unit owns.
+    owned, copies = step.owned(), {}
+    for table in map(modules.own_parameters, step.model.modules()):
+        for key, param in table.items():
+            if tensors.is_dtensor(param) and id(param) not in owned:
+                if param not in copies:
+                    copies[param] = nn.Parameter(tensors.whole(param), param.requires_grad)
+                table[key] = copies[param]
+    _guard_peft(step)
+    return result
+
+
+def _refuse_unload(name: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise FsdpFixError(
+        f"{name}() would take FSDP's units out of the sharded model. Use "
+        "fsdpfix.save_merged(model, path) or fsdpfix.iter_merged_weights(model); to go on with "
+        "this model, use merge_adapter() or disable_adapter()."
+    )
+
+
+def _on_whole_weights(step: Step, layer: nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
+    method: Callable[..., Any] = getattr(type(layer), name)
+    if step.inside:
+        raise FsdpFixError(
+            f"PEFT tried to {name} an adapter during a forward pass, as it does when a merged "
+            "adapter is disabled. That would change a copy of the weight, and be lost. Call "
+            "unmerge_adapter() before disable_adapter()."
+        )
+    if not step.pinned:
+        step.prepare()  # an adapter added since the last step still differs between ranks
+    with _whole(layer):
+        return method(layer, *args, **kwargs)
+
+
+@contextmanager
+def _whole(layer: nn.Module) -> Iterator[None]:
+    """Put whole tensors in place of one layer's shards, and write them back afterwards."""
+    places: list[tuple[dict[str, Any], str, Any]] = [
+        (table, name, param)
+        for table in map(modules.own_parameters, layer.modules())
+        for name, param in table.items()
+        if tensors.is_dtensor(param)
+    ]
+    if any(tensors.is_packed(param) for _, _, param in places):
+        raise FsdpFixError(
+            "An adapter cannot be merged into a sharded 4-bit weight in place. Use "
+            "fsdpfix.save_merged(model, path) or fsdpfix.iter_merged_weights(model)."
+        )
+    try:
+        for table, name, shard in places:
+            table[name] = nn.Parameter(tensors.whole(shard), shard.requires_grad)
+        yield
+        with torch.no_grad():
+            for table, name, shard in places:
+                tensors.local(shard).copy_(tensors.local_slice(table[name], shard))
+    finally:
+        for table, name, shard in places:
+            table[name] = shard

@@ -1,0 +1,97 @@
+"""`gathered`: the whole model on every rank, for generation and evaluation."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from ..compat import fsdp2, tensors
+from ..compat.shards import Slot
+from ..errors import FsdpFixError
+from .step import Step, steps_in
+
+_M = TypeVar("_M", bound=nn.Module)
+
+
+@contextmanager
+def gathered(model: _M) -> Iterator[_M]:
+    """Gather every weight once, and run no collective until the block ends.
+
+    Every rank must enter. Inside, ranks may generate different lengths or nothing, and may call
+    submodules directly. Edits to the weights are written back on exit. Backward is refused.
+    """
+    with ExitStack() as stack:
+        steps = steps_in(model)
+        for step in steps:
+            stack.enter_context(_pinned(step))
+        ours = {module for step in steps for module in step.model.modules()}
+        if any(fsdp2.is_unit(module) and module not in ours for module in model.modules()):
+            raise FsdpFixError(
+                "gathered() found FSDP2 units that fsdpfix did not make. Shard the model with "
+                "fsdpfix.apply_fsdp2, or call unshard() on each unit yourself."
+            )
+        yield model
+
+
+@contextmanager
+def _pinned(step: Step) -> Iterator[None]:
+    if step.pinned:
+        yield
+        return
+    if step.inside:
+        raise FsdpFixError(
+            "gathered() was entered in the middle of the model's own forward or backward pass. "
+            "Put it around the outermost call."
+        )
+    in_use = [group for group in step.groups if step.pending and group.parked]
+    step.prepare()
+    watched: dict[Slot, Callable[[], bool]] = {}
+    try:
+        for group in step.groups:
+            group.show()
+            group.pinned = True
+            watched |= {slot: slot.watch_copy() for slot in group.slots if not slot.packed}
+        step.pinned = True
+        fsdp2.mark_sharded(step.model, False)
+        yield
+    finally:
+        fsdp2.mark_sharded(step.model, True)
+        step.pinned = False
+        written = {slot: check() for slot, check in watched.items()}
+        present = [slot for slot in watched if slot.shown is not None]
+        replaced = [slot for slot in present if slot.copy_replaced]
+        for slot in present:
+            slot.shard.requires_grad_(slot.shown.requires_grad)
+        touched = {*replaced, *(slot for slot in present if written[slot])}
+        lost = [slot for slot in touched if _differs(slot) and not _write_back(slot)]
+        for group in step.groups:
+            group.pinned = False
+            group.park()
+            if group not in in_use:
+                group.release()
+        for slot in (*replaced, *lost):
+            slot.forget()
+    if lost:
+        name = next(name for name, p in step.model.named_parameters() if p is lost[0].shard)
+        raise FsdpFixError(
+            f"{name} was edited inside gathered(), where it is a {lost[0].copy_dtype} copy of a "
+            f"{lost[0].shard.dtype} weight. The edit was dropped, as writing it back would round "
+            "the weight. Make the edit outside the block."
+        )
+
+
+def _differs(slot: Slot) -> bool:
+    """Some kernels ask for write access only to read, so check this rank's part by value."""
+    mine = tensors.local_slice(slot.shown.detach(), slot.shard)
+    return not torch.equal(mine, tensors.local(slot.shard).to(mine.device, mine.dtype))
+
+
+def _write_back(slot: Slot) -> bool:
+    """Copy this rank's part into its shard, unless that would round it."""
+    if slot.shown.dtype != slot.shard.dtype:
+        return False
+    with torch.no_grad():
+        tensors.local(slot.shard).copy_(tensors.local_slice(slot.shown, slot.shard))
+    return True

@@ -1,0 +1,134 @@
+"""The small collectives that keep ranks in agreement."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import FsdpFixError
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The ranks that train one model."""
+
+    groups: tuple[Any, ...]  # process groups that, taken in turn, span them all
+    shard_group: Any  # the ranks that hold the other shards of this rank's copy
+    device: torch.device  # where a tensor must be to be sent
+    replica: int = 0  # which copy this rank belongs to, under hybrid sharding
+
+    @classmethod
+    def of_group(cls, group: Any = None) -> "Ranks":
+        """The ranks of one process group; by default, of all."""
+        group = group or dist.group.WORLD
+        return cls((group,), group, current_device(default_device_type(group)))
+
+    @classmethod
+    def of_mesh(cls, mesh: Any) -> "Ranks":
+        axes = tuple(mesh.get_group(axis) for axis in range(mesh.ndim))
+        everyone = mesh.ndim > 1 and mesh.mesh.flatten().tolist() == [*range(dist.get_world_size())]
+        return cls(
+            groups=(dist.group.WORLD,) if everyone else axes,
+            shard_group=axes[-1],
+            device=current_device(mesh.device_type),
+            replica=mesh.get_local_rank(0) if mesh.ndim > 1 else 0,
+        )
+
+    @property
+    def size(self) -> int:
+        return torch.Size(group.size() for group in self.groups).numel()
+
+    @property
+    def is_first(self) -> bool:
+        return all(group.rank() == 0 for group in self.groups)
+
+    @property
+    def simulated(self) -> bool:
+        """Whether the process group is torch's fake one, which moves no data."""
+        return dist.get_backend(self.shard_group) == "fake"
+
+    def shards(self) -> "Ranks":
+        return Ranks((self.shard_group,), self.shard_group, self.device)
+
+    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
+        for group in self.groups:
+            dist.all_reduce(tensor, op, group)
+
+    def maximum(self, values: Sequence[int]) -> list[int]:
+        """The largest of each value over the ranks. Reading it waits for the device."""
+        if self.size == 1 or not values:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.int64, device=self.device)
+        self.all_reduce(tensor, dist.ReduceOp.MAX)
+        return list(values) if self.simulated else tensor.tolist()
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Return the first rank's value of `tensor`, which is left as it is."""
+        value = tensor.detach().to(self.device, memory_format=torch.contiguous_format, copy=True)
+        raw = value.view(-1).view(torch.uint8)  # backends differ in the dtypes that they take
+        for group in self.groups:
+            dist.broadcast(raw, dist.get_global_rank(group, 0), group)
+        return value
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, the first rank's first. Values are pickled."""
+        values = [value]
+        if self.simulated:
+            return values
+        for group in reversed(self.groups):
+            parts: list[Any] = [None] * group.size()
+            dist.all_gather_object(parts, values, group)
+            values = [each for part in parts for each in part]
+        return values
+
+    @contextmanager
+    def together(self, action: str) -> Iterator[None]:
+        """Turn an exception on any rank into the same `FsdpFixError` on all.
+
+        The body must run no collective after a point where only some ranks can fail.
+        """
+        failure: Exception | None = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        if not self.maximum([failure is not None])[0]:
+            return
+        text = None
+        if failure is not None:
+            ours = isinstance(failure, FsdpFixError)
+            text = str(failure) if ours else f"{type(failure).__name__}: {failure}"
+        reports = self.gather(text)
+        rank = next(index for index, report in enumerate(reports) if report is not None)
+        where = "" if len(set(reports)) == 1 else f" on rank {rank}"
+        raise FsdpFixError(f"Cannot {action}{where}. {reports[rank]}") from failure
+
+
+def default_device_type(group: Any = None) -> str:
+    """The accelerator, unless there is none or the process group is gloo alone."""
+    if dist.get_backend(group) == "gloo":
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    accelerator = getattr(torch, "accelerator", None)
+    if accelerator is not None and accelerator.is_available():
+        return accelerator.current_accelerator().type
+    return "cpu"
+
+
+def current_device(device_type: str) -> torch.device:
+    if device_type == "cpu":
+        return torch.device("cpu")
+    return torch.device(device_type, getattr(torch, device_type).current_device())
+
+
+def require_process_group(caller: str) -> None:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise FsdpFixError(
+            f"{caller} needs a process group, and there is none. Launch with torchrun and call "
+            "torch.distributed.init_process_group() first."
+        )

@@ -1,0 +1,86 @@
+"""Keeping frozen weights gathered from step to step, within a budget."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from ..compat.group import Group
+from ..compat.shards import Slot
+from ..errors import FsdpFixError
+from .ranks import Ranks
+
+_UNITS = {"": 1, "b": 1}
+for _power, _prefix in enumerate("kmgt", 1):
+    _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
+
+
+def parse_budget(resident: object) -> float:
+    """Bytes a rank, from True, False, a number of bytes, or a size such as "8GiB"."""
+    text = str(resident).strip().lower()
+    if text in ("true", "inf"):
+        return math.inf
+    if text in ("false", "none", ""):
+        return 0
+    match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?)\s*([a-z]*)", text)
+    if not match or match[2] not in _UNITS:
+        raise FsdpFixError(
+            f"resident is {resident!r}. Give True, False, a number of bytes, or a size such as "
+            "'8GiB' or '500MB'."
+        )
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def choose(sizes: Sequence[int], budget: float) -> list[bool]:
+    """Take each unit in turn that still fits."""
+    taken = []
+    for size in sizes:
+        taken.append(0 < size <= budget)
+        budget -= size * taken[-1]
+    return taken
+
+
+class Residency:
+    """Fills the kept copies, and gathers one again on all ranks if any rank changed its shard."""
+
+    def __init__(
+        self, frozen: dict[Group, list[Slot]], root: Group | None, budget: float, ranks: Ranks
+    ) -> None:
+        """`frozen` holds each unit's candidates, the units that save most traffic first."""
+        self._frozen, self._root, self._budget, self._ranks = frozen, root, budget, ranks.shards()
+        self._filled = False
+
+    def refresh(self) -> None:
+        """Call with every unit parked and followed. The root's other parameters end up held."""
+        if self._filled and not self._any_rank(bool(self._stale())):
+            return
+        self._filled = True
+        for group, slots in self._frozen.items():
+            slots[:] = [slot for slot in slots if slot in group.slots]
+        sizes = [sum(slot.copy_bytes for slot in slots) for slots in self._frozen.values()]
+        for slots, keep in zip(self._frozen.values(), choose(sizes, self._budget), strict=True):
+            for slot in slots:
+                if slot.kept != keep:
+                    slot.kept = keep
+                    slot.free()
+        stale = self._stale()
+        agreed = self._ranks.maximum([group in stale for group in self._frozen])
+        for (group, slots), gather in zip(self._frozen.items(), agreed, strict=True):
+            if gather:
+                group.fetch(slots)
+        for slot in self._root.slots if self._root else ():
+            slot.held = slot.kept  # what `_any_rank` gathered may hold a flag
+
+    def _stale(self) -> set[Group]:
+        return {
+            group
+            for group in self._frozen
+            if any(slot.kept and not slot.held for slot in group.slots)
+        }
+
+    def _any_rank(self, flag: bool) -> bool:
+        root = self._root
+        live = [slot for slot in root.slots if not slot.kept] if root else []
+        if root is None or not any(slot.can_carry_flag for slot in live):
+            return bool(self._ranks.maximum([flag])[0])
+        raised = root.fetch_with_flag(live, flag)  # the step needs this gather anyway
+        return flag if self._ranks.simulated else bool(raised)

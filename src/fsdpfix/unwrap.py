@@ -1,0 +1,1 @@
+"""Reaching through wrappers."""

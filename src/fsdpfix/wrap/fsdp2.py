@@ -1,0 +1,167 @@
+"""`apply_fsdp2`."""
+
+import difflib
+import importlib
+import warnings
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import nn
+
+from ..compat import fsdp2, modules
+from ..compat.group import Group, group_of
+from ..compat.root import rehearse
+from ..errors import FsdpFixError
+from ..planning import Plan, plan_sharding
+from ..planning.config import read_config
+from ..runtime import agreement, doors, edits, loose
+from ..runtime.ranks import Ranks, default_device_type, require_process_group
+from ..runtime.residency import parse_budget
+from ..runtime.step import Step
+from . import checks
+
+_M = TypeVar("_M", bound=nn.Module)
+_KEYWORDS = ("mesh", "mp_policy", "offload_policy", "reshard_after_forward", "shard_placement_fn")
+
+
+def apply_fsdp2(
+    model: _M,
+    fsdp_kwargs: Mapping[str, Any] | None = None,
+    config: Any = None,
+    is_lora: bool | None = None,
+    *,
+    resident: bool | int | str = False,
+) -> _M:
+    """Shard `model` in place with FSDP2, and return it. Every rank must call this.
+
+    Args:
+        model: any module. Add its adapters first, and build the optimizer afterwards.
+        fsdp_kwargs: `fully_shard`'s `mesh`, `mp_policy`, `offload_policy`,
+            `reshard_after_forward` and `shard_placement_fn`. None means the default.
+        config: verl's FSDP config (`wrap_policy`, `forward_prefetch`), or None.
+        is_lora: as for `plan_sharding`.
+        resident: keep frozen weights gathered between steps: True for all of them, or a budget
+            for each rank, in bytes or as "8GiB".
+
+    Raises:
+        FsdpFixError: on every rank, before anything is changed.
+    """
+    supported = fsdp2.keywords()
+    require_process_group("apply_fsdp2")
+    mesh = _mesh(fsdp_kwargs)
+    ranks = Ranks.of_mesh(mesh)
+    with ranks.together("shard the model"):
+        kwargs = _read_kwargs(fsdp_kwargs, supported, mesh)
+        budget = parse_budget(resident)
+        plan = plan_sharding(model, config, is_lora)
+        _check_model(model, kwargs)
+    policy, reshard = kwargs.get("mp_policy"), kwargs.get("reshard_after_forward", True)
+    prefetch = read_config(config).forward_prefetch
+    settings = (
+        f"param_dtype={getattr(policy, 'param_dtype', None)}, reshard_after_forward={reshard}, "
+        f"forward_prefetch={prefetch}, resident={budget}"
+    )
+    checks.require_same_everywhere(model, plan, settings, ranks)
+
+    agreement.start_from_first_rank([t for _, t in agreement.model_tensors(model)], ranks)
+    groups = _shard(model, plan, kwargs, ranks)
+    step = Step(model, plan, groups, ranks, budget)
+    doors.install(step, plan, reshards=reshard is not False)
+    edits.install(step)
+    if prefetch:
+        _prefetch_forward([group.module for group in step.by_kind["block"]])
+    return model
+
+
+def _mesh(fsdp_kwargs: Any) -> Any:
+    meshes = importlib.import_module("torch.distributed.device_mesh")
+    mesh = fsdp_kwargs.get("mesh") if isinstance(fsdp_kwargs, Mapping) else None
+    if mesh is None:
+        return meshes.init_device_mesh(default_device_type(), (dist.get_world_size(),))
+    if not isinstance(mesh, meshes.DeviceMesh) or mesh.ndim > 2:
+        raise FsdpFixError(
+            f"mesh is {mesh!r}. Pass a DeviceMesh of one dimension, or of two (replicate, shard)."
+        )
+    if mesh.ndim == 2 and mesh.mesh_dim_names is None:
+        raise FsdpFixError(
+            "The 2-D mesh has no names. Pass mesh_dim_names=('replicate', 'shard') when making it."
+        )
+    return mesh
+
+
+def _read_kwargs(given: Any, supported: list[str], mesh: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise FsdpFixError(f"fsdp_kwargs is a {type(given).__name__}. Pass a dict, or None.")
+    for key, value in (given or {}).items():
+        if key not in _KEYWORDS and (value or key not in (*supported, "ignored_params")):
+            near = difflib.get_close_matches(str(key), _KEYWORDS, n=1)
+            raise FsdpFixError(
+                f"fsdp_kwargs has the keyword {key!r}, which apply_fsdp2 does not take. "
+                + (f"Did you mean {near[0]!r}?" if near else f"It takes {', '.join(_KEYWORDS)}.")
+            )
+    kwargs = {key: given[key] for key in _KEYWORDS if given and given.get(key) is not None}
+    if missing := [key for key in kwargs if key not in supported]:
+        raise FsdpFixError(f"This torch's fully_shard has no {missing[0]}. Leave it out.")
+    api = fsdp2.api()
+    for key, cls in ("mp_policy", api.MixedPrecisionPolicy), ("offload_policy", api.OffloadPolicy):
+        if key in kwargs and not isinstance(kwargs[key], cls):
+            raise FsdpFixError(f"{key} is {kwargs[key]!r}. Pass FSDP2's {cls.__name__}.")
+    choose = kwargs.pop("shard_placement_fn", None)
+    kwargs["mesh"] = mesh
+    rehearse(kwargs)
+    if choose is not None:
+        kwargs["shard_placement_fn"] = fsdp2.placement_with_fallback(choose, mesh.size(-1))
+    return kwargs
+
+
+def _check_model(model: nn.Module, kwargs: dict[str, Any]) -> None:
+    checks.require_unsharded(model)
+    if isinstance(model, nn.ModuleList | nn.ModuleDict):
+        raise FsdpFixError(
+            f"The model is a {type(model).__name__}, which has no forward for FSDP to hook. "
+            "Shard each of its members, or put it in a module that calls them."
+        )
+    if place := kwargs.get("shard_placement_fn"):
+        for param in model.parameters():
+            if param.ndim:
+                place(param)  # if it raises, let it be now
+
+
+def _shard(model: nn.Module, plan: Plan, kwargs: dict[str, Any], ranks: Ranks) -> dict[str, Group]:
+    """The root goes first, since `fully_shard` does not look inside units that exist."""
+    names = {name: id(param) for name, param in modules.named_parameters(model)}
+    replicated = [
+        param for name, param in modules.named_parameters(model) if name in plan.replicated
+    ]
+    if packed := [
+        p for p in replicated if p.ndim and not p.is_floating_point() and p.numel() > 1e6
+    ]:
+        warnings.warn(
+            f"{len(packed)} large integer weights cannot be sharded here, so every rank holds "
+            "them whole. For 4-bit weights, set bnb_4bit_quant_storage=torch.bfloat16.",
+            stacklevel=3,
+        )
+    loose.move(replicated, ranks.device)
+    last = plan.units[-1] if _ends_in_root(plan) else None
+    groups = {}
+    for unit in plan.units:
+        module = model.get_submodule(unit.name)
+        stays = unit.kind != "block" or unit is last
+        owned = {names[name] for name in unit.parameters}
+        fsdp2.shard(module, owned, {**kwargs, "reshard_after_forward": False} if stays else kwargs)
+        if group := group_of(module):
+            groups[unit.name] = group
+    return groups
+
+
+def _ends_in_root(plan: Plan) -> bool:
+    """If no head is gathered after the last block, backward may as well find it still there."""
+    return all(unit.kind != "head" for unit in plan.units)
+
+
+def _prefetch_forward(blocks: list[Any]) -> None:
+    for block, following in pairwise(blocks):
+        if hasattr(block, "set_modules_to_forward_prefetch"):  # from torch 2.5
+            block.set_modules_to_forward_prefetch([following])
