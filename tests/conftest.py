@@ -1,0 +1,22 @@
+import gc
+import os
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
+
+import torch
+from harness import BACKEND, standins
+from hypothesis import settings
+
+# Ranks are forked, and a thread pool does not survive that.
+torch.set_num_threads(1)
+standins.install()
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"torch {torch.__version__}, ranks over {BACKEND}"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each forked rank walks, and so copies, all that was imported

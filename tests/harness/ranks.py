@@ -1,0 +1,90 @@
+"""Fork fresh ranks for one case. The imports are paid once, by the test process."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+# Counting devices does not start CUDA, which a forked child could not use.
+GPUS = torch.cuda.device_count()
+BACKEND = os.environ.get("FSDPFIX_TEST_BACKEND") or ("nccl" if GPUS >= 2 else "gloo")
+
+
+class RankError(AssertionError):
+    """A rank raised, died or hung. The message holds its traceback."""
+
+
+def device():
+    if BACKEND == "nccl":
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def run_ranks(function, world=2, *, timeout=60):
+    """Return `function(rank)` from each of `world` ranks. A hang is a failure."""
+    if BACKEND == "nccl" and world > GPUS:
+        pytest.skip(f"needs {world} GPUs")
+
+    def join(rank, folder):
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        if BACKEND == "nccl":
+            torch.cuda.set_device(rank)
+        store, limit = f"file://{folder}/store", timedelta(seconds=timeout)
+        dist.init_process_group(BACKEND, store, limit, world, rank)
+        return function(rank)
+
+    return _fork(join, world, 3 * timeout)
+
+
+def run_alone(function, *, timeout=180):
+    """Return `function()` from a child with no process group."""
+    return _fork(lambda rank, folder: function(), 1, timeout)[0]
+
+
+def _fork(target, count, timeout):
+    def child(rank, folder):
+        try:
+            torch.save(target(rank, folder), Path(folder, f"{rank}.pt"))
+        except BaseException:
+            Path(folder, f"{rank}.error").write_text(traceback.format_exc())
+            os._exit(1)
+        # Wait for the others, whose last collective may still need this rank's sockets.
+        while not all(Path(folder, f"{other}.pt").exists() for other in range(count)):
+            time.sleep(0.005)
+        os._exit(0)
+
+    with tempfile.TemporaryDirectory() as folder:
+        context = multiprocessing.get_context("fork")
+        children = [context.Process(target=child, args=(rank, folder)) for rank in range(count)]
+        try:
+            for process in children:
+                process.start()
+            _await(children, time.monotonic() + timeout)
+        finally:
+            codes = [process.exitcode for process in children]
+            for process in children:
+                process.kill()
+                process.join()
+        if any(code != 0 for code in codes):
+            errors = [
+                f"rank {p.stem}: {p.read_text()}" for p in sorted(Path(folder).glob("*.error"))
+            ]
+            raise RankError("\n".join(errors) or f"ranks hung or died, with exit codes {codes}")
+        paths = [Path(folder, f"{rank}.pt") for rank in range(count)]
+        return [torch.load(path, map_location="cpu", weights_only=False) for path in paths]
+
+
+def _await(children, deadline):
+    while (alive := [p for p in children if p.is_alive()]) and time.monotonic() < deadline:
+        if any(process.exitcode for process in children):
+            deadline = min(deadline, time.monotonic() + 0.5)  # time for the others to report
+        wait([process.sentinel for process in alive], 0.1)
