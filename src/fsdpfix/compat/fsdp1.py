@@ -1,0 +1,97 @@
+"""FSDP1's private names, the same on every torch from 2.0."""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import FsdpFixError
+
+WRAPPED = "_fsdp_wrapped_module"
+
+
+@functools.cache
+def api() -> Any:
+    """The module that holds `FullyShardedDataParallel`, or None if this torch has none."""
+    if not torch.distributed.is_available():
+        return None
+    module = importlib.import_module("torch.distributed.fsdp")
+    return module if hasattr(module, "FullyShardedDataParallel") else None
+
+
+def is_unit(module: object) -> bool:
+    return api() is not None and isinstance(module, api().FullyShardedDataParallel)
+
+
+def units(model: nn.Module) -> list[Any]:
+    """Every FSDP1 wrapper in `model`, the outermost first."""
+    return [module for module in model.modules() if is_unit(module)]
+
+
+def lacks(name: str) -> FsdpFixError:
+    return FsdpFixError(
+        f"FSDP1 in torch {torch.__version__} has no `{name}`, which fsdpfix needs. "
+        "Upgrade fsdpfix, or use fsdpfix.apply_fsdp2."
+    )
+
+
+def private(name: str) -> Any:
+    """A function of FSDP1's runtime."""
+    try:
+        return getattr(importlib.import_module("torch.distributed.fsdp._runtime_utils"), name)
+    except (ImportError, AttributeError):
+        raise lacks(name) from None
+
+
+def handles(unit: Any) -> list[Any]:
+    # FSDP1 forwards unknown attributes to what it wraps, so `hasattr` may answer for that.
+    own = vars(unit)
+    if "_handle" in own:
+        return [own["_handle"]] if own["_handle"] else []
+    if "_handles" in own:
+        return list(own["_handles"])
+    raise lacks("_handle")
+
+
+def is_summoned(handle: Any) -> bool:
+    """Whether `summon_full_params` or a state dict hook is showing the whole weights."""
+    return handle._training_state.name == "SUMMON_FULL_PARAMS"
+
+
+def is_busy(unit: Any) -> bool:
+    """Whether FSDP1 is in the middle of the unit's forward or backward pass."""
+    return unit.training_state.name == "FORWARD_BACKWARD"
+
+
+def purge(unit: Any) -> None:
+    """Free the gathered copy of one unit, whether fsdpfix or plain torch wrapped it."""
+    if ours := vars(unit).get("fsdpfix"):
+        ours.purge()
+        return
+    for handle in handles(unit):
+        if not handle.uses_sharded_strategy or not hasattr(handle.flat_param, "_local_shard"):
+            continue  # there is no copy under NO_SHARD, or before the first forward pass
+        if is_busy(unit) or is_summoned(handle):
+            raise FsdpFixError(
+                "purge_fsdp was called while FSDP1 is using the gathered weights: inside a forward "
+                "or backward pass, summon_full_params or gathered(). Call it afterwards."
+            )
+        # Resharding points the parameters back at the flat one, which would undo `p.data = new`.
+        if handle._use_orig_params and not getattr(handle, "_skipped_use_sharded_views", False):
+            handle._writeback_orig_params()
+        if "_handle" in vars(unit):
+            private("_reshard")(unit, handle, True)
+        else:
+            private("_reshard")(unit, [handle], [True])
+
+
+def holders(handle: Any) -> list[nn.Parameter]:
+    """What `parameters()` yields for one flat parameter: itself, or the originals."""
+    return list(handle.flat_param._params) if handle._use_orig_params else [handle.flat_param]
+
+
+def is_flattened(param: torch.Tensor) -> bool:
+    """Whether `param` is a flat parameter or a piece of one."""
+    return getattr(param, "_fsdp_flattened", False)

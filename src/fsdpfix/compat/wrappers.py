@@ -1,0 +1,72 @@
+"""The modules that wrap a whole model, and where each keeps it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from . import fsdp1
+
+# By package and class name, so that nothing has to be imported to be recognised.
+_SLOTS = {
+    ("torch", "DistributedDataParallel"): "module",
+    ("torch", "DataParallel"): "module",
+    ("torch", "FullyShardedDataParallel"): fsdp1.WRAPPED,
+    ("torch", "OptimizedModule"): "_orig_mod",
+    ("torch", "ActivationWrapper"): "_checkpoint_wrapped_module",
+    ("deepspeed", "DeepSpeedEngine"): "module",
+    ("deepspeed", "InferenceEngine"): "module",
+}
+
+
+def _slot(module: object) -> str | None:
+    keys = ((cls.__module__.partition(".")[0], cls.__name__) for cls in type(module).__mro__)
+    return next((_SLOTS[key] for key in keys if key in _SLOTS), None)
+
+
+def layers(model: Any) -> list[Any]:
+    """The wrappers around the user's model, the outermost first, and then that model."""
+    found = [model]
+    while slot := _slot(found[-1]):
+        found.append(getattr(found[-1], slot))
+    return found
+
+
+def replays_forward(wrapper: nn.Module) -> bool:
+    """Compile and checkpoint wrappers run `forward` again later, whatever was run through them."""
+    return _slot(wrapper) in ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+@contextmanager
+def holding(wrapper: nn.Module, inner: nn.Module) -> Iterator[None]:
+    """Inside, `wrapper` calls `inner` in the place of what it wraps."""
+    with child_replaced(wrapper, str(_slot(wrapper)), inner):
+        yield
+
+
+@contextmanager
+def child_replaced(parent: nn.Module, name: str, child: nn.Module) -> Iterator[None]:
+    # DeepSpeed's engine keeps its model in both tables.
+    tables: list[Any] = [table for table in (parent._modules, vars(parent)) if name in table]
+    before = tables[0][name]
+    for table in tables:
+        table[name] = child
+    try:
+        yield
+    finally:
+        for table in tables:
+            table[name] = before
+
+
+@contextmanager
+def forward_replaced(module: nn.Module, function: Any) -> Iterator[None]:
+    """Inside, calling `module` runs its hooks around `function`, uncompiled."""
+    own = vars(module)
+    saved = {key: own.pop(key) for key in ("forward", "_compiled_call_impl") if key in own}
+    own["forward"] = function
+    try:
+        yield
+    finally:
+        del own["forward"]
+        own.update(saved)
