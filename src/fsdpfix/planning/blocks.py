@@ -9,34 +9,37 @@ from torch import nn
 from ..errors import FsdpFixError
 from . import towers
 from .config import WrapConfig
-from .tree import DICTS, LISTS, Node, base_layer, is_adapter_layer
+from .tree import DICTS, LISTS, Node, base_layer
 
 # Below this, a module found by size alone saves less than its collectives cost.
 _SMALLEST_BY_SIZE = 1_000_000
 
 
-def find_blocks(root: Node, config: WrapConfig) -> tuple[list[Node], str, list[Node]]:
-    """Return the blocks, why they were chosen, and the towers that were left out."""
+def find_blocks(
+    root: Node, config: WrapConfig, text: list[Node]
+) -> tuple[dict[Node, str], list[Node]]:
+    """Return the blocks, each with the reason for it, and the towers that were left out."""
     if config.disable:
-        return [], "", []
+        return {}, []
     if config.classes and not config.min_num_params:
-        return _named(root, config), f"its class is in {config.classes_from}", []
-    stacks, reason = _hinted(root), "its class is in _no_split_modules"
-    blocks, skipped = towers.split(root, stacks)
-    if not blocks:
-        blocks, skipped = towers.split(root, _repeated(root))
-        reason = "it is one of several like siblings"
-    if config.min_num_params or not blocks:
-        minimum = config.min_num_params or _SMALLEST_BY_SIZE
-        blocks, reason = [], f"it holds at least {minimum:,} parameters"
-        for child in root.children:
-            _by_size(child, minimum, set(skipped), blocks)
-    return blocks, reason, skipped
+        return dict.fromkeys(_named(root, config), f"its class is in {config.classes_from}"), []
+    hinted = _hinted(root)
+    reasons = dict.fromkeys(hinted, "its class is in _no_split_modules")
+    reasons |= dict.fromkeys(_unhinted(root, hinted), "it is one of several like siblings")
+    trunk, skipped = towers.split(root, reasons, text)
+    if trunk and not config.min_num_params:
+        return {node: reasons[node] for node in trunk}, skipped
+    minimum = config.min_num_params or _SMALLEST_BY_SIZE
+    found: list[Node] = []
+    # What lies between a tower and the trunk, such as a projector, is skipped with the tower.
+    for node in trunk if skipped else root.children:
+        _by_size(node, minimum, found)
+    return dict.fromkeys(found, f"it holds at least {minimum:,} parameters"), skipped
 
 
-def _class_names(node: Node) -> set[str]:
+def _is_one_of(node: Node, names: Collection[str]) -> bool:
     classes = (*type(node.core).__mro__, *type(base_layer(node.core)).__mro__)
-    return {cls.__name__ for cls in classes}
+    return any(cls.__name__ in names for cls in classes)
 
 
 def _matches(root: Node, names: Collection[str], *, nested: bool) -> list[Node]:
@@ -47,7 +50,7 @@ def _matches(root: Node, names: Collection[str], *, nested: bool) -> list[Node]:
         return (nested or not hit) and (node is root or not node.is_layer)
 
     for node in root.walk(descend):
-        if node is not root and node.numel and node.callable and _class_names(node) & set(names):
+        if node is not root and node.numel and node.callable and _is_one_of(node, names):
             found.append(node)
     return found
 
@@ -66,22 +69,52 @@ def _named(root: Node, config: WrapConfig) -> list[Node]:
     return found
 
 
+def _hints(node: Node) -> Collection[str]:
+    key = "_no_split_modules"
+    hints = vars(node.core).get(key, getattr(type(node.core), key, None))
+    if isinstance(hints, str):
+        return [hints]
+    return hints if isinstance(hints, list | tuple | set | frozenset) else ()
+
+
 def _hinted(root: Node) -> list[Node]:
-    names: set[str] = set()
-    for node in root.walk(lambda node: node is root or not node.is_layer):
-        key = "_no_split_modules"
-        hints = vars(node.core).get(key, getattr(type(node.core), key, None))
-        if isinstance(hints, str | list | tuple | set | frozenset):
-            names.update([hints] if isinstance(hints, str) else hints)
-    # Hints also list embeddings and poolers, which are read from outside or run on some inputs.
+    names = {name for node in root.above_layers() for name in _hints(node)}
     found = _matches(root, names, nested=False)
-    counts = Counter(type(node.core) for node in found)
-    stacked = [
+    holders = {above for node in found for above in node.ancestors()}
+    choices = set(filter(towers.is_choice, holders))
+    # Hints also list embeddings and poolers, which are read from outside or run on some inputs.
+    siblings = Counter((node.parent, type(node.core)) for node in found)
+    return [
         node
         for node in found
-        if node.parent and (isinstance(node.parent.core, LISTS) or counts[type(node.core)] > 1)
+        if choices.isdisjoint(node.ancestors())
+        and (
+            siblings[node.parent, type(node.core)] > 1
+            or any(isinstance(above.core, LISTS + DICTS) for above in node.ancestors())
+        )
     ]
-    return [node for node in stacked if not any(map(_is_experts, node.ancestors()))]
+
+
+def _unhinted(root: Node, hinted: list[Node]) -> list[Node]:
+    """The stacks that the hints miss. A model may be made of parts with hints and parts without."""
+    covered, holders = set(hinted), {above for node in hinted for above in node.ancestors()}
+    rest = [
+        node
+        for node in _repeated(root)
+        if node not in covered and node not in holders and covered.isdisjoint(node.ancestors())
+    ]
+    if not hinted:
+        return rest
+    # Inside a model that has hints, a small stack that they leave out is not worth the risk.
+    sizes: Counter[Node | None] = Counter()
+    for node in rest:
+        sizes[node.parent] += node.numel
+    least = sum(node.numel for node in hinted) / 10
+    return [
+        node
+        for node in rest
+        if sizes[node.parent] >= least or not any(map(_hints, node.ancestors()))
+    ]
 
 
 def _repeated(root: Node) -> list[Node]:
@@ -95,7 +128,7 @@ def _repeated(root: Node) -> list[Node]:
 
 
 def _stacks(node: Node) -> list[Node]:
-    if node.is_layer or _is_experts(node) or (isinstance(node.core, DICTS) and _is_menu(node)):
+    if node.is_layer or towers.is_choice(node):
         return []
     members = [child for child in node.children if child.numel]
     counts = Counter(type(base_layer(child.core)) for child in members)
@@ -112,41 +145,17 @@ def _stacks(node: Node) -> list[Node]:
 def _callable_parts(node: Node) -> list[Node]:
     if node.callable:
         return [node]
-    return [part for child in node.children if child.numel for part in _callable_parts(child)]
+    members = [] if towers.is_choice(node) else node.children
+    return [part for child in members if child.numel for part in _callable_parts(child)]
 
 
-def _is_menu(node: Node) -> bool:
-    """A dict of like modules is a choice among them, unless its keys number them."""
-    keys = [child.name.rpartition(".")[2] for child in node.children]
-    alike = len({type(child.core) for child in node.children}) == 1
-    return alike and not all(key.isdigit() for key in keys)
-
-
-def _is_experts(node: Node) -> bool:
-    """A list is a set of experts if a sibling scores its members: one output for each."""
-    if node.parent is None or not isinstance(node.core, nn.ModuleList | nn.ModuleDict):
-        return False
-    if any(isinstance(base_layer(sibling.core), nn.Embedding) for sibling in node.parent.children):
-        return False  # beside an embedding, such a sibling is a classifier
-    earlier = node.parent.children[: node.parent.children.index(node)]
-    routers = [base_layer(sibling.core) for sibling in earlier if sibling.is_layer]
-    return any(getattr(router, "out_features", None) == len(node.children) for router in routers)
-
-
-def _by_size(node: Node, minimum: int, skipped: set[Node], found: list[Node]) -> int:
+def _by_size(node: Node, minimum: int, found: list[Node]) -> int:
     """Take modules bottom-up, as torch's size policy does. Return the elements left over."""
-    if node in skipped:
-        return 0
     left = node.numel
-    if not node.is_layer and not _is_experts(node):
+    if not node.is_layer and not towers.is_choice(node):
         left = sum(param.numel() for _, param in node.params)
-        left += sum(_by_size(child, minimum, skipped, found) for child in node.children)
-    if left >= minimum and node.callable and not _is_table(node):
+        left += sum(_by_size(child, minimum, found) for child in node.children)
+    if left >= minimum and node.callable and not isinstance(base_layer(node.core), nn.Embedding):
         found.append(node)
         return 0
     return left
-
-
-def _is_table(node: Node) -> bool:
-    inner = base_layer(node.core) if is_adapter_layer(node.core) else node.core
-    return isinstance(inner, nn.Embedding)

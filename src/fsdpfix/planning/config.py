@@ -1,7 +1,7 @@
 """Reading verl's wrap config, in each of the forms that it comes in."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,12 +24,9 @@ def read_config(config: Any) -> WrapConfig:
     """Take verl's FSDP config or its `wrap_policy` part: a dict, an OmegaConf node or an object."""
     if isinstance(config, WrapConfig):
         return config
-    if isinstance(config, str | bytes | list | tuple | set | int | float):
-        raise FsdpFixError(
-            f"config is a {type(config).__name__}. Pass a dict such as "
-            f"{{'wrap_policy': {{'{CLASSES}': ['LlamaDecoderLayer']}}}}, or None."
-        )
+    _require_table(config, "config")
     policy = _get(config, "wrap_policy")
+    _require_table(policy, "wrap_policy")
     policy = config if policy is None else policy
     classes, source = _names(_get(policy, CLASSES)), CLASSES
     minimum = _count(_get(policy, "min_num_params"))
@@ -44,6 +41,14 @@ def read_config(config: Any) -> WrapConfig:
     )
 
 
+def _require_table(value: Any, name: str) -> None:
+    if isinstance(value, Sequence | set | int | float):
+        raise FsdpFixError(
+            f"{name} is a {type(value).__name__}. Pass a dict such as "
+            f"{{'{CLASSES}': ['LlamaDecoderLayer']}}, or None."
+        )
+
+
 def _get(config: Any, key: str) -> Any:
     # On verl's frozen dataclasses only `.get` is safe.
     return config.get(key, None) if hasattr(config, "get") else getattr(config, key, None)
@@ -56,7 +61,7 @@ def _names(value: Any) -> tuple[str, ...]:
         return (value.__name__,)
     if isinstance(value, str):
         return tuple(name.strip() for name in value.split(",") if name.strip())
-    if isinstance(value, Iterable):
+    if isinstance(value, Iterable) and not isinstance(value, Mapping):
         return tuple(sorted({name for item in value for name in _names(item)}))
     raise FsdpFixError(f"{CLASSES} holds {value!r}. Give class names, as a string or a list.")
 
@@ -66,7 +71,7 @@ def _count(value: Any) -> int:
         count = int(float(value or 0))  # YAML reads 1e8 as a string
     except (TypeError, ValueError, OverflowError):
         count = -1
-    if count < 0:
+    if count < 0 or value is True:
         raise FsdpFixError(f"min_num_params is {value!r}. Give a number, or 0 to turn it off.")
     return count
 

@@ -67,11 +67,11 @@ Roles = dict[nn.Module, tuple[Node, Kind, str]]
 
 def _roles(root: Node, config: Any) -> tuple[Roles, list[Node]]:
     """The modules that may become units, in tree order, and the towers."""
-    blocks, reason, skipped = find_blocks(root, read_config(config))
-    chosen: dict[Node, tuple[Kind, str]] = dict.fromkeys(blocks, ("block", reason))
+    embeddings = tables.embeddings(root)
+    blocks, skipped = find_blocks(root, read_config(config), embeddings)
+    chosen: dict[Node, tuple[Kind, str]] = {node: ("block", why) for node, why in blocks.items()}
     if blocks:
         taken = {*blocks, *skipped}
-        embeddings = tables.embeddings(root)
         ends: list[tuple[list[Node], Kind]] = [
             (embeddings, "embedding"),
             (tables.heads(root, embeddings), "head"),

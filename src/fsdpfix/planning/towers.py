@@ -4,28 +4,46 @@ A unit is gathered by a collective, so every rank must run it, and in the same o
 structure leaves a doubt, the blocks stay in the root: that costs memory, but is always right.
 """
 
+import re
+from collections.abc import Collection
 from contextlib import suppress
 
-from . import tables
-from .tree import DICTS, LISTS, Node, setting
+from torch import nn
+
+from .tree import DICTS, LISTS, Node, base_layer, setting
+
+# Attribute names are a second witness, for structures that look the same either way.
+_MODALITY = re.compile(r"vision|visual|image|img|video|audio|speech|tower", re.IGNORECASE)
+_ROUTER = re.compile(r"rout|gat(e|ing)", re.IGNORECASE)
+_NUMBERED = re.compile(r"(\w*(layer|block|stage)s?_?)?\d+")
+_LAYERDROP = re.compile(r"layer_?drop")
 
 
-def split(root: Node, blocks: list[Node]) -> tuple[list[Node], list[Node]]:
-    """Return the blocks that every rank runs, and the subtrees that hold the others."""
-    if not blocks:
-        return [], []
+def split(root: Node, blocks: Collection[Node], text: list[Node]) -> tuple[list[Node], list[Node]]:
+    """Return the blocks that every rank runs, and the subtrees that hold the others.
+
+    `text` holds the token embeddings.
+    """
     holders = {*blocks, *(above for block in blocks for above in block.ancestors())}
-    reads_text = {above for table in tables.embeddings(root) for above in table.ancestors()}
-    wanted = set(blocks)
+    reads_text = {above for table in text for above in table.ancestors()}
+    widths = {base_layer(table.core).embedding_dim for table in text}
     trunk: list[Node] = []
     skipped: list[Node] = []
 
     def visit(node: Node) -> None:
-        if node in wanted:
+        if node in blocks:
             trunk.append(node)
             return
         branches = [child for child in node.children if child in holders]
-        optional = _optional(node, branches, reads_text)
+        if isinstance(node.core, LISTS):
+            optional = _skipped_layers(node, branches)
+        elif len(branches) < 2:
+            optional = set()
+        elif node in reads_text:
+            always = {b for b in branches if b in reads_text or _is_half(node, b)}
+            optional = set(branches) - (always or _fed_by_table(branches, blocks, widths))
+        else:
+            optional = _side_branches(node, branches)
         for branch in branches:
             if branch in optional:
                 skipped.append(branch)
@@ -36,27 +54,40 @@ def split(root: Node, blocks: list[Node]) -> tuple[list[Node], list[Node]]:
     return trunk, skipped
 
 
-def _optional(node: Node, branches: list[Node], reads_text: set[Node]) -> set[Node]:
-    if isinstance(node.core, LISTS):
-        return _skipped_layers(node, branches)
-    if len(branches) < 2 or node not in reads_text:
-        return set()
-    always = {branch for branch in branches if branch in reads_text or _is_encoder(node, branch)}
-    if not always:
-        # The embedding is this module's own, and feeds one of its stacks.
-        lists = [branch for branch in branches if isinstance(branch.core, LISTS + DICTS)]
-        if not lists and len({type(branch.core) for branch in branches}) == 1:
-            return set()  # block1, block2, ...
-        main = max(reversed(lists or branches), key=lambda branch: branch.numel)
-        always = {main}
-    return set(branches) - always
+def _fed_by_table(branches: list[Node], blocks: Collection[Node], widths: set[int]) -> set[Node]:
+    """The embedding is beside these stacks, and feeds one of them."""
+
+    def evidence(branch: Node) -> tuple[bool, ...]:
+        stem = branch.walk(lambda node: node not in blocks)
+        return (
+            not _MODALITY.search(branch.key),
+            not any(isinstance(node.core, nn.Conv1d | nn.Conv2d | nn.Conv3d) for node in stem),
+            any(widths & {*param.shape} for param in branch.core.parameters()),
+            isinstance(branch.core, LISTS + DICTS),
+        )
+
+    scores = {branch: evidence(branch) for branch in branches}
+    best = max(scores.values())
+    likely = [branch for branch in branches if scores[branch] == best]
+    if not best[-1] and len({type(branch.core) for branch in likely}) == 1:
+        return set(likely)  # block1, block2, ...
+    return {max(reversed(likely), key=lambda branch: branch.numel)}
 
 
-def _is_encoder(node: Node, branch: Node) -> bool:
-    """The encoder of an encoder-decoder runs on every batch, whatever it reads."""
-    if setting(node, "is_encoder_decoder"):
+def _side_branches(node: Node, branches: list[Node]) -> set[Node]:
+    """With no text to follow: one encoder for each kind of input, and small heads."""
+    encoders = {branch for branch in branches if _MODALITY.search(branch.key)}
+    largest = max(branch.numel for branch in branches)
+    small = {branch for branch in branches if 10 * branch.numel < largest}
+    return {b for b in small | (encoders if len(encoders) > 1 else set()) if not _is_half(node, b)}
+
+
+def _is_half(node: Node, branch: Node) -> bool:
+    """Both halves of an encoder-decoder run on every batch, whatever they read."""
+    for getter in ("get_encoder", "get_decoder") if setting(node, "is_encoder_decoder") else ():
         with suppress(AttributeError, NotImplementedError):
-            return node.core.get_encoder() is branch.core  # type: ignore[operator]
+            if getattr(node.core, getter)() is branch.core:
+                return True
     return False
 
 
@@ -65,8 +96,48 @@ def _skipped_layers(stack: Node, branches: list[Node]) -> set[Node]:
     if owner is None:
         return set()
     # LayerDrop: each rank draws its own layers to skip.
-    if vars(owner.core).get("layerdrop", setting(owner, "layerdrop")):
+    rates = [value for key, value in vars(owner.core).items() if _LAYERDROP.search(key)]
+    if any(rates or [setting(owner, "layerdrop")]):
         return set(branches)
     # Cross-attention layers in a decoder's stack run only when there is an image.
-    numbers = setting(owner, "cross_attention_layers") or ()
+    numbers = setting(owner, "cross_attention_layers")
+    numbers = set(numbers) if isinstance(numbers, list | tuple) else set()
     return {child for index, child in enumerate(stack.children) if index in numbers}
+
+
+def is_choice(node: Node) -> bool:
+    """Whether the input decides which members of this container run, as it does for experts."""
+    if not isinstance(node.core, nn.ModuleList | nn.ModuleDict):
+        return False
+    if "expert" in node.key.lower():
+        return True
+    # A dict of like modules is a menu, unless its keys number them.
+    alike = len({type(child.core) for child in node.children}) == 1
+    numbered = all(_NUMBERED.fullmatch(child.key) for child in node.children)
+    if alike and len(node.children) > 1 and not numbered:
+        return True
+    return _has_router(node)
+
+
+def _has_router(node: Node) -> bool:
+    """Whether a sibling scores the members of `node`: one output for each."""
+    if node.parent is None or isinstance(node.parent.core, LISTS):
+        return False
+    siblings = node.parent.children
+    # After the list, or beside an embedding, such a sibling is more likely a classifier.
+    may_route = not any(isinstance(base_layer(each.core), nn.Embedding) for each in siblings)
+    for sibling in siblings:
+        if sibling is node:
+            may_route = False
+        elif (may_route or _ROUTER.search(sibling.key)) and _outputs(sibling) == len(node.children):
+            return True
+    return False
+
+
+def _outputs(node: Node) -> int | None:
+    while not node.is_layer:
+        node = next(child for child in reversed(node.children) if child.numel)
+    layer = base_layer(node.core)
+    shape = getattr(getattr(layer, "weight", None), "shape", ())
+    is_matrix = len(shape) == 2 and not isinstance(layer, nn.Embedding)
+    return getattr(layer, "out_features", shape[0] if is_matrix else None)

@@ -32,6 +32,10 @@ class Node:
             if node.children and descend(node):
                 stack += reversed(node.children)
 
+    def above_layers(self) -> Iterator["Node"]:
+        """The subtree down to its layers, leaving out their parts."""
+        return self.walk(lambda node: node is self or not node.is_layer)
+
     def ancestors(self) -> Iterator["Node"]:
         node = self.parent
         while node is not None:
@@ -39,10 +43,15 @@ class Node:
             node = node.parent
 
     @property
+    def key(self) -> str:
+        """The attribute under which the parent holds it."""
+        return self.name.rpartition(".")[2]
+
+    @property
     def callable(self) -> bool:
         return type(self.core).forward is not nn.Module.forward or "forward" in vars(self.core)
 
-    @property
+    @functools.cached_property
     def is_layer(self) -> bool:
         """Whether this is one layer, whose parts may be read without being called."""
         return (
