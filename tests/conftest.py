@@ -4,12 +4,13 @@ import os
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
 
 import torch
-from harness import BACKEND, standins
+from harness import BACKEND, standins, standins_fsdp2
 from hypothesis import settings
 
 # Ranks are forked, and a thread pool does not survive that.
 torch.set_num_threads(1)
 standins.install()
+standins_fsdp2.install()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

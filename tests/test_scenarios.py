@@ -3,12 +3,19 @@
 import pytest
 from harness import needs_fsdp2
 from harness.oracle import Fsdp2, assert_equals_oracle
-from scenarios import TABLE, rows
+from scenarios import SAMPLE, TABLE, rows
 
 pytestmark = needs_fsdp2
+OTHERS = [name for name in TABLE if name not in SAMPLE]
 
 
-@pytest.mark.parametrize("name", rows())
+@pytest.mark.stack
+@pytest.mark.parametrize("name", rows(SAMPLE))
+def test_sample(name):
+    assert_equals_oracle(TABLE[name], Fsdp2())
+
+
+@pytest.mark.parametrize("name", rows(OTHERS))
 def test_sharded(name):
     assert_equals_oracle(TABLE[name], Fsdp2())
 
@@ -17,3 +24,11 @@ def test_sharded(name):
 @pytest.mark.parametrize("name", rows())
 def test_resident(name):
     assert_equals_oracle(TABLE[name], Fsdp2(resident=True))
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize(
+    "name", rows(["edit-base", "generate-by-hand", "reference-between-checkpointing", "unfreeze"])
+)
+def test_partly_resident(name):
+    assert_equals_oracle(TABLE[name], Fsdp2(resident="45kB"))

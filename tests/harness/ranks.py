@@ -52,6 +52,8 @@ def run_alone(function, *, timeout=180):
 
 def _fork(target, count, timeout):
     def child(rank, folder):
+        # torch rebuilds its thread pool after a fork, and aborts if two threads race to do it.
+        torch.set_num_threads(1)
         try:
             torch.save(target(rank, folder), Path(folder, f"{rank}.pt"))
         except BaseException:

@@ -261,6 +261,7 @@ TABLE = {
     "load-over-adapter": replace(LORA, loop=between_steps(loops.load_over_adapter)),
     "delete-adapter": replace(TWO, loop=loops.delete_adapter),
     "ema": replace(LORA, loop=loops.swap_ema()),
+    "ema-saved-head": replace(llama(modules_to_save=["lm_head"]), loop=loops.swap_ema()),
     "ema-by-assignment": replace(LORA, loop=loops.swap_ema(assign=True)),
     "ema-with-grad-enabled": replace(LORA, loop=loops.swap_ema(mode=torch.enable_grad)),
     "edit-base": replace(TIED, loop=between_steps(loops.edit_base)),
@@ -317,6 +318,17 @@ def _missing(needs):
         except metadata.PackageNotFoundError:
             return f"needs {package}"
     return None
+
+
+# One of each kind: what runs on every stack of the version matrix.
+SAMPLE = [
+    *("lora-on-ends", "saved-ends", "t5", "abc-before-module", "qlora"),
+    *("bf16-base", "bf16-tied-base", "bf16-biases-with-policy", "skipped-experts-no-sync-policy"),
+    *("skipped-experts-no-adapter-no-sync", "backward-depth", "own-seed", "meta", "no-image"),
+    *("generate", "generate-by-hand", "generate-gathered", "checkpointing-reentrant"),
+    *("reference-between-checkpointing", "inference-mode-first", "ema-by-assignment"),
+    *("edit-base", "move-inner-model", "merge", "retry-backward", "three-ranks", "add-adapter"),
+]
 
 
 def rows(names=None):

@@ -14,7 +14,7 @@ and `gathered` all rest on this.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -160,15 +160,20 @@ class Group:
                 slot.inner.to_unsharded()
         self.inner._sharded_state = type(self.inner._sharded_state).UNSHARDED
 
+    @contextmanager
+    def _narrowed_to(self, slots: Sequence[Slot]) -> Iterator[None]:
+        params = [slot.inner for slot in slots]
+        with _setting(self.inner, fsdp_params=params), tensors.lasting_tensors():
+            yield
+
     def _launch(self, slots: Sequence[Slot], async_op: bool) -> None:
-        with _setting(self.inner, fsdp_params=[slot.inner for slot in slots]):
+        with self._narrowed_to(slots):
             self._torch.unshard(self.inner, async_op)
         self._incoming = slots
 
     def _receive(self) -> None:
         slots, self._incoming = self._incoming, ()
-        subset = _setting(self.inner, fsdp_params=[slot.inner for slot in slots])
-        with subset, tensors.lasting_tensors():
+        with self._narrowed_to(slots):
             self._torch.wait_for_unshard(self.inner)
             for slot in slots:
                 if slot.kept:
@@ -214,20 +219,31 @@ class Group:
         for slot in self.slots:
             if slot.has_grad():
                 batches[slot.reduce_dtypes].append(slot)
+        if not batches:
+            self._torch.post_backward(self.inner)
         # torch keeps one buffer for a half-reduced gradient, and so assumes one layout.
-        if (whole or len(batches) > 1) and not self.syncs:
+        elif not self.reduces or ((whole or len(batches) > 1) and not self.syncs):
             with _setting(self.inner, reduce_grads=False):
-                return self._torch.post_backward(self.inner)
-        if not batches or not self.reduces:
-            return self._torch.post_backward(self.inner)
+                self._hand_over()
+        else:
+            self._reduce_each(batches)
+
+    def _reduce_each(self, batches: dict[Any, list[Slot]]) -> None:
         grads: dict[Slot, Any] = {s: s.take_grad() for batch in batches.values() for s in batch}
         for (stored, wire), batch in batches.items():
             widest = max({grads[slot].dtype for slot in batch}, key=lambda dtype: dtype.itemsize)
             for slot in batch:
                 slot.put_grad(self.scale(grads.pop(slot).to(widest), wire or widest))
             vars(self.inner).update(_orig_dtype=stored, _reduce_dtype=wire)
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        # torch 2.4 reads gradients only off parameters that it takes to be gathered.
+        with ExitStack() as stack:
+            for slot in () if self.on_show else self.slots:
+                gathered = type(slot.inner.sharded_state).UNSHARDED
+                stack.enter_context(_setting(slot.inner, sharded_state=gathered))
             self._torch.post_backward(self.inner)
-        return None
 
     def scale(self, grad: Tensor, wire: torch.dtype) -> Tensor:
         """Replaced where the backend sums gradients that it was asked to average."""

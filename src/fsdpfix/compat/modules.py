@@ -1,6 +1,8 @@
 """Fast and exact access to a module tree."""
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from operator import is_, methodcaller
 from typing import Any
 
 from torch import nn
@@ -28,23 +30,25 @@ def peel(module: nn.Module) -> nn.Module:
 
 
 def parameters_by_owner(
-    model: nn.Module, owners: Mapping[nn.Module, Any]
+    module: nn.Module, owners: Mapping[nn.Module, Any], owner: Any = None
 ) -> Iterator[tuple[nn.Parameter, Any]]:
-    """Each parameter in tree order, with the value in `owners` of its nearest ancestor there.
+    """Each parameter in tree order, with the value in `owners` of its nearest ancestor there."""
+    owner = owners.get(module, owner)
+    yield from ((param, owner) for param in module._parameters.values() if param is not None)
+    for _, child in children(module):
+        yield from parameters_by_owner(child, owners, owner)
 
-    This runs once a step, so it builds no names and drops no duplicates.
-    """
-    stack: list[tuple[Any, Any]] = [(model, None)]
-    while stack:
-        module, owner = stack.pop()
-        if module is None:
-            continue
-        owner = owners.get(module, owner)
-        for param in module._parameters.values():
-            if param is not None:
-                yield param, owner
-        if module._modules:
-            stack += [(child, owner) for child in reversed(module._modules.values())]
+
+def watch_tree(model: nn.Module) -> Callable[[], bool]:
+    """Return a function, quick enough for every step, that tells if a module or parameter came,
+    went or was replaced since now."""
+    tables = [table for each in model.modules() for table in (each._modules, each._parameters)]
+
+    def entries() -> list[Any]:
+        return list(chain.from_iterable(map(methodcaller("values"), tables)))
+
+    before = entries()
+    return lambda: len(now := entries()) != len(before) or not all(map(is_, now, before))
 
 
 def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:

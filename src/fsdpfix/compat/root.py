@@ -91,7 +91,7 @@ class Root:
         policy = self._state._mp_policy
         if module is self.model and self.device.type != "cpu":
             args, kwargs = _map_tensors(lambda tensor: tensor.to(self.device), (args, kwargs))
-        if policy.cast_forward_inputs and policy.param_dtype and fsdp2.is_unit(module):
+        if policy.param_dtype and policy.cast_forward_inputs and fsdp2.is_unit(module):
             return _cast((args, kwargs), policy.param_dtype)
         return args, kwargs
 
@@ -107,6 +107,8 @@ class Root:
 
     def reset(self) -> None:
         """Forget a pass that an exception cut short. The groups must be parked."""
+        if self._state._is_root is None:
+            return  # no pass has begun
         for state in self._states:
             state._training_state = type(state._training_state).IDLE
         for group in self._groups:

@@ -107,7 +107,7 @@ class Slot:
 
     def has_grad(self) -> bool:
         copy = self.copy
-        summed = getattr(self.inner, "unsharded_accumulated_grad", None)
+        summed = vars(self.inner).get("unsharded_accumulated_grad")
         return summed is not None or (copy is not None and copy.grad is not None)
 
     def take_grad(self) -> Tensor | None:
@@ -115,14 +115,14 @@ class Slot:
         copy, grad = self.copy, None
         if copy is not None:
             grad, copy.grad = copy.grad, None
-        summed = getattr(self.inner, "unsharded_accumulated_grad", None)
+        summed = vars(self.inner).get("unsharded_accumulated_grad")
         if summed is None:
             return grad
         self.inner.unsharded_accumulated_grad = None
         return summed if grad is None else summed.add_(grad)
 
     def put_grad(self, grad: Tensor) -> None:
-        if hasattr(self.inner, "unsharded_accumulated_grad"):
+        if "unsharded_accumulated_grad" in vars(self.inner):
             self.inner.unsharded_accumulated_grad = grad
         else:
             copy = self.inner._unsharded_param

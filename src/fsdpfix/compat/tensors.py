@@ -78,7 +78,7 @@ def watch(tensor: Tensor) -> Callable[[], bool]:
     Version counters miss writes through `.data` and NumPy. Copy-on-write storage misses none,
     and costs nothing: with its only twin gone, the first write takes the buffer back uncopied.
     """
-    if tensor.numel() == 0:
+    if tensor.numel() == 0 or tensor.untyped_storage().device.type == "meta":
         return lambda: False
     try:
         torch._lazy_clone(tensor)

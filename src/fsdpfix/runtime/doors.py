@@ -94,7 +94,7 @@ class _Door:
         module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
         module.register_forward_hook(after, always_call=True)
         if group is not None:
-            step.root.skip_hooks_while(module, lambda: step.pinned)
+            step.root.skip_hooks_while(module, lambda: step.pinned or group in step.direct)
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         step = self._step
@@ -107,7 +107,10 @@ class _Door:
             args, kwargs = step.enter(self, args, kwargs)
             if self._above_units:
                 self._ends.on_entry()
-        if self._group is not None:
+        if self._group in step.direct:
+            self._group.show()
+            args, kwargs = step.root.cast_inputs(module, args, kwargs)
+        elif self._group is not None:
             step.ran(self._group)
         if self._block is not None:
             if step.opener is not None:
@@ -121,6 +124,8 @@ class _Door:
         failed = output is None and sys.exc_info()[0] is not None
         if step.pinned:
             return step.root.cast_output(module, _forbid_backward(output))
+        if self._group in step.direct:
+            output = step.root.cast_output(module, output)
         if step.opener is not self:
             if self._group and self._block is not None and step.opener is not None and not failed:
                 self._ends.after_block(self._group)

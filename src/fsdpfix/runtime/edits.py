@@ -80,7 +80,7 @@ def _on_whole_weights(step: Step, layer: nn.Module, name: str, *args: Any, **kwa
             "unmerge_adapter() before disable_adapter()."
         )
     if not step.pinned:
-        step.prepare()  # an adapter added since the last step still differs between ranks
+        step.survey()  # an adapter added since the last step still differs between ranks
     with _whole(layer):
         return method(layer, *args, **kwargs)
 

@@ -70,6 +70,14 @@ class Residency:
         for slot in self._root.slots if self._root else ():
             slot.held = slot.kept  # what `_any_rank` gathered may hold a flag
 
+    def complete(self, groups: Sequence[Group]) -> set[Group]:
+        """Those of `groups` that leave FSDP2 nothing to gather or reduce."""
+        return {
+            group
+            for group in groups
+            if all(slot.kept and not slot.shard.requires_grad for slot in group.slots)
+        }
+
     def _stale(self) -> set[Group]:
         return {
             group

@@ -6,7 +6,7 @@ copies in `compat.group`), so users and hosts may do to it whatever they could b
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -53,12 +53,15 @@ class Step:
         self.opener: object = None  # whoever began the forward pass that is under way
         self.pinned = False  # inside `gathered`
         self.anchors: set[int] = set()  # blocks whose input must require grad
+        self.direct: set[Group] = set()  # resident blocks, which run without FSDP2's hooks
         self.pending = False  # a backward pass may follow
         self._fresh_anchors: set[int] = set()
         self._records = False  # this forward pass builds a graph
         self._backward: object = None  # stands for the backward pass that is under way
         self._lock = threading.RLock()  # autograd's own thread may be the one to recover
         self._replicated: list[nn.Parameter] = []
+        self._params: list[tuple[nn.Parameter, int | None]] = []  # each with its block's number
+        self._tree_changed: Callable[[], bool] = lambda: True
         self._watched: dict[Any, Tensor] = {}
         vars(model)[ATTRIBUTE] = self
 
@@ -96,31 +99,31 @@ class Step:
                 group.park()
                 group.follow()
             self.root.prepare()
-            self._survey()
+            self.survey()
             self.gradients.obey_zero_grad()
             if self._residency:
                 self._residency.refresh()
 
-    def _survey(self) -> None:
+    def survey(self) -> None:
         """Find the replicated parameters, and the blocks that backward must reach on every rank."""
-        sharded = self.owned()
-        replicated: dict[int, nn.Parameter] = {}
+        if self._tree_changed():
+            self._params = list(modules.parameters_by_owner(self.model, self.block_numbers))
+            sharded, known = self.owned(), set(map(id, self._replicated))
+            replicated = {id(param): param for param, _ in self._params if id(param) not in sharded}
+            if new := [param for key, param in replicated.items() if key not in known]:
+                loose.adopt(self.model, new, self.ranks)
+            self._replicated = list(replicated.values())
+            self._tree_changed = modules.watch_tree(self.model)
         anchors: set[int] = set()
         following, trains = 0, False
-        for param, block in modules.parameters_by_owner(self.model, self.block_numbers):
-            if id(param) not in sharded:
-                replicated[id(param)] = param
+        for param, block in self._params:
             if block is not None:
                 following = block + 1
-            trains |= param.requires_grad
-            if param.requires_grad or id(param) in self._adapters:  # another rank may train it
+            trains = trains or param.requires_grad
+            if id(param) in self._adapters or param.requires_grad:  # another rank may train it
                 # A tower feeds the first block, wherever it is in the tree.
                 outside = 0 if self._has_towers else following
                 anchors.add(outside if block is None else block)
-        known = set(map(id, self._replicated))
-        if new := [param for key, param in replicated.items() if key not in known]:
-            loose.adopt(self.model, new, self.ranks)
-        self._replicated = list(replicated.values())
         self._fresh_anchors = anchors if trains else set()
 
     def enter(self, opener: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
@@ -131,6 +134,8 @@ class Step:
                 # A reference pass must not change what a pending backward will recompute.
                 self.anchors = self._fresh_anchors
             self._set_prefetchable()
+            if self._residency and (self._records or not self.pending):
+                self.direct = self._residency.complete(self.by_kind["block"])
             self.opener = opener
             inputs = self.root.begin_forward(args, kwargs)
             if self._records:
@@ -217,6 +222,9 @@ class Step:
         tensors.after_backward(finish)
         self.gradients.obey_zero_grad()
         self.root.begin_backward()
+        for group in self.by_kind["block"]:
+            if group in self.direct:
+                group.show()
 
     def _end_backward(self) -> None:
         with torch.no_grad():

@@ -1,0 +1,70 @@
+"""Each FSDP2 fault with stock code. `test_scenarios` runs the same rows with fsdpfix."""
+
+import pytest
+import torch
+from harness import BACKEND, RankError, needs_fsdp2, stock
+from harness.oracle import Fsdp2, assert_equals_oracle, distance
+from scenarios import TABLE, rows
+
+pytestmark = needs_fsdp2
+SUMS = BACKEND == "gloo" and torch.__version__ < (2, 9)
+averages = pytest.mark.skipif(SUMS, reason="here stock FSDP2 gets every gradient wrong")
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("name", rows(["bf16-base", "bf16-tied-base", "bf16-biases"]))
+def test_mixed_dtypes_stop_stock_fsdp2(name):
+    if name != "bf16-biases" and torch.__version__ >= (2, 8):
+        pytest.skip("torch 2.8 lets frozen parameters have another dtype")
+    with pytest.raises(RankError, match=r"uniform (original parameter|gradient) dtype"):
+        distance(TABLE[name], Fsdp2(stock.per_block))
+
+
+@pytest.mark.stack
+def test_gloo_sums_where_it_should_average_on_old_torch():
+    share, _ = distance(TABLE["lora-sgd"], Fsdp2(stock.per_block))
+    assert share > 0.5 if SUMS else share < 1e-4
+    assert_equals_oracle(TABLE["lora-sgd"], Fsdp2())
+
+
+@averages
+@pytest.mark.parametrize(
+    "name", rows(["skipped-experts", "own-seed", "ema-by-assignment", "accumulation-abandoned"])
+)
+def test_stock_fsdp2_is_silently_wrong(name):
+    share, _ = distance(TABLE[name], Fsdp2(stock.per_block))
+    assert share > 100 * TABLE[name].tolerance
+
+
+@averages
+def test_zero_filling_moves_adapters_that_no_rank_used():
+    def fill(model, kwargs):
+        stock.per_block(model, kwargs)
+        model.set_reduce_scatter_unused_params(True)
+
+    if not hasattr(torch.distributed.fsdp.FSDPModule, "set_reduce_scatter_unused_params"):
+        pytest.skip("this torch cannot fill in zeros")
+    share, _ = distance(TABLE["skipped-experts"], Fsdp2(fill))
+    assert share > 0.01
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "message"),
+    [
+        ("abc-before-module", stock.per_block, "object layout differs"),
+        ("ema-saved-head", stock.per_block, "DTensor"),
+        ("generate-by-hand", stock.per_block, "DTensor"),
+        ("parts-called-directly", stock.per_block, "DTensor"),
+        ("weights-read-directly-no-adapter", stock.per_matrix, "DTensor"),
+    ],
+)
+def test_stock_fsdp2_crashes(name, layout, message):
+    with pytest.raises(RankError, match=message):
+        distance(TABLE[name], Fsdp2(layout))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", rows(["backward-depth", "no-image"]))
+def test_stock_fsdp2_hangs_or_dies_when_ranks_differ(name):
+    with pytest.raises(RankError, match=r"Timed out|hung or died|Connection"):
+        distance(TABLE[name], Fsdp2(stock.per_block), timeout=4)

@@ -1,0 +1,78 @@
+"""Ranks that run different blocks are stopped, not left with half of each."""
+
+import pytest
+import torch
+from harness import count_collectives, needs_fsdp2, run_ranks, stock
+from scenarios import models as m
+
+from fsdpfix import FsdpFixError, apply_fsdp2
+
+pytestmark = needs_fsdp2
+
+
+class Picky(m.Plain):
+    def hidden(self, input_ids, experts):
+        x = self.embed(input_ids)
+        for index in experts:
+            x = self.blocks[index](x)
+        return x
+
+
+def build(shard=apply_fsdp2):
+    torch.manual_seed(0)
+    return shard(m.lora(Picky(), ["up"]))
+
+
+def loss(model, blocks):
+    ids = torch.ones(1, 4, dtype=torch.long)
+    return model(input_ids=ids, labels=ids, experts=blocks)
+
+
+def test_stock_fsdp2_mixes_the_blocks_silently():
+    def rank(index):
+        blocks = [0, 1 + index]
+        return loss(build(stock.per_block), blocks).item(), loss(build(lambda x: x), blocks).item()
+
+    for sharded, alone in run_ranks(rank):
+        assert abs(sharded - alone) > 1e-3
+
+
+def test_the_step_is_refused_and_the_next_one_works():
+    def rank(index):
+        model = build()
+        with pytest.raises(FsdpFixError, match="FSDPFIX_DEBUG=1"):
+            loss(model, [0, 1 + index]).backward()
+        assert all(param.grad is None for param in model.parameters())
+        value = loss(model, [0, 2])
+        value.backward()
+        assert value.item() == pytest.approx(loss(build(lambda x: x), [0, 2]).item())
+
+    run_ranks(rank)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "other"),
+    [([0, 2], "gathering base_model.model.blocks.2"), ([0], "gathering base_model.model.head")],
+)
+def test_debug_names_each_ranks_module(monkeypatch, blocks, other):
+    monkeypatch.setenv("FSDPFIX_DEBUG", "1")
+
+    def rank(index):
+        model = build()
+        loss(model, [0, 1, 2]).backward()
+        message = f"rank 0 is gathering base_model.model.blocks.1; rank 1 is {other}"
+        with pytest.raises(FsdpFixError, match=message):
+            loss(model, blocks if index else [0, 1])
+
+    run_ranks(rank)
+
+
+def test_debug_costs_nothing_when_off():
+    def rank(_):
+        model = build()
+        loss(model, [0, 1, 2]).backward()
+        with count_collectives() as counts:
+            loss(model, [0, 1, 2])
+        return set(counts.calls)
+
+    assert run_ranks(rank) == [{"allgather"}] * 2

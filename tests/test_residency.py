@@ -1,0 +1,171 @@
+"""`resident=` and `gathered` under FSDP2: what they send and what they hold."""
+
+import math
+
+import pytest
+import torch
+from harness import count_collectives, device, needs_fsdp2, run_ranks
+from harness.memory import track_memory
+from scenarios import models as m
+
+import fsdpfix
+from fsdpfix import FsdpFixError, apply_fsdp2, gathered
+from fsdpfix.compat import fsdp2, tensors
+from fsdpfix.runtime.residency import parse_budget
+
+pytestmark = needs_fsdp2
+
+
+def lora(tied=True):
+    torch.manual_seed(0)
+    return m.lora(m.llama(tied, num_hidden_layers=4)).to(device())
+
+
+def ids():
+    return torch.arange(4, device=device())[None]
+
+
+def step(model):
+    model(input_ids=ids(), labels=ids()).loss.backward()
+    model.zero_grad()
+
+
+def counted(action, *args):
+    with count_collectives() as counts:
+        action(*args)
+    return counts
+
+
+def frozen_bytes(module):
+    return sum(4 * p.numel() for p in module.parameters() if not p.requires_grad)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (True, math.inf),
+        (False, 0),
+        (4096, 4096),
+        ("8GiB", 8 * 2**30),
+        ("1.5 gb", 1.5e9),
+        (2e9, 2e9),
+    ],
+)
+def test_budgets(given, expected):
+    assert parse_budget(given) == expected
+
+
+@pytest.mark.parametrize("given", [-1, "8 gigs", "nan", [1]])
+def test_bad_budgets(given):
+    with pytest.raises(FsdpFixError, match="resident is"):
+        parse_budget(given)
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_fully_resident_step_sends_only_adapters(tied):
+    def rank(_):
+        model = apply_fsdp2(lora(tied), resident=True)
+        step(model)
+        counts = counted(step, model)
+        assert counts.calls == {"allgather": 1, "reducescatter": 1, "allreduce": 1}
+        assert counts.bytes["allgather"] == counts.bytes["reducescatter"]
+        assert all(map(tensors.is_dtensor, model.parameters()))
+
+    run_ranks(rank)
+
+
+def test_traffic_falls_with_the_budget_and_memory_stays_within_it():
+    def rank(_):
+        block = frozen_bytes(lora().get_base_model().model.layers[0])
+        rows = []
+        for budget in (0, block + 100, int(2.5 * block)):
+            model = apply_fsdp2(lora(), resident=budget)
+            with track_memory() as memory:
+                step(model)
+                held = memory.now
+                fsdpfix.purge_fsdp(model)
+                assert memory.now == 0
+            step(model)
+            assert held <= budget
+            rows.append((held, counted(step, model).bytes["allgather"]))
+        return block, rows
+
+    block, (none, one, two) = run_ranks(rank)[0]
+    assert (none[0], one[0]) == (0, block)
+    assert none[1] - one[1] == 2 * block
+    assert two[0] >= 2 * block and none[1] - two[1] >= 4 * block
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_an_edit_on_one_rank_regathers_that_unit_on_all(pinned):
+    def rank(index):
+        model, twin = apply_fsdp2(lora(), resident=True), lora()
+        name = "base_model.model.model.layers.1.mlp.up_proj.weight"
+        shard = tensors.local(model.get_parameter(name))
+        if pinned:  # like pinned memory, shared memory cannot be marked copy-on-write
+            shard.share_memory_()
+        step(model)
+        if index == 1:
+            shard.data[-1] = 3.0
+        twin.get_parameter(name).data[-1] = 3.0
+        with torch.no_grad(), count_collectives() as counts:
+            logits = model(ids()).logits
+        assert torch.allclose(logits, twin(ids()).logits)
+        assert counts.calls["allgather"] == 3  # the adapters with the flag, the block, the adapters
+        assert counted(step, model).total == 3
+
+    run_ranks(rank)
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_nothing_is_sent_inside_gathered(resident):
+    def rank(index):
+        model, twin = apply_fsdp2(lora(tied=False), resident=resident), lora(tied=False)
+        step(model)
+        usual = counted(step, model).calls
+        options = {"input_ids": ids(), "max_new_tokens": 3, "do_sample": False}
+        with track_memory() as memory:
+            with gathered(model), gathered(model), count_collectives() as counts:
+                if index == 0:
+                    assert torch.equal(model.generate(**options), twin.generate(**options))
+                    part, same = (x.get_base_model().model.layers[2].mlp for x in (model, twin))
+                    x = torch.ones(m.WIDTH, device=device())
+                    assert torch.equal(part(x), same(x))
+                    del x
+            assert (counts.total, memory.now) == (0, 0)
+        assert counted(step, model).calls == usual
+
+    run_ranks(rank)
+
+
+def test_gathered_restores_after_an_exception_and_refuses_backward():
+    def rank(_):
+        model = apply_fsdp2(lora())
+        with pytest.raises(FsdpFixError, match="train outside"), gathered(model):
+            step(model)
+        assert all(tensors.is_dtensor(p) and p.grad is None for p in model.parameters())
+        loss = model(input_ids=ids(), labels=ids()).loss
+        with gathered(model), torch.no_grad():  # between a forward pass and its backward
+            model(ids())
+        loss.backward()
+        twin = lora()
+        twin(input_ids=ids(), labels=ids()).loss.backward()
+        for param, expected in zip(model.parameters(), twin.parameters(), strict=True):
+            if expected.requires_grad:
+                assert torch.allclose(tensors.whole(param.grad), expected.grad, atol=1e-6)
+
+    run_ranks(rank)
+
+
+def test_an_edit_that_would_be_rounded_is_refused():
+    def rank(_):
+        model = apply_fsdp2(lora(), {"mp_policy": fsdp2.api().MixedPrecisionPolicy(torch.bfloat16)})
+        before = [tensors.local(p).clone() for p in model.parameters()]
+        with gathered(model), torch.no_grad():
+            model(ids())
+        with pytest.raises(FsdpFixError, match="outside the block"), gathered(model):
+            model.merge_adapter()
+        assert all(map(torch.equal, map(tensors.local, model.parameters()), before))
+
+    run_ranks(rank)
