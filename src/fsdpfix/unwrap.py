@@ -75,7 +75,7 @@ def call_method(model: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> An
         detour.close()  # the method may call the model itself
         return method(*args[len(padding) :], **kwargs)
 
-    with ExitStack() as detour:
+    with wrappers.summoned_units_bypassed(model), ExitStack() as detour:
         if len(chain) > 1 and isinstance(chain[-2], nn.DataParallel):
             chain[-1] = _Replicable(inner, lambda replica: get_attr(replica, name), len(padding))
         else:

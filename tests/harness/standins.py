@@ -2,8 +2,10 @@
 
 import contextlib
 import importlib
+import sys
 
 import torch
+import torch.distributed as dist
 
 from .ranks import BACKEND
 
@@ -23,29 +25,53 @@ class _Idle:
     wait_stream = wait_event = record = wait = synchronize = __init__
 
 
-def install():
-    if BACKEND == "gloo" and (2, 4) <= torch.__version__ < (2, 7):
-        _idle_streams(torch.cpu)
-        _idle_streams(torch.cuda)
-        _keep_version_counters()
-
-
-def _idle_streams(module):
+def idle_streams(module):
     importlib.import_module("torch._dynamo")  # it inspects the real classes when imported
     module.Stream = module.Event = module.current_stream = _Idle
     module.stream = lambda stream: contextlib.nullcontext()
 
 
-def _keep_version_counters():
-    """On CUDA, the copy out of an all-gather leaves autograd's version counters alone."""
-    split = torch.split_with_sizes_copy
+def install():
+    """Stand-ins for FSDP1. Those for FSDP2 are in `standins_fsdp2`."""
+    if BACKEND != "gloo" or torch.__version__ >= (2, 2):
+        return
+    dist.all_gather_into_tensor, dist.reduce_scatter_tensor = _all_gather, _reduce_scatter
+    idle_streams(torch.cpu)
+    if torch.__version__ < (2, 1):
+        _compute_on_cpu()
 
-    def quietly(*args, out, **kwargs):
-        return split(*args, out=[tensor.data for tensor in out], **kwargs)
 
-    torch.split_with_sizes_copy = quietly
-    for home in ("fsdp._fully_shard", "_composable.fsdp"):
-        with contextlib.suppress(ImportError):
-            module = importlib.import_module(f"torch.distributed.{home}._fsdp_collectives")
-            if hasattr(torch.ops.fsdp, "split_with_sizes_copy"):
-                module.torch.ops.fsdp.split_with_sizes_copy = quietly
+def _all_gather(output, shard, group=None, async_op=False):
+    parts = output.view(torch.uint8).view(-1).chunk(dist.get_world_size(group))
+    return dist.all_gather(list(parts), shard.view(-1).view(torch.uint8), group, async_op)
+
+
+def _reduce_scatter(output, full, op=dist.ReduceOp.SUM, group=None, async_op=False):
+    total = full.to(torch.promote_types(full.dtype, torch.float32), copy=True)  # gloo has no bf16
+    dist.all_reduce(total, op, group)
+    output.copy_(total.chunk(dist.get_world_size(group))[dist.get_rank(group)])
+
+
+class _SeenByFsdp:
+    """`torch` or `torch.cuda` as FSDP's own modules see it. Other libraries see no GPU."""
+
+    def __init__(self, real, **changes):
+        self._real = real
+        vars(self).update(changes)
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+
+def _compute_on_cpu():
+    """FSDP in torch 2.0 knows only CUDA."""
+    from torch.distributed.fsdp import _init_utils, _runtime_utils
+
+    cuda = _SeenByFsdp(torch.cuda, is_available=lambda: True, synchronize=lambda: None)
+    idle_streams(cuda)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.distributed.fsdp."):
+            module.torch = _SeenByFsdp(torch, cuda=cuda)
+            module._no_dispatch_record_stream = lambda tensor, stream: None
+    _init_utils._get_compute_device = lambda *args: torch.device("cpu")
+    _runtime_utils._to_kwargs = lambda args, kwargs, *device: ((args,), (kwargs,))

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -95,3 +96,18 @@ def holders(handle: Any) -> list[nn.Parameter]:
 def is_flattened(param: torch.Tensor) -> bool:
     """Whether `param` is a flat parameter or a piece of one."""
     return getattr(param, "_fsdp_flattened", False)
+
+
+def in_summon(unit: Any) -> bool:
+    """Whether the unit is inside `summon_full_params`."""
+    return unit.training_state.name == "SUMMON_FULL_PARAMS"
+
+
+def clean(name: str) -> str:
+    """`name` as a state dict has it."""
+    return name.replace(f"{WRAPPED}.", "").replace("_checkpoint_wrapped_module.", "")
+
+
+def after_state_dict(module: nn.Module, hook: Callable[[dict[str, Any], str], None]) -> None:
+    """Call `hook(state_dict, prefix)` once the module and its children have been saved."""
+    module._register_state_dict_hook(lambda _, state, prefix, __: hook(state, prefix))

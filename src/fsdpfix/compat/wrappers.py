@@ -1,7 +1,8 @@
 """The modules that wrap a whole model, and where each keeps it."""
 
+import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -70,3 +71,16 @@ def forward_replaced(module: nn.Module, function: Any) -> Iterator[None]:
     finally:
         del own["forward"]
         own.update(saved)
+
+
+@contextmanager
+def summoned_units_bypassed(model: nn.Module) -> Iterator[None]:
+    """Inside `summon_full_params`, FSDP1's forward pass would free the weights that are on show."""
+    with ExitStack() as stack:
+        for unit in filter(fsdp1.in_summon, fsdp1.units(model)):
+            stack.enter_context(forward_replaced(unit, functools.partial(_call_inner, unit)))
+        yield
+
+
+def _call_inner(unit: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(unit, fsdp1.WRAPPED)(*args, **kwargs)

@@ -8,10 +8,25 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from ..compat import tensors
+from ..compat import fsdp1, tensors
 from ..errors import FsdpFixError
 from .ranks import current_device
+
+Spread = tuple[Any, ...]  # the device type to communicate on, then the groups that share a tensor
+
+# A piece of a flat parameter is a plain tensor, which does not know its process group.
+_FLAT_SPREADS = WeakIdKeyDictionary()
+
+
+def remember(model: nn.Module) -> None:
+    """Note how the FSDP1 parameters of `model` are split over the ranks."""
+    for unit in fsdp1.units(model):
+        for handle in fsdp1.handles(unit):
+            groups = [unit.process_group] if handle.uses_sharded_strategy else []
+            for param in fsdp1.holders(handle):
+                _FLAT_SPREADS[param] = (unit.compute_device.type, *groups)
 
 
 @torch.no_grad()
@@ -24,17 +39,22 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Like torch's: scale the gradients down to a total norm of `max_norm`, and return the norm.
 
-    Every rank must call it. The norm is a plain tensor, the same on every rank.
+    Every rank must call it. The norm is a plain tensor, the same on every rank. For an FSDP1
+    model that `apply_fsdp1` did not wrap, pass the model in the place of its parameters.
     """
     if isinstance(parameters, nn.Module):
+        remember(parameters)
         parameters = parameters.parameters()
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     norm_type = float(norm_type)
     if not norm_type > 0:
         raise FsdpFixError(f"norm_type is {norm_type}. Give a positive number, or inf.")
-    spread: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+    spread: dict[Spread, list[Tensor]] = defaultdict(list)
     for param in params:
-        if param.grad is not None:
+        if fsdp1.is_flattened(param):
+            # A rank that holds no part of any gradient must still join the others.
+            spread[_flat_spread(param)] += [] if param.grad is None else [param.grad]
+        elif param.grad is not None:
             spread[_spread_of(param.grad)].append(tensors.local(param.grad))
     if not spread:
         return torch.tensor(0.0)
@@ -51,8 +71,16 @@ def clip_grad_norm_(
     return total
 
 
-def _spread_of(grad: Any) -> tuple[Any, ...]:
-    """The device type to communicate on, and the process groups that `grad` is split over."""
+def _flat_spread(param: Tensor) -> Spread:
+    if param not in _FLAT_SPREADS:
+        raise FsdpFixError(
+            "clip_grad_norm_ was given shards of an FSDP1 model, which do not say what ranks hold "
+            "the rest. Pass the wrapped model itself: clip_grad_norm_(model, max_norm)."
+        )
+    return _FLAT_SPREADS[param]
+
+
+def _spread_of(grad: Any) -> Spread:
     if not tensors.is_dtensor(grad):
         return (grad.device.type,)
     mesh = grad.device_mesh

@@ -10,6 +10,7 @@ from torch import nn
 from ..compat import fsdp2, tensors
 from ..compat.shards import Slot
 from ..errors import FsdpFixError
+from . import fsdp1_gathering
 from .step import Step, steps_in
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -32,6 +33,7 @@ def gathered(model: _M) -> Iterator[_M]:
                 "gathered() found FSDP2 units that fsdpfix did not make. Shard the model with "
                 "fsdpfix.apply_fsdp2, or call unshard() on each unit yourself."
             )
+        stack.enter_context(fsdp1_gathering.summoned(model))
         yield model
 
 

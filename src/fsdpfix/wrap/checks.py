@@ -1,5 +1,8 @@
 """Refusals that both generations of FSDP share. They change nothing."""
 
+import warnings
+from collections.abc import Iterable
+
 from torch import nn
 
 from ..compat import fsdp_version, tensors
@@ -24,6 +27,15 @@ def require_unsharded(model: nn.Module) -> None:
             )
         if nn.parameter.is_lazy(param):
             raise FsdpFixError(f"{name} has no shape yet. Run one forward pass before sharding.")
+
+
+def warn_of_whole_integers(replicated: Iterable[nn.Parameter]) -> None:
+    if packed := [p for p in replicated if not p.is_floating_point() and p.numel() > 1e6]:
+        warnings.warn(
+            f"{len(packed)} large integer weights cannot be sharded here, so every rank holds "
+            "them whole. For 4-bit weights, set bnb_4bit_quant_storage=torch.bfloat16.",
+            stacklevel=4,
+        )
 
 
 def require_same_everywhere(model: nn.Module, plan: Plan, settings: str, ranks: Ranks) -> None:

@@ -1,0 +1,96 @@
+"""Methods of the model inside `apply_fsdp1`'s wrapper.
+
+FSDP1 hands unknown attributes to that model, so `wrapped.generate(...)` and
+`wrapped.save_pretrained(...)` would run on flat shards. Each such method either gathers what it
+needs, or refuses.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+
+from ..compat import fsdp1, fsdp2, wrappers
+from ..errors import FsdpFixError
+from . import fsdp1_gathering
+from .fsdp1_step import Step
+
+
+def install(step: Step, above_units: Iterable[nn.Module], beside: Iterable[nn.Module]) -> None:
+    for module in beside:
+        _replace(module, "forward", _forward, step)
+        _replace(module, "generate", _generate, step)
+    for module in above_units:
+        vars(module)[fsdp1_gathering.ROOT] = step.root
+        for name in dir(type(module)):
+            if door := _forward if name.startswith("forward") else _DOORS.get(name):
+                _replace(module, name, door, step)
+
+
+def _replace(module: nn.Module, name: str, door: Callable[..., Any], step: Step) -> None:
+    if name in vars(module) or inspect.isfunction(inspect.getattr_static(module, name, None)):
+        method = getattr(module, name)
+
+        @functools.wraps(method)  # Trainer and generate read the signature
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return door(step, method, args, kwargs)
+
+        vars(module)[name] = call
+
+
+def _forward(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
+    return step.root.run(method, args, kwargs)
+
+
+def _generate(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
+    """Ranks may finish at different times: each joins the others' gathers until all are done."""
+    if step.summoned or step.order.is_serving or kwargs.get("synced_gpus"):
+        return step.root.run(method, args, kwargs)
+
+    def serve(*args: Any, **kwargs: Any) -> Any:
+        fsdp2.mark_sharded(step.root.wrapper, False)
+        try:
+            with step.order.serving():
+                return method(*args, **kwargs)
+        finally:
+            fsdp2.mark_sharded(step.root.wrapper, True)
+
+    return step.root.run(serve, args, kwargs)
+
+
+def _merge(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
+    with fsdp1_gathering.summoned(step.root.wrapper):
+        return method(*args, **kwargs)
+
+
+def _load(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
+    """The other wrappers lie inside the model, where their own hooks serve them."""
+    with ExitStack() as stack:
+        for unit in filter(fsdp1.is_unit, wrappers.layers(step.root.wrapper)):
+            if not any(map(fsdp1.is_summoned, fsdp1.handles(unit))):
+                stack.enter_context(unit.summon_full_params(unit, recurse=False))
+        return method(*args, **kwargs)
+
+
+def _needs_whole_weights(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
+    from_wrapper = kwargs.get("destination") is not None
+    if from_wrapper or not step.root.flats or any(flat.summoned for flat in step.root.flats):
+        return method(*args, **kwargs)
+    raise FsdpFixError(
+        f"{method.__name__}() was called on the model inside the FSDP1 wrapper, which holds only "
+        "this rank's flat shards. Use the wrapper's state_dict(), fsdpfix.save_adapter or "
+        "fsdpfix.save_merged, or make the call inside `with fsdpfix.gathered(model):`."
+    )
+
+
+_DOORS = {
+    "generate": _generate,
+    "merge_adapter": _merge,
+    "unmerge_adapter": _merge,
+    "load_state_dict": _load,
+    "state_dict": _needs_whole_weights,
+    "merge_and_unload": _needs_whole_weights,
+}

@@ -1,0 +1,68 @@
+"""The FSDP1 side of `gathered`, for wrappers made by `apply_fsdp1` or by hand."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+
+from ..compat import fsdp1, fsdp2, purge_fsdp, wrappers
+from ..errors import FsdpFixError
+from .fsdp1_step import refuse_backward
+
+ROOT = "fsdpfix_root"  # set on the modules between apply_fsdp1's root and its other units
+
+
+@contextmanager
+def summoned(model: nn.Module) -> Iterator[None]:
+    """`summon_full_params`, made safe for forward passes and for `param.data = value`."""
+    if root := vars(model).get(ROOT):
+        model = root.wrapper
+    units = fsdp1.units(model)
+    already = [fsdp1.in_summon(unit) for unit in units]
+    if any(already) and not all(already):
+        raise FsdpFixError(
+            "gathered() was entered inside a summon_full_params that covers only part of the "
+            "model. Leave that block first."
+        )
+    with ExitStack() as stack:
+        if not any(already):
+            _require_root(model)
+            if not units:
+                yield
+                return
+            purge_fsdp(model)  # or FSDP1 would show a stale copy, and write it back
+            stack.enter_context(units[0].summon_full_params(model))
+            stack.enter_context(_guarded(model))
+        stack.enter_context(wrappers.summoned_units_bypassed(model))
+        if any(vars(module).get("_is_fsdp_managed_module") for module in model.modules()):
+            fsdp2.mark_sharded(model, False)
+            stack.callback(fsdp2.mark_sharded, model, True)
+        yield
+
+
+def _require_root(model: nn.Module) -> None:
+    handles = [handle for unit in fsdp1.units(model) for handle in fsdp1.handles(unit)]
+    reached = {id(param) for handle in handles for param in fsdp1.holders(handle)}
+    for name, param in model.named_parameters():
+        if fsdp1.is_flattened(param) and id(param) not in reached:
+            raise FsdpFixError(
+                f"{name} belongs to an FSDP1 wrapper around the module that gathered() was given. "
+                "Pass the outermost wrapper."
+            )
+
+
+@contextmanager
+def _guarded(model: nn.Module) -> Iterator[None]:
+    """FSDP1 writes back only what was edited in place, and lets backward corrupt `.grad`."""
+    views = [(param, param.data) for param in model.parameters()]
+    hooks = [param.register_hook(refuse_backward) for param, _ in views if param.requires_grad]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+        with torch.no_grad():
+            for param, view in views:
+                if param.data_ptr() != view.data_ptr() and param.shape == view.shape:
+                    param.data = view.copy_(param.data)
