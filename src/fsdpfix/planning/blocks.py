@@ -9,7 +9,7 @@ from torch import nn
 from ..errors import FsdpFixError
 from . import towers
 from .config import WrapConfig
-from .tree import DICTS, LISTS, Node, base_layer
+from .tree import LISTS, Node, base_layer
 
 # Below this, a module found by size alone saves less than its collectives cost.
 _SMALLEST_BY_SIZE = 1_000_000
@@ -84,15 +84,21 @@ def _hinted(root: Node) -> list[Node]:
     choices = set(filter(towers.is_choice, holders))
     # Hints also list embeddings and poolers, which are read from outside or run on some inputs.
     siblings = Counter((node.parent, type(node.core)) for node in found)
-    return [
-        node
-        for node in found
-        if choices.isdisjoint(node.ancestors())
-        and (
-            siblings[node.parent, type(node.core)] > 1
-            or any(isinstance(above.core, LISTS + DICTS) for above in node.ancestors())
-        )
-    ]
+    blocks: dict[Node, None] = {}
+    for node in filter(lambda node: choices.isdisjoint(node.ancestors()), found):
+        # Some hints name only a part of the block, such as its attention.
+        member = next(filter(_is_member, (node, *node.ancestors())), None)
+        if member is not None:
+            widen = member is not node and member.callable
+            widen = widen and not any(map(_hints, member.above_layers()))  # a model, not a block
+            blocks[member if widen else node] = None
+        elif siblings[node.parent, type(node.core)] > 1:
+            blocks[node] = None
+    return [node for node in blocks if blocks.keys().isdisjoint(node.ancestors())]
+
+
+def _is_member(node: Node) -> bool:
+    return node.parent is not None and isinstance(node.parent.core, LISTS)
 
 
 def _unhinted(root: Node, hinted: list[Node]) -> list[Node]:

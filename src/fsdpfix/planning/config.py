@@ -36,8 +36,8 @@ def read_config(config: Any) -> WrapConfig:
         classes=classes,
         classes_from=source,
         min_num_params=minimum,
-        disable=_flag(policy, "disable"),
-        forward_prefetch=_flag(config, "forward_prefetch"),
+        disable=read_flag(policy, "disable"),
+        forward_prefetch=read_flag(config, "forward_prefetch"),
     )
 
 
@@ -76,7 +76,7 @@ def _count(value: Any) -> int:
     return count
 
 
-def _flag(config: Any, key: str) -> bool:
+def read_flag(config: Any, key: str) -> bool:
     value = _get(config, key)
     text = str(value).strip().lower()
     if text not in ("true", "false", "1", "0", "none"):

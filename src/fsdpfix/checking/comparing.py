@@ -1,0 +1,48 @@
+"""Measuring how far a rank is from the one process."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from torch import Tensor
+
+from .reading import Tensors
+from .report import Gap
+from .training import Trace
+
+
+def distance(got: Tensor | None, want: Tensor) -> float:
+    if got is None or got.shape != want.shape:
+        return math.inf
+    if want.is_complex():
+        return _finite((got - want).norm().item())
+    return _finite((got.double() - want.double()).norm().item())
+
+
+def _finite(value: float) -> float:
+    return value if math.isfinite(value) else math.inf
+
+
+def compare(
+    stage: str, where: str, got: Tensors, want: Tensors, sizes: Mapping[str, float], floor: float
+) -> Iterator[Gap]:
+    """Each tensor's distance as a share of its size.
+
+    A size counts as at least `floor` times the largest: what should be zero holds rounding noise.
+    """
+    least = floor * max(sizes.values(), default=0) or 1e-30
+    for name, tensor in want.items():
+        yield Gap(stage, name, where, distance(got.get(name), tensor) / max(sizes[name], least))
+
+
+def compare_runs(
+    got: Trace, want: Trace, updates: Mapping[str, float], rank: int, floor: float
+) -> Iterator[Gap]:
+    least = floor * max(map(abs, want.losses.values())) or 1e-30
+    for step, (ours, theirs) in enumerate(zip(got.gradients, want.gradients, strict=True)):
+        where, loss = f"rank {rank}, step {step + 1}", want.losses[step, rank]
+        share = abs(got.losses[step, rank] - loss) / max(abs(loss), least)
+        yield Gap("loss", "the loss", where, _finite(share))
+        if ours is not None and theirs is not None:
+            norms = {name: distance(0 * grad, grad) for name, grad in theirs.items()}
+            yield from compare("gradients", where, ours, theirs, norms, floor)
+    yield from compare("weights", f"rank {rank}", got.weights, want.weights, updates, floor)

@@ -1,0 +1,170 @@
+"""Starting local processes, and ending them whatever happens."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..errors import FsdpFixError
+
+Job = Callable[[int, Path], Any]  # (rank, a folder that all ranks share) -> result
+
+
+class Stopped(Exception):
+    """A process raised, died or hung."""
+
+    def __init__(self, summary: str, details: str | None = None) -> None:
+        super().__init__(summary)
+        self.details = details
+
+
+@dataclass(frozen=True)
+class Launcher:
+    device: str  # "cpu" or "cuda"
+    method: str  # "fork" or "spawn"
+
+    def alone(self, job: Job) -> Any:
+        """Run `job` in one process with no process group."""
+        return self.run(job, 1, float("inf"))[0]
+
+    def ranks(self, job: Job, count: int, timeout: float, deadline: float) -> list[Any]:
+        """Run `job` on `count` ranks. `timeout` limits one collective and `deadline` the whole."""
+        return self.run(partial(_as_rank, job, self.device, count, timeout), count, deadline)
+
+    def run(self, job: Job, count: int, deadline: float) -> list[Any]:
+        # multiprocessing's own pickler would put the weights in memory that the ranks share.
+        payload = job if self.method == "fork" else _pickled(job)
+        context: Any = multiprocessing.get_context(self.method)
+        sys.stdout.flush()
+        with tempfile.TemporaryDirectory(prefix="fsdpfix-") as name:
+            folder, started = Path(name), []
+            try:
+                for rank in range(count):
+                    process = context.Process(target=_main, args=(payload, self, rank, folder))
+                    process.start()
+                    started.append(process)
+                _await(started, time.monotonic() + deadline)
+                codes = [process.exitcode for process in started]
+            finally:
+                for process in started:
+                    process.kill()
+                    process.join()
+            if any(code != 0 for code in codes):
+                raise _explain(folder, codes, deadline)
+            return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(count)]
+
+
+def choose_launcher(count: int, device: str | None, method: str | None) -> Launcher:
+    """GPUs if there is one for each rank. Forking, if it works here: it needs no pickling."""
+    gpus = torch.cuda.device_count()
+    if device not in (None, "cpu", "cuda"):
+        raise FsdpFixError(f"device is {device!r}. Give 'cpu', 'cuda' or None.")
+    if device == "cuda" and gpus < count:
+        raise FsdpFixError(f"{count} ranks need {count} GPUs, and there are {gpus}. Use the CPU.")
+    if method not in (None, "fork", "spawn"):
+        raise FsdpFixError(f"start_method is {method!r}. Give 'fork', 'spawn' or None.")
+    device = device or ("cuda" if gpus >= count else "cpu")
+    if method is None and sys.platform == "linux":
+        with suppress(Stopped):  # CUDA and autograd's threads, once started, do not survive a fork
+            Launcher(device, "fork").run(partial(_try_backward, device), 1, 60)
+            method = "fork"
+    return Launcher(device, method or "spawn")
+
+
+def _try_backward(device: str, rank: int, folder: Path) -> None:
+    with torch.enable_grad():
+        torch.ones(1, device=device, requires_grad=True).sum().backward()
+
+
+def _pickled(job: Job) -> bytes:
+    pickler: Any = pickle
+    with suppress(ImportError):
+        import cloudpickle
+
+        pickler = cloudpickle
+    try:
+        return pickler.dumps(job)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise FsdpFixError(
+            f"The ranks are new processes here, and the arguments cannot be sent to them: {error}. "
+            "Define the functions at the top level of a module, or install cloudpickle."
+        ) from error
+
+
+def _main(payload: Job | bytes, launcher: Launcher, rank: int, folder: Path) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the ranks
+    code = 0
+    try:
+        torch.set_num_threads(1)  # a thread pool does not survive a fork
+        if launcher.device == "cuda":
+            torch.cuda.set_device(rank)
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        job = pickle.loads(payload) if isinstance(payload, bytes) else payload
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(job(rank, folder)))
+    except BaseException as error:
+        report = time.time(), rank, f"{type(error).__name__}: {error}", traceback.format_exc()
+        (folder / f"{rank}.part").write_bytes(pickle.dumps(report))
+        (folder / f"{rank}.part").rename(folder / f"{rank}.error")
+        code = 1
+    sys.stdout.flush()
+    os._exit(code)  # a clean exit would wait for collectives that a failure left open
+
+
+def _as_rank(job: Job, device: str, count: int, timeout: float, rank: int, folder: Path) -> Any:
+    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
+    if loopback:
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+    os.environ.setdefault("FSDPFIX_DEBUG", "1")  # an error that names the units, and not a hang
+    backend, store = (
+        "nccl" if device == "cuda" else "gloo",
+        dist.FileStore(f"{folder}/store", count),
+    )
+    limit = timedelta(seconds=timeout)
+    dist.init_process_group(backend, store=store, timeout=limit, world_size=count, rank=rank)
+    result = job(rank, folder)
+    store.set(f"done {rank}", "")  # the others' last collective may still need this rank's sockets
+    store.wait([f"done {other}" for other in range(count)], limit)
+    return result
+
+
+def _await(processes: Sequence[Any], deadline: float) -> None:
+    while (
+        alive := [each for each in processes if each.is_alive()]
+    ) and time.monotonic() < deadline:
+        if any(each.exitcode for each in processes):
+            deadline = min(deadline, time.monotonic() + 0.5)  # time for the others to report
+        wait([each.sentinel for each in alive], 0.1)
+
+
+def _explain(folder: Path, codes: Sequence[int | None], deadline: float) -> Stopped:
+    """Name the first failure. The others usually follow from it."""
+    reports = sorted(pickle.loads(path.read_bytes()) for path in folder.glob("*.error"))
+    reported = {report[1] for report in reports}
+    for rank, code in enumerate(codes):
+        if code and rank not in reported:
+            how = f"signal {-code}" if code < 0 else f"exit code {code}"
+            return Stopped(f"rank {rank} died with {how}.")
+    if not reports:
+        return Stopped(f"the ranks hung: they had not finished after {deadline:.0f} seconds.")
+    _, rank, summary, details = reports[0]
+    if "timed out" in summary.lower():
+        summary = f"the ranks hung, each waiting for a different collective. {summary}"
+    summary = " ".join(summary.split())
+    return Stopped(f"on rank {rank}, {summary}" if len(codes) > 1 else summary, details)

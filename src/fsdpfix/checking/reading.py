@@ -1,0 +1,52 @@
+"""Reading whole weights and gradients out of a model, however it was sharded."""
+
+import re
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from ..compat import tensors
+
+Tensors = dict[str, Tensor]
+_WRAPPERS = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name without the steps that wrappers add."""
+    return _WRAPPERS.sub("", name)
+
+
+def weights(outer: nn.Module, inner: nn.Module) -> Tensors:
+    """The parameters of `inner`, which `outer` is or wraps. Every rank must call this."""
+    with _summoned(outer, with_grads=False):
+        return {plain_name(name): _whole(param) for name, param in inner.named_parameters()}
+
+
+def gradients(outer: nn.Module, inner: nn.Module, names: set[str]) -> Tensors | None:
+    """The gradients of `names`, with zeros for none. None if FSDP1 has only flat ones."""
+    if any("_flat_param" in name for name, _ in outer.named_parameters()):
+        return None
+    with _summoned(outer, with_grads=True):
+        params = {plain_name(name): param for name, param in inner.named_parameters()}
+        return {
+            name: _whole(torch.zeros_like(param) if param.grad is None else param.grad)
+            for name, param in params.items()
+            if name in names
+        }
+
+
+def _summoned(model: nn.Module, with_grads: bool) -> AbstractContextManager[Any]:
+    if not FullyShardedDataParallel.fsdp_modules(model):
+        return nullcontext()
+    return FullyShardedDataParallel.summon_full_params(
+        model, writeback=False, with_grads=with_grads
+    )
+
+
+def _whole(value: Tensor) -> Tensor:
+    full = tensors.whole(value) if tensors.is_dtensor(value) else value.data.clone()
+    full = full.as_subclass(Tensor).cpu()
+    return full.view(torch.uint8) if tensors.is_packed(value) else full

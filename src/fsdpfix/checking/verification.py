@@ -1,0 +1,213 @@
+"""`verify`."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..compat import fsdp_version
+from ..errors import FsdpFixError
+from ..planning import plan_sharding
+from ..wrap import apply_fsdp2, checks
+from . import reading
+from .comparing import compare, compare_runs, distance
+from .launch import Stopped, choose_launcher
+from .report import STAGES, Gap, Report
+from .training import Trace, Trial, adamw, own_loss
+
+Shard = Callable[[nn.Module], Any]
+MOST_RANKS = 64
+# Summing in another order moves a tensor by about 1e-6 in float32, and by 1e-2 in 16 bits.
+_TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-3, 0.1
+
+
+def verify(
+    model: nn.Module | Callable[[], nn.Module],
+    batches: Iterable[Any] | Callable[[int, int], Any],
+    shard: Shard | None = None,
+    *,
+    ranks: int = 2,
+    steps: int = 3,
+    loss: Callable[[nn.Module, Any], Tensor] | None = None,
+    optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None,
+    tolerance: float | None = None,
+    adapter: bool = True,
+    device: str | None = None,
+    timeout: float = 60,
+    start_method: str | None = None,
+) -> Report:
+    """Train `model` on local ranks and in one unsharded process, and compare the two.
+
+    Call it from a plain process: it starts the ranks itself, and leaves `model` as it is.
+
+    Args:
+        model: an unsharded module, or a function that builds one. Each rank holds it whole.
+        batches: dealt to the ranks in turn, and used again if they run out; or a function of
+            (step, rank). A dict is the model's keyword arguments, and a tuple its arguments.
+        shard: takes the model, and shards it in place or returns a wrapper. `apply_fsdp2` if None.
+        loss: a function of (model, batch). By default, the loss that the model returns.
+        optimizer: a function of the trainable parameters. By default, AdamW.
+        tolerance: the largest gap that passes. By default 0.001, or 0.1 if layers run in 16 bits.
+        adapter: whether to save a PEFT model's adapter and load it again.
+        device: "cpu" or "cuda". By default, GPUs if there is one for each rank.
+        timeout: seconds that a rank waits for the others before that counts as a hang.
+        start_method: "fork" or "spawn". By default, fork where it works.
+
+    Returns:
+        A `Report`, which is true if the runs agree. Ranks that fail or hang give a false one.
+
+    Raises:
+        FsdpFixError: for bad arguments, or a model that does not train even in one process.
+    """
+    _check_arguments(model, ranks, steps, tolerance, timeout)
+    for name, function in ("shard", shard), ("loss", loss), ("optimizer", optimizer):
+        if function is not None and not callable(function):
+            raise FsdpFixError(f"{name} is a {type(function).__name__}. Pass a function, or None.")
+    dealt = _deal(batches, steps, ranks)
+    launcher = choose_launcher(ranks, device, start_method)
+    trial = Trial(model, dealt, loss or own_loss, optimizer or adamw, launcher.device)
+
+    began = time.monotonic()
+    try:
+        oracle = launcher.alone(partial(_run_alone, trial))
+    except Stopped as stop:
+        error = FsdpFixError(f"The model does not train even in one unsharded process. {stop}")
+        raise error from RuntimeError(stop.details)
+    deadline = 3 * timeout + 10 * ranks * (time.monotonic() - began)
+
+    report = partial(Report, ranks, launcher.device, steps)
+    job = partial(_run_sharded, trial, shard or apply_fsdp2, oracle, adapter)
+    try:
+        results = launcher.ranks(job, ranks, timeout, deadline)
+    except Stopped as stop:
+        return report(tolerance or _TOLERANCE, error=str(stop), traceback=stop.details)
+    default = _LOW_PRECISION_TOLERANCE if any(low for _, low in results) else _TOLERANCE
+    worst = _worst_of_each_stage(gap for gaps, _ in results for gap in gaps)
+    return report(default if tolerance is None else tolerance, worst)
+
+
+def _check_arguments(model: Any, ranks: Any, steps: Any, tolerance: Any, timeout: Any) -> None:
+    if dist.is_available() and dist.is_initialized():
+        raise FsdpFixError(
+            "verify starts ranks of its own, and this process already is one. Call it from a "
+            "script that is not launched by torchrun, or before init_process_group()."
+        )
+    if not callable(model):
+        raise FsdpFixError(
+            f"model is a {type(model).__name__}. Pass a module, or a function that builds one."
+        )
+    if isinstance(model, nn.Module):
+        checks.require_unsharded(model)
+    if not isinstance(ranks, int) or not 1 <= ranks <= MOST_RANKS:
+        raise FsdpFixError(f"ranks is {ranks!r}. Give a whole number from 1 to {MOST_RANKS}.")
+    if not isinstance(steps, int) or steps < 1:
+        raise FsdpFixError(f"steps is {steps!r}. Give a whole number, 1 or more.")
+    if not isinstance(tolerance, int | float | None) or not 0 <= (tolerance or 0) < math.inf:
+        raise FsdpFixError(f"tolerance is {tolerance!r}. Give a number, 0 or more, or None.")
+    if not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
+        raise FsdpFixError(f"timeout is {timeout!r}. Give a number of seconds, above 0.")
+
+
+def _deal(batches: Any, steps: int, ranks: int) -> list[list[Any]]:
+    if callable(batches):
+        return [[batches(step, rank) for rank in range(ranks)] for step in range(steps)]
+    if not isinstance(batches, Iterable) or isinstance(batches, Mapping | Tensor | str):
+        raise FsdpFixError(
+            f"batches is a {type(batches).__name__}. Pass a list of batches, or a function of "
+            "(step, rank)."
+        )
+    deck = list(itertools.islice(batches, steps * ranks))
+    if len(deck) < ranks:
+        raise FsdpFixError(
+            f"batches holds {len(deck)}, for {ranks} ranks. Give each rank a batch of its own: "
+            "ranks that see the same data agree even if no gradient is reduced."
+        )
+    cards = itertools.cycle(deck)
+    return [[next(cards) for _ in range(ranks)] for _ in range(steps)]
+
+
+@dataclass(frozen=True)
+class _Oracle:
+    trace: Trace
+    trained: set[str]
+    updates: dict[str, float]  # how far each weight moved
+
+
+def _run_alone(trial: Trial, rank: int, folder: Path) -> _Oracle:
+    model = trial.build().to(trial.device)
+    trained = {
+        reading.plain_name(n) for n, param in model.named_parameters() if param.requires_grad
+    }
+    if not trained:
+        raise FsdpFixError("No parameter requires a gradient. Add an adapter, or unfreeze some.")
+    start = reading.weights(model, model)
+    trace = trial.train(model, model, trained, range(len(trial.batches[0])))
+    updates = {name: distance(start.get(name), weight) for name, weight in trace.weights.items()}
+    if not all(map(math.isfinite, [*trace.losses.values(), *updates.values()])):
+        raise FsdpFixError("Its loss or weights are not finite. Use float32, or other batches.")
+    learned = any(grad.any() for step in trace.gradients for grad in (step or {}).values())
+    if not learned or not any(updates.values()):
+        raise FsdpFixError("No weight learned anything, so a comparison would prove nothing.")
+    return _Oracle(trace, trained, updates)
+
+
+def _shard(trial: Trial, shard: Shard) -> tuple[nn.Module, nn.Module]:
+    inner = trial.build().to(trial.device)
+    result = shard(inner)
+    return result if isinstance(result, nn.Module) else inner, inner
+
+
+def _run_sharded(
+    trial: Trial, shard: Shard, oracle: _Oracle, adapter: bool, rank: int, folder: Path
+) -> tuple[tuple[Gap, ...], bool]:
+    outer, inner = _shard(trial, shard)
+    trace = trial.train(outer, inner, oracle.trained, [rank])
+    low = trace.low_precision or oracle.trace.low_precision
+    floor = 0.1 if low else 0.01
+    gaps = list(compare_runs(trace, oracle.trace, oracle.updates, rank, floor))
+    if adapter and fsdp_version(outer) and (name := _saved_adapter(inner)):
+        for reader, loaded in _reloaded(trial, shard, outer, name, rank, folder / "adapter"):
+            saved = {key: trace.weights[key] for key in loaded if key in oracle.trained}
+            gaps += compare("adapter", reader, loaded, saved, oracle.updates, floor)
+    return _worst_of_each_stage(gaps), low
+
+
+def _saved_adapter(model: nn.Module) -> str | None:
+    """The active adapter of a PEFT model, if its file holds its parameters as they are."""
+    name = getattr(model, "active_adapter", None)
+    config = getattr(model, "peft_config", {}).get(name) if isinstance(name, str) else None
+    return None if config is None or getattr(config, "is_prompt_learning", False) else name
+
+
+def _reloaded(
+    trial: Trial, shard: Shard, trained: nn.Module, name: str, rank: int, path: Path
+) -> Iterator[tuple[str, reading.Tensors]]:
+    """Save the adapter, and give its weights as each reader loads them into an untrained model."""
+    from ..weights import load_adapter, save_adapter
+
+    save_adapter(trained, path, name)
+    path = path / name if (path / name).is_dir() else path
+    plain: Any = trial.build()
+    adapters = set(map(reading.plain_name, plan_sharding(plain).adapters))
+    plain.load_adapter(str(path), name)
+    outer, inner = _shard(trial, shard)
+    load_adapter(outer, path, name)
+    for reader, models in ("plain PEFT", (plain, plain)), ("load_adapter", (outer, inner)):
+        loaded = {key: each for key, each in reading.weights(*models).items() if key in adapters}
+        yield f"rank {rank}, read by {reader}", loaded
+
+
+def _worst_of_each_stage(gaps: Iterable[Gap]) -> tuple[Gap, ...]:
+    worst: dict[str, Gap] = {}
+    for gap in gaps:
+        if gap.stage not in worst or gap.share > worst[gap.stage].share:
+            worst[gap.stage] = gap
+    return tuple(worst[stage] for stage in STAGES if stage in worst)

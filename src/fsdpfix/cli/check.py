@@ -1,0 +1,164 @@
+"""`fsdpfix check`."""
+
+import argparse
+import dataclasses
+import math
+import platform
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import __version__, wrap
+from ..checking import Report, verify
+from ..compat import devices, fsdp2
+from ..errors import FsdpFixError
+from ..planning import plan_sharding
+from . import output, samples, shrinking
+from .models import Recipe, describe_adapter, for_fewer_layers
+from .request import Request, dtype_name, read_request
+
+MOST_PARAMETERS = 200_000_000  # every rank holds the shrunken model a few times over
+
+
+def run(args: argparse.Namespace) -> int:
+    with output.chatter_to_stderr():
+        report, facts = examine(args)
+    if args.json:
+        output.print_json(facts)
+    else:
+        _show(report, facts)
+    return 0 if report else 1
+
+
+def examine(args: argparse.Namespace) -> tuple[Report, dict[str, Any]]:
+    generation = _generation(args)
+    request = read_request(args, torch.float32)
+    if generation == 1 and request.budget:
+        raise FsdpFixError("--resident needs FSDP2.")
+    recipe, batches, kinds = _shrunken(request.recipe)
+    model: Any = recipe.on_meta()
+    plan = plan_sharding(
+        model, request.settings.wrap
+    )  # a bad wrap config is bad input, not a fault
+    report = verify(
+        partial(_build, recipe),
+        batches,
+        partial(_shard, generation, request),
+        ranks=args.ranks,
+        steps=args.steps,
+        loss=samples.loss_of,
+        tolerance=args.tolerance,
+        device=args.device,
+        timeout=args.timeout,
+    )
+    gaps = [
+        {**dataclasses.asdict(gap), "share": gap.share if math.isfinite(gap.share) else None}
+        for gap in report.gaps
+    ]
+    return report, {
+        "ok": report.ok,
+        "verdict": str(report),
+        "versions": _versions(),
+        "model": args.model,
+        "architecture": type(model.get_base_model() if recipe.adapter else model).__name__,
+        "adapter": describe_adapter(request.recipe.adapter),
+        "dtype": dtype_name(recipe.dtype),
+        "fsdp": generation,
+        "numel": sum(param.numel() for param in model.parameters()),
+        "blocks": sum(unit.kind == "block" for unit in plan.units),
+        "towers": plan.towers,
+        "batches": kinds,
+        **dataclasses.asdict(report),
+        "gaps": gaps,
+    }
+
+
+def _generation(args: argparse.Namespace) -> int:
+    generation = args.fsdp or (2 if fsdp2.api() else 1)
+    if generation == 2:
+        fsdp2.keywords()  # it refuses if there is no FSDP2
+    on_cpu = args.device == "cpu" or torch.cuda.device_count() < args.ranks
+    if on_cpu and (first := devices.first_torch_for_cpu(generation)):
+        other = "" if devices.first_torch_for_cpu(1) else ", or pass --fsdp 1"
+        raise FsdpFixError(
+            f"FSDP{generation} in torch {torch.__version__} needs a GPU for each rank. "
+            f"To check on CPU, use torch {first} or later{other}."
+        )
+    return generation
+
+
+def _shrunken(full: Recipe) -> tuple[Recipe, Callable[[int, int], Any], list[str]]:
+    """The smallest version of the model that runs, and batches for it."""
+    failure: FsdpFixError | None = None
+    for config in shrinking.candidates(full.config):
+        recipe = dataclasses.replace(full, config=config, adapter=for_fewer_layers(full.adapter))
+        try:
+            with torch.device("meta"):
+                numel = sum(param.numel() for param in recipe.base().parameters())
+            if numel > MOST_PARAMETERS:
+                raise failure or FsdpFixError(
+                    f"Cannot shrink this model below {numel:,} parameters, and the limit is "
+                    f"{MOST_PARAMETERS:,}. Give a smaller config, or call fsdpfix.verify."
+                )
+            torch.manual_seed(0)
+            return (recipe, *samples.make_batches(recipe.base().train()))
+        except FsdpFixError as error:
+            failure = failure or error
+    raise failure or FsdpFixError("Cannot shrink this model.")
+
+
+def _build(recipe: Recipe) -> nn.Module:
+    model = recipe.build().train()
+    with torch.no_grad():
+        for param in model.parameters():
+            # A zero, as in lora_B or a closed gate, would hide the gradients behind it.
+            if param.is_floating_point() and not param.any():
+                param.normal_(std=0.02)
+    return model
+
+
+def _shard(generation: int, request: Request, model: nn.Module) -> nn.Module:
+    dtype, settings = request.param_dtype, request.settings
+    if generation == 1:
+        fsdp = torch.distributed.fsdp
+        kwargs = {"device_id": next(model.parameters()).device}
+        kwargs["mixed_precision"] = dtype and fsdp.MixedPrecision(dtype, torch.float32)
+        return wrap.apply_fsdp1(model, kwargs, settings.wrap)
+    options = {
+        "mp_policy": dtype and fsdp2.api().MixedPrecisionPolicy(dtype, torch.float32),
+        "reshard_after_forward": None if settings.reshard else False,
+    }
+    return wrap.apply_fsdp2(model, options, settings.wrap, resident=str(request.budget))
+
+
+def _versions() -> dict[str, str]:
+    found = {"fsdpfix": __version__, "torch": str(torch.__version__)}
+    for package in "transformers", "peft":
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return {**found, "Python": platform.python_version()}
+
+
+def _show(report: Report, facts: dict[str, Any]) -> None:
+    say = output.say
+    say(", ".join(f"{name} {version}" for name, version in facts["versions"].items()))
+    say(
+        f"{facts['model']}: {facts['architecture']} in {facts['dtype']}, with {facts['numel']:,} "
+        f"random parameters and {facts['blocks']} blocks as units"
+    )
+    say(f"Adapter: {facts['adapter']}")
+    kinds = facts["batches"]
+    inputs = f"ranks that differ ({', '.join(kinds)})" if len(kinds) > 1 else f"{kinds[0]} batches"
+    say(f"FSDP{facts['fsdp']}, {report.steps} steps, {inputs}")
+    if report.gaps:
+        rows = [
+            (gap.stage, f"{gap.share:.1e}", f"{gap.tensor} ({gap.where})") for gap in report.gaps
+        ]
+        output.table(("Compared", "Gap", "Worst"), rows, (1,))
+    say()
+    say(report, "bold green" if report else "bold red")

@@ -1,0 +1,206 @@
+"""Building a model and its adapter from configs, with random weights or none."""
+
+import copy
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import FsdpFixError
+from . import sources
+from .files import read_json
+
+MOST_MODULES = 300_000  # 61 blocks of 384 separate experts make 120,000
+ALL_LINEAR = "all-linear"
+# For a config that names no class: the first of these that knows it.
+_AUTO_CLASSES = ["AutoModelForImageTextToText", "AutoModelForVision2Seq", "AutoModelForSpeechSeq2Seq", "AutoModelForSeq2SeqLM", "AutoModelForMaskedLM", "AutoModelForCausalLM", "AutoModelForMultimodalLM", "AutoModelForCTC", "AutoModelForZeroShotImageClassification", "AutoModelForImageClassification", "AutoModelForAudioClassification", "AutoModel"]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that it takes to build a model."""
+
+    config: Any
+    dtype: torch.dtype
+    adapter: Any = None  # a PEFT config
+    trust_remote_code: bool = False
+
+    def base(self) -> nn.Module:
+        try:
+            with _at_most_modules(), _default_dtype(self.dtype):
+                return _instantiate(copy.deepcopy(self.config), self.dtype, self.trust_remote_code)
+        except FsdpFixError:
+            raise
+        except Exception as error:
+            raise FsdpFixError(
+                f"Cannot build a model from this config. {type(error).__name__}: {error}"
+            ) from error
+
+    def build(self) -> nn.Module:
+        model = self.base()
+        if self.adapter is None:
+            return model
+        adapter = copy.deepcopy(self.adapter)
+        if getattr(adapter, "target_modules", None) == ALL_LINEAR:
+            adapter.target_modules = _linear_layers(model)
+        try:
+            return sources.require("peft").get_peft_model(model, adapter)
+        except Exception as error:
+            raise FsdpFixError(f"PEFT cannot add the adapter: {str(error)[:400]}") from error
+
+    def on_meta(self) -> nn.Module:
+        with torch.device("meta"):
+            return self.build()
+
+
+def lora(rank: int, targets: Any) -> Any:
+    """A LoRA config. `targets` is "all-linear", names with commas, a list, or a pattern."""
+    if rank == 0:
+        return None
+    parts = [targets] if isinstance(targets, str) else targets
+    if not isinstance(parts, list) or not all(isinstance(part, str) for part in parts):
+        raise FsdpFixError(f"The targets are {targets!r}. Give layer names, or {ALL_LINEAR}.")
+    if len(parts) == 1 and (parts[0] == ALL_LINEAR or set(parts[0]) & set("*|(\\")):
+        names: Any = parts[0]
+    else:
+        names = [name for part in parts for name in part.replace(",", " ").split()]
+    if not names:
+        raise FsdpFixError(f"The targets are empty. Give layer names, or {ALL_LINEAR}.")
+    return sources.require("peft").LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=names)
+
+
+def saved_adapter(source: str) -> Any:
+    """The config of a saved adapter, ready for training."""
+    path = sources.locate(source, "adapter_config.json")
+    raw = read_json(path)
+    if "peft_type" not in raw:
+        raise FsdpFixError(f"{path} has no peft_type. Is it an adapter's config?")
+    raw["inference_mode"] = False
+    if isinstance(raw.get("init_lora_weights"), str):
+        raw["init_lora_weights"] = True  # PiSSA and its like read weights, and change no shape
+    peft = sources.require("peft")
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "adapter_config.json").write_text(json.dumps(raw))
+            kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[raw["peft_type"]]
+            return kind.from_pretrained(folder)
+    except Exception as error:
+        raise FsdpFixError(f"PEFT rejects {path}. {type(error).__name__}: {error}") from error
+
+
+def for_fewer_layers(adapter: Any) -> Any:
+    """An adapter that names blocks or tokens by number, made to fit a shrunken model."""
+    adapter = copy.deepcopy(adapter)
+    if getattr(adapter, "layers_to_transform", None) is not None:
+        adapter.layers_to_transform = [1]
+    if isinstance(getattr(adapter, "trainable_token_indices", None), list):
+        adapter.trainable_token_indices = [3, 4, 5]
+    if getattr(adapter, "is_prompt_learning", False):  # PEFT fills these in from the model
+        vars(adapter).update(dict.fromkeys(["token_dim", "num_layers", "num_attention_heads"]))
+    return adapter
+
+
+def describe_adapter(adapter: Any) -> str:
+    if adapter is None:
+        return "none (every weight is trained)"
+    kind = str(getattr(adapter.peft_type, "value", adapter.peft_type))
+    rank, targets = getattr(adapter, "r", None), getattr(adapter, "target_modules", None) or ()
+    names = [targets] if isinstance(targets, str) else sorted(targets)
+    where = ", ".join(names) if len(names) <= 8 else f"{len(names)} layers"
+    return kind.replace("LORA", "LoRA") + f" r={rank}" * bool(rank) + f" on {where}" * bool(names)
+
+
+def _instantiate(config: Any, dtype: torch.dtype, trusted: bool) -> nn.Module:
+    hf = sources.require("transformers")
+    remote = [name for name in getattr(config, "auto_map", None) or () if name in _AUTO_CLASSES]
+    if trusted and remote:
+        auto = getattr(hf, min(remote, key=_AUTO_CLASSES.index))
+        return auto.from_config(config, trust_remote_code=True).to(dtype)
+    _set_dtype(config, dtype)
+    for name in getattr(config, "architectures", None) or ():
+        cls = getattr(hf, str(name), None)
+        if isinstance(cls, type) and isinstance(config, getattr(cls, "config_class", None) or ()):
+            return cls(config)
+    for name in _AUTO_CLASSES:
+        try:
+            return getattr(hf, name).from_config(config, trust_remote_code=False)
+        except AttributeError:
+            if hasattr(hf, name):
+                raise
+        except ValueError as error:
+            if "Unrecognized configuration class" not in str(error) and "custom code" not in str(
+                error
+            ):
+                raise
+    raise FsdpFixError(f"transformers has no model class for {type(config).__name__}.")
+
+
+def dtype_of(config: Any) -> torch.dtype:
+    dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
+    dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
+
+
+def parts_of(config: Any) -> Iterator[Any]:
+    """`config` and the configs inside it."""
+    yield config
+    for value in vars(config).values():
+        if hasattr(value, "model_type") and hasattr(value, "to_dict"):
+            yield from parts_of(value)
+
+
+def _set_dtype(config: Any, dtype: torch.dtype) -> None:
+    for part in parts_of(config):
+        vars(part).update({key: dtype for key in ("dtype", "torch_dtype") if key in vars(part)})
+
+
+def _linear_layers(model: Any) -> list[str]:
+    """PEFT's "all-linear", on any PEFT, less the layers that it refuses or that are never called."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    names = []
+    for path, parent in model.named_modules():
+        for key, layer in parent.named_children():
+            linear = type(layer) is nn.Linear or type(layer).__name__.endswith(("Conv1D", "Linear"))
+            if not linear or layer is head or isinstance(parent, nn.MultiheadAttention):
+                continue
+            # A state-space mixer hands this weight to a fused kernel.
+            if key == "out_proj" and hasattr(parent, "A_log") and hasattr(parent, "D"):
+                continue
+            if isinstance(layer, nn.Linear) or hasattr(layer, "nf"):
+                names.append(f"{path}.{key}".lstrip("."))
+    if not names:
+        raise FsdpFixError("The model has no linear layers. Name others with --targets.")
+    return names
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+@contextmanager
+def _at_most_modules() -> Iterator[None]:
+    """Counts that are each within their limit may still multiply past all reason."""
+    count = 0
+
+    def note(*unused: Any) -> None:
+        nonlocal count
+        if (count := count + 1) > MOST_MODULES:
+            raise FsdpFixError(f"The model is over the limit of {MOST_MODULES:,} modules.")
+
+    hook = nn.modules.module.register_module_module_registration_hook(note)
+    try:
+        yield
+    finally:
+        hook.remove()

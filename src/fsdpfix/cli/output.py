@@ -1,0 +1,74 @@
+"""Printing. Whatever comes from a model or a file is text, never markup or a control code."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def printable(text: object) -> str:
+    """`text` on one line, with control characters spelled out."""
+    line = " ".join(str(text).split())
+    line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+    encoding = sys.stdout.encoding or "utf-8"
+    return line.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _console() -> Console:
+    # A pipe has no width, so nothing is wrapped or cut.
+    terminal = sys.stdout.isatty()
+    return Console(force_terminal=terminal, width=None if terminal else 10_000, highlight=False)
+
+
+def say(text: object = "", style: str = "") -> None:
+    _console().print(Text(printable(text), style), soft_wrap=True)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: Sequence[int]) -> None:
+    """Print a table. The columns at the positions in `numbers` are set to the right."""
+    console = _console()
+    lines = box.SIMPLE_HEAD if console.is_terminal else None
+    grid = Table(box=lines, pad_edge=False, show_edge=False)
+    for at, header in enumerate(headers):
+        grid.add_column(Text(header), justify="right" if at in numbers else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    with console.capture() as captured:
+        console.print(grid)
+    print("", *(line.rstrip() for line in captured.get().splitlines()), sep="\n")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def size(count: float) -> str:
+    for unit in "B", "KiB", "MiB", "GiB", "TiB":
+        if count < 1024 or unit == "TiB":
+            break
+        count /= 1024
+    return f"{count:,.0f} B" if unit == "B" else f"{count:,.2f} {unit}"
+
+
+@contextmanager
+def chatter_to_stderr() -> Iterator[None]:
+    """Keep what libraries and ranks print out of the result, which may be JSON."""
+    sys.stdout.flush()
+    saved = None
+    with suppress(OSError):
+        saved = os.dup(1)
+        os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        if saved is not None:
+            os.dup2(saved, 1)
+            os.close(saved)

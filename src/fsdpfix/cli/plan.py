@@ -1,0 +1,133 @@
+"""`fsdpfix plan`."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from ..errors import FsdpFixError
+from ..planning import Plan, plan_sharding
+from . import output
+from .costs import Costs, Job, Traffic
+from .models import describe_adapter
+from .request import dtype_name, read_request
+
+_KINDS = ("all_gather", "reduce_scatter", "all_reduce")
+_MEMORY = {
+    "weights": "weights",
+    "gradients": "gradients",
+    "optimizer": "optimizer state (AdamW)",
+    "resident": "resident weights",
+    "gathered": "units in use (an estimate)",
+    "total": "total",
+}
+
+
+def run(args: argparse.Namespace) -> int:
+    with output.chatter_to_stderr():
+        plan, facts = _survey(args)
+    if args.json:
+        output.print_json(facts)
+    else:
+        _show(plan, facts)
+    return 0
+
+
+def _survey(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
+    request = read_request(args)
+    recipe, settings, world = request.recipe, request.settings, args.world_size
+    shards = args.fsdp_size or min(settings.fsdp_size or world, world)
+    if world % shards:
+        raise FsdpFixError(f"An FSDP size of {shards} does not divide the world size, {world}.")
+    model: Any = recipe.on_meta()
+    plan = plan_sharding(model, settings.wrap)
+    job = Job(world, shards, request.budget, settings.reshard, request.param_dtype)
+    costs = Costs(model, plan, job)
+    memory = costs.memory()
+    notes = ["Activations are left out of the memory figures."]
+    if getattr(recipe.config, "quantization_config", None):
+        notes.append(f"The model is quantised, but is counted here in {dtype_name(recipe.dtype)}.")
+    if plan.towers and 2 * plan.units[0].numel > sum(unit.numel for unit in plan.units):
+        notes.append(
+            "Most of the model is in the root, which is gathered whole. If every rank runs those "
+            "blocks (LayerDrop is off, or each batch has an image), name their class in --config."
+        )
+    return plan, {
+        "model": args.model,
+        "architecture": type(model.get_base_model() if recipe.adapter else model).__name__,
+        "adapter": describe_adapter(recipe.adapter),
+        "dtype": dtype_name(recipe.dtype),
+        "param_dtype": dtype_name(request.param_dtype),
+        "world_size": world,
+        "fsdp_size": shards,
+        "numel": sum(param.numel() for param in model.parameters()),
+        "trainable_numel": sum(p.numel() for p in model.parameters() if p.requires_grad),
+        "units": [
+            {**dataclasses.asdict(unit), "resident": costs.is_resident(unit.name)}
+            for unit in plan.units
+        ],
+        "towers": plan.towers,
+        "replicated": plan.replicated,
+        "memory_per_rank": {**memory, "total": sum(memory.values())},
+        "step": {
+            "fsdpfix": _counts(costs.ours()),
+            "per_block": _counts(costs.stock(per_matrix=False)),
+            "per_matrix": _counts(costs.stock(per_matrix=True)),
+        },
+        "notes": notes,
+    }
+
+
+def _counts(traffic: Traffic) -> dict[str, Any]:
+    return {
+        "collectives": sum(traffic.calls.values()),
+        "bytes": sum(traffic.bytes.values()),
+        **{kind: {"calls": traffic.calls[kind], "bytes": traffic.bytes[kind]} for kind in _KINDS},
+    }
+
+
+def _show(plan: Plan, facts: dict[str, Any]) -> None:
+    say = output.say
+    say(f"{facts['model']}: {facts['architecture']} in {facts['dtype']}", "bold")
+    say(f"Adapter: {facts['adapter']}")
+    say(f"Parameters: {facts['numel']:,}, of which {facts['trainable_numel']:,} are trained")
+    hybrid = f", in groups of {facts['fsdp_size']:,}" * (facts["fsdp_size"] < facts["world_size"])
+    policy = f", computing in {facts['param_dtype']}" * bool(facts["param_dtype"])
+    say(f"Ranks: {facts['world_size']:,}{hybrid}{policy}")
+
+    rows = [
+        (name, count, f"{unit.numel:,}", f"{unit.trainable_numel:,}", unit.reason)
+        for name, count, unit in plan.folded()
+    ]
+    output.table(("Unit", "Count", "Parameters each", "Trained", "Why"), rows, (1, 2, 3))
+    for label, names in (
+        ("In the root, since a rank may skip", plan.towers),
+        (
+            "Whole on every rank, since FSDP cannot shard",
+            plan.replicated,
+        ),
+    ):
+        if names:
+            more = f" and {len(names) - 3} more" * (len(names) > 3)
+            say(f"{label} them: {', '.join(names[:3])}{more}")
+    if kept := sum(unit["resident"] for unit in facts["units"]):
+        say(f"Resident: the frozen weights of {kept} of {len(plan.units)} units")
+
+    memory = facts["memory_per_rank"]
+    shown = [key for key in _MEMORY if key != "resident" or kept]
+    output.table(
+        ("Memory per rank", "Size"), [(_MEMORY[k], output.size(memory[k])) for k in shown], (1,)
+    )
+    for note in facts["notes"]:
+        say(note)
+
+    steps = [
+        (
+            layout.replace("_", "-"),
+            *(f"{counts[kind]['calls']:,}" for kind in _KINDS),
+            f"{counts['collectives']:,}",
+            output.size(counts["bytes"]),
+        )
+        for layout, counts in facts["step"].items()
+    ]
+    headers = "Layout", "All-gather", "Reduce-scatter", "All-reduce", "Collectives", "Bytes a step"
+    output.table(headers, steps, range(1, 6))

@@ -1,0 +1,45 @@
+"""What both commands make of their shared flags."""
+
+import argparse
+from dataclasses import dataclass
+
+import torch
+
+from ..errors import FsdpFixError
+from ..runtime.residency import parse_budget
+from . import models, sources
+from .models import Recipe
+from .options import DEFAULT_RANK
+from .verl import Settings, load_settings
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: Recipe
+    settings: Settings
+    budget: float
+    param_dtype: torch.dtype | None
+
+
+def read_request(args: argparse.Namespace, dtype: torch.dtype | None = None) -> Request:
+    """A flag outranks the config file. With no `dtype` from either, the model's own counts."""
+    if args.adapter is not None and (args.rank is not None or args.targets):
+        raise FsdpFixError("A saved adapter has its own rank and targets. Give it or them.")
+    if args.rank == 0 and args.targets:
+        raise FsdpFixError("--rank 0 means no adapter, so --targets has no use. Leave one out.")
+    budget = parse_budget(args.resident)
+    settings = load_settings(args.config)
+    config = sources.load_config(args.model, args.trust_remote_code)
+    if args.adapter is not None:
+        adapter = models.saved_adapter(args.adapter)
+    else:
+        ranks = args.rank, (settings.rank or None) if args.targets else settings.rank, DEFAULT_RANK
+        rank = next(rank for rank in ranks if rank is not None)
+        adapter = models.lora(rank, args.targets or settings.targets or models.ALL_LINEAR)
+    dtype = getattr(torch, args.dtype) if args.dtype else dtype or models.dtype_of(config)
+    recipe = Recipe(config, dtype, adapter, args.trust_remote_code)
+    return Request(recipe, settings, budget, args.param_dtype and getattr(torch, args.param_dtype))
+
+
+def dtype_name(dtype: torch.dtype | None) -> str | None:
+    return dtype and str(dtype).removeprefix("torch.")
