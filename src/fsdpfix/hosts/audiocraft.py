@@ -1,0 +1,16 @@
+"""audiocraft 1.0.0 to 1.2.0: `purge_fsdp` reads `_handles`, which torch 2.1 renamed."""
+
+from typing import Any
+
+from ..compat import purge_fsdp
+from .edits import Edit, Host, NotNeeded
+
+
+def _edits(module: Any) -> list[Edit]:
+    code = getattr(getattr(module, "purge_fsdp", None), "__code__", None)
+    if code is not None and "_handle" in code.co_names:  # from audiocraft 1.3.0
+        raise NotNeeded("its purge_fsdp already handles torch 2.1 and later")
+    return [Edit("purge_fsdp", "model", purge_fsdp)]
+
+
+HOST = Host({"audiocraft.optim.fsdp": _edits})

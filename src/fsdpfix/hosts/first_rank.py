@@ -1,0 +1,44 @@
+"""Sharding a model whose weights only the first rank has loaded."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from ..compat import modules, tensors
+from ..compat.allocate import allocate
+from ..runtime.agreement import model_tensors
+from ..runtime.ranks import Ranks
+
+
+@contextmanager
+def weights_from_first_rank(model: nn.Module, ranks: Ranks, offload: bool) -> Iterator[None]:
+    """Shard `model` inside this block. Other ranks never hold more than one whole tensor."""
+    # Detached, because sharding moves the parameters themselves to the device.
+    whole = {name: tensor.detach() for name, tensor in model_tensors(model) if ranks.is_first}
+    if not ranks.is_first:
+        _drop_frozen_weights(model)
+    yield
+
+    def device_of(tensor: Tensor) -> torch.device:
+        return torch.device("cpu") if offload and tensors.is_dtensor(tensor) else ranks.device
+
+    allocate(model, device_of)
+    with torch.no_grad():
+        for name, tensor in model_tensors(model):
+            if not ranks.is_first:
+                whole[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device=ranks.device)
+            value = ranks.broadcast(whole.pop(name))
+            if tensors.is_dtensor(tensor):
+                value = tensors.local_slice(value, tensor)
+            tensors.local(tensor).copy_(value)
+
+
+def _drop_frozen_weights(model: nn.Module) -> None:
+    """Put them on meta. `model.to("meta")` would untie those that are shared."""
+    dropped: dict[nn.Parameter, nn.Parameter] = {}
+    for table in map(modules.own_parameters, model.modules()):
+        for name, param in table.items():
+            if param is not None and not param.requires_grad:
+                table[name] = dropped.setdefault(param, nn.Parameter(param.to("meta"), False))

@@ -1,0 +1,68 @@
+"""The base model's weights as verl reads them: without the adapter, or merged in place."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compat import fsdp_version, purge_fsdp, tensors
+from ..planning.tree import is_adapter_layer
+from ..weights import base, transfer
+from ..weights.twin import Twin
+from ..weights.view import View
+
+
+def unmerged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Each whole tensor on CPU, under the base model's names. One layer is gathered at a time."""
+    view = View(model)
+    for layer in base.layers(view.root):
+        parts = Twin(view, layer.module, deep=layer.adapted).params
+        wholes = transfer.gather(parts, view.holders(), torch.device("cpu"))
+        twin = Twin(view, layer.module, wholes, own_buffers=True, deep=layer.adapted)
+        for name, tensor in base.weights(twin.module, layer.prefix, layer.adapted):
+            yield name, tensor.detach().cpu()
+
+
+def _layers(model: nn.Module) -> list[Any]:
+    return [m for m in model.modules() if is_adapter_layer(m) and hasattr(type(m), "merge")]
+
+
+@torch.no_grad()
+def set_merged(model: nn.Module, merge: bool) -> None:
+    purge_fsdp(model)
+    wrapper: Any = model
+    # Under `apply_fsdp2`, each layer gathers its own weights to merge.
+    with wrapper.summon_full_params(model) if fsdp_version(model) == 1 else nullcontext():
+        for layer in _layers(model):
+            if layer.merged != merge:
+                layer.merge() if merge else layer.unmerge()
+
+
+@contextmanager
+def merged(model: nn.Module) -> Iterator[None]:
+    """Restore from a copy on CPU, since subtracting the adapter again would leave rounding."""
+    purge_fsdp(model)
+    backup = [tensors.local(param).detach().to("cpu", copy=True) for param in model.parameters()]
+    before = {layer: list(layer.merged_adapters) for layer in _layers(model)}
+
+    def state_dict(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        # verl 0.7 and 0.8 read these tensors after the block, when the shards are unmerged again.
+        state = type(model).state_dict(model, *args, **kwargs)
+        state.update(
+            {name: value.clone() for name, value in state.items() if torch.is_tensor(value)}
+        )
+        return state
+
+    vars(model)["state_dict"] = state_dict
+    try:
+        set_merged(model, True)
+        yield
+    finally:
+        vars(model).pop("state_dict", None)
+        purge_fsdp(model)
+        for param, saved in zip(model.parameters(), backup, strict=True):
+            tensors.local(param).detach().copy_(saved)
+        for layer, names in before.items():
+            layer.merged_adapters = names

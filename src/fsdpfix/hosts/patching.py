@@ -1,0 +1,152 @@
+"""`patch` and `unpatch`."""
+
+import difflib
+import functools
+import logging
+import sys
+import warnings
+from dataclasses import dataclass, field
+from types import ModuleType
+
+from ..errors import FsdpFixError
+from ..runtime.residency import parse_budget
+from . import accelerate, audiocraft, peft, settings, transformers, trl, trlx, verl
+from .edits import Change, NotNeeded, Unrecognised, prepare
+
+_HOSTS = {
+    module.__name__.rpartition(".")[2]: module.HOST
+    for module in (verl, transformers, accelerate, peft, trl, trlx, audiocraft)
+}
+_ALIASES = {"trainer": "transformers"}
+_log = logging.getLogger("fsdpfix")
+
+
+@dataclass(frozen=True)
+class Report:
+    """Where each host stands. Every field maps a host's name to the details."""
+
+    patched: dict[str, str] = field(default_factory=dict)
+    pending: dict[str, str] = field(default_factory=dict)
+    not_needed: dict[str, str] = field(default_factory=dict)
+    failed: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"{name}: {status.replace('_', ' ')} ({details})"
+            for status, hosts in vars(self).items()
+            for name, details in hosts.items()
+        )
+
+
+@dataclass
+class _State:
+    """What has been done to one host since it was asked for."""
+
+    seen: list[ModuleType] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    not_needed: str = ""
+    failure: str = ""
+
+    def undo(self) -> None:
+        while self.changes:
+            self.changes.pop().undo()
+
+
+_states: dict[str, _State] = {}
+
+
+def patch(*hosts: str, resident: bool | int | str | None = None) -> Report:
+    """Put fsdpfix's helpers in the place of each host's own, now or when it is imported.
+
+    Call it on every rank, before the model is sharded. A second call changes nothing more.
+    A host whose code is not as expected is left untouched, with a warning.
+
+    Args:
+        hosts: any of "verl", "transformers" (or "trainer"), "accelerate", "peft", "trl", "trlx"
+            and "audiocraft". None means all.
+        resident: as for `apply_fsdp2`. The default is the variable `FSDPFIX_RESIDENT`, or False.
+    """
+    from wrapt import register_post_import_hook
+
+    names = _resolve(hosts)
+    parse_budget(settings.resident() if resident is None else resident)
+    if resident is not None:
+        settings.chosen["resident"] = resident
+    for name in names:
+        if name not in _states or _states[name].failure:
+            _states[name] = _State()
+        for module in _HOSTS[name].modules:
+            if loaded := sys.modules.get(module):
+                _edit(name, module, loaded)
+            elif module not in sys.modules:  # None there blocks the import
+                register_post_import_hook(functools.partial(_on_import, name, module), module)
+    return _report(names)
+
+
+def unpatch() -> None:
+    """Give every host its own helpers back. Models that are already sharded stay as they are."""
+    while _states:
+        _states.popitem()[1].undo()
+    settings.chosen.clear()
+
+
+def _resolve(hosts: tuple[str, ...]) -> list[str]:
+    names: list[str] = []
+    for host in hosts or _HOSTS:
+        name = _ALIASES.get(str(host).lower(), str(host).lower())
+        if name not in _HOSTS:
+            near = difflib.get_close_matches(name, [*_HOSTS, *_ALIASES], n=1)
+            raise FsdpFixError(
+                f"patch() knows no host {host!r}. "
+                + (f"Did you mean {near[0]!r}? " if near else "")
+                + f"Give any of {', '.join(_HOSTS)}, each as a string of its own."
+            )
+        names += [name, *_HOSTS[name].runs_on]
+    return list(dict.fromkeys(names))
+
+
+def _on_import(name: str, path: str, module: ModuleType) -> None:
+    # A hook cannot be taken back, so it may outlive `unpatch`.
+    if name in _states and _edit(name, path, module):
+        _report([name])
+
+
+def _edit(name: str, path: str, module: ModuleType) -> bool:
+    """Edit one module of a host, unless that has been tried. Return whether it was tried now."""
+    state = _states[name]
+    if state.failure or module in state.seen:
+        return False
+    state.seen.append(module)
+    try:
+        changes = prepare(module, _HOSTS[name].modules[path](module))
+    except NotNeeded as reason:
+        state.not_needed = str(reason)
+    except Unrecognised as reason:
+        state.undo()  # its other modules too: the replacements only work together
+        state.failure = str(reason)
+        warnings.warn(
+            f"fsdpfix left {name} unpatched, as its code is not as expected: {reason}. "
+            f"Upgrade fsdpfix, or use a version of {name} that fsdpfix's docs list.",
+            stacklevel=3,
+        )
+    else:
+        for change in changes:
+            change.make()
+            state.changes.append(change)
+    return True
+
+
+def _report(names: list[str]) -> Report:
+    report = Report()
+    for name in names:
+        host, state = _HOSTS[name], _states[name]
+        if state.failure:
+            report.failed[name] = state.failure
+        elif state.changes:
+            report.patched[name] = ", ".join(change.edit.name for change in state.changes)
+        elif state.not_needed:
+            report.not_needed[name] = state.not_needed
+        else:
+            report.pending[name] = f"until {next(iter(host.modules))} is imported"
+    _log.log(logging.WARNING if report.failed else logging.INFO, "%s", report)
+    return report

@@ -1,0 +1,141 @@
+"""verl: sharding, and the three ways in which weights reach the rollout engine.
+
+The public functions have verl's names and signatures, so they can be imported in place of
+`verl.utils.fsdp_utils`'s. Use them together: verl's own assume that adapters lie in the blocks.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import weights, wrap
+from ..compat import purge_fsdp
+from ..errors import FsdpFixError
+from ..runtime import clip_grad_norm_ as fsdp2_clip_grad_norm_
+from ..unwrap import has_attr, unwrap
+from . import merging, settings
+from .edits import Edit, Host, require
+
+Weights = OrderedDict[str, Tensor]
+
+
+class _NoBaseModel(FsdpFixError, ValueError):
+    """verl raises a ValueError here."""
+
+
+def apply_fsdp2(model: nn.Module, fsdp_kwargs: Any, config: Any) -> nn.Module:
+    """`fsdpfix.apply_fsdp2`, with the residency of `patch` or `FSDPFIX_RESIDENT`."""
+    return wrap.apply_fsdp2(model, fsdp_kwargs, config, resident=settings.resident())
+
+
+def get_fsdp_wrap_policy(module: nn.Module, config: Any = None, is_lora: bool = False) -> Any:
+    """`fsdpfix.get_fsdp_wrap_policy`. verl passes False for an adapter that it did not create."""
+    return wrap.get_fsdp_wrap_policy(module, config, is_lora or None)
+
+
+def layered_summon_lora_params(fsdp_module: nn.Module) -> Weights:
+    """The whole adapter on CPU, on every rank."""
+    return OrderedDict(weights.adapter_state_dict(fsdp_module))
+
+
+def collect_lora_params(module: nn.Module, layered_summon: bool, base_sync_done: bool) -> Weights:
+    """The adapter; or, until the rollout engine has them, the base model's weights."""
+    if base_sync_done:
+        return layered_summon_lora_params(module)
+    if layered_summon:
+        raise _NoBaseModel(
+            "layered_summon sends only the adapter, but the rollout engine has no base model. "
+            "Set rollout.load_format=safetensors, or turn layered_summon off."
+        )
+    return OrderedDict(merging.unmerged_weights(module))
+
+
+def collect_merged_lora_params(module: nn.Module) -> Weights:
+    """The base model's weights with the adapter merged in, on CPU."""
+    return OrderedDict((name, tensor.cpu()) for name, tensor in weights.iter_merged_weights(module))
+
+
+def fsdp_merge_unmerge(module: nn.Module, do_merge: bool) -> None:
+    """Merge or unmerge every adapter in place."""
+    merging.set_merged(module, do_merge)
+
+
+@contextmanager
+def merged_lora_context(actor: nn.Module, backup_adapters: bool = False) -> Iterator[None]:
+    """Merge for the length of the block. The weights come back exactly, whatever the flag says."""
+    with merging.merged(actor):
+        yield
+
+
+def _offload(original: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    purge_fsdp(model)  # resident copies would stay on the device that the rollout needs
+    original(model, *args, **kwargs)
+
+
+def _helpers(module: Any) -> list[Edit]:
+    clipping = "parameters max_norm norm_type error_if_nonfinite foreach"
+    return [
+        Edit("apply_fsdp2", "model fsdp_kwargs config", apply_fsdp2),
+        Edit("get_fsdp_wrap_policy", "module config is_lora", get_fsdp_wrap_policy),
+        Edit("collect_lora_params", "module layered_summon base_sync_done", collect_lora_params),
+        Edit("layered_summon_lora_params", "fsdp_module", layered_summon_lora_params),
+        Edit("merged_lora_context", "actor backup_adapters", merged_lora_context),
+        Edit("fsdp_merge_unmerge", "module do_merge", fsdp_merge_unmerge),
+        Edit("collect_merged_lora_params", "module", collect_merged_lora_params, optional=True),
+        Edit("fsdp2_clip_grad_norm_", clipping, fsdp2_clip_grad_norm_),
+        Edit("offload_fsdp2_model_to_cpu", "model ...", _offload, around=True),
+    ]
+
+
+def _keep_adapters_fp32(
+    original: Callable[..., nn.Module], engine: Any, module: nn.Module
+) -> nn.Module:
+    """Undo 0.9's cast to the base dtype. PEFT drew the values in that dtype, so none is lost."""
+    model = original(engine, module)
+    config = engine.engine_config
+    # An FSDP1 unit has one dtype, and with no policy the model is one unit.
+    if config.strategy == "fsdp2" or not config.wrap_policy.get("disable", False):
+        for param in model.parameters():
+            if param.requires_grad and param.dtype in (torch.bfloat16, torch.float16):
+                param.data = param.data.float()
+    return model
+
+
+def _engine(verl: Any) -> list[Edit]:
+    def stream(engine: Any) -> Iterator[tuple[str, Tensor]]:
+        model = engine.module
+        buffers = {name.rpartition(".")[2] for name, _ in model.named_buffers()}
+        if not getattr(engine, "_uses_fsdp2_cpu_offload_policy", False):
+            verl.load_fsdp_model_to_gpu(model)
+        try:
+            for name, tensor in weights.iter_merged_weights(model):
+                keeps = name.rpartition(".")[2] in buffers or not tensor.is_floating_point()
+                sent = tensor.to(verl.get_device_id(), tensor.dtype if keeps else torch.bfloat16)
+                yield from verl.convert_weight_keys({name: sent}, unwrap(model)).items()
+        finally:
+            if engine.is_param_offload_enabled:
+                verl.offload_fsdp_model_to_cpu(model)
+
+    def sync(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        """Merge one tensor at a time, where verl backs the model up and merges all of it."""
+        merges = engine.model_config.lora.get("merge") and has_attr(engine.module, "peft_config")
+        if merges and not getattr(engine, "_qat_enabled", False):
+            return stream(engine), None
+        return original(engine, *args, **kwargs)
+
+    require(
+        verl, "load_fsdp_model_to_gpu offload_fsdp_model_to_cpu get_device_id convert_weight_keys"
+    )
+    return [
+        Edit("FSDPEngine._build_lora_module", "self module", _keep_adapters_fp32, around=True),
+        Edit("FSDPEngine.get_per_tensor_param", "self ...", sync, around=True),
+    ]
+
+
+HOST = Host(
+    {"verl.utils.fsdp_utils": _helpers, "verl.workers.engine.fsdp.transformer_impl": _engine}
+)
