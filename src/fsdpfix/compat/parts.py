@@ -39,6 +39,11 @@ class Part:
             return whole.reshape(-1)[start:stop]
         return whole.narrow(self.dim, start, stop - start)
 
+    def as_dtensor(self, local: Tensor) -> Tensor:
+        """`local`, laid out like `owner`, which is a DTensor. It shares the storage."""
+        made: Any = torch.empty_like(self.owner.detach(), dtype=local.dtype, device="meta")
+        return type(made)(local, made._spec, requires_grad=False)
+
 
 class Reader:
     """Finds the parts of a model. Show it each module, outermost first."""

@@ -1,17 +1,21 @@
-"""`adapter_state_dict`: one adapter's weights, whole, under PEFT's keys."""
+"""`adapter_state_dict` and `save_adapter`: an adapter's weights, whole, under PEFT's keys."""
 
+import copy
+import warnings
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..compat import twins
 from ..errors import FsdpFixError
-from . import transfer
+from . import adapter_folder, base, folders, identity, transfer
 from .team import agreed, listed
 from .twin import Twin
-from .view import View
+from .view import View, children
 
 CPU = torch.device("cpu")
 
@@ -40,9 +44,75 @@ def adapter_state_dict(
     Args:
         model: a PEFT model or a module that holds one, sharded or wrapped in any way.
         adapter_name: by default, the active adapter.
-        save_embedding_layers: as in PEFT, where "auto" adds embeddings that were resized or adapted.
+        save_embedding_layers: as in PEFT, where "auto" adds resized or adapted embeddings.
     """
     return export(View(model), adapter_name, save_embedding_layers)[0]
+
+
+def save_adapter(
+    model: nn.Module,
+    path: folders.StrPath,
+    adapter_name: str | None = None,
+    *,
+    save_embedding_layers: bool | str = "auto",
+) -> None:
+    """Write adapters to the folder `path` as PEFT does. Every rank must call this; rank 0 writes.
+
+    Args:
+        model: a PEFT model or a module that holds one, sharded or wrapped in any way.
+        path: takes the adapter "default". Any other goes to a subfolder with its name.
+        adapter_name: by default, every adapter.
+        save_embedding_layers: as for `adapter_state_dict`.
+    """
+    view, action = View(model), f"save the adapter to {path}"
+    ranks = view.ranks()
+
+    def prepare() -> list[str]:
+        folders.as_path(path)
+        owner = find_owner(view)
+        return list(owner.peft_config) if adapter_name is None else [choose(owner, adapter_name)]
+
+    names = agreed(ranks, "save the adapter", prepare, list)
+    owner, folder = find_owner(view), folders.as_path(path)
+    for name in names:
+        with nullcontext() if view.sharded else ranks.together(action):
+            state, keys = export(view, name, save_embedding_layers)
+        with ranks.together(action):
+            saved = {view.parts[each] for each in keys.needed}
+            sample = identity.sample(view, view.holders(), saved)
+            if ranks.is_first:
+                target = folder if name == "default" else folder / name
+                _write(view, owner, name, target, state, sample)
+    with ranks.together(action):  # in case warnings are errors
+        if ranks.is_first:
+            _warn_of_unsaved(view, owner)
+
+
+def _write(
+    view: View, owner: Any, name: str, folder: Any, state: dict[str, Tensor], sample: Any
+) -> None:
+    config, inside = copy.deepcopy(owner.peft_config[name]), base.without_peft(owner)
+    config.base_model_name_or_path = (
+        config.base_model_name_or_path or identity.name_of(view) or None
+    )
+    cls = twins.own_class(inside)
+    mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
+    weights = {missing_prefix(owner) + key: value for key, value in state.items()}
+    saved = adapter_folder.SavedAdapter(config, weights, sample)
+    adapter_folder.write(folder, saved, None if config.task_type else mapping)
+
+
+def _warn_of_unsaved(view: View, owner: Any) -> None:
+    covered = {view.parts[name] for _, keys in _KNOWN[owner].values() for name in keys.needed}
+    trained = {p: name for p, name in view.names().items() if p.owner.requires_grad}
+    if rest := trained.keys() - covered:
+        rest -= set(Twin(view, owner).adapter_parts())
+    if rest:
+        warnings.warn(
+            f"{listed(trained[part] for part in rest)}: trainable, but no part of an adapter, and "
+            "so not saved. Name them in modules_to_save, or use save_checkpoint.",
+            stacklevel=3,
+        )
 
 
 def export(view: View, name: str | None, embeddings: bool | str) -> tuple[dict[str, Tensor], Keys]:
@@ -100,6 +170,13 @@ def find_owner(view: View) -> Any:
     return next(iter(found.values()))
 
 
+def missing_prefix(owner: nn.Module) -> str:
+    """What a PeftModel's keys, and so a folder's, have in front of those of `owner`."""
+    if base.without_peft(owner) is owner:  # the adapter was put straight into the user's model
+        return "base_model.model."
+    return "" if "base_model" in dict(children(owner)) else "base_model."
+
+
 def choose(owner: Any, name: str | None) -> str:
     known = list(owner.peft_config)
     if name is None:
@@ -131,11 +208,11 @@ def keys_of(view: View, owner: Any, name: str, embeddings: bool | str) -> Keys:
     signature = shapes, repr(owner.peft_config[name]), embeddings
     known = _KNOWN.setdefault(owner, {})
     if name not in known or known[name][0] != signature:
-        known[name] = signature, _find_keys(view, owner, name, embeddings)
+        known[name] = signature, find_keys(view, owner, name, embeddings)
     return known[name][1]
 
 
-def _find_keys(view: View, owner: nn.Module, name: str, embeddings: bool | str) -> Keys:
+def find_keys(view: View, owner: nn.Module, name: str, embeddings: bool | str) -> Keys:
     twin, names = Twin(view, owner), view.names()
     sources = {id(param): names[part] for part, param in twin.params.items()}
     try:

@@ -82,6 +82,10 @@ def weights(module: nn.Module, prefix: str, deep: bool) -> Iterator[tuple[str, T
         yield from weights(child, f"{prefix}{key}.", deep)
 
 
+def is_pretrained(module: nn.Module) -> bool:
+    return hasattr(type(module), "config_class") and hasattr(type(module), "save_pretrained")
+
+
 def pretrained(view: View) -> Any:
     """The outermost transformers model, or None."""
-    return next((m for m in view.modules.values() if hasattr(type(m), "config_class")), None)
+    return next(filter(is_pretrained, view.modules.values()), None)

@@ -69,19 +69,19 @@ def _outline(view: View) -> Outline:
     view.require_values(view.parts.values())
     whole = Twin(view, view.root)
     found, shapes = [], {}
-    sharers: dict[Tensor, list[tuple[str, bool]]] = {}
+    sharers: dict[Tensor, list[tuple[str, nn.Module | None]]] = {}
     for layer in base.layers(view.root):
         own = dict(base.weights(whole.copies[layer.module], layer.prefix, layer.adapted))
         shapes |= own
         for name, tensor in own.items():
-            sharers.setdefault(tensor, []).append((name, layer.adapted))
+            sharers.setdefault(tensor, []).append((name, layer.module if layer.adapted else None))
         held = Twin(view, layer.module).params if layer.adapted else None
         if own:
             found.append((layer, list(held or view.tables[layer.module].values())))
     untied = []
     for tensor, names in sharers.items():
         empty = torch.empty_like(tensor, device="meta")
-        apart = len(names) > 1 and any(adapted for _, adapted in names)
+        apart = len({adapter for _, adapter in names}) > 1
         shapes |= {name: empty.clone() if apart else empty for name, _ in names}
         untied += [name for name, _ in names if apart]
     # `modules_to_save` unties by making a copy.

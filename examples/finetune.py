@@ -1,0 +1,189 @@
+"""Teach a small chat model to answer like a lighthouse keeper, with LoRA on two ranks.
+
+Run it with `bash examples/run.sh`, with `python examples/finetune.py`, or under torchrun.
+Stop it at any time and run it again: it resumes from its last checkpoint.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from peft import LoraConfig, PeftModel
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fsdpfix
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    add("--data", type=Path, default=Path(__file__).with_name("lighthouse.jsonl"),
+        help='one {"prompt": ..., "response": ...} a line')  # fmt: skip
+    add("--prompt", default="What is the capital of Italy?", help="asked before and after")
+    add("--out", type=Path, help="by default, out/ and the model's name")
+    add("--steps", type=int, default=24)
+    add("--batch-size", type=int, default=2, help="examples a rank and step")
+    add("--lr", type=float, default=1e-3)
+    add("--save-every", type=int, default=8, help="steps between checkpoints")
+    add("--ranks", type=int, default=1 if torch.cuda.device_count() == 1 else 2)
+    add("--restart", action="store_true", help="ignore the checkpoint")
+    add("--merge", action="store_true", help="also save the model with the adapter merged in")
+    args = parser.parse_args()
+    if min(args.steps, args.batch_size, args.save_every, args.ranks) < 1:
+        parser.error("--steps, --batch-size, --save-every and --ranks must be at least 1")
+    try:
+        lines = args.data.read_text("utf-8-sig").split("\n")
+        rows = [json.loads(line) for line in lines if line.strip()]
+        args.pairs = [(row["prompt"], row["response"]) for row in rows]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f'{args.data} must hold one {{"prompt", "response"}} a line: {error!r}')
+    if not args.pairs:
+        parser.error(f"{args.data} is empty")
+    args.out = args.out or Path("out", Path(args.model).name)
+    return args
+
+
+def train(args, device):
+    first = dist.get_rank() == 0
+    say = tqdm.write if first else lambda text: None
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    torch.manual_seed(0)
+
+    adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    # `resident` keeps up to that much of the frozen base gathered, which spares its traffic.
+    model = fsdpfix.from_pretrained(args.model, adapter=adapter, dtype=dtype, resident="2GiB")
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    trainable = [param for param in model.parameters() if param.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, lr=args.lr)
+    say(f"{args.model} on {dist.get_world_size()} {device.type} ranks")
+    say(f"Prompt: {args.prompt}")
+    say(f"Before: {answer(model, tokenizer, args.prompt, device)}")
+
+    checkpoint, losses = args.out / "checkpoint", []
+    if any(checkpoint.glob("fsdpfix-checkpoint-*")) and not args.restart:
+        losses = fsdpfix.load_checkpoint(model, optimizer, checkpoint)["losses"]
+        say(f"Resuming after step {len(losses)} of {args.steps} (--restart starts again)")
+
+    model.train()
+    steps = range(len(losses), args.steps)
+    bar = tqdm(
+        steps, "Training", max(args.steps, len(losses)), initial=len(losses), disable=not first
+    )
+    for step in bar:
+        loss = model(**batch(args, step, tokenizer, device), use_cache=False).loss
+        loss.backward()
+        fsdpfix.clip_grad_norm_(trainable, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+        dist.all_reduce(loss := loss.detach())
+        losses.append(loss.item() / dist.get_world_size())
+        bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+        if len(losses) % args.save_every == 0 or len(losses) == args.steps:
+            fsdpfix.save_checkpoint(model, optimizer, checkpoint, extra={"losses": losses})
+            say(f"Step {len(losses)}: loss {losses[-1]:.3f}, checkpoint saved")
+
+    say(f"Loss:   {losses[0]:.3f} -> {losses[-1]:.3f}")
+    say(f"After:  {answer(model, tokenizer, args.prompt, device)}")
+    fsdpfix.save_adapter(model, args.out / "adapter")
+    say(f"Saved the adapter to {args.out / 'adapter'}")
+    if args.merge:
+        fsdpfix.save_merged(model, args.out / "merged")
+        if first:
+            tokenizer.save_pretrained(args.out / "merged")
+        say(f"Saved the merged model to {args.out / 'merged'}")
+
+
+def check_with_plain_peft(args):
+    """No fsdpfix and no process group from here on."""
+    base = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model = PeftModel.from_pretrained(base, args.out / "adapter")
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    print(f"Loaded with plain PEFT: {answer(model, tokenizer, args.prompt, 'cpu')}")
+
+
+def encode_prompt(tokenizer, prompt):
+    if not tokenizer.chat_template:
+        return tokenizer.encode(f"Question: {prompt}\nAnswer:\n")
+    chat = [{"role": "user", "content": prompt}]
+    text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def batch(args, step, tokenizer, device):
+    """This rank's examples. They depend on the step alone, so resuming needs no more state."""
+    rows = []
+    start = (step * dist.get_world_size() + dist.get_rank()) * args.batch_size
+    for index in range(start, start + args.batch_size):
+        prompt, response = args.pairs[index % len(args.pairs)]
+        asked = encode_prompt(tokenizer, prompt)
+        reply = [*tokenizer.encode(response, add_special_tokens=False), tokenizer.eos_token_id]
+        rows.append((asked + reply, [-100] * len(asked) + reply))  # learn the response alone
+    width = max(len(ids) for ids, _ in rows)
+    # Padding on the right needs no mask: no real token attends to it, and it has no label.
+    inputs = [ids + [0] * (width - len(ids)) for ids, _ in rows]
+    labels = [ids + [-100] * (width - len(ids)) for _, ids in rows]
+    return {
+        "input_ids": torch.tensor(inputs, device=device),
+        "labels": torch.tensor(labels, device=device),
+    }
+
+
+def answer(model, tokenizer, prompt, device):
+    ids = torch.tensor([encode_prompt(tokenizer, prompt)], device=device)
+    output = model.eval().generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=32,
+        do_sample=False,
+        pad_token_id=tokenizer.eos_token_id,
+    )
+    return " ".join(tokenizer.decode(output[0, ids.size(1) :], skip_special_tokens=True).split())
+
+
+def run_rank(local_rank, args, store=None):
+    device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    meeting = {"init_method": store, "rank": local_rank, "world_size": args.ranks} if store else {}
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **meeting)
+    first = dist.get_rank() == 0
+    try:
+        train(args, device)
+    except fsdpfix.FsdpFixError as error:  # the same on every rank
+        if first:
+            print(error, file=sys.stderr, flush=True)
+        dist.barrier()
+        sys.exit(1)
+    dist.destroy_process_group()
+    if first:
+        check_with_plain_peft(args)
+
+
+def main():
+    args = parse_arguments()
+    if "LOCAL_RANK" in os.environ:  # under torchrun
+        return run_rank(int(os.environ["LOCAL_RANK"]), args)
+    # The ranks meet through a file and talk over loopback, so no port is open to the network.
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(8, max(1, cores // args.ranks))))
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            torch.multiprocessing.spawn(run_rank, (args, f"file://{folder}/store"), args.ranks)
+        except torch.multiprocessing.ProcessExitedException as error:
+            sys.exit(f"Stopped: {error}")
+
+
+if __name__ == "__main__":
+    main()
