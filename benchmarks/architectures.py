@@ -30,13 +30,26 @@ FAMILIES = {
     "vision": "vit deit beit dinov2 swin convnext segformer resnet",
     "audio": "whisper wav2vec2 hubert wavlm audio-spectrogram-transformer speech_to_text moonshine",
     "multimodal": "clip siglip blip blip-2 git pix2struct llava llava_next paligemma gemma3 "
-    "idefics3 mllama mistral3 internvl qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen2_audio "
+    "idefics3 mllama mistral3 internvl qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen2_audio "
     "voxtral",
+}
+QWEN_TEXT = {
+    "hidden_size": 3584,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "rope_scaling": {"rope_type": "default", "mrope_section": [16, 24, 24]},
 }
 # Where the default config is not that of a working model, or lacks what the family is about.
 SETTINGS = {
     "bamba": {"attn_layer_indices": [9, 18, 27]},
     "lfm2": {"full_attn_idxs": [2, 5, 8]},
+    "qwen2_vl": {"text_config": QWEN_TEXT},
+    "qwen2_5_vl": {"text_config": QWEN_TEXT},
+    "qwen3_vl": {"vision_config": {"out_hidden_size": 4096}},
+    "qwen3_vl_moe": {"vision_config": {"out_hidden_size": 2048}},
+    "qwen3_5": {"vision_config": {"out_hidden_size": 4096}},
+    "blip-2": {"image_token_index": 50265},
+    "voxtral": {"audio_token_id": 24},
     "t5": {"decoder_start_token_id": 0},
 }
 
@@ -51,7 +64,8 @@ def row(kind, flags):
     gap = f"{report.worst.share:.0e}" if report.worst else ""
     if report.traceback:
         print(report.traceback, file=sys.stderr)
-    cells = [facts["architecture"], facts["blocks"], " / ".join(facts["batches"]), gap]
+    kinds = " / ".join(facts["batches"]) + "".join(f" (no {k})" for k in facts["inputs_not_tried"])
+    cells = [facts["architecture"], facts["blocks"], kinds, gap]
     return report.ok, [*cells, "pass" if report else str(report)]
 
 

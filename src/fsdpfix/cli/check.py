@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import math
 import platform
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib import metadata
@@ -40,7 +39,7 @@ def examine(args: argparse.Namespace) -> tuple[Report, dict[str, Any]]:
     request = read_request(args, torch.float32)
     if generation == 1 and request.budget:
         raise FsdpFixError("--resident needs FSDP2.")
-    recipe, batches, kinds = _shrunken(request.recipe)
+    recipe, batches = _shrunken(request.recipe)
     model: Any = recipe.on_meta()
     plan = plan_sharding(
         model, request.settings.wrap
@@ -72,7 +71,8 @@ def examine(args: argparse.Namespace) -> tuple[Report, dict[str, Any]]:
         "numel": sum(param.numel() for param in model.parameters()),
         "blocks": sum(unit.kind == "block" for unit in plan.units),
         "towers": plan.towers,
-        "batches": kinds,
+        "batches": [sample.kind for sample in batches.samples],
+        "inputs_not_tried": batches.missed,
         **dataclasses.asdict(report),
         "gaps": gaps,
     }
@@ -92,9 +92,10 @@ def _generation(args: argparse.Namespace) -> int:
     return generation
 
 
-def _shrunken(full: Recipe) -> tuple[Recipe, Callable[[int, int], Any], list[str]]:
+def _shrunken(full: Recipe) -> tuple[Recipe, samples.Batches]:
     """The smallest version of the model that runs, and batches for it."""
     failure: FsdpFixError | None = None
+    second_best = None
     for config in shrinking.candidates(full.config):
         recipe = dataclasses.replace(full, config=config, adapter=for_fewer_layers(full.adapter))
         try:
@@ -106,10 +107,15 @@ def _shrunken(full: Recipe) -> tuple[Recipe, Callable[[int, int], Any], list[str
                     f"{MOST_PARAMETERS:,}. Give a smaller config, or call fsdpfix.verify."
                 )
             torch.manual_seed(0)
-            return (recipe, *samples.make_batches(recipe.base().train()))
+            batches = samples.make_batches(recipe.base().train())
+            if not batches.missed:
+                return recipe, batches
+            second_best = second_best or (recipe, batches)
         except FsdpFixError as error:
             failure = failure or error
-    raise failure or FsdpFixError("Cannot shrink this model.")
+    if second_best is None:
+        raise failure or FsdpFixError("Cannot shrink this model.")
+    return second_best
 
 
 def _build(recipe: Recipe) -> nn.Module:
@@ -155,6 +161,8 @@ def _show(report: Report, facts: dict[str, Any]) -> None:
     kinds = facts["batches"]
     inputs = f"ranks that differ ({', '.join(kinds)})" if len(kinds) > 1 else f"{kinds[0]} batches"
     say(f"FSDP{facts['fsdp']}, {report.steps} steps, {inputs}")
+    for kind in facts["inputs_not_tried"]:
+        say(f"No made-up {kind} fits this model. To try one, use fsdpfix.verify.", "yellow")
     if report.gaps:
         rows = [
             (gap.stage, f"{gap.share:.1e}", f"{gap.tensor} ({gap.where})") for gap in report.gaps

@@ -153,7 +153,7 @@ class Costs:
         return traffic
 
     def stock(self, per_matrix: bool) -> Traffic:
-        """Plain `fully_shard` on the same blocks and the root, and perhaps on each trained layer."""
+        """Plain `fully_shard` on the same blocks, the root and perhaps each trained layer."""
         owners: dict[nn.Module, nn.Module] = {block: block for block in self._numbers}
         for layer in self._model.modules() if per_matrix else ():
             weight = modules.own_parameters(layer).get("weight")

@@ -19,7 +19,20 @@ from .files import read_json
 MOST_MODULES = 300_000  # 61 blocks of 384 separate experts make 120,000
 ALL_LINEAR = "all-linear"
 # For a config that names no class: the first of these that knows it.
-_AUTO_CLASSES = ["AutoModelForImageTextToText", "AutoModelForVision2Seq", "AutoModelForSpeechSeq2Seq", "AutoModelForSeq2SeqLM", "AutoModelForMaskedLM", "AutoModelForCausalLM", "AutoModelForMultimodalLM", "AutoModelForCTC", "AutoModelForZeroShotImageClassification", "AutoModelForImageClassification", "AutoModelForAudioClassification", "AutoModel"]
+_AUTO_CLASSES = [
+    "AutoModelForImageTextToText",
+    "AutoModelForVision2Seq",
+    "AutoModelForSpeechSeq2Seq",
+    "AutoModelForSeq2SeqLM",
+    "AutoModelForMaskedLM",
+    "AutoModelForCausalLM",
+    "AutoModelForMultimodalLM",
+    "AutoModelForCTC",
+    "AutoModelForZeroShotImageClassification",
+    "AutoModelForImageClassification",
+    "AutoModelForAudioClassification",
+    "AutoModel",
+]
 
 
 @dataclass(frozen=True)
@@ -123,7 +136,8 @@ def _instantiate(config: Any, dtype: torch.dtype, trusted: bool) -> nn.Module:
         auto = getattr(hf, min(remote, key=_AUTO_CLASSES.index))
         return auto.from_config(config, trust_remote_code=True).to(dtype)
     _set_dtype(config, dtype)
-    for name in getattr(config, "architectures", None) or ():
+    config.architectures = config.architectures or []
+    for name in config.architectures:
         cls = getattr(hf, str(name), None)
         if isinstance(cls, type) and isinstance(config, getattr(cls, "config_class", None) or ()):
             return cls(config)
@@ -161,7 +175,7 @@ def _set_dtype(config: Any, dtype: torch.dtype) -> None:
 
 
 def _linear_layers(model: Any) -> list[str]:
-    """PEFT's "all-linear", on any PEFT, less the layers that it refuses or that are never called."""
+    """PEFT's "all-linear", on any PEFT, less the layers that it refuses or are never called."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
     names = []
     for path, parent in model.named_modules():

@@ -14,6 +14,10 @@ from ..errors import FsdpFixError
 from .models import parts_of
 
 _ROWS, _WORDS = 2, 8
+_MEDIA_INPUTS = {
+    "image": re.compile(r"\w*pixel_values|\w+_patches"),
+    "audio": re.compile(r"(audio_)?input_(values|features)"),
+}
 Shape = tuple[int, ...]
 
 
@@ -52,6 +56,20 @@ class Sample:
         return batch | extras.get(self.labels or "", {})
 
 
+@dataclass(frozen=True)
+class Batches:
+    """A function of (step, rank). The ranks take the kinds of batch in turn."""
+
+    samples: list[Sample]
+    missed: list[str]  # kinds of input that the model takes, but for which no shape worked
+    tokens: Tensor
+    dtype: torch.dtype
+
+    def __call__(self, step: int, rank: int) -> dict[str, Any]:
+        sample = self.samples[(step + rank) % len(self.samples)]
+        return sample.draw(1000 * step + rank, self.tokens, self.dtype)
+
+
 def loss_of(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     """The model's own loss or, if it has none, a fixed function of its output."""
     output = model(**batch)
@@ -65,8 +83,7 @@ def loss_of(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     return (first - target).square().mean()
 
 
-def make_batches(model: Any) -> tuple[Callable[[int, int], dict[str, Any]], list[str]]:
-    """Return a function of (step, rank), and the kinds of batch that the ranks take in turn."""
+def make_batches(model: Any) -> Batches:
     parts = list(parts_of(model.config))
     special = {
         each
@@ -91,23 +108,21 @@ def make_batches(model: Any) -> tuple[Callable[[int, int], dict[str, Any]], list
 
     inputs = set(inspect.signature(model.forward).parameters)
     text = _text(model, inputs)
-    found = [
-        _first_that_runs(_with_media(text, "image", _images(parts, inputs), model), attempt, parts),
-        _first_that_runs(_with_media(text, "audio", _sounds(parts, inputs), model), attempt, parts),
-        text if "input_ids" in text.words and not attempt(text) else None,
-    ]
-    samples = [_labelled(sample, inputs, attempt) for sample in found if sample]
+    found = {
+        kind: _first_that_runs(_with_media(text, kind, media(parts, inputs), model), attempt, parts)
+        for kind, media in (("image", _images), ("audio", _sounds))
+        if any(_MEDIA_INPUTS[kind].fullmatch(name) for name in inputs)
+    }
+    missed = [kind for kind, sample in found.items() if sample is None]
+    found["text"] = text if "input_ids" in text.words and not attempt(text) else None
+    samples = [_labelled(sample, inputs, attempt) for sample in found.values() if sample]
     if not samples:
+        why = errors[0] if errors else "it takes no text, image or sound"
         raise FsdpFixError(
-            f"Cannot make up inputs for {type(model).__name__} ({(errors or ['unknown inputs'])[0]})."
+            f"Cannot make up inputs for {type(model).__name__} ({why})."
             " Call fsdpfix.verify with batches of your own."
         )
-    dtype = model.dtype
-
-    def batch(step: int, rank: int) -> dict[str, Any]:
-        return samples[(step + rank) % len(samples)].draw(1000 * step + rank, tokens, dtype)
-
-    return batch, [sample.kind for sample in samples]
+    return Batches(samples, missed, tokens, model.dtype)
 
 
 def _text(model: Any, inputs: set[str]) -> Sample:
@@ -154,6 +169,8 @@ def _images(parts: list[Any], inputs: set[str]) -> Media:
         ratios["aspect_ratio_mask"] = torch.ones(_ROWS, 1, tiles, dtype=torch.long)
         yield {"pixel_values": (_ROWS, 1, tiles, *image)}, ratios
     sizes = {"image_sizes": torch.tensor([size] * _ROWS)} if "image_sizes" in inputs else {}
+    if sizes:
+        yield {"pixel_values": (_ROWS, *image)}, {}
     for frames in (), (1,), (_setting(parts, "num_frames") or 2,), (3,):
         yield {"pixel_values": (_ROWS, *frames, *image)}, sizes
 

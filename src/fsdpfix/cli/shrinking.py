@@ -73,6 +73,9 @@ def _fewer_layers(part: Values) -> None:
     depths = {key: value for key, value in _counts(part).items() if _DEPTH.fullmatch(key)}
     if not depths or "depths" in part:
         return
+    if "stage_names" in part:  # a backbone's taps, which default to its last layer
+        for key in "stage_names", "out_features", "out_indices", "_out_features", "_out_indices":
+            part.pop(key, None)
     for key, value in _counts(part).items():
         if re.search(r"layer_(period|interval)$|sparse_step$|moe_layer_step$|_pattern$", key):
             part[key] = min(value, 2)
@@ -151,14 +154,15 @@ def _smaller_tables(parts: list[Values]) -> None:
 def _narrower(parts: list[Values]) -> None:
     scales = [_scale(part) for part in parts]
     # A projector's width is another part's, so a width changes alike wherever it appears.
-    everywhere = {old: new for old, new, _ in reversed(scales) if old}
-    for part, (old, new, heads) in zip(parts, scales, strict=True):
+    for at, (part, (old, new, heads)) in enumerate(zip(parts, scales, strict=True)):
+        elsewhere = {each[0]: each[1] for each in reversed(scales[:at] + scales[at + 1 :])}
+        part.pop("mamba_headdim", None)  # it follows from the width
         for key, value in _counts(part).items():
             if key in _WIDTH_KEYS or (_WIDE.search(key) and not _NOT_WIDE.search(key)):
-                if value == old:
+                if value == old and not (key.startswith("out") and value in elsewhere):
                     part[key] = new
-                elif value in everywhere and not _FEED.search(key):
-                    part[key] = everywhere[value]
+                elif value in elsewhere and not _FEED.search(key):
+                    part[key] = elsewhere[value]
                 elif old and (value % old == 0 or "ssm" in key):
                     part[key] = value * new // old
                 elif _FEED.search(key):
