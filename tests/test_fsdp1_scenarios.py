@@ -1,12 +1,102 @@
 """Every scenario under `apply_fsdp1`: equal to one unsharded process, or refused."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
+from harness import RankError
 from harness.fsdp1 import Fsdp1
 from harness.oracle import assert_equals_oracle
-from scenarios import TABLE, rows
+from scenarios import TABLE, loops, rows
+from torch.distributed.fsdp import ShardingStrategy
+
+import fsdpfix
+from fsdpfix.compat import fsdp1
+
+FSDP2_ONLY = {name for name in TABLE if name.startswith("reshard-to-two")}
+FSDP2_ONLY |= {"shard-columns", "unshard-by-hand"}
+RESHAPED = {name for name in TABLE if name.startswith(("add-", "load-adapter", "delete-"))}
+QUICK = ["lora-on-tied-ends", "skipped-experts", "backward-depth", "own-seed", "bf16-base"]
+ON_EVERY_STACK = [
+    *QUICK,
+    *("accumulation-no-sync", "checkpoint-wrapper", "clipping", "ema-by-assignment", "generate"),
+    *("fp32-with-policy", "merge", "no-adapter", "retry-backward", "two-backwards", "value-head"),
+]
+
+
+def _clean(named):
+    return lambda: [(fsdp1.clean(name), value) for name, value in named()]
+
+
+def _retry_by_clean_names(loop):
+    def renamed(run):
+        run.inner = SimpleNamespace(named_modules=_clean(run.inner.named_modules))
+        loop(run)
+
+    return renamed
+
+
+def _unfreeze(run, step):
+    model = SimpleNamespace(named_parameters=_clean(run.model.named_parameters))
+    loops.unfreeze(SimpleNamespace(model=model), step)
+
+
+# These loops find modules by name, and FSDP1 puts its wrapper's name in the path.
+ROWS = {
+    **TABLE,
+    **{n: replace(s, loop=_retry_by_clean_names(s.loop)) for n, s in TABLE.items() if "retry" in n},
+    "unfreeze": replace(TABLE["unfreeze"], loop=loops.between_steps(_unfreeze)),
+}
+
+
+def _marked():
+    for row in rows([n for n in TABLE if n not in FSDP2_ONLY and n != "load-over-adapter"]):
+        (name,) = row.values
+        marks = [pytest.mark.slow] * (name not in QUICK)
+        marks += [pytest.mark.stack] * (name in ON_EVERY_STACK)
+        yield pytest.param(name, marks=[*row.marks, *marks])
+
+
+@pytest.mark.parametrize("name", _marked())
+def test_apply_fsdp1(name):
+    assert_equals_oracle(ROWS[name], Fsdp1(reshaped=name in RESHAPED))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", rows())
-def test_apply_fsdp1(name):
-    assert_equals_oracle(TABLE[name], Fsdp1())
+def test_loading_over_an_adapter_is_right_or_refused_and_works_gathered():
+    def load(run, step):
+        with fsdpfix.gathered(run.model):
+            loops.load_over_adapter(run, step)
+
+    row = TABLE["load-over-adapter"]
+    try:
+        assert_equals_oracle(row, Fsdp1())
+    except RankError as error:  # newer PEFT reads the inner model's state dict first
+        assert "FsdpFixError: state_dict() was called on the model inside" in str(error)
+    assert_equals_oracle(replace(row, loop=loops.between_steps(load)), Fsdp1())
+
+
+FLAT = ["dora", "saved-ends", "bf16-biases", "accumulation-abandoned", "cast-model", "reload-base"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", rows(FLAT))
+def test_flat_parameters(name):
+    assert_equals_oracle(ROWS[name], Fsdp1(use_orig_params=False))
+
+
+@pytest.mark.stack
+def test_flat_parameters_with_clipping():
+    assert_equals_oracle(ROWS["clipping"], Fsdp1(use_orig_params=False))
+
+
+@pytest.mark.slow
+def test_flat_parameters_refuse_unused_adapters():
+    with pytest.raises(RankError, match=r"FsdpFixError: .*use_orig_params=True"):
+        assert_equals_oracle(ROWS["skipped-experts"], Fsdp1(use_orig_params=False))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", rows(["three-ranks", "skipped-experts-no-sync", "ema"]))
+def test_no_shard(name):
+    assert_equals_oracle(ROWS[name], Fsdp1(sharding_strategy=ShardingStrategy.NO_SHARD))

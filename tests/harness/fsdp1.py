@@ -6,7 +6,7 @@ from torch.distributed.fsdp import CPUOffload, MixedPrecision, ShardingStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 import fsdpfix
-from fsdpfix.compat import fsdp1
+from fsdpfix.compat import fsdp1, tensors
 
 from .oracle import Engine
 from .ranks import BACKEND, device
@@ -22,10 +22,10 @@ def flat_parameters(model):
 
 
 class Fsdp1(Engine):
-    """`apply_fsdp1`, with these of FSDP1's keywords."""
+    """`apply_fsdp1` with FSDP1's `kwargs`. `reshaped`: the loop adds or deletes parameters."""
 
-    def __init__(self, **kwargs):
-        self.kwargs = kwargs
+    def __init__(self, reshaped=False, **kwargs):
+        self.reshaped, self.kwargs = reshaped, kwargs
 
     def apply(self, model, kwargs, options):
         return fsdpfix.apply_fsdp1(model, kwargs, **options)
@@ -45,19 +45,17 @@ class Fsdp1(Engine):
             kwargs["cpu_offload"] = CPUOffload(True)
             if BACKEND == "gloo":
                 torch.Tensor.pin_memory = lambda self, *args, **kwargs: self.clone()
-        self.names = [fsdp1.clean(name) for name, _ in model.named_parameters()]
-        self.packed = {fsdp1.clean(n) for n, p in model.named_parameters() if _is_packed(p)}
+        self.names = [name for name, _ in model.named_parameters()]
+        self.packed = {name for name, p in model.named_parameters() if tensors.is_packed(p)}
         return self.apply(model, {**kwargs, **self.kwargs}, scenario.options)
 
     def weights(self, model):
         """Through FSDP1's own state dict, as a user would save them."""
         state = model.state_dict()
-        inner = fsdpfix.unwrap(model)
-        with FSDP.summon_full_params(model, writeback=False):
-            now = [fsdp1.clean(name) for name, _ in inner.named_parameters()]
-        # FSDP1 reorders each module's own parameters.
-        names = self.names if set(self.names) <= set(state) and len(now) <= len(self.names) else now
-        whole = {name: self.whole(state[name]) for name in names}
+        names = self.names
+        if self.reshaped:
+            names = [fsdp1.clean(name) for name, _ in model.named_parameters()]
+        whole = {name: self.whole(state[fsdp1.clean(name)]) for name in names}
         return {n: w.view(torch.uint8) if n in self.packed else w for n, w in whole.items()}
 
     def clip(self, model, max_norm):
@@ -82,10 +80,6 @@ class ByPolicy(Fsdp1):
 
     def call(self, model, name, *args, **kwargs):
         return fsdpfix.call_method(model, name, *args, **kwargs)
-
-
-def _is_packed(param):
-    return fsdpfix.compat.tensors.is_packed(param)
 
 
 def _my_group(rows):

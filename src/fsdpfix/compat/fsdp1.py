@@ -79,13 +79,14 @@ def purge(unit: Any) -> None:
                 "purge_fsdp was called while FSDP1 is using the gathered weights: inside a forward "
                 "or backward pass, summon_full_params or gathered(). Call it afterwards."
             )
+        held = not handle.needs_unshard()  # torch 2.0 refuses to free twice
         # Resharding points the parameters back at the flat one, which would undo `p.data = new`.
         if handle._use_orig_params and not getattr(handle, "_skipped_use_sharded_views", False):
             handle._writeback_orig_params()
         if "_handle" in vars(unit):
-            private("_reshard")(unit, handle, True)
+            private("_reshard")(unit, handle, held)
         else:
-            private("_reshard")(unit, [handle], [True])
+            private("_reshard")(unit, [handle], [held])
 
 
 def holders(handle: Any) -> list[nn.Parameter]:

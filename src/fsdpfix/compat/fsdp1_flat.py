@@ -51,6 +51,10 @@ class Flat:
         self._unreduced: Tensor | None = None
         self._reduced: Tensor | None = None
         self.pieces = self._lay_out(unit.rank * flat.numel() if self._shards > 1 else 0)
+        flat._fqns = tuple(piece.name for piece in self.pieces)
+        for word in "param", "parameter":  # the second in torch 2.0
+            setattr(self._handle, f"{word}_module_names", self._all_names)
+            setattr(self._handle, f"shared_{word}_module_names", self._shared_names)
 
     def _lay_out(self, first: int) -> list[Piece]:
         flat = self.param
@@ -59,7 +63,8 @@ class Flat:
         spans = zip(accumulate(numels), numels, padding, strict=True)
         wholes = [slice(end - numel, end) for end, numel, pad in spans if not pad]
         pieces = {}
-        for index, ((name, module, _), whole) in enumerate(zip(flat._param_infos, wholes)):
+        for index, (name, module, _) in enumerate(flat._param_infos):
+            whole = wholes[index]
             ends = (min(max(at - first, 0), flat.numel()) for at in (whole.start, whole.stop))
             source = flat._params[index] if self.has_originals else flat
             leaf = nn.Parameter(flat.new_empty(0))
@@ -69,6 +74,25 @@ class Flat:
             if (module, name) not in (slots := pieces[first_module, first_name].slots):
                 slots.append((module, name))
         return list(pieces.values())
+
+    def _all_names(self) -> list[tuple[str, str]]:
+        """What state dicts must hold. Adding and deleting adapters moves and removes modules."""
+        return self._names([*self.param._param_infos, *self.param._shared_param_infos])
+
+    def _shared_names(self) -> list[tuple[str, str]]:
+        return self._names(self.param._shared_param_infos)
+
+    def _names(self, infos: Sequence[Any]) -> list[tuple[str, str]]:
+        paths: dict[nn.Module, list[str]] = {}
+        for path, module in self._unit.named_modules(remove_duplicate=False):
+            paths.setdefault(module, []).append(fsdp1.clean(f"{path}.").rstrip("."))
+        names = [
+            (name, path)
+            for name, module, *_ in infos
+            if hasattr(module, name)
+            for path in paths.get(module, ())
+        ]
+        return list(dict.fromkeys(names))
 
     def on_gradient(self, callback: Callable[[Tensor], None]) -> None:
         for piece in self.pieces:
@@ -93,6 +117,7 @@ class Flat:
             self._dtype = flat.dtype
             del flat._local_shard
             self._handle.init_flat_param_attributes()
+            self.use_pinned_shard()
         elif flat.data_ptr() != flat._local_shard.data_ptr():
             flat._local_shard = flat.data
 
@@ -128,6 +153,14 @@ class Flat:
             if now is not piece.source:
                 vars(now)["_fsdp_flattened"] = True
                 self.param._params[index] = piece.source = now
+
+    def forget_deleted(self) -> None:
+        """FSDP1 would put a deleted parameter back at the next summon. Give it another home."""
+        infos = list(self.param._param_infos)
+        for index, piece in enumerate(self.pieces):
+            if len(piece.slots) == 1 and not hasattr(*piece.slots[0]):
+                infos[index] = infos[index]._replace(module=nn.Module())
+        self.param._param_infos = tuple(infos)
 
     def gather(self) -> None:
         """Start the all-gather. `show` waits for it."""
@@ -237,9 +270,7 @@ class Flat:
                 _accumulate(piece.source, part if all(used) else part.clone())
         # `summon_full_params(with_grads=True)` rebuilds these two from the originals.
         self.param.grad = None
-        mask = (
-            "_is_grad_none_mask" if hasattr(self.param, "_is_grad_none_mask") else "_is_grad_none"
-        )
+        mask = "_is_grad_none" if hasattr(self.param, "_is_grad_none") else "_is_grad_none_mask"
         setattr(self.param, mask, [False] * len(self.pieces))
 
     def mark_unsynced(self) -> None:

@@ -45,6 +45,8 @@ def _wrapper_class() -> Any:
             return value
 
         def _apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._is_root is None:  # torch 2.0 moves inner wrappers while it builds the outer
+                return self
             flats = self.fsdpfix.all_flats()
             if any(flat.summoned for flat in flats):
                 return super()._apply(function, *args, **kwargs)

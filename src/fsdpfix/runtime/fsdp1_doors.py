@@ -9,6 +9,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -31,14 +32,18 @@ def install(step: Step, above_units: Iterable[nn.Module], beside: Iterable[nn.Mo
 
 
 def _replace(module: nn.Module, name: str, door: Callable[..., Any], step: Step) -> None:
-    if name in vars(module) or inspect.isfunction(inspect.getattr_static(module, name, None)):
-        method = getattr(module, name)
+    own, function = vars(module).get(name), inspect.getattr_static(type(module), name, None)
+    if own is None and not inspect.isfunction(function):
+        return
 
-        @functools.wraps(method)  # Trainer and generate read the signature
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return door(step, method, args, kwargs)
+    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return door(step, own or MethodType(function, self), args, kwargs)
 
-        vars(module)[name] = call
+    # Trainer and generate read the signature. As a method, the door follows a deep copy.
+    if own is None:
+        vars(module)[name] = MethodType(functools.update_wrapper(call, function), module)
+    else:
+        vars(module)[name] = functools.update_wrapper(functools.partial(call, module), own)
 
 
 def _forward(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
@@ -61,9 +66,16 @@ def _generate(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
     return step.root.run(serve, args, kwargs)
 
 
-def _merge(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
+def _gathered(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
     with fsdp1_gathering.summoned(step.root.wrapper):
         return method(*args, **kwargs)
+
+
+def _delete(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
+    result = method(*args, **kwargs)
+    for flat in step.flats:
+        flat.forget_deleted()
+    return result
 
 
 def _load(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
@@ -88,8 +100,11 @@ def _needs_whole_weights(step: Step, method: Any, args: Any, kwargs: Any) -> Any
 
 _DOORS = {
     "generate": _generate,
-    "merge_adapter": _merge,
-    "unmerge_adapter": _merge,
+    "add_adapter": _gathered,  # DoRA, PiSSA and modules_to_save read the base weights
+    "load_adapter": _gathered,
+    "merge_adapter": _gathered,
+    "unmerge_adapter": _gathered,
+    "delete_adapter": _delete,
     "load_state_dict": _load,
     "state_dict": _needs_whole_weights,
     "merge_and_unload": _needs_whole_weights,

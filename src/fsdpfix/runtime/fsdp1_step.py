@@ -21,67 +21,8 @@ from ..compat import fsdp1, fsdp1_wrapper, modules, tensors
 from ..compat.fsdp1_flat import Flat
 from ..errors import FsdpFixError
 from . import loose
-from .order import Order
+from .fsdp1_unit import Unit, UnitOrder
 from .ranks import Ranks
-
-
-@dataclass(eq=False)
-class Unit:
-    """A unit of the plan: one FSDP1 wrapper for each kind of weight in it, nested directly."""
-
-    kind: str
-    wrapper: Any  # the outermost
-    flats: list[Flat]
-    stays: bool  # gathered from its forward pass to its backward pass
-    may_train: bool  # whether backward can reach it on some rank, whatever comes before it
-    step: Any = None
-    before_gather: Callable[[], None] = lambda: None
-    held: bool = False
-    shown: bool = False
-    inner: set["Unit"] = field(default_factory=set)
-
-    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return self.step.run(self, function, args, kwargs)
-
-    def read(self, value: Any) -> bool:
-        """Hear that `value` was taken from the wrapper. Return whether to take it again."""
-        # Fused losses read the head's weight, and never call the head.
-        return (self.kind != "block" or fsdp1.is_flattened(value)) and self.step.widen(self)
-
-    def purge(self) -> None:
-        self.step.purge(self)
-
-    def all_flats(self) -> list[Flat]:
-        return [flat for unit in self.inner for flat in unit.flats]
-
-    def fetch(self) -> None:
-        for flat in self.flats:
-            if not flat.summoned:
-                flat.gather()
-        self.held = True
-
-    def gather(self) -> None:
-        if not self.held:
-            self.before_gather()
-            self.fetch()
-
-    def show(self) -> None:
-        self.gather()
-        for flat in () if self.shown else self.flats:
-            if not flat.summoned:
-                flat.show()
-        self.shown = True
-
-    def hide(self) -> None:
-        for flat in self.flats:
-            flat.hide()
-        self.shown = False
-
-    def free(self) -> None:
-        self.hide()
-        for flat in self.flats:
-            flat.free()
-        self.held = False
 
 
 @dataclass(eq=False)
@@ -102,17 +43,6 @@ class _Pass:
     calls: list[_Call] = field(default_factory=list)
 
 
-class _Order(Order):
-    def _serve_until(self, wanted: int) -> None:
-        while (turn := self._ranks.shards().maximum([wanted])[0]) != wanted:
-            unit = cast(Unit, self._groups[turn])
-            held = unit.held
-            unit.fetch()
-            for flat in unit.flats:
-                flat.wait() if held else flat.free()
-            unit.held = held
-
-
 class Step:
     """The schedule of one model. `units` has the root first."""
 
@@ -121,7 +51,7 @@ class Step:
     ) -> None:
         self.units, self.root, self.ranks = list(units.values()), units[""], ranks
         self.flats = [flat for unit in self.units for flat in unit.flats]
-        self.order = _Order(cast(Any, units), ranks)
+        self.order = UnitOrder(cast(Any, units), ranks)
         self._prefetches_backward = prefetches
         self._owners = {unit.wrapper: unit for unit in self.units}
         self._loose = {id(param): param for param in known}

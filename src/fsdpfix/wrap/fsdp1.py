@@ -13,7 +13,8 @@ from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
 from ..planning.config import read_config
 from ..runtime import clip, fsdp1_doors, loose
-from ..runtime.fsdp1_step import Step, Unit
+from ..runtime.fsdp1_step import Step
+from ..runtime.fsdp1_unit import Unit
 from ..runtime.ranks import Ranks, current_device, default_device_type, require_process_group
 from . import checks
 from .policy import Policy
@@ -162,9 +163,7 @@ def _wrap(
     names = [name for name in named if name in whole]
     del named  # it would keep the unsharded weights alive
     replicated = start.parameters(names)
-    loose.move(
-        [p for n, p in zip(names, replicated, strict=True) if n not in ignored], ranks.device
-    )
+    loose.move(replicated, ranks.device)
     places = {unit.name: _places(model, model.get_submodule(unit.name)) for unit in plan.units}
     targets = {unit.name: model.get_submodule(unit.name) for unit in plan.units}
     strategy = getattr(kwargs.get("sharding_strategy"), "name", "")

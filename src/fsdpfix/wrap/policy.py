@@ -65,7 +65,7 @@ class Policy:
 
     def _lay_out(self, model: nn.Module) -> None:
         self._unplanned, self._rewrapping = None, False
-        layout = _Layout(model, plan_sharding(model, self.config, False))
+        layout = _Layout(model, plan_sharding(model, self.config, False), bool(self.is_lora))
         self._wraps.update(dict.fromkeys(layout.wrapped, False))
         self._wraps.update(dict.fromkeys(layout.install(), True))
         self._known.update(model.modules())
@@ -82,13 +82,13 @@ class _Layout:
     is called. Parameters that cannot be served so are lent: see `lending`.
     """
 
-    def __init__(self, model: nn.Module, plan: Plan) -> None:
+    def __init__(self, model: nn.Module, plan: Plan, is_lora: bool) -> None:
         root = tree.build(model)
         self.wrapped: list[nn.Module] = []
         self._lent: list[tuple[Node, Node]] = []
         self._moved: dict[tuple[nn.Module, Kind], list[tuple[Node, str]]] = {}
         self._skippable: list[str] = []
-        self._towers, self._has_adapters = set(plan.towers), bool(plan.adapters)
+        self._towers, self._has_adapters = set(plan.towers), is_lora or bool(plan.adapters)
         self._paths = Counter(id(param) for node in root.walk() for _, param in node.params)
         named = dict(modules.named_parameters(model))
         _refuse_tied_views(plan, named)
@@ -100,6 +100,15 @@ class _Layout:
         }
         blocks = {model.get_submodule(unit.name) for unit in plan.units if unit.kind == "block"}
         self.wrapped += blocks
+        # Shared between blocks, or with the root. The first block's wrapper would take these.
+        self._crossing = {
+            id(param)
+            for node in root.walk()
+            for _, param in node.params
+            if self._paths[id(param)] > 1
+            and self._owners.get(id(param))
+            is not next((n.module for n in (node, *node.ancestors()) if n.module in blocks), model)
+        }
         for node in root.walk():
             if node is root or node.module in blocks:
                 self._split(node, node, node, self._main_kind(node))
@@ -114,7 +123,7 @@ class _Layout:
         for node in unit.walk():
             for _, param in self._own(node, unit):
                 sizes[_kind(param)] += param.numel()
-                if node is unit or self._paths[id(param)] > 1:
+                if (node is unit or self._paths[id(param)] > 1) and id(param) not in self._crossing:
                     stuck[_kind(param)] += param.numel()
         sizes = stuck or sizes
         return max(sizes, key=lambda k: (self._has_adapters and not k[1], sizes[k]), default=None)
@@ -128,7 +137,7 @@ class _Layout:
             self._wrap(node, unit, taker)
             taker, kind = node, _kind(max(single, key=lambda param: param.numel()))
         for name, param in own:
-            if _kind(param) != kind:
+            if _kind(param) != kind or id(param) in self._crossing:
                 host = unit if self._paths[id(param)] > 1 else _callable_at(node)
                 slot = (node, name.rpartition(".")[2])
                 self._moved.setdefault((host.core, _kind(param)), []).append(slot)
@@ -175,8 +184,12 @@ def _reads_weights(node: Node) -> bool:
     """Whether the layer uses the weights of its parts without calling them."""
     if not tree.is_adapter_layer(node.core):
         return node.is_layer
-    fused = isinstance(tree.base_layer(node.core), nn.MultiheadAttention)
-    return fused or "parameter_name" in vars(node.core)  # PEFT's target_parameters
+    if isinstance(tree.base_layer(node.core), nn.MultiheadAttention):
+        return True
+    # PEFT's own kinds of weight, such as DoRA's magnitude, are combined with the others by hand.
+    parts = [part for part in node.walk() if part is not node and part.params]
+    special = any(tree.holds_adapters(part.core) or not part.callable for part in parts)
+    return special or "parameter_name" in vars(node.core)  # as for target_parameters
 
 
 def _is_choice(node: Node, unit: Node) -> bool:

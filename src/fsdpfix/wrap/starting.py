@@ -13,7 +13,7 @@ from ..runtime.ranks import Ranks
 
 
 class Start:
-    """Stands in for `sync_module_states` and `param_init_fn`, which need a GPU and untie weights."""
+    """Replaces `sync_module_states`, which needs a GPU, and `param_init_fn`, which unties."""
 
     def __init__(
         self, model: nn.Module, initialise: Callable[[nn.Module], None] | None, ranks: Ranks

@@ -1,0 +1,35 @@
+"""Swap new weights into an FSDP1 model after an evaluation.
+
+torchrun --standalone --nproc-per-node 2 examples/purge.py
+"""
+
+import os
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+import fsdpfix
+
+gpu = torch.cuda.is_available()
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if gpu else torch.device("cpu")
+if gpu:
+    torch.cuda.set_device(device)
+dist.init_process_group("nccl" if gpu else "gloo")
+
+layer = nn.Linear(4, 1, bias=False)
+nn.init.ones_(layer.weight)
+model, ones = FSDP(layer, device_id=device), torch.ones(4, device=device)
+
+with torch.no_grad():
+    before = model(ones).item()  # FSDP1 keeps the root gathered, for a backward that never comes
+    for shard in model.parameters():
+        shard.mul_(2)  # as an EMA swap, or loading a local state dict, would
+    stale = model(ones).item()
+    fsdpfix.purge_fsdp(model)
+    fresh = model(ones).item()
+
+if dist.get_rank() == 0:
+    print(f"before: {before}, with doubled weights: {stale}, after purge_fsdp: {fresh}")
+dist.destroy_process_group()
