@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+from itertools import product
 
 import peft
 import pytest
@@ -90,9 +91,8 @@ def test_every_method_as_peft_saves_and_loads_it(method, tmp_path):
     run_ranks(on_rank)
 
 
-@needs_fsdp2
-@pytest.mark.stack
-def test_named_adapters_and_a_new_one(tmp_path):
+@pytest.mark.parametrize("layout", layouts(["fsdp2"], ["fsdp2"], ["fsdp2", "fsdp1"]))
+def test_named_adapters_and_a_new_one(layout, tmp_path):
     def two():
         model = lora_llama()
         model.add_adapter("second", models.lora_config(["k_proj"], modules_to_save=["norm"]))
@@ -101,9 +101,9 @@ def test_named_adapters_and_a_new_one(tmp_path):
 
     def on_rank(rank):
         want = logits(LAYOUTS["unwrapped"](seeded(two)))
-        fsdpfix.save_adapter(fsdpfix.apply_fsdp2(seeded(two)), tmp_path)
+        fsdpfix.save_adapter(LAYOUTS[layout](seeded(two)), tmp_path)
         assert sorted(os.listdir(tmp_path)) == [CONFIG, WEIGHTS, "second"]
-        model = fsdpfix.apply_fsdp2(seeded(lora_llama))
+        model = LAYOUTS[layout](seeded(lora_llama))
         before, trained = logits(model), [p for p in model.parameters() if p.requires_grad]
         fsdpfix.load_adapter(model, tmp_path, "second")
         assert [id(p) for p in model.parameters() if p.requires_grad] == [*map(id, trained)]
@@ -182,6 +182,10 @@ def test_a_bad_folder_is_refused_by_name_with_the_model_unchanged(tmp_path):
             assert words in messages[-1] and "rank 1" in messages[-1], messages[-1]
         assert "lacks" in refusal(fsdpfix.load_adapter, model, tmp_path / "4", "new")
         assert list(model.peft_config) == ["default"]
+        with fsdpfix.gathered(model):
+            assert "outside gathered()" in refusal(fsdpfix.load_adapter, model, good)
+        model.merge_adapter()
+        assert "unmerge_adapter()" in refusal(fsdpfix.load_adapter, model, good)
         assert_same(fsdpfix.adapter_state_dict(model), before)
         return messages
 
@@ -240,5 +244,30 @@ def test_an_adapter_put_straight_into_a_model(tmp_path):
         plain = peft.PeftModel.from_pretrained(seeded(models.llama), tmp_path)
         for each in (model, LAYOUTS["unwrapped"](plain)):
             torch.testing.assert_close(logits(each), logits(trained))
+
+    run_ranks(on_rank)
+
+
+@slow
+@recent_peft
+def test_an_adapter_from_before_the_experts_were_fused(tmp_path):
+    def unfused():
+        shapes = {"w1": (48, 32), "w2": (32, 48), "w3": (48, 32)}
+        for layer, expert, (name, (rows, columns)) in product(range(3), range(4), shapes.items()):
+            stem = f"base_model.model.model.layers.{layer}.block_sparse_moe.experts.{expert}.{name}"
+            yield f"{stem}.lora_A.weight", torch.randn(3, columns) / 4
+            yield f"{stem}.lora_B.weight", torch.randn(rows, 3) / 4
+
+    def on_rank(rank):
+        if rank == 0:
+            seeded(models.mixtral).save_pretrained(tmp_path / "base")
+            models.lora_config(["w1", "w2", "w3"]).save_pretrained(tmp_path)
+            save_file(dict(unfused()), tmp_path / WEIGHTS)
+        torch.distributed.barrier()
+        plain = LAYOUTS["unwrapped"](
+            peft.PeftModel.from_pretrained(seeded(models.mixtral), tmp_path)
+        )
+        model = fsdpfix.from_pretrained(tmp_path / "base", adapter=tmp_path)
+        torch.testing.assert_close(logits(model), logits(plain))
 
     run_ranks(on_rank)

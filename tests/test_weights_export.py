@@ -165,13 +165,12 @@ def test_merging_in_place_drifts_and_exporting_does_not():
     run_ranks(on_rank)
 
 
-@needs_fsdp2
-@slow
-def test_an_adapter_that_is_already_merged_counts_once():
+@pytest.mark.parametrize("layout", layouts(names=["fsdp2", "fsdp1"]))
+def test_an_adapter_that_is_already_merged_counts_once(layout):
     def on_rank(rank):
         model = seeded(lora_llama)
         want = peft_merged(model)
-        fsdpfix.apply_fsdp2(model)
+        model = LAYOUTS[layout](model)
         with fsdpfix.gathered(model):
             model.merge_adapter()
             assert_same(merged(model), want, atol=1e-6)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from ..compat import modules, tensors
 from ..errors import FsdpFixError
 from ..planning import tree
-from . import adapter_folder, adapters, folders, identity, transfer
+from ..runtime import fsdp1_gathering
+from . import adapter_folder, adapters, base, folders, identity, transfer
 from .adapter_folder import SavedAdapter
 from .team import agreed, listed
 from .twin import Twin
@@ -44,7 +45,9 @@ def load_adapter(
         twin = Twin(view, owner, own_buffers=True).module
         if adapter_name in owner.peft_config:
             config = owner.peft_config[adapter_name]
-            identity.require_settings(identity.settings(saved.config), config, adapter_name)
+            identity.require_settings(
+                identity.settings(_as_applied(saved.config, twin)), config, adapter_name
+            )
         else:
             _require_addable(view, saved.config, adapter_name)
             _add(twin, saved.config, adapter_name)
@@ -79,12 +82,24 @@ def load_adapter(
                 param.requires_grad_(not param.requires_grad)
 
 
+def _as_applied(config: Any, twin: nn.Module) -> Any:
+    """PEFT rewrites the config of an adapter from before transformers 5 fused the experts."""
+    converted = copy.deepcopy(config)
+    try:
+        from peft.utils import transformers_weight_conversion as conversion
+
+        conversion.convert_peft_config_for_transformers(converted, base.without_peft(twin), None)
+    except Exception:  # nothing to convert with; the comparison then names what differs
+        return config
+    return converted
+
+
 def _require_addable(view: View, config: Any, name: str) -> None:
     known = list(adapters.find_owner(view).peft_config)
-    if view.flat:
+    if view.flat and not any(fsdp1_gathering.ROOT in vars(m) for m in view.modules.values()):
         raise FsdpFixError(
-            f"The model has no adapter {name!r}, and FSDP1 cannot take in a new one. Add it before "
-            f"sharding, or load into one of {known}."
+            f"The model has no adapter {name!r}, and plain FSDP1 cannot take in a new one. Add it "
+            f"before sharding, or load into one of {known}."
         )
     if start := identity.rewrites_base(config):
         raise FsdpFixError(

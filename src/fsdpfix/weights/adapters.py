@@ -141,7 +141,7 @@ def export(view: View, name: str | None, embeddings: bool | str) -> tuple[dict[s
     return state, keys
 
 
-def owners(view: View) -> dict[str, nn.Module]:
+def owners(view: View) -> dict[str, Any]:
     """By prefix, the outermost modules that have a `peft_config`."""
     found: dict[str, nn.Module] = {}
     last = None

@@ -23,6 +23,7 @@ _HARMLESS = re.compile(
     r"inference_mode|base_model_name_or_path|revision|peft_version|auto_mapping|task_type"
     r"|target_.*|exclude_modules|modules_to_(save|tie)|layers_.*|.*dropout.*|.*init.*|.*_config"
     r"|tokenizer_.*|megatron_core|total_step|tfinal|deltaT|beta\d|orth_reg_weight|_.*"
+    r"|num_attention_heads|num_layers|num_transformer_submodules|token_dim"
 )
 
 

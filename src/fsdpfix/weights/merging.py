@@ -68,7 +68,8 @@ def _outline(view: View) -> Outline:
     _require_mergeable(view)
     view.require_values(view.parts.values())
     whole = Twin(view, view.root)
-    found, shapes = [], {}
+    found = []
+    shapes: dict[str, Tensor] = {}
     sharers: dict[Tensor, list[tuple[str, nn.Module | None]]] = {}
     for layer in base.layers(view.root):
         own = dict(base.weights(whole.copies[layer.module], layer.prefix, layer.adapted))

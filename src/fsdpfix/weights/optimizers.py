@@ -106,14 +106,15 @@ def state_dict(optimizer: Any, names: dict[Part, str], saved: State) -> dict[str
     pieces: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for (name, key), piece in saved.pieces.items():
         pieces[name][key] = piece.local
-    state, groups, index = {}, [], 0
+    state: dict[int, dict[str, Any]] = {}
+    groups, index = [], 0
     for options, held in zip(saved.groups, members(optimizer, names), strict=True):
         groups.append(options | {"params": list(range(index, index + len(held)))})
         for parts in held:
             entry: dict[str, Any] = {}
             for part in parts:
                 for key, value in saved.values.get(names[part], {}).items():
-                    if part.group is not None and getattr(value, "ndim", 0):
+                    if part.group is not None and isinstance(value, Tensor) and value.ndim:
                         raise FsdpFixError(
                             f"The saved {key} of {names[part]} cannot be sharded. Pass "
                             "optimizer=None to load the weights alone."

@@ -1,7 +1,7 @@
 """Succeeding or failing on all ranks together."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import zip_longest
 from typing import TypeVar
 
@@ -50,7 +50,7 @@ def agreed(
     )
 
 
-def listed(names: object) -> str:
+def listed(names: Iterable[str]) -> str:
     """A few names, for a message."""
-    ordered = sorted(names)  # type: ignore[call-overload]
+    ordered = sorted(names)
     return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3} more" if len(ordered) > 3 else "")

@@ -1,6 +1,6 @@
 """A model under the names that it had before sharding and wrapping."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..compat import modules, purge_fsdp, tensors, twins
 from ..compat.parts import Part, Reader
 from ..errors import FsdpFixError
+from ..planning import tree
 from ..runtime.ranks import Ranks
 from ..runtime.step import steps_in
 from .team import ALONE
@@ -27,7 +28,8 @@ class View:
         self.tables: dict[nn.Module, dict[str, Part]] = {}
         self._steps = steps_in(model)
         self._pinned = any(step.pinned for step in self._steps)
-        self._reader, self._replicas = Reader(self._pinned), None
+        self._reader = Reader(self._pinned)
+        self._replicas: Any = None  # DDP's process group
         self._read(model, "")
         self.root = self.modules[""]
         self.flat = bool(self._reader.flat_groups)  # whether FSDP1 shards it
@@ -76,7 +78,7 @@ class View:
             first.setdefault(part, name)
         return first
 
-    def require_values(self, parts: Any) -> None:
+    def require_values(self, parts: Iterable[Part]) -> None:
         if empty := [part for part in parts if part.local.is_meta]:
             raise FsdpFixError(
                 f"{self.names()[empty[0]]} is on the meta device, so it has no values. "
@@ -84,12 +86,18 @@ class View:
             )
 
     def require_writable(self) -> None:
-        """Call before looking at the parts, if they are to be written to."""
+        """Refuse if what is written to the parts would not be what the model then computes with."""
         if self._pinned or self._reader.summoned:
             raise FsdpFixError(
                 "The model's weights are gathered, and what is loaded now could be lost. "
                 "Load outside gathered() and summon_full_params()."
             )
+        for prefix, module in self.modules.items():
+            if tree.holds_adapters(module) and getattr(module, "merged", False):
+                raise FsdpFixError(
+                    f"{prefix[:-1]} has an adapter merged into its weight, which would stay there. "
+                    "Call unmerge_adapter() first."
+                )
 
     def write(self, values: list[tuple[Tensor, Tensor]]) -> None:
         """Copy each (target, value), where a target is a part's `local` or a buffer."""
