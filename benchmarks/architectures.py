@@ -30,8 +30,8 @@ FAMILIES = {
     "vision": "vit deit beit dinov2 swin convnext segformer resnet",
     "audio": "whisper wav2vec2 hubert wavlm audio-spectrogram-transformer speech_to_text moonshine",
     "multimodal": "clip siglip blip blip-2 git pix2struct llava llava_next paligemma gemma3 "
-    "idefics3 mllama mistral3 internvl qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 qwen2_audio "
-    "voxtral",
+    "idefics3 mllama mistral3 internvl qwen2_vl qwen2_5_vl qwen3_vl qwen3_vl_moe qwen3_5 "
+    "qwen2_audio voxtral",
 }
 QWEN_TEXT = {
     "hidden_size": 3584,

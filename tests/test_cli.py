@@ -218,6 +218,7 @@ WRAP_CONFIGS = {
     "whole": WHOLE,
     "accelerate": "fsdp_config:\n  fsdp_transformer_layer_cls_to_wrap: LlamaMLP",
     "mark and crlf": "\ufeff---\r\n" + POLICY.replace("\n", "\r\n"),
+    "pasted": "```yaml\n" + POLICY.replace(": ", ":\xa0") + "```\n",
     "utf-16": POLICY.encode("utf-16"),
     "cp1252": POLICY.encode("cp1252"),
     "json": '// ours\n{\n\t"wrap_policy": {"transformer_layer_cls_to_wrap": ["LlamaMLP",]}}',
@@ -239,12 +240,17 @@ def test_a_whole_config_gives_the_adapter_and_the_mesh_unless_flags_do(cli):
     assert (facts["adapter"], facts["fsdp_size"]) == ("LoRA r=5 on q_proj", 4)
 
 
+def test_a_verl_config_that_leaves_fsdp_at_its_defaults(cli):
+    write("wrap.yaml", "actor_rollout_ref: {model: {lora_rank: 16}}")
+    assert planned(cli, "--config", "wrap.yaml") == planned(cli)
+
+
 ALIASES = "a0: &a0 [x]\n" + "".join(
     f"a{at + 1}: &a{at + 1} [{', '.join([f'*a{at}'] * 9)}]\n" for at in range(12)
 )
 BROKEN_WRAPS = {
-    "not valid YAML at line 2": "wrap_policy:\n\tdisable: true",
-    "0 YAML documents": "# nothing",
+    "not tabs": "wrap_policy:\n\tdisable: true",
+    "is empty": "# nothing",
     "no FSDP settings": "trainer: {epochs: 1}",
     "Did you mean min_num_params": "wrap_policy: {min_num_param: 5}",
     "Give a number": "min_num_params: many",

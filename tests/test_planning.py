@@ -164,6 +164,12 @@ def test_blocks_of_a_model_without_hints(parts, expected):
     assert names(plan_sharding(Holder(**parts()))) == expected
 
 
+def test_a_hint_that_names_part_of_a_block_stands_for_the_block():
+    model = Holder(blocks=stack(2, lambda: Holder(part=m.Block(), rest=nn.Linear(9, 9))))
+    model._no_split_modules = ["Block"]
+    assert names(plan_sharding(model)) == numbered("blocks", 2)
+
+
 def test_both_halves_of_an_encoder_decoder_have_units():
     berts = [hf.BertConfig(**m.SIZES) for _ in range(2)]
     pair = hf.EncoderDecoderModel(hf.EncoderDecoderConfig.from_encoder_decoder_configs(*berts))
@@ -286,6 +292,11 @@ def test_the_config_outranks_the_environment_which_outranks_hints(monkeypatch):
     monkeypatch.setenv("FSDP_TRANSFORMER_CLS_TO_WRAP", "LlamaMLP")
     assert names(plan_sharding(m.llama()))[0].endswith("mlp")
     assert names(plan_sharding(m.llama(), {CLASSES: "LlamaAttention"}))[0].endswith("self_attn")
+
+
+def test_size_makes_no_unit_of_the_model_inside_a_wrapper():
+    plan = plan_sharding(m.lora(m.llama(tied=True)), {"min_num_params": 3000})
+    assert len(names(plan)) == 6 and all(".layers." in name for name in names(plan))
 
 
 def test_size_and_disable():

@@ -74,7 +74,7 @@ def test_a_changed_frozen_weight_fails():
 
 
 def test_an_adapter_that_does_not_load_fails(monkeypatch):
-    monkeypatch.setattr("fsdpfix.weights.load_adapter", lambda *args: None)
+    monkeypatch.setattr("fsdpfix.checking.verification.load_adapter", lambda *args: None)
     report = verify(plain, TEXT, steps=1)
     assert not report and report.worst.stage == "adapter"
 

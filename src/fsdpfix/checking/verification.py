@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..compat import fsdp_version
 from ..errors import FsdpFixError
 from ..planning import plan_sharding
+from ..weights import load_adapter, save_adapter
 from ..wrap import apply_fsdp2, checks
 from . import reading
 from .comparing import compare, compare_runs, distance
@@ -25,6 +26,7 @@ from .training import Trace, Trial, adamw, own_loss
 
 Shard = Callable[[nn.Module], Any]
 MOST_RANKS = 64
+_NO_BLOCKS = {"disable": True}
 # Summing in another order moves a tensor by about 1e-6 in float32, and by 1e-2 in 16 bits.
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-3, 0.1
 
@@ -138,6 +140,7 @@ def _deal(batches: Any, steps: int, ranks: int) -> list[list[Any]]:
 class _Oracle:
     trace: Trace
     trained: set[str]
+    adapters: set[str]  # those of `trained` that belong to an adapter
     updates: dict[str, float]  # how far each weight moved
 
 
@@ -156,7 +159,8 @@ def _run_alone(trial: Trial, rank: int, folder: Path) -> _Oracle:
     learned = any(grad.any() for step in trace.gradients for grad in (step or {}).values())
     if not learned or not any(updates.values()):
         raise FsdpFixError("No weight learned anything, so a comparison would prove nothing.")
-    return _Oracle(trace, trained, updates)
+    adapters = trained & {*map(reading.plain_name, plan_sharding(model, _NO_BLOCKS).adapters)}
+    return _Oracle(trace, trained, adapters, updates)
 
 
 def _shard(trial: Trial, shard: Shard) -> tuple[nn.Module, nn.Module]:
@@ -174,8 +178,8 @@ def _run_sharded(
     floor = 0.1 if low else 0.01
     gaps = list(compare_runs(trace, oracle.trace, oracle.updates, rank, floor))
     if adapter and fsdp_version(outer) and (name := _saved_adapter(inner)):
+        saved = {key: each for key, each in trace.weights.items() if key in oracle.adapters}
         for reader, loaded in _reloaded(trial, shard, outer, name, rank, folder / "adapter"):
-            saved = {key: trace.weights[key] for key in loaded if key in oracle.trained}
             gaps += compare("adapter", reader, loaded, saved, oracle.updates, floor)
     return _worst_of_each_stage(gaps), low
 
@@ -191,18 +195,17 @@ def _reloaded(
     trial: Trial, shard: Shard, trained: nn.Module, name: str, rank: int, path: Path
 ) -> Iterator[tuple[str, reading.Tensors]]:
     """Save the adapter, and give its weights as each reader loads them into an untrained model."""
-    from ..weights import load_adapter, save_adapter
-
     save_adapter(trained, path, name)
     path = path / name if (path / name).is_dir() else path
-    plain: Any = trial.build()
-    adapters = set(map(reading.plain_name, plan_sharding(plain).adapters))
-    plain.load_adapter(str(path), name)
     outer, inner = _shard(trial, shard)
     load_adapter(outer, path, name)
-    for reader, models in ("plain PEFT", (plain, plain)), ("load_adapter", (outer, inner)):
-        loaded = {key: each for key, each in reading.weights(*models).items() if key in adapters}
-        yield f"rank {rank}, read by {reader}", loaded
+    readers = {"load_adapter": (outer, inner)}
+    if rank == 0:
+        plain: Any = trial.build()
+        plain.load_adapter(str(path), name)
+        readers["plain PEFT"] = plain, plain
+    for reader, models in readers.items():
+        yield f"rank {rank}, read by {reader}", reading.weights(*models)
 
 
 def _worst_of_each_stage(gaps: Iterable[Gap]) -> tuple[Gap, ...]:

@@ -132,7 +132,7 @@ def _shard(generation: int, request: Request, model: nn.Module) -> nn.Module:
     dtype, settings = request.param_dtype, request.settings
     if generation == 1:
         fsdp = torch.distributed.fsdp
-        kwargs = {"device_id": next(model.parameters()).device}
+        kwargs: dict[str, Any] = {"device_id": next(model.parameters()).device}
         kwargs["mixed_precision"] = dtype and fsdp.MixedPrecision(dtype, torch.float32)
         return wrap.apply_fsdp1(model, kwargs, settings.wrap)
     options = {

@@ -134,6 +134,10 @@ class Costs:
         job, traffic = self._job, Traffic(self._job)
         units = self._plan.units
         again = set(self._blocks[self._first_reached() :] if job.reshard else ())
+        paths = [name.split(".") for name in again]  # a block around one of those is reached too
+        again |= {".".join(path[:end]) for path in paths for end in range(len(path))} & {
+            *self._blocks
+        }
         if all(unit.kind != "head" for unit in units):
             again.discard(units[-1].name)  # the last unit stays gathered for backward
         for unit in units:

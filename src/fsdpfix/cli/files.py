@@ -33,16 +33,19 @@ def read_settings(path: Path) -> dict[str, Any]:
         try:
             return _table(path, _parse_json(path, text))
         except FsdpFixError:
-            if path.suffix.lower() != ".yaml" and path.suffix.lower() != ".yml":
+            if path.suffix.lower() == ".json":
                 raise
     try:
         documents = [each for each in yaml.safe_load_all(text) if each is not None]
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise FsdpFixError(f"{path} is not valid YAML{line}: {error.problem}.") from error
+        hint = " Indent with spaces, not tabs." * ("\\t" in str(error.problem))
+        raise FsdpFixError(f"{path} is not valid YAML{line}: {error.problem}.{hint}") from error
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise FsdpFixError(f"{path} is not valid YAML: {error}.") from error
-    if len(documents) != 1:
+    if not documents:
+        raise FsdpFixError(f"{path} is empty.")
+    if len(documents) > 1:
         raise FsdpFixError(f"{path} holds {len(documents)} YAML documents. It should hold one.")
     return _table(path, documents[0])
 
@@ -74,7 +77,9 @@ def _read_text(path: Path, limit: int) -> str:
         text = data.decode("cp1252", errors="replace")  # as Windows saves an accent in a comment
     if "\0" in text:
         raise FsdpFixError(f"{path} is not a text file. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # Text that was pasted from a web page brings no-break spaces and a code fence along.
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    return re.sub(r"^```\w*$", "", text, flags=re.MULTILINE)
 
 
 def _blank(pattern: re.Pattern[str], text: str) -> str:

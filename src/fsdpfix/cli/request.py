@@ -42,4 +42,4 @@ def read_request(args: argparse.Namespace, dtype: torch.dtype | None = None) -> 
 
 
 def dtype_name(dtype: torch.dtype | None) -> str | None:
-    return dtype and str(dtype).removeprefix("torch.")
+    return None if dtype is None else str(dtype).removeprefix("torch.")

@@ -48,7 +48,7 @@ class Sample:
             batch |= dict.fromkeys(self.marks, stand_ins.long())
             batch["attention_mask"] = torch.ones_like(ids)
             labels = text if "decoder_input_ids" in batch else ids.masked_fill(stand_ins, -100)
-        extras = {
+        extras: dict[str, dict[str, Any]] = {
             "words": {"labels": labels},
             "classes": {"labels": text[:, 0] % 2},
             "pairs": {"return_loss": True},

@@ -12,6 +12,8 @@ from .files import read_settings
 
 # From the outside in. A file may start at any of these. The actor is the model that is trained.
 _PATH = ("actor_rollout_ref", "actor", "model", "fsdp_config", "engine", "fsdp")
+# These mark a file as verl's even if it leaves every FSDP setting at its default.
+_OF_VERL = ("actor_rollout_ref", "fsdp_config", "engine", "defaults")
 _POLICY = (CLASSES, "min_num_params", "disable")
 _OPTIONS = ("wrap_policy", "reshard_after_forward", "forward_prefetch", "fsdp_size")
 # accelerate's names for the same settings.
@@ -40,10 +42,10 @@ def load_settings(path: Path | None) -> Settings:
 def _settings(whole: dict[str, Any]) -> Settings:
     def table(value: Any) -> dict[str, Any]:
         items = value.items() if isinstance(value, dict) else ()
-        return {_ALIASES.get(key, key): _resolved(each, whole) for key, each in items}
+        return {_ALIASES.get(key, str(key)): _resolved(each, whole) for key, each in items}
 
     part = _fsdp_part(whole, _PATH)
-    if part is None:
+    if part is None and whole.keys().isdisjoint(_OF_VERL):
         raise FsdpFixError(
             f"it has no FSDP settings. Give verl's config, its fsdp_config, or a wrap_policy with "
             f"{', '.join(_POLICY)}."

@@ -34,6 +34,13 @@ def find_blocks(
     # What lies between a tower and the trunk, such as a projector, is skipped with the tower.
     for node in trunk if skipped else root.children:
         _by_size(node, minimum, found)
+    # The model inside a wrapper is entered by `generate` or `.forward()`, around a unit's hooks.
+    spine = {above for table in text for above in table.ancestors()}
+    found = [
+        node
+        for node in found
+        if node.is_layer or not (node in spine or _hints(node) or node.numel == root.numel)
+    ]
     return dict.fromkeys(found, f"it holds at least {minimum:,} parameters"), skipped
 
 

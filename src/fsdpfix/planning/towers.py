@@ -138,6 +138,6 @@ def _outputs(node: Node) -> int | None:
     while not node.is_layer:
         node = next(child for child in reversed(node.children) if child.numel)
     layer = base_layer(node.core)
-    shape = getattr(getattr(layer, "weight", None), "shape", ())
+    shape: tuple[int, ...] = getattr(getattr(layer, "weight", None), "shape", ())
     is_matrix = len(shape) == 2 and not isinstance(layer, nn.Embedding)
     return getattr(layer, "out_features", shape[0] if is_matrix else None)

@@ -83,7 +83,8 @@ def _comes_from_peft(cls: type) -> bool:
 
 def holds_adapters(module: nn.Module) -> bool:
     """PEFT's layers, tuners and models keep adapters in dicts, keyed by the adapter's name."""
-    return _comes_from_peft(type(module)) or hasattr(type(module), "adapter_layer_names")
+    cls: type = type(module)
+    return _comes_from_peft(cls) or hasattr(cls, "adapter_layer_names")
 
 
 def is_adapter_layer(module: nn.Module) -> bool:
