@@ -109,12 +109,13 @@ def test_fsdp1s_own_checkpoints_resume_exactly(use_orig_params):
         weights = model.state_dict()
         assert set(weights) == set(build().state_dict())
         twin.load_state_dict(weights)
+        state = optimizer.state_dict()
         if torch.__version__ >= (2, 2):  # before, FSDP1 gathers optimizer state only on CUDA
-            state = FSDP.optim_state_dict(model, optimizer)
-            assert set(state["state"]) == {name for name in weights if "lora_" in name}
-            state = FSDP.optim_state_dict_to_load(twin, twins_optimizer, state)
-        else:
-            state = optimizer.state_dict()
+            whole = FSDP.optim_state_dict(model, optimizer)
+            assert set(whole["state"]) == {name for name in weights if "lora_" in name}
+            # With original parameters on CPU it returns wrong moments, under stock FSDP1 too.
+            if not use_orig_params:
+                state = FSDP.optim_state_dict_to_load(twin, twins_optimizer, whole)
         twins_optimizer.load_state_dict(copy.deepcopy(state))
         assert step(twin, twins_optimizer, rank) == step(model, optimizer, rank)
 
@@ -133,6 +134,23 @@ def test_sharded_state_dict_and_device_mesh():
         for each in model, twin:
             FSDP.set_state_dict_type(each, StateDictType.SHARDED_STATE_DICT)
         twin.load_state_dict(model.state_dict())
+        assert loss(model).item() == loss(twin).item()
+
+    run_ranks(rank)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < (2, 4), reason="needs torch 2.4")
+@pytest.mark.parametrize("use_orig_params", [True, False])
+def test_distributed_checkpoints_state_dict(use_orig_params):
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    def rank(rank):
+        kwargs, options = {"use_orig_params": use_orig_params}, dcp.StateDictOptions(True)
+        model, twin = apply_fsdp1(build(), kwargs), apply_fsdp1(TABLE["lora"].build(), kwargs)
+        state = dcp.get_model_state_dict(model, options=options)
+        assert set(state) == set(build().state_dict())
+        dcp.set_model_state_dict(twin, state, options=options)
         assert loss(model).item() == loss(twin).item()
 
     run_ranks(rank)

@@ -22,7 +22,7 @@ ENVIRONMENT = "FSDP_TRANSFORMER_CLS_TO_WRAP"
 HARD = ["lora-on-tied-ends", "gpt2-with-biases"]
 OTHERS = [
     *("dora", "dora-on-ends", "saved-ends", "saved-ends-kept-tied", "trainable-tokens", "ia3"),
-    *("prompt-tuning", "fused-experts", "p-tuning", "prefix-tuning", "adalora", "vera", "vb-lora"),
+    *("prompt-tuning", "loha", "p-tuning", "prefix-tuning", "adalora", "vera", "vb-lora"),
     *("adaption-prompt", "hand-written-lora", "no-adapter-tied", "t5", "pix2struct", "value-head"),
     *("bf16-tied-base", "bf16-biases", "checkpointing", "reload-base"),
 ]
@@ -69,6 +69,12 @@ def test_pefts_policy_cannot_flatten_lora_on_an_embedding(monkeypatch):
     monkeypatch.setenv(ENVIRONMENT, "LlamaDecoderLayer")
     with pytest.raises(RankError, match=r"uniform .?requires_grad"):
         distance(TABLE["lora-on-ends"], ByPolicy(pefts_policy))
+
+
+@pytest.mark.stack
+def test_stock_fsdp1_cannot_flatten_mixed_dtypes():
+    with pytest.raises(RankError, match="uniform dtype"):
+        distance(TABLE["bf16-base"], ByPolicy(lambda model: None, use_orig_params=True))
 
 
 @pytest.mark.stack
@@ -143,11 +149,11 @@ def test_units_inside_experts_are_warned_of():
         wrapped_classes(model, fsdp_auto_wrap_policy(model))
 
 
-@pytest.mark.parametrize("name", rows(["ensure-weight-tying"]))
-def test_tied_views_are_refused(name):
+@pytest.mark.parametrize("name", rows(["ensure-weight-tying", "fused-experts"]))
+def test_what_stock_fsdp1_cannot_run_is_refused(name):
     model = TABLE[name].build()
     policy = fsdp_auto_wrap_policy(model)
-    with pytest.raises(FsdpFixError, match="would untie"):
+    with pytest.raises(FsdpFixError, match=r"Use fsdpfix\.apply_fsdp1"):
         wrapped_classes(model, policy)
 
 
@@ -167,6 +173,7 @@ def test_accelerate_reuses_the_policy_for_activation_checkpointing():
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_stock_fsdp1_is_silently_wrong_when_ranks_differ():
     for name in "own-seed", "skipped-experts":
         share, _ = distance(TABLE[name], ByPolicy(lambda model: None, use_orig_params=True))

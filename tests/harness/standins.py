@@ -1,6 +1,7 @@
 """What old torch needs to run FSDP on CPU. FSDP itself is never replaced."""
 
 import contextlib
+import functools
 import importlib
 import sys
 
@@ -36,18 +37,25 @@ def install():
     if BACKEND != "gloo" or torch.__version__ >= (2, 2):
         return
     dist.all_gather_into_tensor, dist.reduce_scatter_tensor = _all_gather, _reduce_scatter
+    dist.all_gather = functools.partial(_as_bytes, dist.all_gather)
     idle_streams(torch.cpu)
     if torch.__version__ < (2, 1):
         _compute_on_cpu()
 
 
+def _as_bytes(all_gather, parts, shard, group=None, async_op=False):
+    """gloo has no bf16."""
+    shard, *parts = (each.view(-1).view(torch.uint8) for each in (shard, *parts))
+    return all_gather(parts, shard, group, async_op)
+
+
 def _all_gather(output, shard, group=None, async_op=False):
-    parts = output.view(torch.uint8).view(-1).chunk(dist.get_world_size(group))
-    return dist.all_gather(list(parts), shard.view(-1).view(torch.uint8), group, async_op)
+    parts = output.view(-1).chunk(dist.get_world_size(group))
+    return dist.all_gather(list(parts), shard, group, async_op)
 
 
 def _reduce_scatter(output, full, op=dist.ReduceOp.SUM, group=None, async_op=False):
-    total = full.to(torch.promote_types(full.dtype, torch.float32), copy=True)  # gloo has no bf16
+    total = full.to(torch.promote_types(full.dtype, torch.float32), copy=True)
     dist.all_reduce(total, op, group)
     output.copy_(total.chunk(dist.get_world_size(group))[dist.get_rank(group)])
 

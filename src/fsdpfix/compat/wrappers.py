@@ -64,7 +64,8 @@ def child_replaced(parent: nn.Module, name: str, child: nn.Module) -> Iterator[N
 def forward_replaced(module: nn.Module, function: Any) -> Iterator[None]:
     """Inside, calling `module` runs its hooks around `function`, uncompiled."""
     own = vars(module)
-    saved = {key: own.pop(key) for key in ("forward", "_compiled_call_impl") if key in own}
+    keys: list[str] = ["forward", "_compiled_call_impl"]
+    saved = {key: own.pop(key) for key in keys if key in own}
     own["forward"] = function
     try:
         yield

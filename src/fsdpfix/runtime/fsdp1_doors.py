@@ -16,7 +16,7 @@ from torch import nn
 
 from ..compat import fsdp1, fsdp2, wrappers
 from ..errors import FsdpFixError
-from . import fsdp1_gathering
+from . import fsdp1_gathering, loose
 from .fsdp1_step import Step
 
 
@@ -71,6 +71,15 @@ def _gathered(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
         return method(*args, **kwargs)
 
 
+def _add(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
+    """DoRA and modules_to_save read the base weights. PiSSA rewrites them, with random draws."""
+    model = step.root.wrapper
+    with fsdp1_gathering.summoned(model):
+        result = method(*args, **kwargs)
+        loose.adopt(model, list(model.parameters()), step.ranks)
+    return result
+
+
 def _delete(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
     result = method(*args, **kwargs)
     for flat in step.flats:
@@ -100,8 +109,8 @@ def _needs_whole_weights(step: Step, method: Any, args: Any, kwargs: Any) -> Any
 
 _DOORS = {
     "generate": _generate,
-    "add_adapter": _gathered,  # DoRA, PiSSA and modules_to_save read the base weights
-    "load_adapter": _gathered,
+    "add_adapter": _add,
+    "load_adapter": _add,
     "merge_adapter": _gathered,
     "unmerge_adapter": _gathered,
     "delete_adapter": _delete,

@@ -92,6 +92,7 @@ class _Layout:
         self._paths = Counter(id(param) for node in root.walk() for _, param in node.params)
         named = dict(modules.named_parameters(model))
         _refuse_tied_views(plan, named)
+        _refuse_targeted_parameters(root)
         # Embeddings and heads stay in the root, as under PEFT's and verl's policies.
         self._owners = {
             id(named[name]): model.get_submodule(unit.name if unit.kind == "block" else "")
@@ -133,7 +134,7 @@ class _Layout:
         own = list(self._own(node, unit))
         single = [param for _, param in own if self._paths[id(param)] == 1]
         shares = any(self._paths[id(p)] > 1 for below in node.walk() for _, p in below.params)
-        if node is not taker and single and not shares and kind not in map(_kind, single):
+        if node is not taker and single and not shares and all(_kind(p) != kind for p in single):
             self._wrap(node, unit, taker)
             taker, kind = node, _kind(max(single, key=lambda param: param.numel()))
         for name, param in own:
@@ -188,14 +189,22 @@ def _reads_weights(node: Node) -> bool:
         return True
     # PEFT's own kinds of weight, such as DoRA's magnitude, are combined with the others by hand.
     parts = [part for part in node.walk() if part is not node and part.params]
-    special = any(tree.holds_adapters(part.core) or not part.callable for part in parts)
-    return special or "parameter_name" in vars(node.core)  # as for target_parameters
+    return any(tree.holds_adapters(part.core) or not part.callable for part in parts)
 
 
 def _is_choice(node: Node, unit: Node) -> bool:
     """A list of like modules inside a block is most likely a set of experts."""
     alike = len({type(child.core) for child in node.children}) == 1 < len(node.children)
     return alike and unit.parent is not None and isinstance(node.core, nn.ModuleList)
+
+
+def _refuse_targeted_parameters(root: Node) -> None:
+    for node in root.walk():
+        if "parameter_name" in vars(node.core) and tree.is_adapter_layer(node.core):
+            raise FsdpFixError(
+                f"{node.name} is adapted through target_parameters, which cannot work on the views "
+                "that FSDP1's own forward pass gives a module. Use fsdpfix.apply_fsdp1."
+            )
 
 
 def _refuse_tied_views(plan: Plan, named: dict[str, nn.Parameter]) -> None:
