@@ -1,10 +1,8 @@
 """Bytes of live tensors, exactly, for real tensors and for fake ones."""
 
-import contextlib
 import weakref
 
 import torch
-import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
@@ -61,19 +59,3 @@ class track_memory(TorchDispatchMode):
 def _storages(tree):
     found = (value for value in tree_flatten(tree)[0] if isinstance(value, torch.Tensor))
     return [value.untyped_storage() for value in found if not value.is_meta]
-
-
-@contextlib.contextmanager
-def simulated_ranks(world):
-    """Be rank 0 of `world`, with tensors that take no memory. Yields the mesh."""
-    from torch._subclasses import FakeTensorMode
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
-    try:
-        mesh = init_device_mesh("cpu", (world,))
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            yield mesh
-    finally:
-        dist.destroy_process_group()

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 import peft
 import torch
+import torch.distributed as dist
 import transformers as hf
+from torch._subclasses import FakeTensorMode
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from fsdpfix.compat import fsdp2
+from fsdpfix.compat import fsdp2, tensors
 
 from .collectives import count_collectives
-from .memory import simulated_ranks, track_memory
+from .memory import track_memory
 from .ranks import run_alone
 
 SHAPES = {
@@ -27,7 +31,7 @@ class Cost:
 
 
 def simulate(shape, world, shard, *, tokens=512, rank=16, policy=True):
-    """A bf16 base with fp32 all-linear LoRA and activation checkpointing; `policy` computes in bf16.
+    """A bf16 base, fp32 all-linear LoRA, activation checkpointing; `policy` computes in bf16.
 
     The peak holds weights, gradients, buffers and activations, plus AdamW's two moments.
     """
@@ -42,10 +46,12 @@ def simulate(shape, world, shard, *, tokens=512, rank=16, policy=True):
             warnings.simplefilter("ignore", FutureWarning)
             model.gradient_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()
-        with simulated_ranks(world) as mesh:
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
+        dtypes = (torch.bfloat16, torch.float32) if policy else ()
+        mesh = init_device_mesh("cpu", (world,))
+        shard(model, {"mesh": mesh, "mp_policy": fsdp2.api().MixedPrecisionPolicy(*dtypes)})
+        with FakeTensorMode(allow_non_fake_inputs=True):
             _make_fake(model)
-            dtypes = (torch.bfloat16, torch.float32) if policy else ()
-            shard(model, {"mesh": mesh, "mp_policy": fsdp2.api().MixedPrecisionPolicy(*dtypes)})
             ids = torch.zeros(1, tokens, dtype=torch.long)
             mask = torch.zeros(1, 1, tokens, tokens, dtype=torch.bfloat16)
             batch = {"input_ids": ids, "labels": ids, "attention_mask": mask}
@@ -62,9 +68,11 @@ def simulate(shape, world, shard, *, tokens=512, rank=16, policy=True):
 
 
 def _make_fake(model):
+    """Replace what is on meta by CPU tensors that take no memory either."""
     for module in model.modules():
         for name, param in module.named_parameters(recurse=False):
-            empty = torch.empty(param.shape, dtype=param.dtype)
-            setattr(module, name, torch.nn.Parameter(empty, param.requires_grad))
+            empty = torch.empty(tensors.local(param).shape, dtype=param.dtype)
+            shard = type(param)(empty, param._spec, requires_grad=False)
+            setattr(module, name, torch.nn.Parameter(shard, param.requires_grad))
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+from unittest import mock
 
 import torch
 
@@ -14,6 +15,7 @@ def install():
         idle_streams(torch.cpu)
         idle_streams(torch.cuda)
         _keep_version_counters()
+        _waive_cuda_check()
 
 
 def _keep_version_counters():
@@ -29,3 +31,12 @@ def _keep_version_counters():
             module = importlib.import_module(f"torch.distributed.{home}._fsdp_collectives")
             if hasattr(torch.ops.fsdp, "split_with_sizes_copy"):
                 module.torch.ops.fsdp.split_with_sizes_copy = quietly
+
+
+def _waive_cuda_check():
+    """torch 2.5 alone asks whether CUDA is there before it makes its streams."""
+    if (2, 5) <= torch.__version__ < (2, 6):
+        from torch.distributed._composable.fsdp._fsdp_param_group import FSDPCommContext
+
+        pretend = mock.patch("torch.cuda.is_available", lambda: True)
+        FSDPCommContext.lazy_init = pretend(FSDPCommContext.lazy_init)

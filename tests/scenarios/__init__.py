@@ -257,6 +257,12 @@ TABLE = {
     "add-adapter-saving-a-norm": replace(
         LORA, loop=loops.add_adapter(modules_to_save=["input_layernorm"]), needs=NEW_PEFT
     ),
+    "add-dora": replace(LORA, loop=loops.add_adapter(use_dora=True), needs={"peft": "0.13"}),
+    "add-pissa": replace(
+        LORA, loop=loops.add_adapter(init_lora_weights="pissa_niter_1"), needs={"peft": "0.13"}
+    ),
+    "add-adapter-to-qlora": qlora(torch.uint8, loop=loops.add_adapter()),
+    "unshard-by-hand": replace(TIED, loop=between_steps(loops.unshard_by_hand)),
     "load-adapter": replace(LORA, loop=loops.load_adapter, needs={"peft": "0.13"}),
     "load-over-adapter": replace(LORA, loop=between_steps(loops.load_over_adapter)),
     "delete-adapter": replace(TWO, loop=loops.delete_adapter),
@@ -290,6 +296,9 @@ TABLE = {
     "retry-backward-no-adapter": replace(FULL, loop=loops.retry("backward", clear="model")),
     # Meshes and FSDP's own options
     "one-rank": replace(LORA, world=1),
+    "more-ranks-than-rows": Scenario(
+        lambda: m.adapt(m.llama(), peft.LoraConfig(r=1, **QV)), m.text, loop=loops.clipped
+    ),
     "three-ranks": replace(llama(*ENDS), world=3, loop=loops.clipped),
     "three-ranks-experts": replace(EXPERTS, world=3),
     "hybrid": replace(EXPERTS, world=4, replicas=2, loop=loops.clipped, needs={"torch": "2.9"}),
@@ -297,6 +306,14 @@ TABLE = {
     "no-reshard": replace(LORA, fsdp_kwargs=lambda: {"reshard_after_forward": False}),
     "reshard-to-two": replace(
         PLAIN, world=4, fsdp_kwargs=lambda: {"reshard_after_forward": 2}, needs={"torch": "2.9"}
+    ),
+    "reshard-to-two-adapters-with-blocks": replace(
+        PLAIN,
+        world=4,
+        fsdp_kwargs=lambda: {"reshard_after_forward": 2},
+        options={"is_lora": False},
+        needs={"torch": "2.9"},
+        slow=True,
     ),
     "shard-columns": replace(LORA, fsdp_kwargs=shard_columns, needs={"torch": "2.6"}),
     "offload": replace(LORA, fsdp_kwargs=offload, loop=loops.clipped),

@@ -113,7 +113,9 @@ def add_adapter(**options):
     def loop(run):
         run.step(run.optimizer(), 0)
         torch.manual_seed(run.ranks[0])  # each rank draws its own, and rank 0's must win
-        config = models.lora_config(["v_proj", "up_proj"], init_lora_weights=False, **options)
+        config = models.lora_config(
+            ["v_proj", "up_proj"], **{"init_lora_weights": False, **options}
+        )
         run.inner.add_adapter("late", config)
         run.inner.set_adapter("late")
         optimizer = run.optimizer()
@@ -261,6 +263,18 @@ def merge_gathered(run, step):
         run.inner.merge_adapter()
     evaluate(run, step)
     run.inner.unmerge_adapter()
+
+
+def unshard_by_hand(run, step):
+    """After a forward pass that no backward follows, `unshard()` must show the edited weights."""
+    evaluate(run, step, torch.enable_grad)
+    edit_base(run, step)
+    if run.sharded:
+        run.model.unshard()
+    for rank in run.ranks:
+        run.record(rank, run.inner.get_input_embeddings().weight.clone())
+    if run.sharded:
+        run.model.reshard()
 
 
 def purge(run, step):

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..errors import FsdpFixError
-from .tensors import dtensor_api
+from .tensors import TORCH, copy_packing, dtensor_api
 
 _HOMES = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
 
@@ -40,7 +40,7 @@ def keywords() -> list[str]:
 @functools.cache
 def shards_integers() -> bool:
     """Before torch 2.11, `fully_shard` asks for a gradient even on frozen integer parameters."""
-    return torch.__version__ >= (2, 11)
+    return TORCH >= (2, 11)
 
 
 def is_unit(module: object) -> bool:
@@ -84,9 +84,8 @@ def shard(module: nn.Module, owned: Collection[int], kwargs: dict[str, Any]) -> 
         for table, name, param in hidden:
             table[name] = param
     for table, name, param in slots:
-        # bitsandbytes looks here for the state dict's quantisation keys.
-        if id(param) in owned and getattr(param, "quant_state", None) is not None:
-            vars(table[name])["quant_state"] = vars(param)["quant_state"]
+        if id(param) in owned:
+            copy_packing(param, table[name])
 
 
 @contextmanager
@@ -127,6 +126,21 @@ def placement_with_fallback(choose: Any, shards: int) -> Any:
         return placement if fits else dtensor_api().Shard(0)
 
     return place
+
+
+def shard_dim(shape: Sequence[int], shards: int) -> int:
+    """The dimension along which a parameter of the root is cut, unless the user chooses.
+
+    FSDP2 pads dimension 0 to a multiple of the ranks. On 512 ranks that would make a `lora_A` of
+    16 rows 32 times its size, in a unit that stays gathered all through the step.
+    """
+    return int(len(shape) > 1 and 2 * shape[0] <= shards and shape[1] % shards == 0)
+
+
+def placement_without_padding(choose: Any, shards: int) -> Any:
+    """A `shard_placement_fn` that uses `shard_dim` wherever `choose` has no opinion."""
+    cut = dtensor_api().Shard
+    return lambda param: (choose and choose(param)) or cut(shard_dim(param.shape, shards))
 
 
 def mark_sharded(model: nn.Module, value: bool) -> None:

@@ -45,14 +45,17 @@ class Group:
         self.prefetchable = True  # a later unit's backward may gather this one ahead
         self.before_gather: Callable[[], None] = lambda: None
         self.before_reduce: Callable[[], None] = lambda: None
+        self.in_use: Callable[[], bool] = lambda: False  # a pass is under way
         self._incoming: Sequence[Slot] = ()
+        self._half_gathered = False  # parked while `reshard_after_forward=<int>` held a part
         self._torch = type(inner)
         vars(inner).update(
             fsdpfix=self,
-            unshard=self._start_gather,
+            unshard=self._unshard,
             wait_for_unshard=self._finish_gather,
             post_backward=tensors.eager(self._post_backward),
             _to_sharded=self.reshard,
+            _to_sharded_post_forward=self._reshard_partly,
             _init_mp_dtypes=self._init_dtypes,
             _record_post_forward=self._record_forward,
         )
@@ -101,6 +104,7 @@ class Group:
         if self.inner.is_unsharded:
             for slot in self.slots:
                 slot.held = True
+        self._half_gathered |= self.inner.is_sharded_post_forward
         self._hide()
 
     def reshard(self) -> None:
@@ -112,6 +116,7 @@ class Group:
 
     def release(self) -> None:
         """Free the parked copies that are not kept."""
+        self._half_gathered = False
         for slot in self.slots:
             if not slot.kept:
                 slot.free()
@@ -120,6 +125,7 @@ class Group:
         """Free every copy, kept or not."""
         if not self.pinned:
             self.park()
+            self._half_gathered = False
             for slot in self.slots:
                 slot.free()
 
@@ -131,7 +137,7 @@ class Group:
                 slot.inner._post_load_hook_handle.remove()
             self.slots = [slot for slot in self.slots if slot not in gone]
             self.inner.fsdp_params = [slot.inner for slot in self.slots]
-        cast = False
+        cast = self._half_gathered = False
         for slot in self.slots:
             cast |= slot.follow()
             if slot.held and not slot.kept:
@@ -142,9 +148,33 @@ class Group:
             self._init_dtypes()
             getattr(self.inner, "_init_reduce_scatter_param_order", list)()
 
+    def _reshard_partly(self) -> None:
+        if any(slot.kept for slot in self.slots):
+            self.reshard()
+        else:
+            self._torch._to_sharded_post_forward(self.inner)
+
+    def _unshard(self, async_op: bool = False) -> None:
+        if not self.in_use() and not self.on_show:
+            # The user's own `unshard()`. Nobody has checked the held copies, and the user may
+            # edit the new ones.
+            self._half_gathered = False
+            for slot in self.slots:
+                slot.held = False
+            self._start_gather(async_op)
+            self._finish_gather()
+            for slot in self.slots:
+                slot.held, slot.edited = False, lambda: True
+        self._start_gather(async_op)
+
     def _start_gather(self, async_op: bool = False) -> None:
         if self._incoming or self.inner.is_unsharded:
             return
+        if self._half_gathered:
+            self._half_gathered = False
+            self.inner._sharded_state = type(self.inner._sharded_state).SHARDED_POST_FORWARD
+            for slot in self.slots:
+                slot.resume_half_gathered()
         if missing := [slot for slot in self.slots if not slot.held]:
             self.before_gather()
             self._launch(missing, async_op)

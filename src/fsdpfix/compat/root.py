@@ -107,7 +107,7 @@ class Root:
 
     def reset(self) -> None:
         """Forget a pass that an exception cut short. The groups must be parked."""
-        if self._state._is_root is None:
+        if not hasattr(self._state._comm_ctx, "post_forward_order"):
             return  # no pass has begun
         for state in self._states:
             state._training_state = type(state._training_state).IDLE

@@ -74,13 +74,17 @@ class Slot:
     @property
     def copy_replaced(self) -> bool:
         """Whether the module shows something other than FSDP's buffer, as after `.data = ...`."""
-        return not torch._C._is_alias_of(self.shown, self.inner.all_gather_outputs[0])
+        return not tensors.shares_storage(self.shown, self.inner.all_gather_outputs[0])
 
     def show_shard(self) -> None:
         self.inner._setattr_on_modules(self.inner.sharded_param)
         self.inner.sharded_state = type(self.inner.sharded_state).SHARDED
 
+    def resume_half_gathered(self) -> None:
+        self.inner.sharded_state = type(self.inner.sharded_state).SHARDED_POST_FORWARD
+
     def free(self) -> None:
+        self.inner._sharded_post_forward_param = self.inner._sharded_post_forward_param_data = None
         self.inner.free_unsharded_param()
         self.held = False
 
@@ -93,7 +97,7 @@ class Slot:
     def follow(self) -> bool:
         """Re-read a shard that was moved, cast or replaced. Return whether it was cast."""
         inner, shown = self.inner, self.shown
-        if shown is not inner.sharded_param or not torch._C._is_alias_of(
+        if shown is not inner.sharded_param or not tensors.shares_storage(
             shown._local_tensor, inner._sharded_param_data
         ):
             inner.reset_sharded_param()

@@ -10,6 +10,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+_C: Any = torch._C
+TORCH: Any = torch.__version__  # compares with tuples
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -57,9 +59,19 @@ def storage_key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def shares_storage(one: Tensor, other: Tensor) -> bool:
+    return _C._is_alias_of(one, other)
+
+
 def is_packed(param: Tensor) -> bool:
     """Whether the elements are quantised bytes, whatever the dtype says."""
     return getattr(param, "quant_state", None) is not None or hasattr(param, "bnb_quantized")
+
+
+def copy_packing(source: Tensor, target: Tensor) -> None:
+    """Carry over what bitsandbytes and PEFT read off a quantised weight, such as `quant_state`."""
+    if is_packed(source):
+        vars(target).update({key: value for key, value in vars(source).items() if key[0] != "_"})
 
 
 def checksum(tensor: Tensor) -> int:
@@ -82,7 +94,7 @@ def watch(tensor: Tensor) -> Callable[[], bool]:
         return lambda: False
     try:
         torch._lazy_clone(tensor)
-        return lambda: not torch._C._is_cow_tensor(tensor)
+        return lambda: not _C._is_cow_tensor(tensor)
     except (AttributeError, RuntimeError):  # pinned, shared and mapped memory cannot be marked
         before = checksum(tensor)
         return lambda: checksum(tensor) != before
@@ -155,7 +167,7 @@ def norms(batch: list[Tensor], order: float) -> list[Tensor]:
 
 
 def multiply_(batch: list[Tensor], factor: Tensor, fused: bool) -> None:
-    if fused and torch.__version__ >= (2, 1):
+    if fused and TORCH >= (2, 1):
         torch._foreach_mul_(batch, factor)
         return
     for each in batch:

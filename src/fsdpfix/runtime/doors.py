@@ -144,7 +144,7 @@ def _anchor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
     Backward gathers each block that it reaches. Without this, a rank that used none of the
     block's adapters would stop short of it, and leave the others waiting.
     """
-    floats = {
+    floats: dict[Any, Tensor] = {
         key: value
         for key, value in (*enumerate(args), *kwargs.items())
         if isinstance(value, Tensor) and value.is_floating_point()
@@ -186,7 +186,7 @@ def _wrap_method(step: Step, ends: _Ends, module: nn.Module, name: str) -> None:
 
     @tensors.eager
     def begin(args: Any, kwargs: Any) -> Inputs:
-        inputs = step.enter(call, args, kwargs)
+        inputs = step.enter(call, args, kwargs, trains=name != "generate")
         ends.on_entry()
         return inputs
 

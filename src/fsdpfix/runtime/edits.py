@@ -11,7 +11,11 @@ from torch import nn
 from ..compat import modules, tensors
 from ..errors import FsdpFixError
 from ..planning.tree import holds_adapters, is_adapter_layer
+from . import agreement
 from .step import ATTRIBUTE, Step
+
+# The method in which each of PEFT's tuners builds one layer's adapter.
+_CREATE = "_create_and_replace"
 
 
 def install(step: Step) -> None:
@@ -42,9 +46,17 @@ def _guard_peft(step: Step) -> None:
         for name in ("merge_and_unload", "unload"):
             if hasattr(type(module), name):
                 vars(module)[name] = functools.partial(_refuse_unload, name)
+        if hasattr(type(module), _CREATE):
+            vars(module)[_CREATE] = functools.partial(_create, step, module)
         for name in ("inject_adapter", "add_adapter"):
             if hasattr(type(module), name):
                 vars(module)[name] = functools.partial(_add, step, module, name)
+
+
+def _create(step: Step, tuner: nn.Module, config: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    """A new adapter takes its shape from the base weight, and DoRA and PiSSA their values too."""
+    with _whole(args[0] if args else kwargs["target"], step):
+        return getattr(type(tuner), _CREATE)(tuner, config, name, *args, **kwargs)
 
 
 def _add(step: Step, module: nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -81,12 +93,17 @@ def _on_whole_weights(step: Step, layer: nn.Module, name: str, *args: Any, **kwa
         )
     if not step.pinned:
         step.survey()  # an adapter added since the last step still differs between ranks
-    with _whole(layer):
+    if any(tensors.is_dtensor(p) and tensors.is_packed(p) for p in layer.parameters()):
+        raise FsdpFixError(
+            "An adapter cannot be merged into a sharded 4-bit weight in place. Use "
+            "fsdpfix.save_merged(model, path) or fsdpfix.iter_merged_weights(model)."
+        )
+    with _whole(layer, step):
         return method(layer, *args, **kwargs)
 
 
 @contextmanager
-def _whole(layer: nn.Module) -> Iterator[None]:
+def _whole(layer: nn.Module, step: Step) -> Iterator[None]:
     """Put whole tensors in place of one layer's shards, and write them back afterwards."""
     places: list[tuple[dict[str, Any], str, Any]] = [
         (table, name, param)
@@ -94,15 +111,13 @@ def _whole(layer: nn.Module) -> Iterator[None]:
         for name, param in table.items()
         if tensors.is_dtensor(param)
     ]
-    if any(tensors.is_packed(param) for _, _, param in places):
-        raise FsdpFixError(
-            "An adapter cannot be merged into a sharded 4-bit weight in place. Use "
-            "fsdpfix.save_merged(model, path) or fsdpfix.iter_merged_weights(model)."
-        )
     try:
         for table, name, shard in places:
             table[name] = nn.Parameter(tensors.whole(shard), shard.requires_grad)
+            tensors.copy_packing(shard, table[name])
         yield
+        # Some initialisations change the base weight at random.
+        agreement.start_from_first_rank([table[name] for table, name, _ in places], step.ranks)
         with torch.no_grad():
             for table, name, shard in places:
                 tensors.local(shard).copy_(tensors.local_slice(table[name], shard))

@@ -52,13 +52,10 @@ class Gradients:
             has_grad = slot.has_grad()
             if has_grad or slot.shard.requires_grad:
                 self._order.note(index)
-                earlier = self._used.get(slot, slot.shard.grad is not None and self._real(slot))
+                earlier = self._used.get(slot, slot.shard.grad is not None)
                 self._used[slot] = earlier or has_grad
                 if not has_grad:
                     slot.put_grad(slot.zero_grad())
-
-    def _real(self, slot: Slot) -> bool:
-        return slot not in self._unsynced or slot.has_grad()
 
     def reduce(self, replicated: Sequence[nn.Parameter]) -> list[Slot]:
         """Reduce all that is left. Return the slots whose gradient is only made-up zeros."""
@@ -67,7 +64,7 @@ class Gradients:
                 self._fill(group)
                 group.reduce()
         root = self._root
-        if not all(group.syncs for group in self._groups):
+        if not (root.syncs if root else all(group.syncs for group in self._others)):
             if root:
                 root.reduce(whole=True)
             return []

@@ -63,6 +63,8 @@ class Step:
         self._params: list[tuple[nn.Parameter, int | None]] = []  # each with its block's number
         self._tree_changed: Callable[[], bool] = lambda: True
         self._watched: dict[Any, Tensor] = {}
+        for group in self.groups:
+            group.in_use = lambda: self.inside
         vars(model)[ATTRIBUTE] = self
 
     def __deepcopy__(self, memo: Any) -> "Step":
@@ -126,8 +128,8 @@ class Step:
                 anchors.add(outside if block is None else block)
         self._fresh_anchors = anchors if trains else set()
 
-    def enter(self, opener: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
-        self._records = torch.is_grad_enabled()
+    def enter(self, opener: object, args: Any, kwargs: Any, *, trains: bool = True) -> Inputs:
+        self._records = trains and torch.is_grad_enabled()
         try:
             self.prepare()
             if self._records and self._fresh_anchors:
@@ -215,7 +217,10 @@ class Step:
         self._backward = token = object()
 
         def finish() -> None:
-            self._end_backward()
+            try:
+                self._end_backward()
+            finally:
+                self._recover(token)
 
         # If backward fails, the engine drops the callback unrun: the only sign that it gives.
         weakref.finalize(finish, self._recover, token).atexit = False

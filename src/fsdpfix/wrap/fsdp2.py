@@ -2,7 +2,6 @@
 
 import difflib
 import importlib
-import warnings
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -131,26 +130,21 @@ def _check_model(model: nn.Module, kwargs: dict[str, Any]) -> None:
 
 def _shard(model: nn.Module, plan: Plan, kwargs: dict[str, Any], ranks: Ranks) -> dict[str, Group]:
     """The root goes first, since `fully_shard` does not look inside units that exist."""
-    names = {name: id(param) for name, param in modules.named_parameters(model)}
-    replicated = [
-        param for name, param in modules.named_parameters(model) if name in plan.replicated
-    ]
-    if packed := [
-        p for p in replicated if p.ndim and not p.is_floating_point() and p.numel() > 1e6
-    ]:
-        warnings.warn(
-            f"{len(packed)} large integer weights cannot be sharded here, so every rank holds "
-            "them whole. For 4-bit weights, set bnb_4bit_quant_storage=torch.bfloat16.",
-            stacklevel=3,
-        )
+    params = dict(modules.named_parameters(model))
+    replicated = [params[name] for name in plan.replicated]
+    checks.warn_of_whole_integers(replicated)
     loose.move(replicated, ranks.device)
     last = plan.units[-1] if _ends_in_root(plan) else None
     groups = {}
     for unit in plan.units:
         module = model.get_submodule(unit.name)
-        stays = unit.kind != "block" or unit is last
-        owned = {names[name] for name in unit.parameters}
-        fsdp2.shard(module, owned, {**kwargs, "reshard_after_forward": False} if stays else kwargs)
+        options = dict(kwargs)
+        if unit.kind != "block" or unit is last:
+            options["reshard_after_forward"] = False
+        if unit.kind == "root" and "shard_placement_fn" in fsdp2.keywords():
+            choose, shards = kwargs.get("shard_placement_fn"), ranks.shard_group.size()
+            options["shard_placement_fn"] = fsdp2.placement_without_padding(choose, shards)
+        fsdp2.shard(module, {id(params[name]) for name in unit.parameters}, options)
         if group := group_of(module):
             groups[unit.name] = group
     return groups
