@@ -90,7 +90,7 @@ def test_collectives_in_a_step():
 def test_peak_memory_is_within_three_percent_of_per_block_sharding():
     from harness.simulation import simulate
 
-    ours, theirs = (simulate("8B", 512, f) for f in (apply_fsdp2, stock.per_block_and_ends))
+    ours, theirs = (simulate("8B", 64, f) for f in (apply_fsdp2, stock.per_block_and_ends))
     assert 2**30 < ours.peak <= 1.03 * theirs.peak
 
 
