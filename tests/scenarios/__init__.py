@@ -259,10 +259,13 @@ TABLE = {
     ),
     "add-dora": replace(LORA, loop=loops.add_adapter(use_dora=True), needs={"peft": "0.13"}),
     "add-pissa": replace(
-        LORA, loop=loops.add_adapter(init_lora_weights="pissa_niter_1"), needs={"peft": "0.13"}
+        LORA, loop=loops.add_adapter(init="pissa_niter_1"), needs={"peft": "0.13"}
     ),
     "add-adapter-to-qlora": qlora(torch.uint8, loop=loops.add_adapter()),
     "unshard-by-hand": replace(TIED, loop=between_steps(loops.unshard_by_hand)),
+    "combine-adapters": replace(
+        LORA, loop=between_steps(loops.combine_adapters), needs={"peft": "0.13"}, slow=True
+    ),
     "load-adapter": replace(LORA, loop=loops.load_adapter, needs={"peft": "0.13"}),
     "load-over-adapter": replace(LORA, loop=between_steps(loops.load_over_adapter)),
     "delete-adapter": replace(TWO, loop=loops.delete_adapter),
@@ -281,6 +284,7 @@ TABLE = {
     "purge": replace(TIED, loop=between_steps(loops.purge)),
     "purge-before-backward": replace(TIED, loop=loops.purge_before_backward),
     "parts-called-directly": replace(llama(*ENDS), loop=loops.call_parts),
+    "logits-changed-in-place": replace(llama("lm_head"), loop=loops.scale_logits_in_place),
     "forward-called-directly": replace(LORA, loop=loops.call_forward),
     "compiled-blocks": changed(
         PLAIN,

@@ -109,13 +109,11 @@ def own_adapter(run):
         run.step(optimizer, step, loss)
 
 
-def add_adapter(**options):
+def add_adapter(init=False, **options):
     def loop(run):
         run.step(run.optimizer(), 0)
         torch.manual_seed(run.ranks[0])  # each rank draws its own, and rank 0's must win
-        config = models.lora_config(
-            ["v_proj", "up_proj"], **{"init_lora_weights": False, **options}
-        )
+        config = models.lora_config(["v_proj", "up_proj"], init_lora_weights=init, **options)
         run.inner.add_adapter("late", config)
         run.inner.set_adapter("late")
         optimizer = run.optimizer()
@@ -277,6 +275,11 @@ def unshard_by_hand(run, step):
         run.model.reshard()
 
 
+def combine_adapters(run, step):
+    run.inner.add_weighted_adapter(["default"], [0.5], f"mix{step}", combination_type="linear")
+    run.inner.set_adapter(f"mix{step}")
+
+
 def purge(run, step):
     fsdpfix.purge_fsdp(run.model)
 
@@ -300,6 +303,17 @@ def call_parts(run):
         ids = run.batch(step, rank)["input_ids"]
         hidden = base.model(inputs_embeds=base.get_input_embeddings()(ids))[0]
         return torch.nn.functional.cross_entropy(base.lm_head(hidden).flatten(0, 1), ids.flatten())
+
+    optimizer = run.optimizer()
+    for step in range(3):
+        run.step(optimizer, step, loss)
+
+
+def scale_logits_in_place(run):
+    """As verl applies a temperature. FSDP2's hook on the logits is lost."""
+
+    def loss(step, rank):
+        return run.model(run.batch(step, rank)["input_ids"]).logits.div_(2).square().mean()
 
     optimizer = run.optimizer()
     for step in range(3):

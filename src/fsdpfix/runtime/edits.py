@@ -10,7 +10,7 @@ from torch import nn
 
 from ..compat import modules, tensors
 from ..errors import FsdpFixError
-from ..planning.tree import holds_adapters, is_adapter_layer
+from ..planning.tree import adapter_ids, build, holds_adapters, is_adapter_layer
 from . import agreement
 from .step import ATTRIBUTE, Step
 
@@ -48,6 +48,8 @@ def _guard_peft(step: Step) -> None:
                 vars(module)[name] = functools.partial(_refuse_unload, name)
         if hasattr(type(module), _CREATE):
             vars(module)[_CREATE] = functools.partial(_create, step, module)
+        if hasattr(type(module), "add_weighted_adapter"):
+            vars(module)["add_weighted_adapter"] = functools.partial(_combine, step, module)
         for name in ("inject_adapter", "add_adapter"):
             if hasattr(type(module), name):
                 vars(module)[name] = functools.partial(_add, step, module, name)
@@ -57,6 +59,12 @@ def _create(step: Step, tuner: nn.Module, config: Any, name: str, *args: Any, **
     """A new adapter takes its shape from the base weight, and DoRA and PiSSA their values too."""
     with _whole(args[0] if args else kwargs["target"], step):
         return getattr(type(tuner), _CREATE)(tuner, config, name, *args, **kwargs)
+
+
+def _combine(step: Step, tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    step.survey()
+    with _whole(tuner, step, only=adapter_ids(build(tuner))):
+        return type(tuner).add_weighted_adapter(tuner, *args, **kwargs)
 
 
 def _add(step: Step, module: nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -103,13 +111,13 @@ def _on_whole_weights(step: Step, layer: nn.Module, name: str, *args: Any, **kwa
 
 
 @contextmanager
-def _whole(layer: nn.Module, step: Step) -> Iterator[None]:
+def _whole(layer: nn.Module, step: Step, only: set[int] | None = None) -> Iterator[None]:
     """Put whole tensors in place of one layer's shards, and write them back afterwards."""
     places: list[tuple[dict[str, Any], str, Any]] = [
         (table, name, param)
         for table in map(modules.own_parameters, layer.modules())
         for name, param in table.items()
-        if tensors.is_dtensor(param)
+        if tensors.is_dtensor(param) and (only is None or id(param) in only)
     ]
     try:
         for table, name, shard in places:

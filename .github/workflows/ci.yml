@@ -1,0 +1,40 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  cpu:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+      - run: bash .ci/run
+
+  multi-gpu:
+    # Needs a runner with two or more GPUs, and the repository variable GPU_RUNNER set to "true".
+    # Pull requests are left out: their code would run on that machine.
+    if: vars.GPU_RUNNER == 'true' && github.event_name != 'pull_request'
+    runs-on: [self-hosted, linux]
+    timeout-minutes: 90
+    env:
+      FSDPFIX_TEST_BACKEND: nccl
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Require two GPUs
+        run: test "$(nvidia-smi -L | wc -l)" -ge 2
+      - run: bash tests/run.sh -m "" --ignore tests/hosts
+      - run: bash examples/run.sh
