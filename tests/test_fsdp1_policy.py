@@ -175,6 +175,6 @@ def test_accelerate_reuses_the_policy_for_activation_checkpointing():
 @pytest.mark.slow
 @pytest.mark.stack
 def test_stock_fsdp1_is_silently_wrong_when_ranks_differ():
-    for name in "own-seed", "skipped-experts":
-        share, _ = distance(TABLE[name], ByPolicy(lambda model: None, use_orig_params=True))
-        assert share > 0.01, name
+    for row in Scenario(m.Plain, m.text, start="own seed"), TABLE["skipped-experts-no-adapter"]:
+        share, _ = distance(row, ByPolicy(lambda model: None, use_orig_params=True))
+        assert share > 0.01

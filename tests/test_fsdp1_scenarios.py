@@ -1,5 +1,6 @@
 """Every scenario under `apply_fsdp1`: equal to one unsharded process, or refused."""
 
+import functools
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -7,8 +8,9 @@ import pytest
 from harness import RankError
 from harness.fsdp1 import Fsdp1
 from harness.oracle import assert_equals_oracle
-from scenarios import TABLE, loops, rows
-from torch.distributed.fsdp import ShardingStrategy
+from scenarios import TABLE, loops, plain, rows
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as checkpointing
+from torch.distributed.fsdp import CPUOffload, ShardingStrategy
 
 import fsdpfix
 from fsdpfix.compat import fsdp1
@@ -100,3 +102,30 @@ def test_flat_parameters_refuse_unused_adapters():
 @pytest.mark.parametrize("name", rows(["three-ranks", "skipped-experts-no-sync", "ema"]))
 def test_no_shard(name):
     assert_equals_oracle(ROWS[name], Fsdp1(sharding_strategy=ShardingStrategy.NO_SHARD))
+
+
+@pytest.mark.slow
+@pytest.mark.stack
+def test_offload_and_state_dicts_between_steps():
+    assert_equals_oracle(ROWS["reload-base"], Fsdp1(cpu_offload=CPUOffload(True)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("around", ["Block", "FullyShardedDataParallel"])
+@pytest.mark.parametrize("how", ["REENTRANT", "NO_REENTRANT"])
+def test_checkpoint_wrappers_added_after_wrapping(around, how):
+    impl = checkpointing.CheckpointImpl[how]
+
+    class Checkpointed(Fsdp1):
+        def apply(self, model, kwargs, options):
+            wrapped = super().apply(model, kwargs, options)
+            blocks = set(model.get_base_model().blocks.modules())
+            checkpointing.apply_activation_checkpointing(
+                wrapped,
+                functools.partial(checkpointing.checkpoint_wrapper, checkpoint_impl=impl),
+                lambda module: module in blocks and type(module).__name__ == around,
+            )
+            assert sum("_checkpoint_wrapped" in n for n, _ in wrapped.named_modules()) >= 3
+            return wrapped
+
+    assert_equals_oracle(plain(targets=("embed", "up")), Checkpointed())

@@ -43,8 +43,8 @@ class Fsdp1(Engine):
             kwargs["sharding_strategy"] = ShardingStrategy.SHARD_GRAD_OP
         if "offload_policy" in given:
             kwargs["cpu_offload"] = CPUOffload(True)
-            if BACKEND == "gloo":
-                torch.Tensor.pin_memory = lambda self, *args, **kwargs: self.clone()
+        if BACKEND == "gloo":  # offloading pins memory, which takes a GPU
+            torch.Tensor.pin_memory = lambda self, *args, **kwargs: self.clone()
         self.names = [name for name, _ in model.named_parameters()]
         self.packed = {name for name, p in model.named_parameters() if tensors.is_packed(p)}
         return self.apply(model, {**kwargs, **self.kwargs}, scenario.options)
