@@ -61,7 +61,7 @@ def row(kind, flags):
             report, facts = check.examine(options.parser().parse_args(["check", folder, *flags]))
         except FsdpFixError as error:
             return False, ["", "", "", "", f"not run: {' '.join(str(error).split())[:400]}"]
-    gap = f"{report.worst.share:.0e}" if report.worst else ""
+    gap = f"{report.worst.share:.1g}" if report.worst else ""
     if report.traceback:
         print(report.traceback, file=sys.stderr)
     kinds = " / ".join(facts["batches"]) + "".join(f" (no {k})" for k in facts["inputs_not_tried"])

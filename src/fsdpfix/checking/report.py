@@ -24,6 +24,7 @@ class Gap:
     def __str__(self) -> str:
         amount = f"is off by {self.share:.1e} of {STAGES[self.stage]}"
         amount = amount if math.isfinite(self.share) else "is missing, misshapen or not finite"
+        amount = amount if self.share else "is equal"
         subject = f"the gradient of {self.tensor}" if self.stage == "gradients" else self.tensor
         return f"{subject} ({self.where}) {amount}"
 

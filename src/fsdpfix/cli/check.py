@@ -165,7 +165,7 @@ def _show(report: Report, facts: dict[str, Any]) -> None:
         say(f"No made-up {kind} fits this model. To try one, use fsdpfix.verify.", "yellow")
     if report.gaps:
         rows = [
-            (gap.stage, f"{gap.share:.1e}", f"{gap.tensor} ({gap.where})") for gap in report.gaps
+            (gap.stage, f"{gap.share:.2g}", f"{gap.tensor} ({gap.where})") for gap in report.gaps
         ]
         output.table(("Compared", "Gap", "Worst"), rows, (1,))
     say()

@@ -181,7 +181,8 @@ def _linear_layers(model: Any) -> list[str]:
     for path, parent in model.named_modules():
         for key, layer in parent.named_children():
             linear = type(layer) is nn.Linear or type(layer).__name__.endswith(("Conv1D", "Linear"))
-            if not linear or layer is head or isinstance(parent, nn.MultiheadAttention):
+            is_head = layer is head or key == "lm_head"
+            if not linear or is_head or isinstance(parent, nn.MultiheadAttention):
                 continue
             # A state-space mixer hands this weight to a fused kernel.
             if key == "out_proj" and hasattr(parent, "A_log") and hasattr(parent, "D"):

@@ -15,7 +15,10 @@ Values = dict[str, Any]
 _VOCABULARY, _FEED_FORWARD, _EXPERTS = 256, 96, 8
 
 _WIDTH_KEYS = ("embed_dim", "hidden_size", "d_model", "n_embd", "n_embed", "emb_dim", "dim")
-_HEAD_KEYS = ["num_attention_heads", "n_head", "n_heads", "encoder_attention_heads", "num_heads", "decoder_attention_heads", "attention_heads", "encoder_num_attention_heads"]
+_HEAD_KEYS = (
+    *("num_attention_heads", "n_head", "n_heads", "encoder_attention_heads", "num_heads"),
+    *("decoder_attention_heads", "attention_heads", "encoder_num_attention_heads"),
+)
 _DEPTH = re.compile(
     r"(\w+_)?num_hidden_layers|n(um)?_(layers?|blocks|global_layers)|(\w+_)?(en|de)coder_layers"
     r"|layers|(\w+_)?depth"
