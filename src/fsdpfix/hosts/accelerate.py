@@ -1,22 +1,23 @@
 """accelerate under FSDP2: models with adapters get fsdpfix's layout.
 
-Activation checkpointing, compiling and the remapping of the optimizer happen around the one
-function that is replaced, so they stay accelerate's.
+Activation checkpointing, compiling and the remapping of the optimizer happen around
+`fsdp2_prepare_model`, so they stay accelerate's.
 """
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..compat import fsdp2, fsdp_version, tensors
 from ..planning import tree
 from ..planning.config import CLASSES
 from ..runtime import clip_grad_norm_
 from ..runtime.ranks import Ranks
+from ..runtime.step import steps_in
 from ..wrap import apply_fsdp2
 from . import settings
 from .edits import Edit, Host, NotNeeded
@@ -83,20 +84,35 @@ def _config(plugin: Any, model: nn.Module) -> dict[str, Any]:
     return {} if names in (hints, hints & present) else {CLASSES: names}
 
 
-def _clip(
-    original: Callable[..., Any],
-    accelerator: Any,
-    parameters: Iterable[Tensor],
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """Older accelerate cannot clip shards together with what FSDP2 leaves whole."""
-    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    kinds = {tensors.is_dtensor(param) for param in params if param.requires_grad}
-    if len(kinds) < 2 or not accelerator.is_fsdp2:
-        return original(accelerator, params, *args, **kwargs)
+def _prepare_again(original: Callable[..., Any], accelerator: Any, *objects: Any) -> Any:
+    """Leave a model that is already sharded, and its optimizer, as they are.
+
+    accelerate 1.8 matches parameters by `data_ptr()`, which is 0 for every shard. A second
+    `Trainer.train()` would step one parameter in the place of all.
+    """
+    model = next((each for each in objects if isinstance(each, nn.Module)), None)
+    if model is None or not steps_in(model):
+        return original(accelerator, *objects)
+    optimizers = [each for each in objects if isinstance(each, torch.optim.Optimizer)]
+    held = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
+    if not held <= set(map(id, model.parameters())):
+        return original(accelerator, *objects)
+    if model not in _models(accelerator):
+        _models(accelerator).append(model)
+    others = iter(original(accelerator, *(each for each in objects if each is not model)))
+    return [each if each is model else next(others) for each in objects]
+
+
+def _models(accelerator: Any) -> list[nn.Module]:
+    return accelerator._models  # noqa: SLF001
+
+
+def _clip(original: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Older accelerate reports one rank's part of the norm, and fails on replicated parameters."""
+    if not any(map(steps_in, _models(accelerator))):
+        return original(accelerator, *args, **kwargs)
     accelerator.unscale_gradients()
-    return clip_grad_norm_(params, *args, **kwargs)
+    return clip_grad_norm_(*args, **kwargs)
 
 
 def _edits(module: Any) -> list[Edit]:
@@ -104,6 +120,7 @@ def _edits(module: Any) -> list[Edit]:
         raise NotNeeded("this version has no FSDP2")
     return [
         Edit("fsdp2_prepare_model", "accelerator model", _prepare_model, around=True),
+        Edit("Accelerator._prepare_fsdp2", "self args", _prepare_again, around=True, optional=True),
         Edit("Accelerator.clip_grad_norm_", "self parameters max_norm ...", _clip, around=True),
     ]
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import weights, wrap
-from ..compat import purge_fsdp
+from ..compat import fsdp2, purge_fsdp, tensors
 from ..errors import FsdpFixError
 from ..runtime import clip_grad_norm_ as fsdp2_clip_grad_norm_
 from ..unwrap import has_attr, unwrap
@@ -29,7 +29,11 @@ class _NoBaseModel(FsdpFixError, ValueError):
 
 def apply_fsdp2(model: nn.Module, fsdp_kwargs: Any, config: Any) -> nn.Module:
     """`fsdpfix.apply_fsdp2`, with the residency of `patch` or `FSDPFIX_RESIDENT`."""
-    return wrap.apply_fsdp2(model, fsdp_kwargs, config, resident=settings.resident())
+    kwargs = dict(fsdp_kwargs or {})
+    if "shard_placement_fn" in fsdp2.keywords() and not kwargs.get("shard_placement_fn"):
+        # verl's checkpoints hold each rank's shards as they are, so cut them as verl does.
+        kwargs["shard_placement_fn"] = lambda param: tensors.dtensor_api().Shard(0)
+    return wrap.apply_fsdp2(model, kwargs, config, resident=settings.resident())
 
 
 def get_fsdp_wrap_policy(module: nn.Module, config: Any = None, is_lora: bool = False) -> Any:

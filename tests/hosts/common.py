@@ -1,0 +1,100 @@
+"""What the tests of several hosts share."""
+
+import contextlib
+import importlib.metadata
+import io
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from harness import run_ranks
+from packaging.version import Version
+
+import fsdpfix
+from fsdpfix.compat import tensors
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "hosts"
+
+
+def version(package):
+    return Version(importlib.metadata.version(package)).release
+
+
+def trainables(model):
+    """Whole copies of the adapter's weights, under their names in the unwrapped model."""
+    if fsdpfix.fsdp_version(model) == 1:
+        with model.summon_full_params(model, writeback=False):
+            return trainables(model.module)
+    return {
+        _clean(name): tensors.whole(param) if tensors.is_dtensor(param) else param.detach().clone()
+        for name, param in model.named_parameters()
+        if any(part in name for part in ("lora_", "modules_to_save", "prompt_encoder"))
+    }
+
+
+def _clean(name):
+    for wrapper in ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_orig_mod."):
+        name = name.replace(wrapper, "")
+    return name
+
+
+def distance(got, want, start):
+    """How far `got` is from `want`, as a share of the way from `start` to `want`."""
+    assert got.keys() == want.keys() and want
+
+    def gap(a, b):
+        return torch.cat([(a[key].double() - b[key].double()).flatten() for key in want]).norm()
+
+    assert gap(want, start) > 0, "the oracle did not train"
+    return (gap(got, want) / gap(want, start)).nan_to_num(torch.inf).item()
+
+
+def units(model):
+    return [module for module in model.modules() if fsdpfix.fsdp_version(module)]
+
+
+def let_accelerate_shard_on_cpu():
+    """accelerate uses FSDP only with accelerators; on CPU it falls back to DDP without a word."""
+    from accelerate import DistributedType, PartialState
+    from torch.distributed.fsdp._flat_param import FlatParamHandle
+
+    # A full state dict moves each unit to CPU and frees the original, which here is the same one.
+    FlatParamHandle.to_cpu = lambda handle: contextlib.nullcontext()
+    PartialState(cpu=True)
+    PartialState._shared_state.update(
+        distributed_type=DistributedType.MULTI_GPU, device=torch.device("cpu")
+    )
+
+
+def make_gloo_average():
+    """For unpatched runs: before torch 2.9, gloo's reduce-scatter sums when asked to average."""
+    if version("torch") >= (2, 9):
+        return
+    scatter = dist.reduce_scatter_tensor
+
+    def average(output, input, op=dist.ReduceOp.SUM, group=None, **options):
+        if op != dist.ReduceOp.AVG:
+            return scatter(output, input, op, group, **options)
+        return scatter(output, input / dist.get_world_size(group), group=group, **options)
+
+    dist.reduce_scatter_tensor = average
+
+
+def run_example(name, folder, before=lambda: None):
+    """Run a script of examples/hosts on two ranks. Return what the first printed."""
+
+    def run(rank):
+        os.chdir(folder)
+        os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+        sys.path.insert(0, str(EXAMPLES))
+        before()
+        # As the main module, so that `patch` rebinds what the script has imported.
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            names = runpy.run_path(str(EXAMPLES / f"with_{name}.py"), run_name="__main__")
+        assert units(names["trainer"].model if "trainer" in names else names["model"])
+        return printed.getvalue()
+
+    return run_ranks(run)[0]

@@ -1,0 +1,172 @@
+"""transformers' Trainer under FSDP1 and FSDP2, unpatched and patched, against one process."""
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers", "4.53")
+
+import peft
+import peft.utils.other
+from harness import RankError, run_alone, run_ranks
+from scenarios import models
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
+
+import fsdpfix
+
+from . import hf
+from .common import distance, run_example, trainables, units, version
+
+pytestmark = pytest.mark.slow
+VERSION = version("transformers")[:3]
+PROMPT = torch.arange(3, 8).unsqueeze(0)
+
+
+def make_trainer(folder, fsdp, fsdp_config=None, **options):
+    args = hf.arguments(TrainingArguments, folder, fsdp, fsdp_config, **options)
+    torch.manual_seed(0)
+    model = models.lora(models.llama(), task_type="CAUSAL_LM")
+    args.label_names = ["labels"]
+    return Trainer(model, args, train_dataset=hf.rows(), eval_dataset=hf.rows(4))
+
+
+def play(calls, folder, fsdp, fsdp_config=None, **options):
+    """Make the trainer's `calls` in order. Return the weights, and what each call gave."""
+    trainer = make_trainer(folder, fsdp, fsdp_config, **options)
+    start, seen = trainables(trainer.model), []
+    for call in calls.split():
+        if call == "evaluate":
+            seen.append(trainer.evaluate()["eval_loss"])
+        elif call == "generate":
+            tokens = trainer.model.generate(input_ids=PROMPT, max_new_tokens=4, do_sample=False)
+            seen += tokens[0].tolist()
+        else:
+            trainer.train(
+                resume_from_checkpoint=str(folder / "checkpoint-2") if call == "resume" else None
+            )
+            seen += hf.grad_norms(trainer)
+    if torch.distributed.is_initialized():
+        assert {fsdpfix.fsdp_version(unit) for unit in units(trainer.model)} == {fsdp}
+    return trainables(trainer.model), start, seen
+
+
+def assert_same(results, expected):
+    for weights, _, seen in results:
+        assert distance(weights, *expected[:2]) < 2e-4
+        assert seen == pytest.approx(expected[2], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("calls", "stock_works"),
+    [
+        ("train", VERSION != (4, 53, 0)),
+        ("evaluate train evaluate", False),
+        ("train train", VERSION >= (5,)),
+        ("train generate", False),
+    ],
+)
+def test_fsdp1_runs_the_wrapped_model(calls, stock_works, tmp_path):
+    def run(rank):
+        return play(calls, tmp_path, 1, {"use_orig_params": False})
+
+    expected = run_alone(lambda: run(0))
+    if stock_works:
+        assert_same(run_ranks(run), expected)
+    else:
+        with pytest.raises(
+            RankError, match="storage of size 0|must be 2-D|uniform `requires_grad`"
+        ):
+            run_ranks(run, timeout=20)
+    fsdpfix.patch("trainer")
+    assert_same(run_ranks(run), expected)
+
+
+@pytest.mark.parametrize(("fsdp", "config"), [(1, {"use_orig_params": True}), (2, {})])
+def test_any_order_of_calls_with_accumulation_and_checkpointing(fsdp, config, tmp_path):
+    calls = "train evaluate generate train generate"
+    if fsdp == 1 or version("accelerate") >= (1, 16):  # before, FSDP2 needs the optimizer at once
+        calls = f"evaluate {calls}"
+
+    def run(rank):
+        options = {
+            "gradient_checkpointing_kwargs": {"use_reentrant": False},
+            "gradient_checkpointing": True,
+        }
+        if VERSION >= (5, 27):
+            options = {"activation_checkpointing": True}
+        return play(
+            calls, tmp_path, fsdp, config, gradient_accumulation_steps=3, max_steps=2, **options
+        )
+
+    expected = run_alone(lambda: run(0))
+    fsdpfix.patch("trainer")
+    assert_same(run_ranks(run), expected)
+
+
+# accelerate 1.10 on torch 2.6 cannot resume Trainer's optimizer under FSDP2, patched or not.
+@pytest.mark.parametrize("fsdp", [1] if version("accelerate")[:2] == (1, 10) else [1, 2])
+def test_save_and_resume(fsdp, tmp_path):
+    config = {"use_orig_params": False} if fsdp == 1 else {}
+
+    def save(rank):
+        return play("train", tmp_path, fsdp, config, save_strategy="steps", save_steps=2)
+
+    def resume(rank):
+        return play("resume", tmp_path, fsdp, config)
+
+    def load():
+        torch.manual_seed(0)
+        return trainables(peft.PeftModel.from_pretrained(models.llama(), tmp_path / "checkpoint-3"))
+
+    expected = run_alone(lambda: play("train", tmp_path, fsdp))
+    fsdpfix.patch("trainer")
+    assert_same(run_ranks(save), expected)
+    assert distance(run_alone(load), *expected[:2]) < 2e-4
+    assert_same(run_ranks(resume), expected)
+    if fsdp == 1 and version("peft") >= (0, 22):
+        fsdpfix.unpatch()
+        assert distance(run_ranks(resume)[0][0], *expected[:2]) > 0.5  # no adapter was loaded
+
+
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_seq2seq_predicts_with_generate(fsdp, tmp_path):
+    def run(rank):
+        options = {
+            "predict_with_generate": True,
+            "generation_max_length": 5,
+            "label_names": ["labels"],
+        }
+        args = hf.arguments(Seq2SeqTrainingArguments, tmp_path, fsdp, **options)
+        torch.manual_seed(0)
+        model = models.lora(models.t5(), ["q", "v"], task_type="SEQ_2_SEQ_LM")
+        start, trainer = trainables(model), Seq2SeqTrainer(model, args, train_dataset=hf.rows())
+        trainer.train()
+        tokens = trainer.predict(hf.rows(4)).predictions.flatten().tolist()
+        return trainables(trainer.model), start, tokens
+
+    expected = run_alone(lambda: run(0))
+    fsdpfix.patch("trainer")
+    assert_same(run_ranks(run), expected)
+
+
+def test_pefts_policy_on_a_model_that_lacks_a_hinted_class(tmp_path):
+    def run(rank):
+        args = hf.arguments(
+            TrainingArguments, tmp_path, 1, {"use_orig_params": False}, label_names=["labels"]
+        )
+        torch.manual_seed(0)
+        base = models.llama()
+        base._no_split_modules = ["LlamaDecoderLayer", "AbsentVisionLayer"]
+        model = models.lora(base, task_type="CAUSAL_LM")
+        start, trainer = trainables(model), Trainer(model, args, train_dataset=hf.rows())
+        trainer.train()
+        return trainables(trainer.model), start, hf.grad_norms(trainer)
+
+    with pytest.raises(RankError, match="Could not find the transformer layer class"):
+        run_ranks(run)
+    fsdpfix.patch("trainer")
+    assert_same(run_ranks(run), run_alone(lambda: run(0)))
+
+
+@pytest.mark.parametrize("name", ["peft", "trainer"] if VERSION >= (5,) else ["peft"])
+def test_the_example(name, tmp_path):
+    assert "loss" in run_example(name, tmp_path)
