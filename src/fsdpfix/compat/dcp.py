@@ -1,6 +1,7 @@
 """`torch.distributed.checkpoint`, the same on every torch from 2.0."""
 
 import importlib
+import inspect
 import warnings
 from pathlib import Path
 from typing import Any
@@ -17,21 +18,30 @@ def _api() -> Any:
 def save(state: dict[str, Tensor], folder: Path, group: Any) -> None:
     """Write what the ranks of `group` hold between them. With None, this process is alone."""
     api = _api()
-    call = getattr(api, "save", None) or api.save_state_dict
+    call = _choose(api, "save")
     _run(call, state, storage_writer=api.FileSystemWriter(folder), process_group=group)
 
 
 def load(state: dict[str, Tensor], folder: Path) -> None:
     """Fill the tensors of `state`, or this rank's shards of them. No collective."""
     api = _api()
-    call = getattr(api, "load", None) or api.load_state_dict
+    call = _choose(api, "load")
     _run(call, state, storage_reader=api.FileSystemReader(folder), process_group=None)
+
+
+def _choose(api: Any, name: str) -> Any:
+    """From torch 2.3 to 2.6, only the older pair of functions can work without a process group."""
+    new = getattr(api, name, None)
+    usable = new is not None and "no_dist" in inspect.signature(new).parameters
+    return new if usable else getattr(api, f"{name}_state_dict")
 
 
 def _run(call: Any, state: dict[str, Tensor], **options: Any) -> None:
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*(single process|TypedStorage)")
+            warnings.filterwarnings(
+                "ignore", ".*(single process|TypedStorage|_state_dict` is deprecated)"
+            )
             call(state, no_dist=options["process_group"] is None, **options)
     except _api().CheckpointException as error:  # which is no `Exception`
         cause = error.failures[min(error.failures)][0]

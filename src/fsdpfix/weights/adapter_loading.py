@@ -51,6 +51,7 @@ def load_adapter(
         else:
             _require_addable(view, saved.config, adapter_name)
             _add(twin, saved.config, adapter_name)
+            _require_inactive(twin, adapter_name)
         _matched(twin, saved, adapter_name)  # names and shapes can be compared without values
         return saved
 
@@ -120,6 +121,16 @@ def _add(owner: Any, config: Any, name: str) -> None:
         f"The model has no adapter {name!r}, and is no PeftModel. Add the adapter first, or load "
         f"into one of {list(owner.peft_config)}."
     )
+
+
+def _require_inactive(twin: nn.Module, name: str) -> None:
+    for path, module in twin.named_modules():
+        copies = dict(modules.children(module)).get("modules_to_save")
+        if copies is not None and base.kept(module) is getattr(copies, name, False):
+            raise FsdpFixError(
+                f"This peft would switch {path} to the new adapter for good, as it is in its "
+                "modules_to_save. Upgrade peft, or add the adapter before sharding."
+            )
 
 
 def _check_base(view: View, saved: SavedAdapter) -> None:

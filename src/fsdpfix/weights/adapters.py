@@ -180,19 +180,19 @@ def missing_prefix(owner: nn.Module) -> str:
 def choose(owner: Any, name: str | None) -> str:
     known = list(owner.peft_config)
     if name is None:
-        active = known if len(known) == 1 else _active(owner)
-        if len(active) != 1:
-            raise FsdpFixError(f"The active adapters are {active}. Pass one as adapter_name.")
-        return active[0]
+        names = known if len(known) == 1 else _active(owner)
+        if len(names) != 1:
+            raise FsdpFixError(f"The active adapters are {names}. Pass one as adapter_name.")
+        return names[0]
     if name not in known:
         raise FsdpFixError(f"The model has no adapter named {name!r}. Pass one of {known}.")
     return name
 
 
 def _active(owner: Any) -> list[str]:
-    active = getattr(owner, "active_adapters", None) or getattr(owner, "active_adapter", None)
-    active = active() if callable(active) else active
-    return [active] if isinstance(active, str) else list(active or owner.peft_config)
+    names = getattr(owner, "active_adapters", None) or getattr(owner, "active_adapter", None)
+    names = names() if callable(names) else names
+    return [names] if isinstance(names, str) else list(names or owner.peft_config)
 
 
 def peft_state(twin: nn.Module, name: str, embeddings: bool | str) -> dict[str, Tensor]:

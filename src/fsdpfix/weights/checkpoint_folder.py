@@ -9,7 +9,7 @@ import dataclasses
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -88,22 +88,10 @@ def _shares(entries: dict[str, Part], ranks: Ranks) -> dict[str, Tensor]:
     # The format has no place for a slice of a flat parameter, so the ranks take whole ones in turn.
     turns = {key: at % part.group.size() for at, (key, part) in enumerate(flat.items())}
     writes = all(group.rank() == 0 for group in ranks.groups[:-1])
-    for batch in _batches(flat):
+    for batch in transfer.in_batches(flat, _BATCH):
         wholes = transfer.gather(batch.values(), ranks, torch.device("cpu"))
         shares |= {k: wholes[p] for k, p in batch.items() if writes and turns[k] == p.group.rank()}
     return shares
-
-
-def _batches(entries: Mapping[str, Part]) -> Iterator[dict[str, Part]]:
-    batch: dict[str, Part] = {}
-    used = 0
-    for key, part in entries.items():
-        if batch and used + part.nbytes > _BATCH:
-            yield batch
-            batch, used = {}, 0
-        batch[key] = part
-        used += part.nbytes
-    yield from [batch] if batch else []
 
 
 def _saves(folder: Path) -> dict[int, Path]:
@@ -159,7 +147,8 @@ def read(saved: Saved, wanted: Mapping[Entry, Part]) -> dict[Entry, Part]:
     direct = {k: p.as_dtensor(p.local) for k, p in pieces.items() if tensors.is_dtensor(p.owner)}
     if direct:
         dcp.load(direct, saved.folder)
-    for batch in _batches({k: p for k, p in pieces.items() if k not in direct and p.local.numel()}):
+    rest = {key: p for key, p in pieces.items() if key not in direct and p.local.numel()}
+    for batch in transfer.in_batches(rest, _BATCH):
         wholes = {key: torch.empty(p.shape, dtype=p.local.dtype) for key, p in batch.items()}
         dcp.load(wholes, saved.folder)
         for key, piece in batch.items():

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import modules, tensors
+from . import heap
 
 _LEAST = 2**16  # bytes; a smaller tensor is not worth a file
 
@@ -38,6 +39,7 @@ def mapped_parameters(token: str) -> Iterator[None]:
                 param.data = _through_file(param.data, folder)
             except OSError as error:
                 failures.append(error)
+            heap.trim()
 
     hook = nn.modules.module.register_module_parameter_registration_hook(on_parameter)
     try:

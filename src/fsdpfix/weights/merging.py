@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from ..compat import twins
 from ..compat.parts import Part
 from ..errors import FsdpFixError
-from . import adapters, base, transfer
+from . import adapters, base, heap, transfer
 from .team import agreed
 from .twin import Twin
 from .view import View, children
 
 _ACTION = "merge the adapters"
+_BATCH = 2**22  # bytes a collective, whose buffers take several times what it moves
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,13 @@ def iter_merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             "changes them differently. Load them into a model with tie_word_embeddings=False.",
             stacklevel=2,
         )
+    on_cpu = view.holders().device.type == "cpu"
     for block in outline.blocks:
         merged = merge_block(view, block)
         for name in list(merged):
             yield name, merged.pop(name)
+        if on_cpu:
+            heap.trim()
 
 
 def make_outline(view: View) -> Outline:
@@ -124,7 +128,9 @@ def _require_mergeable(view: View) -> None:
 def merge_block(view: View, block: list[tuple[base.Layer, list[Part]]]) -> dict[str, Tensor]:
     ranks = view.holders()
     uses = Counter(part for _, parts in block for part in parts)
-    wholes = transfer.gather(uses, ranks)
+    wholes: dict[Part, Tensor] = {}
+    for batch in transfer.in_batches(dict(enumerate(uses)), _BATCH):
+        wholes |= transfer.gather(batch.values(), ranks)
     merged: dict[str, Tensor] = {}
     with ranks.together(_ACTION), torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All adapters are already merged")

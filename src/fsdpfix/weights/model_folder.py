@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..compat import twins
 from ..errors import FsdpFixError
 from ..runtime.residency import parse_budget
-from . import adapter_folder, base, folders, merging
+from . import adapter_folder, base, folders, heap, merging
 from .tensor_files import Files
 from .twin import Twin
 from .view import View
@@ -49,6 +49,7 @@ def save_merged(
                 if ranks.is_first:
                     writer.put(merged)
                 del merged
+                heap.trim()
         with ranks.together(action):
             if ranks.is_first:
                 writer.publish()

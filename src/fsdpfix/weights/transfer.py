@@ -1,8 +1,8 @@
 """Whole tensors from their parts, many in one collective."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,8 @@ from torch import Tensor
 from ..compat import tensors
 from ..compat.parts import Part
 from ..runtime.ranks import Ranks
+
+_K = TypeVar("_K")
 
 
 def gather(
@@ -33,6 +35,20 @@ def gather(
             for part, value in zip(batch, values, strict=True):
                 wholes[part] = value.reshape(part.shape).contiguous()
     return wholes
+
+
+def in_batches(items: Mapping[_K, Part], limit: int) -> Iterator[dict[_K, Part]]:
+    """Runs of at most `limit` bytes when whole. A larger parameter comes alone."""
+    batch: dict[_K, Part] = {}
+    used = 0
+    for key, part in items.items():
+        if batch and used + part.nbytes > limit:
+            yield batch
+            batch, used = {}, 0
+        batch[key] = part
+        used += part.nbytes
+    if batch:
+        yield batch
 
 
 def _pack(batch: Sequence[Part], size: int, device: torch.device) -> Tensor:
