@@ -1,5 +1,7 @@
 """accelerate's own FSDP2 preparation, unpatched and patched, against one process."""
 
+# ruff: noqa: E402
+
 import os
 
 import pytest

@@ -1,5 +1,7 @@
 """transformers' Trainer under FSDP1 and FSDP2, unpatched and patched, against one process."""
 
+# ruff: noqa: E402
+
 import pytest
 import torch
 
@@ -73,7 +75,7 @@ def test_fsdp1_runs_the_wrapped_model(calls, stock_works, tmp_path):
         assert_same(run_ranks(run), expected)
     else:
         with pytest.raises(
-            RankError, match="storage of size 0|must be 2-D|uniform `requires_grad`"
+            RankError, match=r"storage of size 0|must be 2-D|uniform `requires_grad`"
         ):
             run_ranks(run, timeout=20)
     fsdpfix.patch("trainer")

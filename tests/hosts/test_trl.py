@@ -1,5 +1,7 @@
 """TRL's trainers under FSDP, patched, against one process. Plain PEFT loads what they save."""
 
+# ruff: noqa: E402
+
 import pytest
 import torch
 

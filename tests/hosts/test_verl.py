@@ -1,5 +1,7 @@
 """verl's FSDP engine, unpatched and with `model.external_lib=fsdpfix.auto`, against one process."""
 
+# ruff: noqa: E402
+
 import copy
 import inspect
 
@@ -101,7 +103,7 @@ def synced(engine, **options):
 
 @pytest.mark.parametrize("strategy", ["fsdp2", "fsdp"])
 def test_checkpoints_load_with_and_without_the_patch(strategy, path, tmp_path):
-    """Each direction trains partly unpatched, so this also shows that the patch changes no result."""
+    """Part of each run is unpatched, so this also shows that the patch changes no result."""
     # At rank 1, `fsdpfix.apply_fsdp2` by itself would cut `lora_A` along the other dimension.
     options = {"strategy": strategy, "model": {"lora_rank": 1}}
     for patched in (True, False):
