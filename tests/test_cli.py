@@ -284,7 +284,7 @@ def test_a_70b_model_on_512_ranks(cli):
     facts = planned(cli, "--world-size", "512", model="large")
     assert len(facts["units"]) == 83
     assert facts["numel"] - facts["trainable_numel"] == 70_553_706_496
-    assert [layout["collectives"] for layout in facts["step"].values()] == [165, 241, 3601]
+    assert [layout["collectives"] for layout in facts["step"].values()] == [165, 241, 3521]
 
 
 # check

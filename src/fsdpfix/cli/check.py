@@ -100,7 +100,8 @@ def _shrunken(full: Recipe) -> tuple[Recipe, samples.Batches]:
         recipe = dataclasses.replace(full, config=config, adapter=for_fewer_layers(full.adapter))
         try:
             with torch.device("meta"):
-                numel = sum(param.numel() for param in recipe.base().parameters())
+                empty = recipe.base()
+            numel = sum(each.numel() for each in (*empty.parameters(), *empty.buffers()))
             if numel > MOST_PARAMETERS:
                 raise failure or FsdpFixError(
                     f"Cannot shrink this model below {numel:,} parameters, and the limit is "

@@ -7,12 +7,12 @@ A collective's bytes are those of its whole buffer, with FSDP's padding.
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
-from ..compat import modules
+from ..compat import fsdp2, modules
 from ..planning import Plan
 from ..runtime.residency import choose
 
@@ -26,8 +26,11 @@ class Job:
     budget: float = 0  # bytes a rank for resident weights
     reshard: bool = True
     param_dtype: torch.dtype | None = None  # of a mixed-precision policy that reduces in float32
+    by_columns: frozenset[int] = frozenset()  # the `id` of each parameter cut with no padding
 
     def shard_numel(self, param: nn.Parameter) -> int:
+        if id(param) in self.by_columns:
+            return param.numel() // self.shards
         return -(-param.shape[0] // self.shards) * math.prod(param.shape[1:])
 
     def shard_bytes(self, params: Iterable[nn.Parameter]) -> int:
@@ -67,10 +70,13 @@ class Traffic:
 
 class Costs:
     def __init__(self, model: nn.Module, plan: Plan, job: Job) -> None:
-        self._model, self._plan, self._job = model, plan, job
+        self._model, self._plan, self._stock_job = model, plan, job
         named = dict(modules.named_parameters(model))
         self._params = list(named.values())
         self._owned = {unit.name: [named[n] for n in unit.parameters] for unit in plan.units}
+        can_choose = fsdp2.api() is None or "shard_placement_fn" in fsdp2.keywords()
+        flat = (id(p) for p in self._owned[""] if fsdp2.shard_dim(p.shape, job.shards))
+        self._job = replace(job, by_columns=frozenset(flat if can_choose else ()))
         self._replicated = [named[name] for name in plan.replicated]
         self._adapters = {id(named[name]) for name in plan.adapters}
         self._blocks = [unit.name for unit in plan.units if unit.kind == "block"]
@@ -170,7 +176,7 @@ class Costs:
         for param in self._params:
             if param.ndim:
                 members.setdefault(homes[id(param)], []).append(param)
-        first, traffic = self._first_reached(), Traffic(self._job)
+        first, traffic = self._first_reached(), Traffic(self._stock_job)
         for owner, params in members.items():
             # Backward fetches one block ahead, even one that it never reaches.
             again = owner is not None and self._numbers.get(owner, first) >= first - 1

@@ -31,6 +31,7 @@ class Sample:
     words: tuple[str, ...] = ()  # inputs that are tokens
     lead: tuple[int, ...] = ()  # tokens that stand in the text for the image or the sound
     marks: tuple[str, ...] = ()  # inputs that mark those tokens
+    end: int | None = None  # a token that must close the text
     labels: str | None = None  # "words", "classes" or "pairs"
 
     def draw(self, seed: int, tokens: Tensor, dtype: torch.dtype) -> dict[str, Any]:
@@ -39,6 +40,8 @@ class Sample:
         for name, shape in self.noise.items():
             batch[name] = torch.randn(shape, generator=generator).to(dtype)
         text = tokens[torch.randint(len(tokens), (_ROWS, _WORDS), generator=generator)]
+        if self.end is not None:
+            text[:, -1] = self.end
         batch |= dict.fromkeys(self.words, text)
         labels = text
         if "input_ids" in batch:
@@ -114,7 +117,10 @@ def make_batches(model: Any) -> Batches:
         if any(_MEDIA_INPUTS[kind].fullmatch(name) for name in inputs)
     }
     missed = [kind for kind, sample in found.items() if sample is None]
-    found["text"] = text if "input_ids" in text.words and not attempt(text) else None
+    if "input_ids" in text.words:
+        end = _setting(parts, "eos_token_id")
+        texts = [text, replace(text, end=end)] if isinstance(end, int) else [text]
+        found["text"] = _first_that_runs(iter(texts), attempt, parts)
     samples = [_labelled(sample, inputs, attempt) for sample in found.values() if sample]
     if not samples:
         why = errors[0] if errors else "it takes no text, image or sound"
