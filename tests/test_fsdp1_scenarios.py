@@ -17,7 +17,7 @@ from fsdpfix.compat import fsdp1
 
 FSDP2_ONLY = {name for name in TABLE if name.startswith("reshard-to-two")}
 FSDP2_ONLY |= {"shard-columns", "unshard-by-hand"}
-RESHAPED = {name for name in TABLE if name.startswith(("add-", "load-adapter", "delete-"))}
+RESHAPED = {name for name in TABLE if name.startswith(("add-", "load-a", "delete-", "combine"))}
 QUICK = ["lora-on-tied-ends", "skipped-experts", "backward-depth", "own-seed", "bf16-base"]
 ON_EVERY_STACK = [
     *QUICK,

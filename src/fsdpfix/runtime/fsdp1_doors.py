@@ -110,6 +110,7 @@ def _needs_whole_weights(step: Step, method: Any, args: Any, kwargs: Any) -> Any
 _DOORS = {
     "generate": _generate,
     "add_adapter": _add,
+    "add_weighted_adapter": _add,
     "load_adapter": _add,
     "merge_adapter": _gathered,
     "unmerge_adapter": _gathered,
