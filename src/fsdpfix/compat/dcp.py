@@ -19,7 +19,14 @@ def save(state: dict[str, Tensor], folder: Path, group: Any) -> None:
     """Write what the ranks of `group` hold between them. With None, this process is alone."""
     api = _api()
     call = _choose(api, "save")
-    _run(call, state, storage_writer=api.FileSystemWriter(folder), process_group=group)
+
+    class Planner(api.DefaultSavePlanner):  # type: ignore[name-defined]
+        def create_local_plan(self) -> Any:
+            self.is_coordinator = True  # or torch 2.0 drops the plain tensors of other ranks
+            return super().create_local_plan()
+
+    writer = api.FileSystemWriter(folder)
+    _run(call, state, storage_writer=writer, planner=Planner(), process_group=group)
 
 
 def load(state: dict[str, Tensor], folder: Path) -> None:

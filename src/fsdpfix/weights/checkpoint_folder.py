@@ -68,6 +68,8 @@ def write(entries: dict[Entry, Part], notes: dict[str, Any], folder: Path, ranks
             dcp.save(shares, mark, group if ranks.size > 1 else None)
         with ranks.together(action):
             if ranks.is_first:
+                if lost := entries.keys() - open_newest(mark).entries.keys():
+                    raise FsdpFixError(f"torch did not write {_key(min(lost))}. Upgrade torch.")
                 previous = _saves(folder)
                 folders.flush(mark / ".metadata")
                 folders.publish(mark, folder / f"{_NAME}{max(previous, default=0) + 1}")
