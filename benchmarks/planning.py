@@ -3,6 +3,7 @@
 python benchmarks/planning.py
 """
 
+import gc
 import time
 
 import peft
@@ -20,6 +21,7 @@ def seconds_to_plan(blocks):
         model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=r".*_proj"))
     times = []
     for _ in range(3):
+        gc.collect()  # or one run pays for the garbage of the last
         start = time.process_time()
         plan_sharding(model)
         times.append(time.process_time() - start)

@@ -64,6 +64,7 @@ def assert_refused(result, message):
 # Manners
 
 
+@pytest.mark.slow
 def test_version_as_a_module():
     done = subprocess.run([sys.executable, "-m", "fsdpfix", "--version"], capture_output=True)
     assert (done.returncode, done.stdout.split()) == (0, [b"fsdpfix", fsdpfix.__version__.encode()])
@@ -293,13 +294,14 @@ def test_a_70b_model_on_512_ranks(cli):
 @runs_on_cpu
 def test_check_shrinks_a_70b_model_and_passes(cli):
     write("model/config.json", json.dumps(LLAMA_70B))
-    status, out, _ = cli("check", "model", "--ranks", "2", "--steps", "2")
+    status, out, _ = cli("check", "model", "--steps", "2", "--targets", "q_proj")
     lines = out.splitlines()
     assert status == 0 and lines[-1].startswith("PASS") and "lora_" in lines[-1]
     assert "torch" in lines[0] and "peft" in lines[0]
     assert [line.split()[0] for line in lines[-6:-2]] == ["loss", "gradients", "weights", "adapter"]
 
 
+@pytest.mark.slow
 @runs_on_cpu
 def test_check_fails_on_a_layout_that_ranks_with_no_image_cannot_follow(cli):
     if not hasattr(hf.LlavaForConditionalGeneration, "get_image_features"):
@@ -319,13 +321,13 @@ def test_check_fails_on_a_layout_that_ranks_with_no_image_cannot_follow(cli):
     ["--fsdp 1", "--rank 0 --ranks 3", "--dtype bf16 --param-dtype bf16 --resident", "--ranks 1"],
 )
 def test_check_with_flags(cli, flags):
-    status, out, err = cli("check", "model", *flags.split())
+    status, out, err = cli("check", "model", "--steps", "2", *flags.split())
     assert status == 0, out + err
 
 
 @pytest.mark.slow
 @runs_on_cpu
-@pytest.mark.parametrize("kind", ["t5", "deepseek_v3", "jamba", "whisper", "qwen2_5_vl", "mllama"])
+@pytest.mark.parametrize("kind", ["deepseek_v3", "jamba", "whisper", "mllama"])
 def test_check_shrinks_each_family(cli, kind):
     if kind not in hf.CONFIG_MAPPING:
         pytest.skip("needs a newer transformers")

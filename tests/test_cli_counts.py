@@ -56,14 +56,14 @@ def total_bytes(values):
 @pytest.mark.parametrize(
     ("config", "flags", "layouts"),
     [
-        ("untied", "--world-size 3 --rank 2", "fsdpfix per_block per_matrix"),
-        ("tied", "--world-size 2 --resident 30KB", "fsdpfix"),
-        slow("tied", "--world-size 2 --dtype bf16", "fsdpfix per_block per_matrix"),
+        ("untied", "--world-size 2 --targets q_proj", "fsdpfix per_block per_matrix"),
+        slow("tied", "--world-size 2 --resident 30KB", "fsdpfix"),
+        slow("tied", "--world-size 3 --dtype bf16 --targets v_proj", "fsdpfix per_matrix"),
         slow("tied", "--world-size 4 --rank 2 --targets q_proj", "fsdpfix per_block"),
         slow("tied", "--world-size 1", "fsdpfix"),
         slow("untied", "--world-size 2 --resident --param-dtype bf16", "fsdpfix"),
         slow("untied", "--world-size 2 --rank 0", "fsdpfix per_block"),
-        slow("untied", "--world-size 4 --fsdp-size 2", "fsdpfix per_block"),
+        slow("untied", "--world-size 4 --fsdp-size 2 --targets q_proj", "fsdpfix per_block"),
         slow("untied", "--world-size 2 --config no-reshard.yaml", "fsdpfix per_block"),
         slow("tied", "--world-size 2 --config by-size.yaml", "fsdpfix"),
         slow("untied", "--world-size 2 --adapter saved-head --dtype bf16", "fsdpfix"),

@@ -60,7 +60,7 @@ class Recipe:
         if self.adapter is None:
             return model
         adapter = copy.deepcopy(self.adapter)
-        if getattr(adapter, "target_modules", None) == ALL_LINEAR:
+        if getattr(adapter, "target_modules", None) == ALL_LINEAR and not _left_to_peft(model):
             adapter.target_modules = _linear_layers(model)
         try:
             return sources.require("peft").get_peft_model(model, adapter)
@@ -174,6 +174,19 @@ def _set_dtype(config: Any, dtype: torch.dtype) -> None:
         vars(part).update({key: dtype for key in ("dtype", "torch_dtype") if key in vars(part)})
 
 
+def _is_mixer(module: nn.Module) -> bool:
+    """A state-space layer, which hands its `out_proj` to a fused kernel."""
+    return hasattr(module, "A_log") and hasattr(module, "D")
+
+
+def _left_to_peft(model: nn.Module) -> bool:
+    """PEFT's own "all-linear" also reaches fused experts, which are parameters and not layers."""
+    fused = any(p.ndim == 3 and ".experts." in name for name, p in model.named_parameters())
+    # It would also take a router that subclasses Linear but returns a tuple.
+    odd = (isinstance(each, nn.Linear) and type(each) is not nn.Linear for each in model.modules())
+    return fused and not any(odd) and not any(map(_is_mixer, model.modules()))
+
+
 def _linear_layers(model: Any) -> list[str]:
     """PEFT's "all-linear", on any PEFT, less the layers that it refuses or are never called."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
@@ -184,8 +197,7 @@ def _linear_layers(model: Any) -> list[str]:
             is_head = layer is head or key == "lm_head"
             if not linear or is_head or isinstance(parent, nn.MultiheadAttention):
                 continue
-            # A state-space mixer hands this weight to a fused kernel.
-            if key == "out_proj" and hasattr(parent, "A_log") and hasattr(parent, "D"):
+            if key == "out_proj" and _is_mixer(parent):
                 continue
             if isinstance(layer, nn.Linear) or hasattr(layer, "nf"):
                 names.append(f"{path}.{key}".lstrip("."))
