@@ -276,3 +276,18 @@ def test_a_bad_source_is_refused_on_every_rank(tmp_path):
 
     run_ranks(on_rank)
     assert not (pickled / "ran").exists()
+
+
+@slow
+def test_an_8_bit_base_is_dequantised(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    source = save(wide, tmp_path)
+
+    def on_rank(rank):
+        small = hf.BitsAndBytesConfig(load_in_8bit=True)
+        model = fsdpfix.from_pretrained(
+            source, adapter=models.lora_config(), quantization_config=small
+        )
+        assert_same(merged(model), seeded(wide).state_dict(), atol=0.003)
+
+    run_ranks(on_rank)
