@@ -28,7 +28,11 @@ def make_trainer(folder, fsdp, fsdp_config=None, **options):
     torch.manual_seed(0)
     model = models.lora(models.llama(), task_type="CAUSAL_LM")
     args.label_names = ["labels"]
-    return Trainer(model, args, train_dataset=hf.rows(), eval_dataset=hf.rows(4))
+    trainer = Trainer(model, args, train_dataset=hf.rows(), eval_dataset=hf.rows(4))
+    if fsdp == 2 and version("torch") < (2, 7):  # it cannot resume an empty parameter group
+        decayed = [name for name, _ in model.named_parameters() if "lora_A" in name]
+        trainer.get_decay_parameter_names = lambda model: decayed
+    return trainer
 
 
 def play(calls, folder, fsdp, fsdp_config=None, **options):
@@ -104,8 +108,7 @@ def test_any_order_of_calls_with_accumulation_and_checkpointing(fsdp, config, tm
     assert_same(run_ranks(run), expected)
 
 
-# accelerate 1.10 on torch 2.6 cannot resume Trainer's optimizer under FSDP2, patched or not.
-@pytest.mark.parametrize("fsdp", [1] if version("accelerate")[:2] == (1, 10) else [1, 2])
+@pytest.mark.parametrize("fsdp", [1, 2])
 def test_save_and_resume(fsdp, tmp_path):
     config = {"use_orig_params": False} if fsdp == 1 else {}
 
@@ -127,6 +130,12 @@ def test_save_and_resume(fsdp, tmp_path):
     if fsdp == 1 and version("peft") >= (0, 22):
         fsdpfix.unpatch()
         assert distance(run_ranks(resume)[0][0], *expected[:2]) > 0.5  # no adapter was loaded
+    if fsdp == 2 and version("accelerate") < (1, 11):
+        fsdpfix.unpatch()
+        run_ranks(save)
+        fsdpfix.patch("trainer")
+        with pytest.raises(RankError, match="only rank 0's shards"):
+            run_ranks(resume)
 
 
 @pytest.mark.parametrize("fsdp", [1, 2])

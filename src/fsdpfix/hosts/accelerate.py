@@ -7,12 +7,14 @@ Activation checkpointing, compiling and the remapping of the optimizer happen ar
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..compat import fsdp2, fsdp_version, tensors
+from ..errors import FsdpFixError
 from ..planning import tree
 from ..planning.config import CLASSES
 from ..runtime import clip_grad_norm_
@@ -125,4 +127,60 @@ def _edits(module: Any) -> list[Edit]:
     ]
 
 
-HOST = Host({"accelerate.accelerator": _edits})
+def _is_whole_adapter(model: nn.Module, options: dict[str, Any]) -> bool:
+    full = getattr(options.get("sd_options"), "full_state_dict", False)
+    return bool(full and options.get("adapter_only") and steps_in(model))
+
+
+def _get_state(original: Callable[..., Any], model: nn.Module, *args: Any, **options: Any) -> Any:
+    """accelerate 1.10 writes only rank 0's shards to a "full" checkpoint of an adapter."""
+    if _is_whole_adapter(model, options):
+        options = {"sd_options": replace(options["sd_options"], ignore_frozen_params=True)}
+    return original(model, *args, **options)
+
+
+def _set_state(
+    original: Callable[..., Any], model: nn.Module, state_dict: Any, *args: Any, **options: Any
+) -> Any:
+    if _is_whole_adapter(model, options):
+        with steps_in(model)[0].ranks.together("resume"):
+            if any(map(tensors.is_dtensor, state_dict.values())):
+                raise FsdpFixError(
+                    "The checkpoint holds only rank 0's shards of the adapter, as unpatched "
+                    "accelerate wrote it. Start from its adapter_model.safetensors instead."
+                )
+        options = {"sd_options": replace(options["sd_options"], strict=False)}
+    return original(model, state_dict, *args, **options)
+
+
+def _checkpoints(module: Any) -> list[Edit]:
+    if not hasattr(module, "_prepare_sd_options"):
+        return []  # it came with FSDP2's full checkpoints
+
+    def load(
+        original: Callable[..., Any],
+        fsdp_plugin: Any,
+        accelerator: Any,
+        model: nn.Module,
+        *args: Any,
+        **options: Any,
+    ) -> Any:
+        """In accelerate 1.8 the other ranks return early, and rank 0 broadcasts to nobody."""
+        result = original(fsdp_plugin, accelerator, model, *args, **options)
+        if result is not None or accelerator.is_main_process or not steps_in(model):
+            return result
+        return module._set_model_state_dict(  # noqa: SLF001
+            model,
+            {},
+            adapter_only=options.get("adapter_only", False),
+            sd_options=module._prepare_sd_options(fsdp_plugin),  # noqa: SLF001
+        )
+
+    return [
+        Edit("load_fsdp_model", "fsdp_plugin accelerator model ...", load, around=True),
+        Edit("_get_model_state_dict", "model ...", _get_state, around=True),
+        Edit("_set_model_state_dict", "model state_dict ...", _set_state, around=True),
+    ]
+
+
+HOST = Host({"accelerate.accelerator": _edits, "accelerate.utils.fsdp_utils": _checkpoints})
