@@ -1,31 +1,52 @@
 """LoRA and other PEFT adapters under PyTorch FSDP, equal to one unsharded process."""
 
-import importlib
-from typing import Any
-
+from .checking import verify
+from .compat import fsdp_handles, fsdp_version, purge_fsdp
 from .errors import FsdpFixError
+from .hosts import patch, unpatch
+from .planning import Plan, plan_sharding
+from .runtime import clip_grad_norm_, gathered
+from .unwrap import call_method, get_attr, has_attr, unwrap
+from .weights import (
+    adapter_state_dict,
+    from_pretrained,
+    iter_merged_weights,
+    load_adapter,
+    load_checkpoint,
+    save_adapter,
+    save_checkpoint,
+    save_merged,
+)
+from .wrap import apply_fsdp1, apply_fsdp2, fsdp_auto_wrap_policy, get_fsdp_wrap_policy
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "planning": "Plan plan_sharding",
-    "wrap": "apply_fsdp2 apply_fsdp1 get_fsdp_wrap_policy fsdp_auto_wrap_policy",
-    "compat": "purge_fsdp fsdp_handles fsdp_version",
-    "unwrap": "get_attr has_attr call_method",
-    "runtime": "gathered clip_grad_norm_",
-    "weights": "from_pretrained adapter_state_dict save_adapter load_adapter "
-    "iter_merged_weights save_merged save_checkpoint load_checkpoint",
-    "hosts": "patch unpatch",
-    "checking": "verify",
-}
-try:
-    from .unwrap import unwrap
-except ImportError:
-    pass
-
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f".{home}", __name__), name)
-    raise AttributeError(name)
+__all__ = [
+    "FsdpFixError",
+    "Plan",
+    "adapter_state_dict",
+    "apply_fsdp1",
+    "apply_fsdp2",
+    "call_method",
+    "clip_grad_norm_",
+    "from_pretrained",
+    "fsdp_auto_wrap_policy",
+    "fsdp_handles",
+    "fsdp_version",
+    "gathered",
+    "get_attr",
+    "get_fsdp_wrap_policy",
+    "has_attr",
+    "iter_merged_weights",
+    "load_adapter",
+    "load_checkpoint",
+    "patch",
+    "plan_sharding",
+    "purge_fsdp",
+    "save_adapter",
+    "save_checkpoint",
+    "save_merged",
+    "unpatch",
+    "unwrap",
+    "verify",
+]

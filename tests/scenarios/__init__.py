@@ -214,6 +214,7 @@ TABLE = {
     ),
     "no-image-plain": plain(m.PlainWithTower, batch=m.features_on_one_rank),
     "layerdrop": Scenario(lambda: m.lora(m.bart_with_layerdrop()), m.own_layerdrop),
+    "layerdrop-audio": Scenario(lambda: m.lora(m.wav2vec2_with_layerdrop()), m.sound, needs=NEW_HF),
     "own-seed": replace(LORA, start="own seed"),
     "own-adapter": replace(TWO, loop=loops.own_adapter),
     "meta": replace(LORA, start="meta", needs={"torch": "2.5"}),

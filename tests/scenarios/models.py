@@ -116,6 +116,21 @@ def bart_with_layerdrop():
     return hf.BartForConditionalGeneration(config)
 
 
+def wav2vec2_with_layerdrop():
+    drops = ["hidden", "activation", "attention", "final"]
+    convolutions = {"conv_dim": [8], "conv_stride": [4], "conv_kernel": [4]}
+    config = hf.Wav2Vec2Config(
+        **SIZES,
+        **convolutions,
+        **{f"{name}_dropout": 0.0 for name in drops},
+        num_conv_pos_embeddings=4,
+        num_conv_pos_embedding_groups=2,
+        mask_time_prob=0.0,
+        layerdrop=0.5,
+    )
+    return hf.Wav2Vec2ForSequenceClassification(config)
+
+
 def _vision_sizes():
     sizes = {key: value for key, value in SIZES.items() if key != "vocab_size"}
     return {**sizes, "num_hidden_layers": 2, "image_size": 8, "patch_size": 4}
@@ -344,3 +359,9 @@ def own_first_adapter(generator, step, rank):
 def own_layerdrop(generator, step, rank):
     torch.manual_seed(10 * step + rank)
     return text(generator, step, rank)
+
+
+def sound(generator, step, rank):
+    labels = classes(generator, step, rank)["labels"]
+    torch.manual_seed(10 * step + rank)  # for LayerDrop
+    return {"input_values": torch.randn(2, 32, generator=generator), "labels": labels}

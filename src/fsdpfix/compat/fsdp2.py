@@ -3,7 +3,7 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -67,7 +67,7 @@ def purge(module: Any) -> None:
 
 def shard(module: nn.Module, owned: Collection[int], kwargs: dict[str, Any]) -> None:
     """Make `module` a unit of just the parameters whose `id` is in `owned`."""
-    slots = [
+    slots: list[tuple[dict[str, Any], str, nn.Parameter]] = [
         (sub._parameters, name, param)
         for sub in module.modules()
         for name, param in sub._parameters.items()
@@ -148,3 +148,13 @@ def mark_sharded(model: nn.Module, value: bool) -> None:
     for module in model.modules():
         if "_is_fsdp_managed_module" in vars(module):
             vars(module)["_is_fsdp_managed_module"] = value
+
+
+def unmark(modules: Iterable[nn.Module]) -> None:
+    """Take that flag off those of `modules` that do not generate.
+
+    Audio models that see it turn LayerDrop off, to keep ranks in step. In the root they need not.
+    """
+    for module in modules:
+        if not hasattr(module, "generate"):
+            vars(module).pop("_is_fsdp_managed_module", None)

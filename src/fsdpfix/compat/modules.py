@@ -1,6 +1,6 @@
 """Fast and exact access to a module tree."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from operator import is_, methodcaller
 from typing import Any
@@ -59,3 +59,13 @@ def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 def before_load(module: nn.Module, hook: Callable[[nn.Module, dict[str, Any], str], None]) -> None:
     """Call `hook(module, state_dict, prefix)` whenever a state dict is about to be loaded."""
     module._register_load_state_dict_pre_hook(lambda *args: hook(*args[:3]), with_module=True)
+
+
+def around(model: nn.Module, names: Iterable[str]) -> list[nn.Module]:
+    """The modules called `names`, with all that are above them or inside them."""
+    found: list[nn.Module] = []
+    for name in names:
+        path = name.split(".")
+        found += [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
+        found += model.get_submodule(name).modules()
+    return found

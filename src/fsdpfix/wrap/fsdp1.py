@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from ..compat import fsdp1, fsdp1_wrapper, modules, tensors
 from ..compat.fsdp1_flat import Flat
+from ..compat.fsdp2 import unmark
+from ..compat.modules import around
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
 from ..planning.config import read_config
@@ -58,7 +60,9 @@ def apply_fsdp1(
     start = Start(model, given.get("param_init_fn"), ranks)
 
     above_units, beside = _outside_units(model, plan)
+    towers = around(model, plan.towers)
     units, replicated = _wrap(model, plan, kwargs, start, ignored, ranks)
+    unmark(towers)
     root = units[""].wrapper
     step = Step(units, replicated, ranks, prefetches=root.backward_prefetch is not None)
     fsdp1_wrapper.start(root, step.flats)

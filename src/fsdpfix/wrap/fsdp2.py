@@ -66,6 +66,7 @@ def apply_fsdp2(
 
     agreement.start_from_first_rank([t for _, t in agreement.model_tensors(model)], ranks)
     groups = _shard(model, plan, kwargs, ranks)
+    fsdp2.unmark(modules.around(model, plan.towers))
     step = Step(model, plan, groups, ranks, budget)
     doors.install(step, plan, reshards=reshard is not False)
     edits.install(step)
