@@ -27,7 +27,9 @@ def _accelerate(model):
     from accelerate import Accelerator, FullyShardedDataParallelPlugin
     from accelerate.utils.fsdp_utils import fsdp2_prepare_model
 
-    os.environ["ACCELERATE_USE_CPU"] = str(device().type == "cpu")
+    # The ranks have met already; accelerate only wants to see that they are on one machine.
+    os.environ.update(MASTER_ADDR="127.0.0.1", LOCAL_WORLD_SIZE=str(dist.get_world_size()))
+    os.environ.update(ACCELERATE_USE_CPU=str(device().type == "cpu"), OMP_NUM_THREADS="1")
     # On CPU accelerate would fall back to DDP, so hand its FSDP2 code the plugin directly.
     accelerator = Accelerator()
     accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(

@@ -38,10 +38,11 @@ def smollm2():
     return model.train()
 
 
+# The model, the tokens a rank, and the timed steps of each layout.
 WORKLOADS = {
-    "16x32": (sixteen_blocks, 32),
-    "16x512": (sixteen_blocks, 512),
-    "smollm2": (smollm2, 64),
+    "16x32": (sixteen_blocks, 32, 15),
+    "16x512": (sixteen_blocks, 512, 3),
+    "smollm2": (smollm2, 64, 3),
 }
 
 
@@ -84,8 +85,8 @@ class Trainee:
         self.losses.append(loss.detach())
 
 
-def train(layouts, workload, steps, rank):
-    base, tokens = WORKLOADS[workload]
+def train(layouts, workload, rank):
+    base, tokens, steps = WORKLOADS[workload]
     ids = torch.randint(2048, (1, tokens), generator=torch.Generator().manual_seed(rank))
     trainees = {name: Trainee(base, shard, ids.to(device())) for name, shard in layouts.items()}
     gc.collect()
@@ -109,7 +110,7 @@ def train(layouts, workload, steps, rank):
     }
 
 
-def generate(repeats, rank):
+def generate(rank, repeats=9):
     """Milliseconds to generate 32 tokens. Under `gathered`, the gather is included."""
     whole = with_lora(sixteen_blocks).to(device()).eval()
     sharded = fsdpfix.apply_fsdp2(with_lora(sixteen_blocks)).eval()
@@ -154,17 +155,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=9, help="timed steps of each layout")
     parser.add_argument("--chart", type=Path, help="draw time against memory (needs matplotlib)")
     args = parser.parse_args()
     torch.set_num_threads(1)
     layouts, results = available(), {}
     print(f"torch {torch.__version__}, transformers {hf.__version__}, {args.ranks} {BACKEND} ranks")
     for workload in args.workloads:
-        work = functools.partial(train, layouts, workload, args.steps)
+        work = functools.partial(train, layouts, workload)
         results[workload] = run_ranks(work, args.ranks, timeout=1800)[0]
         report(workload, results[workload])
-    times = run_ranks(functools.partial(generate, args.steps), args.ranks, timeout=600)[0]
+    times = run_ranks(generate, args.ranks, timeout=600)[0]
     print("\nGenerating 32 tokens")
     for name, ms in times.items():
         print(f"{name}: {ms:.0f} ms, {ms / times['unsharded']:.2f} of unsharded")

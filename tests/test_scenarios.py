@@ -15,6 +15,7 @@ def test_sample(name):
     assert_equals_oracle(TABLE[name], Fsdp2())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", rows(OTHERS))
 def test_sharded(name):
     assert_equals_oracle(TABLE[name], Fsdp2())

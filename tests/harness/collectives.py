@@ -9,8 +9,13 @@ from torch.utils._pytree import tree_flatten
 _KINDS = ("allgather", "reducescatter", "allreduce", "broadcast", "alltoall", "gather", "scatter")
 
 
+def _bytes(argument):
+    found = (t for t in tree_flatten(argument)[0] if isinstance(t, torch.Tensor))
+    return sum(t.numel() * t.element_size() for t in found)
+
+
 class count_collectives(TorchDispatchMode):
-    """`calls` and `bytes` by kind. A collective's bytes are those of its largest tensor."""
+    """`calls` and `bytes` by kind. A collective's bytes are those of its largest argument."""
 
     def __init__(self):
         super().__init__()
@@ -27,7 +32,6 @@ class count_collectives(TorchDispatchMode):
         space, _, name = str(func).partition(".")
         kind = next((kind for kind in _KINDS if kind in name.replace("_", "")), None)
         if "c10d" in space and kind:
-            found = [t for t in tree_flatten((args, result))[0] if isinstance(t, torch.Tensor)]
             self.calls[kind] += 1
-            self.bytes[kind] += max(t.numel() * t.element_size() for t in found)
+            self.bytes[kind] += max(map(_bytes, args if space == "c10d" else (*args, result)))
         return result

@@ -77,6 +77,10 @@ class Group:
         self._start_gather()
         self._finish_gather()
 
+    def send_for(self) -> None:
+        """Start what `show` will wait for."""
+        self._start_gather(async_op=True)
+
     def fetch(self, slots: Sequence[Slot]) -> None:
         """Gather exactly `slots`, held or not, and park the unit."""
         self.park()

@@ -51,7 +51,9 @@ def _pinned(step: Step) -> Iterator[None]:
     step.prepare()
     watched: dict[Slot, Callable[[], bool]] = {}
     try:
-        for group in step.groups:
+        for index, group in enumerate(step.groups):
+            for ahead in step.groups[index : index + 2]:  # the next travels while this is unpacked
+                ahead.send_for()
             group.show()
             group.pinned = True
             watched |= {slot: slot.watch_copy() for slot in group.slots if not slot.packed}
