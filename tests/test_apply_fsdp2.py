@@ -31,8 +31,10 @@ def step(model):
 
 @pytest.mark.stack
 def test_importing_needs_torch_alone():
-    code = "import sys, fsdpfix; print({'peft', 'transformers', 'accelerate'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    blocked = ["peft", "transformers", "accelerate", "safetensors", "rich", "wrapt"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import fsdpfix"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.stack

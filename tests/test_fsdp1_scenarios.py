@@ -59,7 +59,7 @@ def _marked():
         yield pytest.param(name, marks=[*row.marks, *marks])
 
 
-@pytest.mark.parametrize("name", _marked())
+@pytest.mark.parametrize("name", list(_marked()))
 def test_apply_fsdp1(name):
     assert_equals_oracle(ROWS[name], Fsdp1(reshaped=name in RESHAPED))
 

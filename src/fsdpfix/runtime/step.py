@@ -43,7 +43,10 @@ class Step:
         units = [model, *(group.module for group in others)]
         lookups = [group.module for group in self.by_kind["embedding"]]
         self.root = Root(model, units, lookups, self._on_backward)
-        self._adapters = {id(model.get_parameter(name)) for name in plan.adapters}
+        adapters = {id(model.get_parameter(name)) for name in plan.adapters}
+        self._adapters = {
+            s for group in self.groups for s in group.slots if id(s.shard) in adapters
+        }
         self.order = Order(groups, ranks)
         self.gradients = Gradients(self._root_group, others, ranks, self.order)
         self._residency = self._plan_residency(budget) if budget else None
@@ -71,12 +74,9 @@ class Step:
         return self  # a copied layer brings its hooks along, and must not copy the model
 
     def _plan_residency(self, budget: float) -> Residency:
-        adapters = self._adapters
         ends = [*self.by_kind["head"], *self.by_kind["embedding"]]
         frozen = {
-            group: [
-                s for s in group.slots if not (s.shard.requires_grad or id(s.shard) in adapters)
-            ]
+            group: [s for s in group.slots if not (s.shard.requires_grad or s in self._adapters)]
             for group in (*self.by_kind["block"], *ends, self._root_group)
             if group is not None
         }
@@ -117,12 +117,13 @@ class Step:
             self._replicated = list(replicated.values())
             self._tree_changed = modules.watch_tree(self.model)
         anchors: set[int] = set()
+        adapters = {id(slot.shard) for slot in self._adapters}  # a load may replace the tensors
         following, trains = 0, False
         for param, block in self._params:
             if block is not None:
                 following = block + 1
             trains = trains or param.requires_grad
-            if id(param) in self._adapters or param.requires_grad:  # another rank may train it
+            if id(param) in adapters or param.requires_grad:  # another rank may train it
                 # A tower feeds the first block, wherever it is in the tree.
                 outside = 0 if self._has_towers else following
                 anchors.add(outside if block is None else block)
