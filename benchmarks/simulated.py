@@ -4,7 +4,6 @@ python benchmarks/simulated.py [--shapes 8B 70B] [--ranks 8 64 512] [--no-policy
 """
 
 import argparse
-import functools
 import sys
 from pathlib import Path
 
@@ -16,9 +15,9 @@ from harness.simulation import SHAPES, simulate
 import fsdpfix
 
 LAYOUTS = {
-    "per block": stock.per_block_and_ends,
-    "fsdpfix": fsdpfix.apply_fsdp2,
-    "fsdpfix, 8 GiB resident": functools.partial(fsdpfix.apply_fsdp2, resident="8GiB"),
+    "per block": (stock.per_block_and_ends, {}),
+    "fsdpfix": (fsdpfix.apply_fsdp2, {}),
+    "fsdpfix, 8 GiB resident": (fsdpfix.apply_fsdp2, {"resident": "8GiB"}),
 }
 
 
@@ -33,8 +32,8 @@ def main():
     )
     for shape in args.shapes:
         for world in args.ranks:
-            for name, shard in LAYOUTS.items():
-                cost = simulate(shape, world, shard, policy=not args.no_policy)
+            for name, (shard, options) in LAYOUTS.items():
+                cost = simulate(shape, world, shard, policy=not args.no_policy, **options)
                 sizes = f"{cost.traffic / 2**30:.1f} | {cost.peak / 2**30:.2f}"
                 print(f"| {shape} | {world} | {name} | {cost.collectives} | {sizes} |", flush=True)
 

@@ -30,7 +30,7 @@ class Cost:
     peak: int
 
 
-def simulate(shape, world, shard, *, tokens=512, rank=16, policy=True):
+def simulate(shape, world, shard, *, tokens=512, rank=16, policy=True, **options):
     """A bf16 base, fp32 all-linear LoRA, activation checkpointing; `policy` computes in bf16.
 
     The peak holds weights, gradients, buffers and activations, plus AdamW's two moments.
@@ -49,7 +49,9 @@ def simulate(shape, world, shard, *, tokens=512, rank=16, policy=True):
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
         dtypes = (torch.bfloat16, torch.float32) if policy else ()
         mesh = init_device_mesh("cpu", (world,))
-        shard(model, {"mesh": mesh, "mp_policy": fsdp2.api().MixedPrecisionPolicy(*dtypes)})
+        shard(
+            model, {"mesh": mesh, "mp_policy": fsdp2.api().MixedPrecisionPolicy(*dtypes)}, **options
+        )
         with FakeTensorMode(allow_non_fake_inputs=True):
             _make_fake(model)
             ids = torch.zeros(1, tokens, dtype=torch.long)
@@ -58,8 +60,9 @@ def simulate(shape, world, shard, *, tokens=512, rank=16, policy=True):
             trained = [p.to_local() for p in model.parameters() if p.requires_grad]
             moments = [torch.zeros_like(shard) for shard in trained * 2]
             with track_memory([*model.parameters(), *moments]) as memory:
-                with torch.no_grad():
-                    model(**batch)  # fills what is resident
+                if options.get("resident"):
+                    with torch.no_grad():
+                        model(**batch)  # the first pass fills what is resident
                 with count_collectives() as counts:
                     model(**batch).loss.backward()
             return Cost(counts.total, sum(counts.bytes.values()), memory.peak)
