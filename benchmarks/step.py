@@ -145,7 +145,7 @@ def chart(results, path):
     ):
         for (name, row), marker in zip(rows.items(), "v^<>PXosD*", strict=False):
             color = "tab:blue" if name.startswith("fsdpfix") else "tab:gray"
-            axes.scatter(row["peak_mb"], row["ms"], 60, color, marker, label=name)
+            axes.scatter(row["peak_mb"], row["ms"], s=60, c=color, marker=marker, label=name)
         axes.set(title=workload, xlabel="peak MB a rank", ylabel="ms a step", ylim=(0, None))
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5)
     figure.savefig(path, dpi=80)
