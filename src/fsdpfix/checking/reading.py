@@ -1,6 +1,5 @@
 """Reading whole weights and gradients out of a model, however it was sharded."""
 
-import re
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -8,15 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from ..compat import tensors
+from ..compat import fsdp1, tensors
+from ..compat.twins import plain_name
 
 Tensors = dict[str, Tensor]
-_WRAPPERS = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
-
-
-def plain_name(name: str) -> str:
-    """A parameter's name without the steps that wrappers add."""
-    return _WRAPPERS.sub("", name)
 
 
 def weights(outer: nn.Module, inner: nn.Module) -> Tensors:
@@ -27,7 +21,7 @@ def weights(outer: nn.Module, inner: nn.Module) -> Tensors:
 
 def gradients(outer: nn.Module, inner: nn.Module, names: set[str]) -> Tensors | None:
     """The gradients of `names`, with zeros for none. None if FSDP1 has only flat ones."""
-    if any("_flat_param" in name for name, _ in outer.named_parameters()):
+    if fsdp1.shows_flat_parameters(outer):
         return None
     with _summoned(outer, with_grads=True):
         params = {plain_name(name): param for name, param in inner.named_parameters()}

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..compat import fsdp_version
+from ..compat.twins import plain_name
 from ..errors import FsdpFixError
 from ..planning import plan_sharding
 from ..weights import load_adapter, save_adapter
@@ -146,9 +147,7 @@ class _Oracle:
 
 def _run_alone(trial: Trial, rank: int, folder: Path) -> _Oracle:
     model = trial.build().to(trial.device)
-    trained = {
-        reading.plain_name(n) for n, param in model.named_parameters() if param.requires_grad
-    }
+    trained = {plain_name(n) for n, param in model.named_parameters() if param.requires_grad}
     if not trained:
         raise FsdpFixError("No parameter requires a gradient. Add an adapter, or unfreeze some.")
     start = reading.weights(model, model)
@@ -159,7 +158,7 @@ def _run_alone(trial: Trial, rank: int, folder: Path) -> _Oracle:
     learned = any(grad.any() for step in trace.gradients for grad in (step or {}).values())
     if not learned or not any(updates.values()):
         raise FsdpFixError("No weight learned anything, so a comparison would prove nothing.")
-    adapters = trained & {*map(reading.plain_name, plan_sharding(model, _NO_BLOCKS).adapters)}
+    adapters = trained & {*map(plain_name, plan_sharding(model, _NO_BLOCKS).adapters)}
     return _Oracle(trace, trained, adapters, updates)
 
 

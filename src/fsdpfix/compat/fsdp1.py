@@ -112,3 +112,8 @@ def clean(name: str) -> str:
 def after_state_dict(module: nn.Module, hook: Callable[[dict[str, Any], str], None]) -> None:
     """Call `hook(state_dict, prefix)` once the module and its children have been saved."""
     module._register_state_dict_hook(lambda _, state, prefix, __: hook(state, prefix))
+
+
+def shows_flat_parameters(model: nn.Module) -> bool:
+    """Whether FSDP1 has hidden some original parameters, as `use_orig_params=False` does."""
+    return any("_flat_param" in name for name, _ in model.named_parameters())

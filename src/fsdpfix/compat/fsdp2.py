@@ -143,6 +143,10 @@ def placement_without_padding(choose: Any, shards: int) -> Any:
     return lambda param: (choose and choose(param)) or cut(shard_dim(param.shape, shards))
 
 
+def is_marked_sharded(model: nn.Module) -> bool:
+    return any(vars(module).get("_is_fsdp_managed_module") for module in model.modules())
+
+
 def mark_sharded(model: nn.Module, value: bool) -> None:
     """Set the flag from which transformers decides to keep `generate` in step across ranks."""
     for module in model.modules():

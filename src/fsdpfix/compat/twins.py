@@ -20,6 +20,12 @@ def wrapped(module: nn.Module) -> nn.Module | None:
     return inside["module"] if isinstance(module, nn.parallel.DistributedDataParallel) else None
 
 
+def plain_name(name: str) -> str:
+    """A parameter's name without the steps that wrappers add."""
+    *path, last = name.split(".")
+    return ".".join([*(step for step in path if step not in _WRAPPED), last])
+
+
 def own_class(module: nn.Module) -> Any:
     """The class that the module had before `fully_shard` replaced it."""
     return type(module).__bases__[-1] if fsdp2.is_unit(module) else type(module)

@@ -35,7 +35,7 @@ def summoned(model: nn.Module) -> Iterator[None]:
             stack.enter_context(units[0].summon_full_params(model))
             stack.enter_context(_guarded(model))
         stack.enter_context(wrappers.summoned_units_bypassed(model))
-        if any(vars(module).get("_is_fsdp_managed_module") for module in model.modules()):
+        if fsdp2.is_marked_sharded(model):
             fsdp2.mark_sharded(model, False)
             stack.callback(fsdp2.mark_sharded, model, True)
         yield
