@@ -89,6 +89,28 @@ def test_collectives_in_a_step():
 
 @needs_fsdp2
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < (2, 9), reason="needs hybrid meshes on CPU")
+def test_backward_gathers_from_the_smaller_group_after_a_partial_reshard():
+    def rank(_):
+        model = apply_fsdp2(m.lora(m.Plain(), ["up"]), {"reshard_after_forward": 2})
+        ids = torch.ones(1, 4, dtype=torch.long)
+        loss, gather, sizes = model(ids, ids), fsdp2_collectives.DefaultAllGather.__call__, []
+
+        def record(self, **kwargs):
+            sizes.append(kwargs["group"].size())
+            return gather(self, **kwargs)
+
+        fsdp2_collectives.DefaultAllGather.__call__ = record
+        loss.backward()
+        return sizes
+
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives as fsdp2_collectives
+
+    assert run_ranks(rank, 4) == [[2, 2, 2]] * 4
+
+
+@needs_fsdp2
+@pytest.mark.slow
 def test_peak_memory_is_within_three_percent_of_per_block_sharding():
     from harness.simulation import simulate
 
