@@ -83,9 +83,9 @@ def test_traffic_falls_with_the_budget_and_memory_stays_within_it():
             model = apply_fsdp2(lora(), resident=budget)
             with track_memory() as memory:
                 step(model)
-                held = memory.now
+                held = memory.settled(budget // block * block)
                 fsdpfix.purge_fsdp(model)
-                assert memory.now == 0
+                assert memory.settled(0) == 0
             step(model)
             assert held <= budget
             rows.append((held, counted(step, model).bytes["allgather"]))
@@ -133,7 +133,7 @@ def test_nothing_is_sent_inside_gathered(resident):
                     x = torch.ones(m.WIDTH, device=device())
                     assert torch.equal(part(x), same(x))
                     del x
-            assert (counts.total, memory.now) == (0, 0)
+            assert (counts.total, memory.settled(0)) == (0, 0)
         assert counted(step, model).calls == usual
 
     run_ranks(rank)

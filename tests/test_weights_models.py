@@ -123,10 +123,11 @@ def test_memory_of_a_merged_save_does_not_grow_with_the_blocks(tmp_path):
         )
         with track_memory() as memory:
             fsdpfix.save_merged(model, tmp_path)
-        return memory.peak
+        block = model.get_base_model().model.layers[0]
+        return memory.peak, sum(p.numel() * p.element_size() for p in block.parameters())
 
-    few, many = run_ranks(lambda rank: (peak(2), peak(20)))[0]
-    assert many < 1.3 * few
+    (few, block), (many, _) = run_ranks(lambda rank: (peak(2), peak(32)))[0]
+    assert many - few < 4 * block  # gloo may still hold two gathers, of 1.5 blocks each
 
 
 def test_a_plain_module_and_bad_arguments(tmp_path):

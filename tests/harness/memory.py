@@ -1,5 +1,6 @@
 """Bytes of live tensors, exactly, for real tensors and for fake ones."""
 
+import time
 import weakref
 
 import torch
@@ -10,25 +11,42 @@ from fsdpfix.compat import tensors
 
 
 class track_memory(TorchDispatchMode):
-    """`now` and `peak`, counting `existing` and every storage that is made or resized inside."""
+    """`now` and `peak`, counting `existing` and every storage that is made or resized inside.
+
+    Each of gloo's two threads lets go of a collective's buffers a moment after it has ended. So
+    `peak` may include those of two collectives, and `now` is exact only through `settled`.
+    """
 
     def __init__(self, existing=()):
         super().__init__()
-        self.now = self.peak = 0
-        self._sizes = {}
+        self.peak = self._made = 0
+        self._sizes, self._freed = {}, []
         for tensor in existing:
             self._see(tensors.local(tensor).untyped_storage())
+
+    @property
+    def now(self):
+        while self._freed:
+            self._made -= self._freed.pop()
+        return self._made
+
+    def settled(self, expected):
+        """`now`, once it has fallen to `expected` or has had time to."""
+        deadline = time.monotonic() + 5
+        while self.now > expected and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return self.now
 
     def _see(self, storage):
         key = storage._cdata
         if key not in self._sizes:
             weakref.finalize(storage, self._forget, key)
-        self.now += storage.size() - self._sizes.get(key, 0)
+        self._made += storage.size() - self._sizes.get(key, 0)
         self._sizes[key] = storage.size()
         self.peak = max(self.peak, self.now)
 
     def _forget(self, key):
-        self.now -= self._sizes.pop(key)
+        self._freed.append(self._sizes.pop(key))  # this may run on another thread
 
     def __enter__(self):
         # FSDP frees and allocates by resizing, which is no operator.

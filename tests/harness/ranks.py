@@ -1,5 +1,6 @@
 """Fork fresh ranks for one case. The imports are paid once, by the test process."""
 
+import faulthandler
 import multiprocessing
 import os
 import tempfile
@@ -54,6 +55,7 @@ def _fork(target, count, timeout):
     def child(rank, folder):
         # torch rebuilds its thread pool after a fork, and aborts if two threads race to do it.
         torch.set_num_threads(1)
+        faulthandler.enable(Path(folder, f"{rank}.crash").open("w"), all_threads=False)  # noqa: SIM115
         try:
             torch.save(target(rank, folder), Path(folder, f"{rank}.pt"))
         except BaseException:
@@ -80,7 +82,9 @@ def _fork(target, count, timeout):
             errors = [
                 f"rank {p.stem}: {p.read_text()}" for p in sorted(Path(folder).glob("*.error"))
             ]
-            raise RankError("\n".join(errors) or f"ranks hung or died, with exit codes {codes}")
+            crashes = "".join(p.read_text() for p in sorted(Path(folder).glob("*.crash")))
+            died = f"ranks hung or died, with exit codes {codes}\n{crashes}"
+            raise RankError("\n".join(errors) or died)
         paths = [Path(folder, f"{rank}.pt") for rank in range(count)]
         return [torch.load(path, map_location="cpu", weights_only=False) for path in paths]
 
