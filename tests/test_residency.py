@@ -11,7 +11,7 @@ from scenarios import models as m
 import fsdpfix
 from fsdpfix import FsdpFixError, apply_fsdp2, gathered
 from fsdpfix.compat import fsdp2, tensors
-from fsdpfix.runtime.residency import parse_budget
+from fsdpfix.planning.sizes import parse_budget
 
 pytestmark = needs_fsdp2
 

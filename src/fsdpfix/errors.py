@@ -1,5 +1,15 @@
 """The one exception that fsdpfix raises."""
 
+from typing import NoReturn
+
 
 class FsdpFixError(RuntimeError):
     """A refusal. The message names the parameter or module, the cause and the remedy."""
+
+
+def refuse_backward(*unused: object) -> NoReturn:
+    raise FsdpFixError(
+        "Backward ran through weights that gathered() or summon_full_params put on show, so its "
+        "gradients would not be averaged. Generate and evaluate in that block, and train outside "
+        "it."
+    )

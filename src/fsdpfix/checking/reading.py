@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FullyShardedDataParallel
 
 from ..compat import fsdp1, tensors
-from ..compat.twins import plain_name
+from ..compat.modules import plain_name
 
 Tensors = dict[str, Tensor]
 
@@ -33,11 +32,9 @@ def gradients(outer: nn.Module, inner: nn.Module, names: set[str]) -> Tensors | 
 
 
 def _summoned(model: nn.Module, with_grads: bool) -> AbstractContextManager[Any]:
-    if not FullyShardedDataParallel.fsdp_modules(model):
+    if not (units := fsdp1.units(model)):
         return nullcontext()
-    return FullyShardedDataParallel.summon_full_params(
-        model, writeback=False, with_grads=with_grads
-    )
+    return units[0].summon_full_params(model, writeback=False, with_grads=with_grads)
 
 
 def _whole(value: Tensor) -> Tensor:

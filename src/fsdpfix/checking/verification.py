@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..compat import fsdp_version
-from ..compat.twins import plain_name
+from ..compat.modules import plain_name
 from ..errors import FsdpFixError
 from ..planning import plan_sharding
 from ..weights import load_adapter, save_adapter
@@ -91,7 +91,8 @@ def verify(
     try:
         results = launcher.ranks(job, ranks, timeout, deadline)
     except Stopped as stop:
-        return report(tolerance or _TOLERANCE, error=str(stop), traceback=stop.details)
+        limit = _TOLERANCE if tolerance is None else tolerance
+        return report(limit, error=str(stop), traceback=stop.details)
     default = _LOW_PRECISION_TOLERANCE if any(low for _, low in results) else _TOLERANCE
     worst = _worst_of_each_stage(gap for gaps, _ in results for gap in gaps)
     return report(default if tolerance is None else tolerance, worst)
@@ -108,7 +109,7 @@ def _check_arguments(model: Any, ranks: Any, steps: Any, tolerance: Any, timeout
             f"model is a {type(model).__name__}. Pass a module, or a function that builds one."
         )
     if isinstance(model, nn.Module):
-        checks.require_unsharded(model)
+        checks.require_shardable(model)
     if not isinstance(ranks, int) or not 1 <= ranks <= MOST_RANKS:
         raise FsdpFixError(f"ranks is {ranks!r}. Give a whole number from 1 to {MOST_RANKS}.")
     if not isinstance(steps, int) or steps < 1:

@@ -74,7 +74,7 @@ class Costs:
         named = dict(modules.named_parameters(model))
         self._params = list(named.values())
         self._owned = {unit.name: [named[n] for n in unit.parameters] for unit in plan.units}
-        can_choose = fsdp2.api() is None or "shard_placement_fn" in fsdp2.keywords()
+        can_choose = fsdp2.api() is None or fsdp2.places_shards()
         flat = (id(p) for p in self._owned[""] if fsdp2.shard_dim(p.shape, job.shards))
         self._job = replace(job, by_columns=frozenset(flat if can_choose else ()))
         self._replicated = [named[name] for name in plan.replicated]

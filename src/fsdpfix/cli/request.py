@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ..errors import FsdpFixError
-from ..runtime.residency import parse_budget
+from ..planning.sizes import parse_budget
 from . import models, sources
 from .models import Recipe
 from .options import DEFAULT_RANK

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from ..errors import FsdpFixError
-
-WRAPPED = "_fsdp_wrapped_module"
+from . import modules
 
 
 @functools.cache
@@ -28,7 +27,7 @@ def is_unit(module: object) -> bool:
 
 def units(model: nn.Module) -> list[Any]:
     """Every FSDP1 wrapper in `model`, the outermost first."""
-    return [module for module in model.modules() if is_unit(module)]
+    return list(filter(is_unit, modules.walk(model)))
 
 
 def lacks(name: str) -> FsdpFixError:
@@ -64,6 +63,11 @@ def is_summoned(handle: Any) -> bool:
 def is_busy(unit: Any) -> bool:
     """Whether FSDP1 is in the middle of the unit's forward or backward pass."""
     return unit.training_state.name == "FORWARD_BACKWARD"
+
+
+def keeps_gathered(strategy: Any) -> bool:
+    """Whether a `ShardingStrategy` leaves weights gathered from forward to backward."""
+    return getattr(strategy, "name", "") in ("SHARD_GRAD_OP", "_HYBRID_SHARD_ZERO2")
 
 
 def purge(unit: Any) -> None:
@@ -106,7 +110,7 @@ def in_summon(unit: Any) -> bool:
 
 def clean(name: str) -> str:
     """`name` as a state dict has it."""
-    return name.replace(f"{WRAPPED}.", "").replace("_checkpoint_wrapped_module.", "")
+    return name.replace(f"{modules.IN_FSDP1}.", "").replace(f"{modules.IN_CHECKPOINT}.", "")
 
 
 def after_state_dict(module: nn.Module, hook: Callable[[dict[str, Any], str], None]) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import FsdpFixError
-from . import fsdp1, tensors
+from . import fsdp1, modules, tensors
 from .fsdp1_flat import Flat
 
 # Used only after wrapping, so the rehearsal would not meet them.
@@ -38,7 +38,7 @@ def _wrapper_class() -> Any:
 
         def __getattr__(self, name: str) -> Any:
             value = super().__getattr__(name)
-            if name != fsdp1.WRAPPED and isinstance(value, Tensor | nn.Module):
+            if name != modules.IN_FSDP1 and isinstance(value, Tensor | nn.Module):
                 unit = vars(self).get("fsdpfix")
                 if unit is not None and unit.read(value):
                     return super().__getattr__(name)
@@ -86,21 +86,10 @@ def _prepare_inputs(unit: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
 def wrap(module: nn.Module, owned: Collection[int], kwargs: dict[str, Any]) -> Any:
     """Wrap `module` so that the flat parameter holds just those whose `id` is in `owned`."""
     # A parameter that one wrapper is told to ignore is ignored by every wrapper around it too.
-    hidden = [
-        (sub._parameters, name, param)
-        for sub in module.modules()
-        for name, param in sub._parameters.items()
-        if param is not None and id(param) not in owned and not fsdp1.is_flattened(param)
-    ]
-    for table, name, _ in hidden:
-        table[name] = None
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the rehearsal has given each of them once
-            return _wrapper_class()(module, **kwargs)
-    finally:
-        for table, name, param in hidden:
-            table[name] = param
+    shown = modules.showing_only(module, lambda p: id(p) in owned or fsdp1.is_flattened(p))
+    with shown, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the rehearsal has given each of them once
+        return _wrapper_class()(module, **kwargs)
 
 
 def start(root: Any, flats: Collection[Flat]) -> None:

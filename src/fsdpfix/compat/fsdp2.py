@@ -3,7 +3,7 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..errors import FsdpFixError
+from . import modules
 from .tensors import TORCH, copy_packing, dtensor_api
 
 _HOMES = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
@@ -37,7 +38,6 @@ def keywords() -> list[str]:
     return list(inspect.signature(api().fully_shard).parameters)[1:]
 
 
-@functools.cache
 def shards_integers() -> bool:
     """Before torch 2.11, `fully_shard` asks for a gradient even on frozen integer parameters."""
     return TORCH >= (2, 11)
@@ -67,23 +67,11 @@ def purge(module: Any) -> None:
 
 def shard(module: nn.Module, owned: Collection[int], kwargs: dict[str, Any]) -> None:
     """Make `module` a unit of just the parameters whose `id` is in `owned`."""
-    slots: list[tuple[dict[str, Any], str, nn.Parameter]] = [
-        (sub._parameters, name, param)
-        for sub in module.modules()
-        for name, param in sub._parameters.items()
-        if param is not None
-    ]
-    # `ignored_params` is missing before torch 2.7. Hiding works everywhere, and keeps the order.
-    hidden = [slot for slot in slots if id(slot[2]) not in owned]
-    for table, name, _ in hidden:
-        table[name] = None
-    try:
-        with _matching_layout(type(module)):
-            api().fully_shard(module, **kwargs)
-    finally:
-        for table, name, param in hidden:
-            table[name] = param
-    for table, name, param in slots:
+    before = modules.places(module)
+    # `ignored_params` is missing before torch 2.7. Hiding works everywhere.
+    with modules.showing_only(module, lambda p: id(p) in owned), _matching_layout(type(module)):
+        api().fully_shard(module, **kwargs)
+    for table, name, param in before:
         if id(param) in owned:
             copy_packing(param, table[name])
 
@@ -128,6 +116,11 @@ def placement_with_fallback(choose: Any, shards: int) -> Any:
     return place
 
 
+def places_shards() -> bool:
+    """Whether `fully_shard` takes a `shard_placement_fn`, as it does from torch 2.6."""
+    return api() is not None and "shard_placement_fn" in keywords()
+
+
 def shard_dim(shape: Sequence[int], shards: int) -> int:
     """The dimension along which a parameter of the root is cut, unless the user chooses.
 
@@ -141,24 +134,3 @@ def placement_without_padding(choose: Any, shards: int) -> Any:
     """A `shard_placement_fn` that uses `shard_dim` wherever `choose` has no opinion."""
     cut = dtensor_api().Shard
     return lambda param: (choose and choose(param)) or cut(shard_dim(param.shape, shards))
-
-
-def is_marked_sharded(model: nn.Module) -> bool:
-    return any(vars(module).get("_is_fsdp_managed_module") for module in model.modules())
-
-
-def mark_sharded(model: nn.Module, value: bool) -> None:
-    """Set the flag from which transformers decides to keep `generate` in step across ranks."""
-    for module in model.modules():
-        if "_is_fsdp_managed_module" in vars(module):
-            vars(module)["_is_fsdp_managed_module"] = value
-
-
-def unmark(modules: Iterable[nn.Module]) -> None:
-    """Take that flag off those of `modules` that do not generate.
-
-    Audio models that see it turn LayerDrop off, to keep ranks in step. In the root they need not.
-    """
-    for module in modules:
-        if not hasattr(module, "generate"):
-            vars(module).pop("_is_fsdp_managed_module", None)

@@ -1,19 +1,51 @@
 """Fast and exact access to a module tree."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from operator import is_, methodcaller
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-# The child under which a checkpoint, offload or compile wrapper keeps the user's module.
-_WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")
+# The child under which each of torch's wrappers keeps the user's module.
+IN_FSDP1 = "_fsdp_wrapped_module"
+IN_CHECKPOINT = "_checkpoint_wrapped_module"
+IN_COMPILE = "_orig_mod"
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's live table of parameters. A value may be None."""
     return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of buffers. A value may be None."""
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of children. A value may be None."""
+    return module._modules
+
+
+def stored_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The module's own buffers that belong in a state dict."""
+    for key, buffer in module._buffers.items():
+        if buffer is not None and key not in module._non_persistent_buffers_set:
+            yield key, buffer
+
+
+def walk(model: nn.Module) -> list[nn.Module]:
+    """`list(model.modules())`, several times as fast."""
+    found: dict[int, nn.Module] = {}
+    waiting: list[Any] = [model]
+    while waiting:
+        if (module := waiting.pop()) is not None and id(module) not in found:
+            found[id(module)] = module
+            waiting += reversed(module._modules.values())
+    return list(found.values())
 
 
 def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -23,10 +55,17 @@ def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def peel(module: nn.Module) -> nn.Module:
     """The module inside any checkpoint and compile wrappers."""
-    for name in _WRAPPED:
+    for name in IN_CHECKPOINT, IN_COMPILE:
         if (inner := module._modules.get(name)) is not None:
             return peel(inner)
     return module
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name without the steps that wrappers add."""
+    *path, last = name.split(".")
+    added = IN_FSDP1, IN_CHECKPOINT, IN_COMPILE
+    return ".".join([*(step for step in path if step not in added), last])
 
 
 def parameters_by_owner(
@@ -69,3 +108,44 @@ def around(model: nn.Module, names: Iterable[str]) -> list[nn.Module]:
         found += [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
         found += model.get_submodule(name).modules()
     return found
+
+
+def spine(model: nn.Module, names: Iterable[str]) -> tuple[list[nn.Module], list[nn.Module]]:
+    """`model` and the modules above those called `names`; then their children that have weights."""
+    paths = [name.split(".") for name in names]
+    above = {".".join(path[:depth]) for path in paths for depth in range(len(path))} | {""}
+    found = dict.fromkeys(model.get_submodule(name) for name in sorted(above))
+    beside = dict.fromkeys(child for module in found for child in _callable_children(module))
+    return list(found), list(beside)
+
+
+def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _callable_children(child)
+        elif next(child.parameters(), None) is not None:
+            yield child
+
+
+def places(model: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
+    """Each parameter, with the live table that holds it and its name there."""
+    tables = (module._parameters for module in walk(model))
+    return [(table, name, p) for table in tables for name, p in table.items() if p is not None]
+
+
+@contextmanager
+def showing_only(model: nn.Module, wanted: Callable[[nn.Parameter], bool]) -> Iterator[None]:
+    """Hide the other parameters for the length of the block. Their order is kept."""
+    hidden = [place for place in places(model) if not wanted(place[2])]
+    for table, name, _ in hidden:
+        table[name] = None
+    try:
+        yield
+    finally:
+        for table, name, param in hidden:
+            table[name] = param
+
+
+def allocate(model: nn.Module, device_of: Callable[[Tensor], torch.device]) -> None:
+    """Like `to_empty`, but what is not on meta keeps its values."""
+    model._apply(lambda t: torch.empty_like(t, device=device_of(t)) if t.is_meta else t)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import FsdpFixError
-from . import fsdp1, fsdp2, tensors
+from . import fsdp1, fsdp2, modules, tensors
 
 Place = tuple[nn.Module, str]
 
@@ -60,7 +60,7 @@ class Reader:
     def note_units(self, module: nn.Module) -> None:
         """Take in what `module` shards, if it is an FSDP1 wrapper or an FSDP2 unit."""
         own = vars(module)
-        if fsdp1.WRAPPED in module._modules:
+        if modules.IN_FSDP1 in module._modules:
             if not self.flat_groups:
                 groups = own.get("_inter_node_pg"), own["process_group"]
                 self.flat_groups = [group for group in groups if group is not None]

@@ -8,14 +8,15 @@ from typing import Any
 from torch import nn
 
 from . import fsdp1
+from .modules import IN_CHECKPOINT, IN_COMPILE, IN_FSDP1
 
 # By package and class name, so that nothing has to be imported to be recognised.
 _SLOTS = {
     ("torch", "DistributedDataParallel"): "module",
     ("torch", "DataParallel"): "module",
-    ("torch", "FullyShardedDataParallel"): fsdp1.WRAPPED,
-    ("torch", "OptimizedModule"): "_orig_mod",
-    ("torch", "ActivationWrapper"): "_checkpoint_wrapped_module",
+    ("torch", "FullyShardedDataParallel"): IN_FSDP1,
+    ("torch", "OptimizedModule"): IN_COMPILE,
+    ("torch", "ActivationWrapper"): IN_CHECKPOINT,
     ("deepspeed", "DeepSpeedEngine"): "module",
     ("deepspeed", "InferenceEngine"): "module",
 }
@@ -36,7 +37,7 @@ def layers(model: Any) -> list[Any]:
 
 def replays_forward(wrapper: nn.Module) -> bool:
     """Compile and checkpoint wrappers run `forward` again later, whatever was run through them."""
-    return _slot(wrapper) in ("_orig_mod", "_checkpoint_wrapped_module")
+    return _slot(wrapper) in (IN_COMPILE, IN_CHECKPOINT)
 
 
 @contextmanager
@@ -84,4 +85,4 @@ def summoned_units_bypassed(model: nn.Module) -> Iterator[None]:
 
 
 def _call_inner(unit: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(unit, fsdp1.WRAPPED)(*args, **kwargs)
+    return getattr(unit, IN_FSDP1)(*args, **kwargs)

@@ -20,10 +20,10 @@ from ..planning.config import CLASSES
 from ..runtime import clip_grad_norm_
 from ..runtime.ranks import Ranks
 from ..runtime.step import steps_in
+from ..weights.first_rank import weights_from_first_rank
 from ..wrap import apply_fsdp2
 from . import settings
 from .edits import Edit, Host, NotNeeded
-from .first_rank import weights_from_first_rank
 
 
 def _prepare_model(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 
 from ..errors import FsdpFixError
-from ..runtime.residency import parse_budget
+from ..planning.sizes import parse_budget
 from . import accelerate, audiocraft, peft, settings, transformers, trl, trlx, verl
 from .edits import Change, NotNeeded, Unrecognised, prepare
 

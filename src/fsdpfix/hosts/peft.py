@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat import fsdp1, fsdp_version
+from ..compat import fsdp_version, modules
 from ..weights.view import View
 from ..wrap import fsdp_auto_wrap_policy
 from .edits import Edit, Host
@@ -23,7 +23,7 @@ class _WithPlainNames:
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         for name, param in self._model.named_parameters(*args, **kwargs):
-            yield name.replace(f"{fsdp1.WRAPPED}.", ""), param
+            yield name.replace(f"{modules.IN_FSDP1}.", ""), param
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """PEFT reads only keys and shapes. The real one may be empty on all ranks but the first."""

@@ -17,7 +17,8 @@ from ..compat import fsdp2, purge_fsdp, tensors
 from ..errors import FsdpFixError
 from ..runtime import clip_grad_norm_ as fsdp2_clip_grad_norm_
 from ..unwrap import has_attr, unwrap
-from . import merging, settings
+from ..weights import in_place
+from . import settings
 from .edits import Edit, Host, require
 
 Weights = OrderedDict[str, Tensor]
@@ -30,7 +31,7 @@ class _NoBaseModel(FsdpFixError, ValueError):
 def apply_fsdp2(model: nn.Module, fsdp_kwargs: Any, config: Any) -> nn.Module:
     """`fsdpfix.apply_fsdp2`, with the residency of `patch` or `FSDPFIX_RESIDENT`."""
     kwargs = dict(fsdp_kwargs or {})
-    if "shard_placement_fn" in fsdp2.keywords() and not kwargs.get("shard_placement_fn"):
+    if fsdp2.places_shards() and not kwargs.get("shard_placement_fn"):
         # verl's checkpoints hold each rank's shards as they are, so cut them as verl does.
         kwargs["shard_placement_fn"] = lambda param: tensors.dtensor_api().Shard(0)
     return wrap.apply_fsdp2(model, kwargs, config, resident=settings.resident())
@@ -55,7 +56,7 @@ def collect_lora_params(module: nn.Module, layered_summon: bool, base_sync_done:
             "layered_summon sends only the adapter, but the rollout engine has no base model. "
             "Set rollout.load_format=safetensors, or turn layered_summon off."
         )
-    return OrderedDict(merging.unmerged_weights(module))
+    return OrderedDict(in_place.unmerged_weights(module))
 
 
 def collect_merged_lora_params(module: nn.Module) -> Weights:
@@ -65,13 +66,13 @@ def collect_merged_lora_params(module: nn.Module) -> Weights:
 
 def fsdp_merge_unmerge(module: nn.Module, do_merge: bool) -> None:
     """Merge or unmerge every adapter in place."""
-    merging.set_merged(module, do_merge)
+    in_place.set_merged(module, do_merge)
 
 
 @contextmanager
 def merged_lora_context(actor: nn.Module, backup_adapters: bool = False) -> Iterator[None]:
     """Merge for the length of the block. The weights come back exactly, whatever the flag says."""
-    with merging.merged(actor):
+    with in_place.merged(actor):
         yield
 
 

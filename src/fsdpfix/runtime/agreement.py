@@ -14,16 +14,24 @@ from .ranks import Ranks
 
 def require_same(lines: Sequence[str], ranks: Ranks) -> None:
     """Refuse, on every rank, unless all describe their model with the same `lines`."""
+    if not same_everywhere(lines, ranks):
+        raise FsdpFixError(
+            f"The ranks' models differ: rank 0 has {first_difference(lines, ranks)}. "
+            "Build the same model, with the same adapters, dtypes and config, on every rank."
+        )
+
+
+def same_everywhere(lines: Sequence[str], ranks: Ranks) -> bool:
     digest = zlib.crc32("\n".join(lines).encode())
-    if ranks.maximum([digest, -digest]) == [digest, -digest]:
-        return
+    return ranks.maximum([digest, -digest]) == [digest, -digest]
+
+
+def first_difference(lines: Sequence[str], ranks: Ranks) -> str:
+    """What follows "rank 0 has" in a message."""
     first, *others = ranks.gather(list(lines))
     rank, other = next((rank, other) for rank, other in enumerate(others, 1) if other != first)
     ours, theirs = next((a, b) for a, b in zip_longest(first, other, fillvalue="nothing") if a != b)
-    raise FsdpFixError(
-        f"The ranks' models differ: rank 0 has {ours} where rank {rank} has {theirs}. "
-        "Build the same model, with the same adapters, dtypes and config, on every rank."
-    )
+    return f"{ours} where rank {rank} has {theirs}"
 
 
 def describe(params: Iterable[tuple[str, Tensor]]) -> list[str]:

@@ -17,20 +17,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..compat import fsdp2, modules, tensors
+from ..compat import marks, modules, tensors
 from ..compat.group import Group
 from ..compat.root import Inputs
+from ..errors import refuse_backward
 from ..planning import Plan
-from .step import ATTRIBUTE, Step, refuse_backward
+from .step import ATTRIBUTE, Step
 
 
 def install(step: Step, plan: Plan, *, reshards: bool) -> None:
     model = step.model
-    paths = [unit.name.split(".") for unit in plan.units[1:]]
-    above = {".".join(path[:depth]) for path in paths for depth in range(len(path))} | {""}
-    spine = dict.fromkeys(model.get_submodule(name) for name in sorted(above))
+    spine, beside = modules.spine(model, [unit.name for unit in plan.units[1:]])
     units = {group.module: group for group in step.groups if group.module is not model}
-    beside = [child for module in spine for child in _callable_children(module)]
     ends = _Ends(step, plan, reshards)
     for module in dict.fromkeys([*spine, *units, *beside]):
         _Door(step, ends, module, units.get(module), module in spine)
@@ -41,16 +39,6 @@ def install(step: Step, plan: Plan, *, reshards: bool) -> None:
                 _wrap_method(step, ends, module, name)
     for module in spine:
         vars(module)[ATTRIBUTE] = step
-
-
-def _callable_children(module: nn.Module) -> list[nn.Module]:
-    found = []
-    for _, child in modules.children(module):
-        if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            found += _callable_children(child)
-        elif next(child.parameters(), None) is not None:
-            found.append(child)
-    return found
 
 
 class _Ends:
@@ -236,9 +224,5 @@ def _in_step(step: Step, module: nn.Module, kwargs: dict[str, Any]) -> AbstractC
 
 @contextmanager
 def _serving(step: Step) -> Iterator[None]:
-    fsdp2.mark_sharded(step.model, False)
-    try:
-        with step.order.serving():
-            yield
-    finally:
-        fsdp2.mark_sharded(step.model, True)
+    with marks.lowered(step.model), step.order.serving():
+        yield

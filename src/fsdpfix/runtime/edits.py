@@ -73,12 +73,11 @@ def _add(step: Step, module: nn.Module, name: str, *args: Any, **kwargs: Any) ->
     result = getattr(type(module), name)(module, *args, **kwargs)
     # `modules_to_save` makes deep copies, which are shards that no unit owns.
     owned, copies = step.owned(), {}
-    for table in map(modules.own_parameters, step.model.modules()):
-        for key, param in table.items():
-            if tensors.is_dtensor(param) and id(param) not in owned:
-                if param not in copies:
-                    copies[param] = nn.Parameter(tensors.whole(param), param.requires_grad)
-                table[key] = copies[param]
+    for table, key, param in modules.places(step.model):
+        if tensors.is_dtensor(param) and id(param) not in owned:
+            if param not in copies:
+                copies[param] = nn.Parameter(tensors.whole(param), param.requires_grad)
+            table[key] = copies[param]
     _guard_peft(step)
     return result
 
@@ -113,10 +112,9 @@ def _on_whole_weights(step: Step, layer: nn.Module, name: str, *args: Any, **kwa
 @contextmanager
 def _whole(layer: nn.Module, step: Step, only: set[int] | None = None) -> Iterator[None]:
     """Put whole tensors in place of one layer's shards, and write them back afterwards."""
-    places: list[tuple[dict[str, Any], str, Any]] = [
+    places = [
         (table, name, param)
-        for table in map(modules.own_parameters, layer.modules())
-        for name, param in table.items()
+        for table, name, param in modules.places(layer)
         if tensors.is_dtensor(param) and (only is None or id(param) in only)
     ]
     try:

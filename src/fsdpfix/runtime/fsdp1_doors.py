@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from ..compat import fsdp1, fsdp2, wrappers
+from ..compat import fsdp1, marks, wrappers
 from ..errors import FsdpFixError
 from . import fsdp1_gathering, loose
 from .fsdp1_step import Step
@@ -56,12 +56,8 @@ def _generate(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
         return step.root.run(method, args, kwargs)
 
     def serve(*args: Any, **kwargs: Any) -> Any:
-        fsdp2.mark_sharded(step.root.wrapper, False)
-        try:
-            with step.order.serving():
-                return method(*args, **kwargs)
-        finally:
-            fsdp2.mark_sharded(step.root.wrapper, True)
+        with marks.lowered(step.root.wrapper), step.order.serving():
+            return method(*args, **kwargs)
 
     return step.root.run(serve, args, kwargs)
 

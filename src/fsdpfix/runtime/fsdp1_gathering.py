@@ -6,9 +6,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from ..compat import fsdp1, fsdp2, purge_fsdp, wrappers
-from ..errors import FsdpFixError
-from .fsdp1_step import refuse_backward
+from ..compat import fsdp1, marks, modules, purge_fsdp, wrappers
+from ..errors import FsdpFixError, refuse_backward
 
 ROOT = "fsdpfix_root"  # set on the modules between apply_fsdp1's root and its other units
 
@@ -35,13 +34,13 @@ def summoned(model: nn.Module) -> Iterator[None]:
             stack.enter_context(units[0].summon_full_params(model))
             stack.enter_context(_guarded(model))
         stack.enter_context(wrappers.summoned_units_bypassed(model))
-        if fsdp2.is_marked_sharded(model):
-            fsdp2.mark_sharded(model, False)
-            stack.callback(fsdp2.mark_sharded, model, True)
+        stack.enter_context(marks.lowered(model))
         yield
 
 
 def _require_root(model: nn.Module) -> None:
+    if not any(fsdp1.is_flattened(param) for _, _, param in modules.places(model)):
+        return
     handles = [handle for unit in fsdp1.units(model) for handle in fsdp1.handles(unit)]
     reached = {id(param) for handle in handles for param in fsdp1.holders(handle)}
     for name, param in model.named_parameters():

@@ -19,9 +19,10 @@ from torch import Tensor, nn
 
 from ..compat import fsdp1, fsdp1_wrapper, modules, tensors
 from ..compat.fsdp1_flat import Flat
-from ..errors import FsdpFixError
+from ..errors import FsdpFixError, refuse_backward
 from . import loose
-from .fsdp1_unit import Unit, UnitOrder
+from .fsdp1_unit import Unit
+from .order import Order
 from .ranks import Ranks
 
 
@@ -51,7 +52,7 @@ class Step:
     ) -> None:
         self.units, self.root, self.ranks = list(units.values()), units[""], ranks
         self.flats = [flat for unit in self.units for flat in unit.flats]
-        self.order = UnitOrder(cast(Any, units), ranks)
+        self.order = Order(units, ranks)
         self._prefetches_backward = prefetches
         self._owners = {unit.wrapper: unit for unit in self.units}
         self._loose = {id(param): param for param in known}
@@ -223,7 +224,8 @@ class Step:
             refuse_backward()
         self._backward = number = next(self._numbers)
         end = partial(self._end_backward)
-        weakref.finalize(end, self._abort, number)  # the engine drops `end` if backward fails
+        # The engine drops `end` if backward fails.
+        weakref.finalize(end, self._abort, number).atexit = False
         tensors.after_backward(end)
         for flat in self.flats:
             flat.obey_zero_grad()
@@ -345,13 +347,6 @@ class Step:
         self.order.forget()
         for flat in self.flats:
             flat.discard()
-
-
-def refuse_backward(*unused: Any) -> None:
-    raise FsdpFixError(
-        "Backward ran through weights that gathered() or summon_full_params put on show, so its "
-        "gradients would not be averaged. Run the training pass outside that block."
-    )
 
 
 def _in_graph(output: Any) -> list[Tensor]:

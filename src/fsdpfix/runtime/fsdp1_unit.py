@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 from ..compat import fsdp1
 from ..compat.fsdp1_flat import Flat
-from .order import Order
 
 
 @dataclass(eq=False)
@@ -19,7 +18,7 @@ class Unit:
     stays: bool  # gathered from its forward pass to its backward pass
     may_train: bool  # whether backward can reach it on some rank, whatever comes before it
     step: Any = None
-    before_gather: Callable[[], None] = lambda: None
+    before_gather: Callable[[], None] = field(init=False)  # set by `Order`
     held: bool = False
     shown: bool = False
     inner: set["Unit"] = field(default_factory=set)
@@ -44,6 +43,13 @@ class Unit:
                 flat.gather()
         self.held = True
 
+    def serve(self) -> None:
+        held = self.held
+        self.fetch()
+        for flat in self.flats:
+            flat.wait() if held else flat.free()
+        self.held = held
+
     def gather(self) -> None:
         if not self.held:
             self.before_gather()
@@ -66,16 +72,3 @@ class Unit:
         for flat in self.flats:
             flat.free()
         self.held = False
-
-
-class UnitOrder(Order):
-    """`Order`, for these units."""
-
-    def _serve_until(self, wanted: int) -> None:
-        while (turn := self._ranks.shards().maximum([wanted])[0]) != wanted:
-            unit = cast(Unit, self._groups[turn])
-            held = unit.held
-            unit.fetch()
-            for flat in unit.flats:
-                flat.wait() if held else flat.free()
-            unit.held = held

@@ -7,11 +7,11 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from ..compat import fsdp2, tensors
+from ..compat import fsdp2, marks, modules, tensors
 from ..compat.shards import Slot
 from ..errors import FsdpFixError
 from . import fsdp1_gathering
-from .step import Step, steps_in
+from .step import ATTRIBUTE, Step, steps_in
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -24,17 +24,21 @@ def gathered(model: _M) -> Iterator[_M]:
     submodules directly. Edits to the weights are written back on exit. Backward is refused.
     """
     with ExitStack() as stack:
-        steps = steps_in(model)
-        for step in steps:
-            stack.enter_context(_pinned(step))
-        ours = {module for step in steps for module in step.model.modules()}
-        if any(fsdp2.is_unit(module) and module not in ours for module in model.modules()):
+        if _has_other_units(model):
             raise FsdpFixError(
                 "gathered() found FSDP2 units that fsdpfix did not make. Shard the model with "
                 "fsdpfix.apply_fsdp2, or call unshard() on each unit yourself."
             )
+        for step in steps_in(model):
+            stack.enter_context(_pinned(step))
         stack.enter_context(fsdp1_gathering.summoned(model))
         yield model
+
+
+def _has_other_units(module: nn.Module) -> bool:
+    if ATTRIBUTE in vars(module):
+        return False
+    return fsdp2.is_unit(module) or any(_has_other_units(c) for _, c in modules.children(module))
 
 
 @contextmanager
@@ -58,10 +62,9 @@ def _pinned(step: Step) -> Iterator[None]:
             group.pinned = True
             watched |= {slot: slot.watch_copy() for slot in group.slots if not slot.packed}
         step.pinned = True
-        fsdp2.mark_sharded(step.model, False)
-        yield
+        with marks.lowered(step.model):
+            yield
     finally:
-        fsdp2.mark_sharded(step.model, True)
         step.pinned = False
         written = {slot: check() for slot, check in watched.items()}
         present = [slot for slot in watched if slot.shown is not None]

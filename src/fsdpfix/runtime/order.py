@@ -6,11 +6,11 @@ gather beforehand costs a collective, so that is done only on request and inside
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Protocol
 
-from ..compat.group import Group
 from ..errors import FsdpFixError
 from .ranks import Ranks
 
@@ -22,8 +22,17 @@ _REMEDY = (
 )
 
 
+class Gatherable(Protocol):
+    """A unit of either generation of FSDP."""
+
+    before_gather: Callable[[], None]
+
+    def serve(self) -> None:
+        """Join another rank's gather of this unit, and leave it as it was."""
+
+
 class Order:
-    def __init__(self, groups: dict[str, Group], ranks: Ranks) -> None:
+    def __init__(self, groups: Mapping[str, Gatherable], ranks: Ranks) -> None:
         self._groups = list(groups.values())
         self._labels = [f"gathering {name or 'the root'}" for name in groups]
         self._labels += ["ending its forward pass", "ending its backward pass"]
@@ -88,10 +97,4 @@ class Order:
 
     def _serve_until(self, wanted: int) -> None:
         while (turn := self._ranks.shards().maximum([wanted])[0]) != wanted:
-            group = self._groups[turn]
-            on_show = group.on_show
-            group.fetch([slot for slot in group.slots if not slot.kept])
-            if on_show:
-                group.show()
-            else:
-                group.release()
+            self._groups[turn].serve()

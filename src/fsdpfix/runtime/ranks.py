@@ -49,7 +49,7 @@ class Ranks:
     @property
     def simulated(self) -> bool:
         """Whether the process group is torch's fake one, which moves no data."""
-        return dist.get_backend(self.shard_group) == "fake"
+        return bool(self.groups) and dist.get_backend(self.shard_group) == "fake"
 
     def shards(self) -> "Ranks":
         return Ranks((self.shard_group,), self.shard_group, self.device)

@@ -1,7 +1,7 @@
 """The life of a step: entering the model, leaving it, backward, and recovery from an exception.
 
 Outside a forward or backward pass the model always shows its shards (see the note on parked
-copies in `compat.group`), so users and hosts may do to it whatever they could before the pass.
+copies in `compat.copies`), so users and hosts may do to it whatever they could before the pass.
 """
 
 import threading
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..compat import modules, tensors
 from ..compat.group import Group
 from ..compat.root import Inputs, Root
-from ..errors import FsdpFixError
+from ..errors import refuse_backward
 from ..planning import Plan
 from . import loose
 from .gradients import Gradients
@@ -263,13 +263,6 @@ def _needs_grad(output: Any) -> bool:
         values = output.values() if isinstance(output, dict) else output
         return any(map(_needs_grad, values))
     return not isinstance(output, str | int | float | None)
-
-
-def refuse_backward(*unused: Any) -> None:
-    raise FsdpFixError(
-        "Backward reached a forward pass of `gathered(model)`, or ran inside that block, where "
-        "gradients are not reduced. Use it for generation and evaluation, and train outside it."
-    )
 
 
 def steps_in(model: nn.Module) -> Sequence[Step]:

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..compat import modules, twins
+from ..compat import modules
 from ..planning import tree
-from .view import View, children, inner
+from ..unwrap import unwrap
+from .view import View, children
 
 _INSIDE = ("base_layer", "token_adapter", "original_module")  # where PEFT keeps what it wraps
 
@@ -26,7 +27,7 @@ def is_peft_layer(module: nn.Module) -> bool:
     if not tree.holds_adapters(module):
         return False
     early = isinstance(module, nn.Linear | nn.Embedding | nn.Conv2d)  # before peft 0.7
-    return early or not set(_INSIDE).isdisjoint(twins.own_children(module))
+    return early or not set(_INSIDE).isdisjoint(modules.own_children(module))
 
 
 def without_peft(module: nn.Module) -> nn.Module:
@@ -49,11 +50,11 @@ def layers(module: nn.Module, prefix: str = "") -> Iterator[Layer]:
 
 def kept(layer: Any) -> nn.Module | None:
     """The module that takes a PEFT layer's place in a merge. Early PEFT's layers have none."""
-    if "modules_to_save" in twins.own_children(layer):
+    if "modules_to_save" in modules.own_children(layer):
         active = getattr(layer, "active_adapters", None) or layer.active_adapter
         for name in [active] if isinstance(active, str) else active:
             if name in layer.modules_to_save:
-                return inner(layer.modules_to_save[name])
+                return unwrap(layer.modules_to_save[name])
     return _inside(layer)
 
 
@@ -75,7 +76,7 @@ def weights(module: nn.Module, prefix: str, deep: bool) -> Iterator[tuple[str, T
             yield from weights(inside, prefix, deep)
             return
         deep = False
-    for key, tensor in (*modules.own_parameters(module).items(), *twins.stored_buffers(module)):
+    for key, tensor in (*modules.own_parameters(module).items(), *modules.stored_buffers(module)):
         if tensor is not None:
             yield prefix + key, tensor
     for key, child in children(module) if deep else ():

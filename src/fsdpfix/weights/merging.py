@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import twins
+from ..compat import modules
 from ..compat.parts import Part
 from ..errors import FsdpFixError
 from . import adapters, base, heap, transfer
@@ -154,7 +154,7 @@ def _fold(twin: Any, prefix: str) -> nn.Module:
             if hasattr(type(twin), "unload_and_optionally_merge_module"):
                 plain = twin.unload_and_optionally_merge_module(True, False, None)
             else:
-                if "modules_to_save" not in twins.own_children(twin):
+                if "modules_to_save" not in modules.own_children(twin):
                     twin.merge()
                 plain = base.kept(twin)
         except Exception as error:
@@ -166,5 +166,5 @@ def _fold(twin: Any, prefix: str) -> nn.Module:
             return twin
         twin = plain
     for key, child in list(children(twin)):
-        twins.own_children(twin)[key] = _fold(child, f"{prefix}{key}.")
+        modules.own_children(twin)[key] = _fold(child, f"{prefix}{key}.")
     return twin

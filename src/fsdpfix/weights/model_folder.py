@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..compat import twins
 from ..errors import FsdpFixError
-from ..runtime.residency import parse_budget
+from ..planning.sizes import parse_budget
 from . import adapter_folder, base, folders, heap, merging
 from .tensor_files import Files
 from .twin import Twin

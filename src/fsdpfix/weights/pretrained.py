@@ -11,8 +11,8 @@ from typing import Any
 
 from ..compat import fsdp2
 from ..errors import FsdpFixError
+from ..planning.sizes import parse_budget
 from ..runtime.ranks import Ranks, require_process_group
-from ..runtime.residency import parse_budget
 from ..wrap import apply_fsdp2
 from . import adapter_folder, folders, tensor_files
 from .adapter_loading import load_adapter

@@ -1,25 +1,18 @@
 """Succeeding or failing on all ranks together."""
 
-import zlib
 from collections.abc import Callable, Iterable
-from itertools import zip_longest
 from typing import TypeVar
 
 import torch
 
 from ..errors import FsdpFixError
+from ..runtime.agreement import first_difference, same_everywhere
 from ..runtime.ranks import Ranks
 
 _T = TypeVar("_T")
 
 
-class _Alone(Ranks):
-    @property
-    def simulated(self) -> bool:
-        return False
-
-
-ALONE: Ranks = _Alone((), None, torch.device("cpu"))  # needs no process group
+ALONE = Ranks((), None, torch.device("cpu"))  # needs no process group
 
 
 def agreed(
@@ -36,16 +29,12 @@ def agreed(
         ranks.maximum([2**32, 2**32])
         with ranks.together(action):
             raise
-    digest = zlib.crc32("\n".join(lines).encode())
-    if ranks.maximum([digest, -digest]) == [digest, -digest]:
+    if same_everywhere(lines, ranks):
         return result
     with ranks.together(action):
         pass  # raises if another rank failed
-    first, *others = ranks.gather(lines)
-    rank, other = next((rank, other) for rank, other in enumerate(others, 1) if other != first)
-    ours, theirs = next((a, b) for a, b in zip_longest(first, other, fillvalue="nothing") if a != b)
     raise FsdpFixError(
-        f"Cannot {action}. Rank 0 has {ours} where rank {rank} has {theirs}. Make the same call, "
+        f"Cannot {action}. Rank 0 has {first_difference(lines, ranks)}. Make the same call, "
         "with the same model and files, on every rank."
     )
 

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import twins
+from ..compat import modules, twins
 from ..compat.parts import Part
 from ..planning import tree
+from ..unwrap import unwrap
 from . import quantized
-from .view import View, children, inner
+from .view import View, children
 
 _TORCH_OWN = set(vars(nn.Module()))
 
@@ -50,12 +51,12 @@ class Twin:
         params = {key: self._param(module, part) for key, part in table.items()}
         self.copies[module] = twin = twins.hollow(module, params)
         if self._own_buffers:
-            own = twins.own_buffers(twin)
+            own = modules.own_buffers(twin)
             for key, buffer in own.items():
                 if buffer is not None:
                     own[key] = self.buffers.setdefault(buffer, self._clone(buffer))
         if deep:
-            twins.own_children(twin).update((key, self._copy(c)) for key, c in children(module))
+            modules.own_children(twin).update((key, self._copy(c)) for key, c in children(module))
         for key, value in vars(twin).items():
             if key not in _TORCH_OWN:
                 vars(twin)[key] = self._attribute(value, tree.holds_adapters(module))
@@ -79,8 +80,8 @@ class Twin:
     def _attribute(self, value: Any, in_peft: bool) -> Any:
         """PEFT keeps its state in lists, dicts and configs, and some modules out of the tree."""
         if isinstance(value, nn.Module):
-            known = in_peft and inner(value) in self._view.tables
-            return self._copy(inner(value)) if known else value
+            known = in_peft and unwrap(value) in self._view.tables
+            return self._copy(unwrap(value)) if known else value
         if id(value) not in self._containers:
             if type(value) is dict:
                 made: Any = {key: self._attribute(each, in_peft) for key, each in value.items()}

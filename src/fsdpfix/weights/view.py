@@ -7,12 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..compat import modules, purge_fsdp, tensors, twins
+from ..compat import modules, purge_fsdp, tensors, wrappers
 from ..compat.parts import Part, Reader
 from ..errors import FsdpFixError
 from ..planning import tree
 from ..runtime.ranks import Ranks
 from ..runtime.step import steps_in
+from ..unwrap import unwrap
 from .team import ALONE
 
 
@@ -35,12 +36,11 @@ class View:
         self.flat = bool(self._reader.flat_groups)  # whether FSDP1 shards it
         self.sharded = self.flat or any(tensors.is_dtensor(p.owner) for p in self.parts.values())
 
-    def _read(self, module: nn.Module, prefix: str) -> None:
-        self._reader.note_units(module)
-        if (inner := twins.wrapped(module)) is not None:
+    def _read(self, outer: nn.Module, prefix: str) -> None:
+        for module in wrappers.layers(outer):
+            self._reader.note_units(module)
             if isinstance(module, nn.parallel.DistributedDataParallel):
                 self._replicas = module.process_group
-            return self._read(inner, prefix)
         self.modules[prefix] = module
         self.tables[module] = table = self._reader.table(module, prefix)
         for key, part in table.items():
@@ -68,7 +68,7 @@ class View:
         return {
             prefix + key: buffer
             for prefix, module in self.modules.items()
-            for key, buffer in twins.stored_buffers(module)
+            for key, buffer in modules.stored_buffers(module)
         }
 
     def names(self) -> dict[Part, str]:
@@ -108,12 +108,5 @@ class View:
                 target.copy_(value)
 
 
-def inner(module: nn.Module) -> nn.Module:
-    """The module inside any wrappers."""
-    while (inside := twins.wrapped(module)) is not None:
-        module = inside
-    return module
-
-
 def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    return ((key, inner(child)) for key, child in modules.children(module))
+    return ((key, unwrap(child)) for key, child in modules.children(module))

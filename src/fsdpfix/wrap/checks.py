@@ -1,7 +1,9 @@
 """Refusals that both generations of FSDP share. They change nothing."""
 
+import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -12,7 +14,27 @@ from ..runtime import agreement
 from ..runtime.ranks import Ranks
 
 
-def require_unsharded(model: nn.Module) -> None:
+def as_keywords(given: Any) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise FsdpFixError(f"fsdp_kwargs is a {type(given).__name__}. Pass a dict, or None.")
+    return given or {}
+
+
+def refuse_keyword(key: Any, known: Sequence[str], taker: str) -> NoReturn:
+    near = difflib.get_close_matches(str(key), known, n=1)
+    raise FsdpFixError(
+        f"fsdp_kwargs has the keyword {key!r}, which {taker} does not take. "
+        + (f"Did you mean {near[0]!r}?" if near else f"It takes {', '.join(known)}.")
+    )
+
+
+def require_classes(kwargs: Mapping[str, Any], generation: str, **classes: type) -> None:
+    for key, cls in classes.items():
+        if key in kwargs and not isinstance(kwargs[key], cls):
+            raise FsdpFixError(f"{key} is {kwargs[key]!r}. Pass {generation}'s {cls.__name__}.")
+
+
+def require_shardable(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if fsdp_version(module) or isinstance(module, nn.parallel.DistributedDataParallel):
             raise FsdpFixError(
@@ -27,6 +49,11 @@ def require_unsharded(model: nn.Module) -> None:
             )
         if nn.parameter.is_lazy(param):
             raise FsdpFixError(f"{name} has no shape yet. Run one forward pass before sharding.")
+    if isinstance(model, nn.ModuleList | nn.ModuleDict):
+        raise FsdpFixError(
+            f"The model is a {type(model).__name__}, which has no forward for FSDP to hook. "
+            "Shard each of its members, or put it in a module that calls them."
+        )
 
 
 def warn_of_whole_integers(replicated: Iterable[nn.Parameter]) -> None:

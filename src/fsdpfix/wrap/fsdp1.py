@@ -1,16 +1,13 @@
 """`apply_fsdp1`."""
 
-import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..compat import fsdp1, fsdp1_wrapper, modules, tensors
+from ..compat import fsdp1, fsdp1_wrapper, marks, modules, tensors
 from ..compat.fsdp1_flat import Flat
-from ..compat.fsdp2 import unmark
-from ..compat.modules import around
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
 from ..planning.config import read_config
@@ -52,7 +49,7 @@ def apply_fsdp1(
         config = policy.config if config is None else config
     with ranks.together("shard the model"):
         plan = plan_sharding(model, config, is_lora)
-        _check_model(model)
+        checks.require_shardable(model)
         ignored = _ignored(model, given)
     settings = [f"{key}={kwargs.get(key)}" for key in ("sharding_strategy", "use_orig_params")]
     settings += [f"{kwargs.get('mixed_precision')}", f"{read_config(config).forward_prefetch}"]
@@ -60,9 +57,9 @@ def apply_fsdp1(
     start = Start(model, given.get("param_init_fn"), ranks)
 
     above_units, beside = _outside_units(model, plan)
-    towers = around(model, plan.towers)
+    towers = modules.around(model, plan.towers)
     units, replicated = _wrap(model, plan, kwargs, start, ignored, ranks)
-    unmark(towers)
+    marks.remove(towers)
     root = units[""].wrapper
     step = Step(units, replicated, ranks, prefetches=root.backward_prefetch is not None)
     fsdp1_wrapper.start(root, step.flats)
@@ -72,32 +69,26 @@ def apply_fsdp1(
 
 
 def _read_kwargs(given: Any) -> dict[str, Any]:
-    if not isinstance(given, Mapping | None):
-        raise FsdpFixError(f"fsdp_kwargs is a {type(given).__name__}. Pass a dict, or None.")
+    given = checks.as_keywords(given)
     known = [*fsdp1_wrapper.keywords(), *_IGNORED]
     # None is FSDP1's way to turn prefetching off. For the others it means the default.
-    kwargs = {k: v for k, v in (given or {}).items() if v is not None or k == "backward_prefetch"}
+    kwargs = {k: v for k, v in given.items() if v is not None or k == "backward_prefetch"}
     for key in kwargs:
         if key not in known:
-            near = difflib.get_close_matches(str(key), known, n=1)
-            raise FsdpFixError(
-                f"fsdp_kwargs has the keyword {key!r}, which FSDP1 in torch {torch.__version__} "
-                "does not take. "
-                + (f"Did you mean {near[0]!r}?" if near else f"It takes {', '.join(known)}.")
-            )
+            checks.refuse_keyword(key, known, f"FSDP1 in torch {torch.__version__}")
     if not isinstance(kwargs.get("auto_wrap_policy"), Policy | None):
         raise FsdpFixError(
             "apply_fsdp1 chooses the units itself, so it takes no auto_wrap_policy. Leave it out, "
             "and name classes or a size in config if you need to."
         )
     api = fsdp1.api()
-    for key, cls in (
-        ("mixed_precision", api.MixedPrecision),
-        ("cpu_offload", api.CPUOffload),
-        ("sharding_strategy", api.ShardingStrategy),
-    ):
-        if key in kwargs and not isinstance(kwargs[key], cls):
-            raise FsdpFixError(f"{key} is {kwargs[key]!r}. Pass FSDP1's {cls.__name__}.")
+    checks.require_classes(
+        kwargs,
+        "FSDP1",
+        mixed_precision=api.MixedPrecision,
+        cpu_offload=api.CPUOffload,
+        sharding_strategy=api.ShardingStrategy,
+    )
     return kwargs
 
 
@@ -114,15 +105,6 @@ def _rehearse(given: dict[str, Any]) -> tuple[dict[str, Any], Ranks]:
     return kwargs, Ranks((replicas, shards), shards, device, replicas.rank())
 
 
-def _check_model(model: nn.Module) -> None:
-    checks.require_unsharded(model)
-    if isinstance(model, nn.ModuleList | nn.ModuleDict):
-        raise FsdpFixError(
-            f"The model is a {type(model).__name__}, which has no forward for FSDP to run. "
-            "Wrap each of its members, or put it in a module that calls them."
-        )
-
-
 def _ignored(model: nn.Module, given: dict[str, Any]) -> set[str]:
     states = [state for key in _IGNORED for state in given.get(key, ())]
     ids = {id(p) for s in states for p in (s.parameters() if isinstance(s, nn.Module) else [s])}
@@ -131,23 +113,13 @@ def _ignored(model: nn.Module, given: dict[str, Any]) -> set[str]:
 
 def _outside_units(model: nn.Module, plan: Plan) -> tuple[list[nn.Module], list[nn.Module]]:
     """The modules above the units, and their other children, which use the root's weights."""
-    paths = [unit.name.split(".") for unit in plan.units[1:]]
-    names = {".".join(path[:depth]) for path in paths for depth in range(len(path))} | {""}
-    units = {model.get_submodule(unit.name) for unit in plan.units[1:]}
-    above = dict.fromkeys(model.get_submodule(name) for name in sorted(names))
-    children = dict.fromkeys(child for module in above for child in _callable_children(module))
+    names = [unit.name for unit in plan.units[1:]]
+    units = set(map(model.get_submodule, names))
+    above, children = modules.spine(model, names)
     return (
         [module for module in above if module not in units],
         [child for child in children if child not in above and child not in units],
     )
-
-
-def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
-    for child in module.children():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from _callable_children(child)
-        elif next(child.parameters(), None) is not None:
-            yield child
 
 
 def _wrap(
@@ -170,7 +142,6 @@ def _wrap(
     loose.move(replicated, ranks.device)
     places = {unit.name: _places(model, model.get_submodule(unit.name)) for unit in plan.units}
     targets = {unit.name: model.get_submodule(unit.name) for unit in plan.units}
-    strategy = getattr(kwargs.get("sharding_strategy"), "name", "")
     units = {}
     for entry in reversed(plan.units):
         names = [name for name in entry.parameters if name not in whole]
@@ -183,7 +154,7 @@ def _wrap(
         ]
         wrappers, flats = _stack(targets[entry.name], params, exempt, kwargs, ranks.device)
         stays = entry.kind == "head" or entry is plan.units[-1]
-        stays |= strategy in ("SHARD_GRAD_OP", "_HYBRID_SHARD_ZERO2")
+        stays |= fsdp1.keeps_gathered(kwargs.get("sharding_strategy"))
         unit = Unit(entry.kind, wrappers[-1], flats, stays, entry.name in may_train)
         for wrapper in wrappers:
             vars(wrapper)["fsdpfix"] = unit

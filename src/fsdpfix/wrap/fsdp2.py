@@ -1,6 +1,5 @@
 """`apply_fsdp2`."""
 
-import difflib
 import importlib
 from collections.abc import Mapping
 from itertools import pairwise
@@ -9,15 +8,15 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 
-from ..compat import fsdp2, modules
+from ..compat import fsdp2, marks, modules
 from ..compat.group import Group, group_of
 from ..compat.root import rehearse
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
 from ..planning.config import read_config
+from ..planning.sizes import parse_budget
 from ..runtime import agreement, doors, edits, loose
 from ..runtime.ranks import Ranks, default_device_type, require_process_group
-from ..runtime.residency import parse_budget
 from ..runtime.step import Step
 from . import checks
 
@@ -66,7 +65,7 @@ def apply_fsdp2(
 
     agreement.start_from_first_rank([t for _, t in agreement.model_tensors(model)], ranks)
     groups = _shard(model, plan, kwargs, ranks)
-    fsdp2.unmark(modules.around(model, plan.towers))
+    marks.remove(modules.around(model, plan.towers))
     step = Step(model, plan, groups, ranks, budget)
     doors.install(step, plan, reshards=reshard is not False)
     edits.install(step)
@@ -92,22 +91,17 @@ def _mesh(fsdp_kwargs: Any) -> Any:
 
 
 def _read_kwargs(given: Any, supported: list[str], mesh: Any) -> dict[str, Any]:
-    if not isinstance(given, Mapping | None):
-        raise FsdpFixError(f"fsdp_kwargs is a {type(given).__name__}. Pass a dict, or None.")
-    for key, value in (given or {}).items():
+    given = checks.as_keywords(given)
+    for key, value in given.items():
         if key not in _KEYWORDS and (value or key not in (*supported, "ignored_params")):
-            near = difflib.get_close_matches(str(key), _KEYWORDS, n=1)
-            raise FsdpFixError(
-                f"fsdp_kwargs has the keyword {key!r}, which apply_fsdp2 does not take. "
-                + (f"Did you mean {near[0]!r}?" if near else f"It takes {', '.join(_KEYWORDS)}.")
-            )
-    kwargs = {key: given[key] for key in _KEYWORDS if given and given.get(key) is not None}
+            checks.refuse_keyword(key, _KEYWORDS, "apply_fsdp2")
+    kwargs = {key: given[key] for key in _KEYWORDS if given.get(key) is not None}
     if missing := [key for key in kwargs if key not in supported]:
         raise FsdpFixError(f"This torch's fully_shard has no {missing[0]}. Leave it out.")
     api = fsdp2.api()
-    for key, cls in ("mp_policy", api.MixedPrecisionPolicy), ("offload_policy", api.OffloadPolicy):
-        if key in kwargs and not isinstance(kwargs[key], cls):
-            raise FsdpFixError(f"{key} is {kwargs[key]!r}. Pass FSDP2's {cls.__name__}.")
+    checks.require_classes(
+        kwargs, "FSDP2", mp_policy=api.MixedPrecisionPolicy, offload_policy=api.OffloadPolicy
+    )
     choose = kwargs.pop("shard_placement_fn", None)
     kwargs["mesh"] = mesh
     rehearse(kwargs)
@@ -117,12 +111,7 @@ def _read_kwargs(given: Any, supported: list[str], mesh: Any) -> dict[str, Any]:
 
 
 def _check_model(model: nn.Module, kwargs: dict[str, Any]) -> None:
-    checks.require_unsharded(model)
-    if isinstance(model, nn.ModuleList | nn.ModuleDict):
-        raise FsdpFixError(
-            f"The model is a {type(model).__name__}, which has no forward for FSDP to hook. "
-            "Shard each of its members, or put it in a module that calls them."
-        )
+    checks.require_shardable(model)
     if place := kwargs.get("shard_placement_fn"):
         for param in model.parameters():
             if param.ndim:
@@ -142,7 +131,7 @@ def _shard(model: nn.Module, plan: Plan, kwargs: dict[str, Any], ranks: Ranks) -
         options = dict(kwargs)
         if unit.kind != "block" or unit is last:
             options["reshard_after_forward"] = False
-        if unit.kind == "root" and "shard_placement_fn" in fsdp2.keywords():
+        if unit.kind == "root" and fsdp2.places_shards():
             choose, shards = kwargs.get("shard_placement_fn"), ranks.shard_group.size()
             options["shard_placement_fn"] = fsdp2.placement_without_padding(choose, shards)
         fsdp2.shard(module, {id(params[name]) for name in unit.parameters}, options)

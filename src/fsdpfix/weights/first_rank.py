@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import modules, tensors
-from ..compat.allocate import allocate
 from ..runtime.agreement import model_tensors
 from ..runtime.ranks import Ranks
 
@@ -24,7 +23,7 @@ def weights_from_first_rank(model: nn.Module, ranks: Ranks, offload: bool) -> It
     def device_of(tensor: Tensor) -> torch.device:
         return torch.device("cpu") if offload and tensors.is_dtensor(tensor) else ranks.device
 
-    allocate(model, device_of)
+    modules.allocate(model, device_of)
     with torch.no_grad():
         for name, tensor in model_tensors(model):
             if not ranks.is_first:
@@ -38,7 +37,6 @@ def weights_from_first_rank(model: nn.Module, ranks: Ranks, offload: bool) -> It
 def _drop_frozen_weights(model: nn.Module) -> None:
     """Put them on meta. `model.to("meta")` would untie those that are shared."""
     dropped: dict[nn.Parameter, nn.Parameter] = {}
-    for table in map(modules.own_parameters, model.modules()):
-        for name, param in table.items():
-            if param is not None and not param.requires_grad:
-                table[name] = dropped.setdefault(param, nn.Parameter(param.to("meta"), False))
+    for table, name, param in modules.places(model):
+        if not param.requires_grad:
+            table[name] = dropped.setdefault(param, nn.Parameter(param.to("meta"), False))

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from ..compat import fsdp_version, purge_fsdp, tensors
 from ..planning.tree import is_adapter_layer
-from ..weights import base, transfer
-from ..weights.twin import Twin
-from ..weights.view import View
+from . import base, transfer
+from .twin import Twin
+from .view import View
 
 
 def unmerged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
