@@ -2,6 +2,7 @@ import gc
 import os
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for CUDA must not start it before a fork
 
 import torch
 from harness import BACKEND, standins, standins_fsdp2

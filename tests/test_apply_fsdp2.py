@@ -229,3 +229,19 @@ def test_calls_that_cannot_be_right_name_the_remedy():
             step(apply_fsdp2(lora().to("meta")))
 
     run_ranks(rank)
+
+
+@needs_fsdp2
+@pytest.mark.stack
+def test_a_foreach_optimizer_takes_sharded_and_replicated_parameters():
+    def train(shard):
+        torch.manual_seed(0)
+        model = shard(nn.Linear(4, 4).to(device()))
+        model.late = nn.Parameter(torch.ones(4, device=device()))
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=True)  # the default on a GPU
+        for _ in range(2):
+            (model(torch.ones(4, device=device())) * model.late).sum().backward()
+            optimizer.step()
+        return [tensors.whole(p) if tensors.is_dtensor(p) else p for p in model.parameters()]
+
+    run_ranks(lambda _: torch.testing.assert_close(train(apply_fsdp2), train(lambda x: x)))

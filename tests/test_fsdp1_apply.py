@@ -1,6 +1,7 @@
 """What `apply_fsdp1` promises besides equal weights: traffic, memory, state dicts, refusals."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.distributed.fsdp import StateDictType
 import fsdpfix
 from fsdpfix import FsdpFixError, apply_fsdp1
 from fsdpfix.compat import fsdp1
+from fsdpfix.runtime.ranks import current_device
 
 
 def build(name="lora"):
@@ -270,3 +272,26 @@ def test_ranks_that_run_different_blocks_are_told():
         assert all(param.grad is None for param in model.parameters())
 
     run_ranks(rank)
+
+
+def test_a_param_init_fn_that_does_nothing_is_refused_on_every_rank():
+    def rank(rank):
+        with pytest.raises(FsdpFixError, match="param_init_fn left"):
+            apply_fsdp1(m.Plain().to("meta"), {"param_init_fn": lambda module: None})
+
+    run_ranks(rank, timeout=20)
+
+
+@pytest.mark.parametrize("chosen", [None, 0])
+def test_each_rank_takes_its_own_accelerator_unless_one_was_chosen(chosen):
+    def rank(rank):
+        taken = [] if chosen is None else [chosen]
+        torch.xpu = SimpleNamespace(
+            is_initialized=lambda: bool(taken),
+            set_device=taken.append,
+            device_count=lambda: 8,
+            current_device=lambda: taken[-1] if taken else 0,
+        )
+        return current_device("xpu").index
+
+    assert run_ranks(rank) == ([0, 1] if chosen is None else [0, 0])

@@ -16,7 +16,7 @@ import fsdpfix
 from fsdpfix.compat import fsdp1
 
 FSDP2_ONLY = {name for name in TABLE if name.startswith("reshard-to-two")}
-FSDP2_ONLY |= {"shard-columns", "unshard-by-hand"}
+FSDP2_ONLY |= {"shard-columns", "unshard-by-hand", "untie-head"}
 RESHAPED = {name for name in TABLE if name.startswith(("add-", "load-a", "delete-", "combine"))}
 QUICK = ["lora-on-tied-ends", "skipped-experts", "backward-depth", "own-seed", "bf16-base"]
 ON_EVERY_STACK = [

@@ -1,4 +1,4 @@
-"""`resident=` and `gathered` under FSDP2: what they send and what they hold."""
+"""`resident=` under FSDP2: what it sends and what it holds."""
 
 import math
 
@@ -7,10 +7,11 @@ import torch
 from harness import count_collectives, device, needs_fsdp2, run_ranks
 from harness.memory import track_memory
 from scenarios import models as m
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import fsdpfix
-from fsdpfix import FsdpFixError, apply_fsdp2, gathered
-from fsdpfix.compat import fsdp2, tensors
+from fsdpfix import FsdpFixError, apply_fsdp2
+from fsdpfix.compat import tensors
 from fsdpfix.planning.sizes import parse_budget
 
 pytestmark = needs_fsdp2
@@ -118,54 +119,29 @@ def test_an_edit_on_one_rank_regathers_that_unit_on_all(pinned):
     run_ranks(rank)
 
 
-@pytest.mark.parametrize("resident", [False, True])
-def test_nothing_is_sent_inside_gathered(resident):
-    def rank(index):
-        model, twin = apply_fsdp2(lora(tied=False), resident=resident), lora(tied=False)
+@pytest.mark.stack
+def test_a_replaced_shard_is_gathered_again():
+    def rank(_):
+        model, twin = apply_fsdp2(lora(), resident=True), lora()
+        for param in model.parameters():  # as if pinned
+            tensors.local(param).share_memory_()
         step(model)
-        usual = counted(step, model).calls
-        options = {"input_ids": ids(), "max_new_tokens": 3, "do_sample": False}
-        with track_memory() as memory:
-            with gathered(model), gathered(model), count_collectives() as counts:
-                if index == 0:
-                    assert torch.equal(model.generate(**options), twin.generate(**options))
-                    part, same = (x.get_base_model().model.layers[2].mlp for x in (model, twin))
-                    x = torch.ones(m.WIDTH, device=device())
-                    assert torch.equal(part(x), same(x))
-                    del x
-            assert (counts.total, memory.settled(0)) == (0, 0)
-        assert counted(step, model).calls == usual
+        for each in model, twin:
+            each.load_state_dict({k: 1.5 * v for k, v in each.state_dict().items()}, assign=True)
+        torch.testing.assert_close(model(ids()).logits, twin(ids()).logits)
 
     run_ranks(rank)
 
 
-def test_gathered_restores_after_an_exception_and_refuses_backward():
+@pytest.mark.stack
+def test_a_moved_shard_leaves_nothing_behind():
     def rank(_):
-        model = apply_fsdp2(lora())
-        with pytest.raises(FsdpFixError, match="train outside"), gathered(model):
-            step(model)
-        assert all(tensors.is_dtensor(p) and p.grad is None for p in model.parameters())
-        loss = model(input_ids=ids(), labels=ids()).loss
-        with gathered(model), torch.no_grad():  # between a forward pass and its backward
-            model(ids())
-        loss.backward()
-        twin = lora()
-        twin(input_ids=ids(), labels=ids()).loss.backward()
-        for param, expected in zip(model.parameters(), twin.parameters(), strict=True):
-            if expected.requires_grad:
-                assert torch.allclose(tensors.whole(param.grad), expected.grad, atol=1e-6)
-
-    run_ranks(rank)
-
-
-def test_an_edit_that_would_be_rounded_is_refused():
-    def rank(_):
-        model = apply_fsdp2(lora(), {"mp_policy": fsdp2.api().MixedPrecisionPolicy(torch.bfloat16)})
-        before = [tensors.local(p).clone() for p in model.parameters()]
-        with gathered(model), torch.no_grad():
-            model(ids())
-        with pytest.raises(FsdpFixError, match="outside the block"), gathered(model):
-            model.merge_adapter()
-        assert all(map(torch.equal, map(tensors.local, model.parameters()), before))
+        model = apply_fsdp2(lora(), resident=True)
+        step(model)
+        fsdpfix.purge_fsdp(model)
+        weight = model.get_parameter("base_model.model.model.layers.1.mlp.up_proj.weight")
+        old = StorageWeakRef(tensors.local(weight).untyped_storage())
+        model._apply(torch.clone)  # what `.to(device)` does
+        assert old.expired()
 
     run_ranks(rank)

@@ -5,7 +5,7 @@ import copy
 import peft
 import pytest
 import torch
-from harness import needs_fsdp2
+from harness import needs_bitsandbytes, needs_fsdp2
 from harness.collectives import count_collectives
 from harness.layouts import (
     LAYOUTS,
@@ -24,6 +24,7 @@ from scenarios import models
 
 import fsdpfix
 from fsdpfix.compat import tensors
+from fsdpfix.weights import in_place
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -202,10 +203,11 @@ def test_named_and_late_adapters():
 @needs_fsdp2
 @slow
 @pytest.mark.parametrize("storage", [torch.uint8, torch.float32])
+@needs_bitsandbytes
 def test_a_4_bit_base_is_dequantised(storage):
-    bnb = pytest.importorskip("bitsandbytes")
-
     def on_rank(rank):
+        import bitsandbytes as bnb
+
         model = seeded(lambda: models.lora(models.quantized(models.llama(), storage)))
         layer = model.base_model.model.model.layers[1].self_attn
         plain = {
@@ -241,5 +243,28 @@ def test_the_inside_of_an_fsdp1_wrapper_is_refused():
     def on_rank(rank):
         model = LAYOUTS["fsdp1-stock-flat"](seeded(lora_llama))
         assert "outermost wrapper" in refusal(merged, model.module)
+
+    run_ranks(on_rank)
+
+
+def test_names_are_plain_under_data_parallel():
+    def check():
+        model = seeded(lora_llama)
+        assert_same(merged(torch.nn.DataParallel(model)), merged(model))
+
+    run_alone(check)
+
+
+@slow
+def test_a_merge_in_place_that_assigns_data_reaches_fsdp1():
+    def build():
+        config = peft.TrainableTokensConfig(token_indices=[1, 60], init_weights=False)
+        return peft.get_peft_model(models.llama(), config)
+
+    def on_rank(rank):
+        model, twin = LAYOUTS["fsdp1"](seeded(build)), seeded(build)
+        in_place.set_merged(model, True)
+        twin.merge_adapter()
+        assert_same(model.state_dict(), twin.state_dict())
 
     run_ranks(on_rank)

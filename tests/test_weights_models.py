@@ -9,7 +9,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from harness import needs_fsdp2
+from harness import needs_bitsandbytes, needs_fsdp2
 from harness.layouts import LAYOUTS, assert_same, layouts, logits, lora_llama, refusal, seeded
 from harness.memory import track_memory
 from harness.ranks import run_alone, run_ranks
@@ -229,8 +229,8 @@ def test_converted_weights_are_not_in_a_ranks_own_memory(kind, tmp_path, monkeyp
 
 @needs_fsdp2
 @slow
+@needs_bitsandbytes
 def test_a_class_of_ones_own_and_a_4_bit_base(tmp_path):
-    pytest.importorskip("bitsandbytes")
     source = save(wide, tmp_path / "base")
 
     def on_rank(rank):
@@ -280,8 +280,8 @@ def test_a_bad_source_is_refused_on_every_rank(tmp_path):
 
 
 @slow
+@needs_bitsandbytes
 def test_an_8_bit_base_is_dequantised(tmp_path):
-    pytest.importorskip("bitsandbytes")
     source = save(wide, tmp_path)
 
     def on_rank(rank):

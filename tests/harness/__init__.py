@@ -1,5 +1,7 @@
 """Real ranks, the unsharded oracle, and exact counts of collectives."""
 
+from importlib.util import find_spec
+
 import pytest
 
 from fsdpfix.compat import fsdp2
@@ -8,12 +10,15 @@ from .collectives import count_collectives
 from .ranks import BACKEND, RankError, device, run_alone, run_ranks
 
 needs_fsdp2 = pytest.mark.skipif(fsdp2.api() is None, reason="this torch has no FSDP2")
+# Not imported here: that would start CUDA, which forked ranks could then not use.
+needs_bitsandbytes = pytest.mark.skipif(not find_spec("bitsandbytes"), reason="no bitsandbytes")
 
 __all__ = [
     "BACKEND",
     "RankError",
     "count_collectives",
     "device",
+    "needs_bitsandbytes",
     "needs_fsdp2",
     "run_alone",
     "run_ranks",

@@ -20,6 +20,7 @@ class count_collectives(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls, self.bytes = Counter(), Counter()
+        self.dtypes = []  # of each, in order
 
     @property
     def total(self):
@@ -33,5 +34,6 @@ class count_collectives(TorchDispatchMode):
         kind = next((kind for kind in _KINDS if kind in name.replace("_", "")), None)
         if "c10d" in space and kind:
             self.calls[kind] += 1
+            self.dtypes += [t.dtype for t in tree_flatten(args)[0] if torch.is_tensor(t)][:1]
             self.bytes[kind] += max(map(_bytes, args if space == "c10d" else (*args, result)))
         return result

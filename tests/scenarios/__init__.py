@@ -263,6 +263,7 @@ TABLE = {
         LORA, loop=loops.add_adapter(init="pissa_niter_1"), needs={"peft": "0.13"}
     ),
     "add-adapter-to-qlora": qlora(torch.uint8, loop=loops.add_adapter()),
+    "untie-head": replace(TIED, loop=between_steps(loops.untie_head)),
     "unshard-by-hand": replace(TIED, loop=between_steps(loops.unshard_by_hand)),
     "combine-adapters": replace(
         LORA, loop=between_steps(loops.combine_adapters), needs={"peft": "0.13"}, slow=True

@@ -353,3 +353,10 @@ def retry(where, error=MemoryError, clear="optimizer"):
             run.step(optimizer, step)
 
     return loop
+
+
+def untie_head(run, step):
+    if step == 0:
+        torch.manual_seed(7)
+        weight = torch.randn(models.VOCAB, models.WIDTH) / 10
+        run.inner.get_output_embeddings().weight = torch.nn.Parameter(weight, False)

@@ -21,7 +21,7 @@ SIZES = {
 
 # Imported here, once, so that forked ranks find them loaded.
 for _name in (
-    "bitsandbytes",
+    *([] if torch.cuda.device_count() else ["bitsandbytes"]),  # it starts CUDA, which cannot fork
     "torch.distributed.checkpoint.state_dict",
     "torch.distributed.tensor",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "t5", "bert", "llava")),

@@ -13,7 +13,7 @@ and `gathered` all rest on this.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -201,7 +201,10 @@ class Copies:
             yield
 
     def _launch(self, slots: Sequence[Slot], async_op: bool) -> None:
-        with self._narrowed_to(slots):
+        with self._narrowed_to(slots), ExitStack() as stack:
+            for slot in slots:
+                if slot.packed:
+                    stack.enter_context(setting(slot.inner, **slot.as_bytes()))
             self._torch.unshard(self.inner, async_op)
         self._incoming = slots
 
@@ -212,7 +215,7 @@ class Copies:
             for slot in slots:
                 if slot.kept:
                     slot.held = True
-                    slot.edited = tensors.watch(slot.inner._sharded_param_data)
+                    slot.watch_shard()
 
     def _hide(self) -> None:
         if self.on_show:

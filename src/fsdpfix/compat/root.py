@@ -151,7 +151,8 @@ _NEEDED = (
     "_post_forward_indices reduce_grads all_reduce_grads is_sharded is_unsharded",
     "sharded_param sharded_state padded_sharded_param_size all_gather_outputs to_unsharded "
     "free_unsharded_param reset_sharded_param _module_info _setattr_on_modules "
-    "_sharded_param_data _post_load_hook_handle",
+    "_sharded_param_data _post_load_hook_handle init_all_gather_outputs "
+    "alloc_all_gather_outputs init_unsharded_param",
 )
 
 

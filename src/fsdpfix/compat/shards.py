@@ -9,6 +9,10 @@ from torch import Tensor, nn
 from . import tensors
 
 
+def _never() -> bool:
+    return False
+
+
 class Slot:
     """A stable face on torch's `FSDPParam`."""
 
@@ -17,7 +21,7 @@ class Slot:
         self.packed = tensors.is_packed(inner.sharded_param)
         self.held = False  # the gathered copy is in memory and current
         self.kept = False  # resharding leaves the copy in memory
-        self.edited: Callable[[], bool] = lambda: False  # since a kept copy was gathered
+        self.edited: Callable[[], bool] = _never  # since a kept copy was gathered
         tensors.honour_data_assignment(self.shard)
 
     @property
@@ -59,6 +63,14 @@ class Slot:
     def allocated(self) -> bool:
         return any(each.untyped_storage().size() for each in self.inner.all_gather_outputs)
 
+    def watch_shard(self) -> None:
+        """Make `edited` tell whether the shard was written to or replaced since now."""
+        data = self.inner._sharded_param_data
+        written = tensors.watch(data)
+        self.edited = lambda: (
+            not tensors.shares_storage(self.inner._sharded_param_data, data) or written()
+        )
+
     def watch_copy(self) -> Callable[[], bool]:
         """Return a function, to be called once, that tells whether the copy was written to."""
         buffer = self.inner.all_gather_outputs[0]
@@ -76,6 +88,37 @@ class Slot:
         """Whether the module shows something other than FSDP's buffer, as after `.data = ...`."""
         return not tensors.shares_storage(self.shown, self.inner.all_gather_outputs[0])
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the copy is just the shards laid end to end."""
+        shard: Any = self.shard
+        extended = hasattr(tensors.local(shard), "fsdp_pre_all_gather")
+        return shard.placements[-1].is_shard(0) and not extended
+
+    def open_copy(self) -> tuple[Tensor, Tensor]:
+        """This rank's shard, as it is sent, and the memory of the copy, for the caller to fill."""
+        (mine,) = self.inner.all_gather_inputs
+        self._describe_copy(mine)
+        self.inner.alloc_all_gather_outputs()
+        self.inner.init_unsharded_param()
+        # `.data` has a version of its own, so a pending backward sees no change.
+        return mine, self.inner.all_gather_outputs[0].data
+
+    def as_bytes(self) -> dict[str, Tensor]:
+        """Attributes that make torch gather a packed weight as bytes.
+
+        CUDA's `_foreach_copy_` passes 16-bit floats through float32, which turns every bit pattern
+        that is a NaN into one and the same. About one packed word in a thousand is such.
+        """
+        self._describe_copy(self.inner._sharded_param_data)
+        own, names = vars(self.inner), ("_sharded_param_data", "_sharded_post_forward_param_data")
+        return {name: own[name].view(torch.uint8) for name in names if own.get(name) is not None}
+
+    def _describe_copy(self, mine: Tensor) -> None:
+        shard: Any = self.shard
+        shards, device = shard.device_mesh.size(-1), self.inner.device
+        self.inner.init_all_gather_outputs([mine.numel()], [mine.dtype], shards, device)
+
     def show_shard(self) -> None:
         self.inner._setattr_on_modules(self.inner.sharded_param)
         self.inner.sharded_state = type(self.inner.sharded_state).SHARDED
@@ -86,17 +129,22 @@ class Slot:
     def free(self) -> None:
         self.inner._sharded_post_forward_param = self.inner._sharded_post_forward_param_data = None
         self.inner.free_unsharded_param()
-        self.held = False
+        self.held, self.edited = False, _never  # the watch would keep a moved shard's old memory
 
     def forget(self) -> None:
         """Make the next gather build a new copy, as after a change of dtype."""
-        self.held = False
+        self.held, self.edited = False, _never
         self.inner.all_gather_outputs = []
         vars(self.inner).pop("_unsharded_param", None)
 
     def follow(self) -> bool:
         """Re-read a shard that was moved, cast or replaced. Return whether it was cast."""
         inner, shown = self.inner, self.shown
+        place = inner._module_info
+        for at in reversed(range(len(place.shared_modules))):
+            other = place.shared_modules[at]._parameters.get(place.shared_param_names[at])
+            if not tensors.is_dtensor(other):  # untied by the user; torch would tie it again
+                del place.shared_modules[at], place.shared_param_names[at]
         if shown is not inner.sharded_param or not tensors.shares_storage(
             shown._local_tensor, inner._sharded_param_data
         ):

@@ -74,14 +74,33 @@ def copy_packing(source: Tensor, target: Tensor) -> None:
         vars(target).update({key: value for key, value in vars(source).items() if key[0] != "_"})
 
 
-def checksum(tensor: Tensor) -> int:
-    """A digest of the bytes, at the speed of one read."""
+def move_scales(param: Any, device: torch.device) -> None:
+    """Bring along what bitsandbytes keeps beside a weight whose `data` has been moved."""
+    if getattr(param, "quant_state", None) is not None:
+        param.quant_state.to(device)
+    if getattr(param, "SCB", None) is not None:
+        param.CB, param.SCB = param.data, param.SCB.to(device)
+
+
+def _words(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The bytes as 64-bit words, and those that are left over."""
     data = tensor.detach().reshape(-1).view(torch.uint8)
     end = 0 if data.storage_offset() % 8 else data.numel() // 8 * 8
-    words = data[:end].view(torch.int64) if end else data[:0]
+    return data[:end].view(torch.int64) if end else data[:0], data[end:]
+
+
+def byte_sum(tensor: Tensor) -> Tensor:
+    """A weaker `checksum` that does not wait for the device."""
+    words, rest = _words(tensor)
+    return words.sum() + rest.sum()
+
+
+def checksum(tensor: Tensor) -> int:
+    """A digest of the bytes, at the speed of one read."""
+    words, rest = _words(tensor)
     # The sum sees every byte but not their order; the sample sees order.
     sample = words[:: max(1, words.numel() // 256)]
-    return zlib.crc32(repr((words.sum().item(), sample.tolist(), data[end:].tolist())).encode())
+    return zlib.crc32(repr((words.sum().item(), sample.tolist(), rest.tolist())).encode())
 
 
 def watch(tensor: Tensor) -> Callable[[], bool]:

@@ -21,18 +21,24 @@ _CREATE = "_create_and_replace"
 def install(step: Step) -> None:
     for module in step.model.modules():
         if ATTRIBUTE in vars(module):
-            modules.before_load(module, _slice_whole_tensors)
+            modules.before_load(module, _fit_to_shards)
     _guard_peft(step)
 
 
-def _slice_whole_tensors(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    """Let `load_state_dict` take whole tensors, as PEFT's loaders give it."""
+def _fit_to_shards(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    """Let `load_state_dict` take whole tensors, as PEFT's loaders give it, and keep ties."""
+    keys: dict[nn.Parameter, list[str]] = {}
     for name, param in nn.Module.named_parameters(module, remove_duplicate=False):
         value = state.get(prefix + name)
-        if not tensors.is_dtensor(param) or tensors.is_dtensor(value):
-            continue
-        if isinstance(value, torch.Tensor) and value.shape == param.shape:
-            state[prefix + name] = tensors.shard_like(value, param)
+        if tensors.is_dtensor(param) and torch.is_tensor(value) and value.shape == param.shape:
+            keys.setdefault(param, []).append(prefix + name)
+    for param, names in keys.items():
+        value = state[names[-1]]  # the one that a copying load ends with
+        if not tensors.is_dtensor(value):
+            value = tensors.shard_like(value, param)
+        if len(names) > 1:  # `assign=True` would make a parameter of each name
+            value = nn.Parameter(value.detach(), requires_grad=False)
+        state.update(dict.fromkeys(names, value))
 
 
 def _guard_peft(step: Step) -> None:
@@ -119,7 +125,8 @@ def _whole(layer: nn.Module, step: Step, only: set[int] | None = None) -> Iterat
     ]
     try:
         for table, name, shard in places:
-            table[name] = nn.Parameter(tensors.whole(shard), shard.requires_grad)
+            whole = tensors.whole(shard).to(step.ranks.device)  # where a late adapter is
+            table[name] = nn.Parameter(whole, shard.requires_grad)
             tensors.copy_packing(shard, table[name])
         yield
         # Some initialisations change the base weight at random.

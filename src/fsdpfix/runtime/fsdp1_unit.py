@@ -18,7 +18,7 @@ class Unit:
     stays: bool  # gathered from its forward pass to its backward pass
     may_train: bool  # whether backward can reach it on some rank, whatever comes before it
     step: Any = None
-    before_gather: Callable[[], None] = field(init=False)  # set by `Order`
+    before_gather: Any = None  # set by `Order`
     held: bool = False
     shown: bool = False
     inner: set["Unit"] = field(default_factory=set)

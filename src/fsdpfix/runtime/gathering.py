@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..compat import fsdp2, marks, modules, tensors
 from ..compat.shards import Slot
@@ -14,6 +14,7 @@ from . import fsdp1_gathering
 from .step import ATTRIBUTE, Step, steps_in
 
 _M = TypeVar("_M", bound=nn.Module)
+_LARGE = 2**17  # bytes of a shard that is worth a message of its own
 
 
 @contextmanager
@@ -54,12 +55,15 @@ def _pinned(step: Step) -> Iterator[None]:
     in_use = [group for group in step.groups if step.pending and group.parked]
     step.prepare()
     watched: dict[Slot, Callable[[], bool]] = {}
+    sums: dict[Slot, Tensor] = {}
     try:
+        _exchange_large(step)
         for index, group in enumerate(step.groups):
             for ahead in step.groups[index : index + 2]:  # the next travels while this is unpacked
                 ahead.send_for()
             group.show()
             group.pinned = True
+            sums |= {s: tensors.byte_sum(s.shown) for s in group.slots if _is_cast(s)}
             watched |= {slot: slot.watch_copy() for slot in group.slots if not slot.packed}
         step.pinned = True
         with marks.lowered(step.model):
@@ -71,8 +75,10 @@ def _pinned(step: Step) -> Iterator[None]:
         replaced = [slot for slot in present if slot.copy_replaced]
         for slot in present:
             slot.shard.requires_grad_(slot.shown.requires_grad)
-        touched = {*replaced, *(slot for slot in present if written[slot])}
-        lost = [slot for slot in touched if _differs(slot) and not _write_back(slot)]
+        touched = dict.fromkeys([*replaced, *(slot for slot in present if written[slot])])
+        lost = [
+            slot for slot in touched if _differs(slot, sums.get(slot)) and not _write_back(slot)
+        ]
         for group in step.groups:
             group.pinned = False
             group.park()
@@ -89,8 +95,42 @@ def _pinned(step: Step) -> Iterator[None]:
         )
 
 
-def _differs(slot: Slot) -> bool:
-    """Some kernels ask for write access only to read, so check this rank's part by value."""
+def _exchange_large(step: Step) -> None:
+    """On CPU, send each large weight straight into its copy.
+
+    FSDP2 and gloo each pass an all-gather through a buffer of their own, and those copies take
+    longer than the sending.
+    """
+    if step.ranks.device.type != "cpu" or step.ranks.simulated:
+        return
+    least = _LARGE * step.ranks.shard_group.size()
+    under_way: list[Any] = []
+    with tensors.lasting_tensors():
+        for group in step.groups:
+            large = [s for s in group.slots if not s.held and s.copy_bytes >= least and s.is_plain]
+            if large:
+                group.before_gather()
+            earlier, under_way = under_way, []
+            for slot in large:
+                under_way += step.ranks.exchange(*slot.open_copy())
+                slot.held = True
+            for work in earlier:
+                work.wait()
+    for work in under_way:
+        work.wait()
+
+
+def _is_cast(slot: Slot) -> bool:
+    return slot.copy_dtype != slot.shard.dtype
+
+
+def _differs(slot: Slot, sum_before: Tensor | None) -> bool:
+    """Some kernels ask for write access only to read, so check this rank's part by value.
+
+    An edit that cannot be written back is refused on every rank, so there check the whole too.
+    """
+    if sum_before is not None and tensors.byte_sum(slot.shown).to(sum_before) != sum_before:
+        return True
     mine = tensors.local_slice(slot.shown.detach(), slot.shard)
     return not torch.equal(mine, tensors.local(slot.shard).to(mine.device, mine.dtype))
 

@@ -1,5 +1,6 @@
 """The small collectives that keep ranks in agreement."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import FsdpFixError
+
+_TAG = 0x46534450  # keeps our messages apart from the user's
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,16 @@ class Ranks:
             dist.broadcast(raw, dist.get_global_rank(group, 0), group)
         return value
 
+    def exchange(self, mine: Tensor, whole: Tensor) -> list[Any]:
+        """Start an all-gather of CPU shards with no staging buffer. Return what to wait for."""
+        group, works = self.shard_group, []
+        for rank, part in enumerate(whole.view(group.size(), -1)):
+            if rank != group.rank():
+                peer = dist.get_global_rank(group, rank)
+                works += [dist.irecv(part, peer, group, _TAG), dist.isend(mine, peer, group, _TAG)]
+        whole.view(group.size(), -1)[group.rank()].copy_(mine)
+        return works
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, the first rank's first. Values are pickled."""
         values = [value]
@@ -123,7 +136,11 @@ def default_device_type(group: Any = None) -> str:
 def current_device(device_type: str) -> torch.device:
     if device_type == "cpu":
         return torch.device("cpu")
-    return torch.device(device_type, getattr(torch, device_type).current_device())
+    api = getattr(torch, device_type)
+    if dist.is_initialized() and not api.is_initialized():
+        # Nobody has chosen a device. Choose as a DeviceMesh would, or all ranks take the first.
+        api.set_device(int(os.environ.get("LOCAL_RANK", dist.get_rank())) % api.device_count())
+    return torch.device(device_type, api.current_device())
 
 
 def require_process_group(caller: str) -> None:

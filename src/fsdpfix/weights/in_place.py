@@ -1,14 +1,15 @@
 """The base model's weights as verl reads them: without the adapter, or merged in place."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..compat import fsdp_version, purge_fsdp, tensors
+from ..compat import purge_fsdp, tensors
 from ..planning.tree import is_adapter_layer
+from ..runtime import fsdp1_gathering
 from . import base, transfer
 from .twin import Twin
 from .view import View
@@ -32,9 +33,8 @@ def _layers(model: nn.Module) -> list[Any]:
 @torch.no_grad()
 def set_merged(model: nn.Module, merge: bool) -> None:
     purge_fsdp(model)
-    wrapper: Any = model
     # Under `apply_fsdp2`, each layer gathers its own weights to merge.
-    with wrapper.summon_full_params(model) if fsdp_version(model) == 1 else nullcontext():
+    with fsdp1_gathering.summoned(model):
         for layer in _layers(model):
             if layer.merged != merge:
                 layer.merge() if merge else layer.unmerge()

@@ -197,8 +197,7 @@ def _stack(
     for param, keeps in zip(params, exempt, strict=True):
         casts = not keeps and not tensors.is_packed(param)
         kinds.setdefault((param.requires_grad, casts, str(param.dtype)), []).append(param)
-        # FSDP1 does not look inside other wrappers for parameters to move.
-        param.data = param.data.to(device)
+    loose.move(params, device)  # FSDP1 does not look inside other wrappers for what to move
     wrappers, flats = [], []
     for (_, casts, _), members in sorted(kinds.items()) or [((False, False, ""), [])]:
         module = fsdp1_wrapper.wrap(module, set(map(id, members)), kwargs)

@@ -32,11 +32,12 @@ class Start:
             for name, param in modules.own_parameters(module).items():
                 places.setdefault(id(param), []).append((module, name))
         self._places = {name: places[id(p)] for name, p in modules.named_parameters(model)}
-        buffers = [
-            self._real(module, name)
-            for module in model.modules()
-            for name, _ in list(module.named_buffers(recurse=False))
-        ]
+        with ranks.together("shard the model"):
+            buffers = [
+                self._real(module, name)
+                for module in model.modules()
+                for name, _ in list(module.named_buffers(recurse=False))
+            ]
         agreement.start_from_first_rank(buffers, ranks)
 
     def module_of(self, name: str) -> nn.Module:
@@ -45,10 +46,11 @@ class Start:
     def parameters(self, names: Sequence[str]) -> list[nn.Parameter]:
         """The parameters of these names, holding the first rank's values."""
         params = []
-        for name in names:
-            params.append(self._real(*self._places[name][0]))
-            for module, key in self._places[name]:
-                modules.own_parameters(module)[key] = params[-1]
+        with self._ranks.together("shard the model"):
+            for name in names:
+                params.append(self._real(*self._places[name][0]))
+                for module, key in self._places[name]:
+                    modules.own_parameters(module)[key] = params[-1]
         agreement.start_from_first_rank(params, self._ranks)
         return params
 
