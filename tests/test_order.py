@@ -2,8 +2,10 @@
 
 import pytest
 import torch
-from harness import count_collectives, needs_fsdp2, run_ranks, stock
+from harness import BACKEND, count_collectives, needs_fsdp2, run_ranks, stock
+from harness.layouts import seeded
 from scenarios import models as m
+from torch import nn
 
 from fsdpfix import FsdpFixError, apply_fsdp2
 
@@ -76,3 +78,35 @@ def test_debug_costs_nothing_when_off():
         return set(counts.calls)
 
     assert run_ranks(rank) == [{"allgather"}] * 2
+
+
+@pytest.mark.stack
+@pytest.mark.skipif(BACKEND != "gloo", reason="on a GPU, FSDP2's streams do this")
+def test_the_next_block_travels_early_and_follows_a_changed_order():
+    class Chain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(m.Block() for _ in range(4))
+
+        def forward(self, order):
+            x = torch.ones(m.WIDTH)
+            for index in order:
+                x = self.blocks[index](x)
+            return x
+
+    def rank(_):
+        model, twin = apply_fsdp2(seeded(Chain)), seeded(Chain)
+        seen = []
+        for block in model.blocks:
+            block.norm.register_forward_hook(lambda *_: seen.append(counts.total))
+        rows = []
+        for order in [0, 1, 2, 3], [0, 1, 2, 3], [2, 0], [2, 0], [0, 2], [0, 2]:
+            with count_collectives() as counts:
+                output = model(order)
+            assert torch.equal(output, twin(order))
+            rows.append(seen[-len(order) :])
+            output.sum().backward()
+        return rows
+
+    # How many gathers had begun when each block ran.
+    assert run_ranks(rank)[0] == [[1, 2, 3, 4], [2, 3, 4, 4], [2, 4], [1, 2], [1, 2], [2, 2]]

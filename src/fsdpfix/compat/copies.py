@@ -43,6 +43,8 @@ class Copies:
         self.pinned = False  # the copy stays on show, whoever asks to reshard
         self.prefetchable = True  # a later unit's backward may gather this one ahead
         self.before_gather: Callable[[], None] = lambda: None
+        self.after_gather: Callable[[], None] = lambda: None
+        self.asynchronous = False  # a gather that FSDP2 starts is waited for only when needed
         self.in_use: Callable[[], bool] = lambda: False  # a pass is under way
         self._incoming: Sequence[Slot] = ()
         self._half_gathered = False  # parked while `reshard_after_forward=<int>` held a part
@@ -169,7 +171,7 @@ class Copies:
             self._finish_gather()
             for slot in self.slots:
                 slot.held, slot.edited = False, lambda: True
-        self._start_gather(async_op)
+        self._start_gather(async_op or self.asynchronous)
 
     def _start_gather(self, async_op: bool = False) -> None:
         if self._incoming or self.inner.is_unsharded:
@@ -193,6 +195,8 @@ class Copies:
             if slot not in arrived:
                 slot.inner.to_unsharded()
         self.inner._sharded_state = type(self.inner._sharded_state).UNSHARDED
+        if arrived:
+            self.after_gather()
 
     @contextmanager
     def _narrowed_to(self, slots: Sequence[Slot]) -> Iterator[None]:

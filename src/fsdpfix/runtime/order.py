@@ -38,6 +38,8 @@ class Order:
         self._labels += ["ending its forward pass", "ending its backward pass"]
         self._ranks = ranks
         self._digest = 0
+        self._noted: dict[int, int] = {}
+        self.pairs: dict[int, int] = {}  # those noted before the last digest that agreed
         self.is_serving = False
         self.debug = os.environ.get("FSDPFIX_DEBUG", "").lower() not in ("", "0", "false")
         for index, group in enumerate(self._groups):
@@ -46,8 +48,13 @@ class Order:
     def note(self, value: int) -> None:
         self._digest = (self._digest * 1_000_003 + value + 1) % _MODULUS
 
+    def note_pair(self, first: int, second: int) -> None:
+        self.note(first)
+        self.note(second)
+        self._noted[first] = second
+
     def forget(self) -> None:
-        self._digest = 0
+        self._digest, self._noted = 0, {}
 
     def _before_gather(self, index: int) -> None:
         if self.is_serving:
@@ -69,7 +76,7 @@ class Order:
 
     def check_with(self, flags: Sequence[int]) -> list[int]:
         """Compare digests, and return the maximum of `flags` from the same all-reduce."""
-        ranks, digest = self._ranks, self._digest
+        ranks, digest, noted = self._ranks, self._digest, self._noted
         self.forget()
         # Only ranks that share shards need to agree, so each replica has its own pair of places.
         bounds = [-_MODULUS] * 2 * (ranks.size // ranks.shard_group.size())
@@ -80,6 +87,7 @@ class Order:
                 "The ranks gathered or trained different units, so this step's gradients are "
                 f"wrong; do not step the optimizer. {_REMEDY} FSDPFIX_DEBUG=1 names the units."
             )
+        self.pairs = noted
         return result[len(bounds) :]
 
     @contextmanager

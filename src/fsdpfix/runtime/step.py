@@ -20,6 +20,7 @@ from ..planning import Plan
 from . import loose
 from .gradients import Gradients
 from .order import Order
+from .overlap import Overlap
 from .ranks import Ranks
 from .residency import Residency
 
@@ -50,6 +51,10 @@ class Step:
         self.order = Order(groups, ranks)
         self.gradients = Gradients(self._root_group, others, ranks, self.order)
         self._residency = self._plan_residency(budget) if budget else None
+        # A simulation stands for GPUs, and debugging names the unit that a rank is about to run.
+        overlaps = ranks.device.type == "cpu" and not (ranks.simulated or self.order.debug)
+        blocks = self.by_kind["block"] if overlaps else []
+        self._overlap = Overlap(blocks, self.order, self._in_forward)
         self._has_towers = bool(plan.towers)
         self.block_numbers = {group.module: at for at, group in enumerate(self.by_kind["block"])}
 
@@ -86,6 +91,10 @@ class Step:
     def inside(self) -> bool:
         """Whether the root is gathered, so that a call needs nothing more."""
         return self.opener is not None or (self._backward is not None and tensors.in_backward())
+
+    def _in_forward(self) -> bool:
+        """Whether a forward pass is under way in which all ranks gather the same units."""
+        return self.opener is not None and not (self.order.is_serving or tensors.in_backward())
 
     def owned(self) -> set[int]:
         """The `id` of every parameter that a unit owns."""
@@ -140,6 +149,7 @@ class Step:
             if self._residency and (self._records or not self.pending):
                 self.direct = self._residency.complete(self.by_kind["block"])
             self.opener = opener
+            self._overlap.begin_pass()
             inputs = self.root.begin_forward(args, kwargs)
             if self._records:
                 self._watch_trainables()
