@@ -1,5 +1,6 @@
 """`from_pretrained` and `save_merged`, against plain transformers."""
 
+import functools
 import json
 import os
 import pickle
@@ -292,3 +293,27 @@ def test_an_8_bit_base_is_dequantised(tmp_path):
         assert_same(merged(model), seeded(wide).state_dict(), atol=0.003)
 
     run_ranks(on_rank)
+
+
+@needs_fsdp2
+@slow
+def test_an_adapter_is_found_by_its_hub_name(tmp_path):
+    """In the hub client's cache, so that nothing is downloaded."""
+    repo, commit = tmp_path / "cache/models--owner--adapter", "0" * 40
+    (repo / "refs").mkdir(parents=True)
+    (repo / "refs/main").write_text(commit)
+
+    def prepare():
+        seeded(models.llama).save_pretrained(tmp_path / "base")
+        model = placed(seeded(lora_llama))
+        model.save_pretrained(repo / "snapshots" / commit)
+        return logits(model)
+
+    def on_rank(rank):
+        cached = {"cache_dir": tmp_path / "cache", "local_files_only": True}
+        load = functools.partial(fsdpfix.from_pretrained, tmp_path / "base", **cached)
+        assert "owner/other is no folder" in refusal(load, adapter="owner/other")
+        return logits(load(adapter="owner/adapter"))
+
+    want = run_alone(prepare)
+    torch.testing.assert_close(run_ranks(on_rank), [want, want])

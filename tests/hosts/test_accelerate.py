@@ -247,13 +247,12 @@ def test_ram_efficient_loading(tied, tmp_path):
     assert_right(run_ranks(run), oracle(build))
 
 
-# accelerate 1.10 drops the optimizer's state from a sharded checkpoint, patched or not.
-ACROSS = "SHARDED_STATE_DICT" if version("accelerate") >= (1, 16) else "FULL_STATE_DICT"
+FULL, SHARDED = "FULL_STATE_DICT", "SHARDED_STATE_DICT"
 
 
 @pytest.mark.parametrize(
     ("kind", "patched"),
-    [("FULL_STATE_DICT", (True, True)), (ACROSS, (False, True)), (ACROSS, (True, False))],
+    [(FULL, (True, True)), (SHARDED, (False, True)), (SHARDED, (True, False))],
     ids=str,
 )
 def test_save_and_resume(kind, patched, tmp_path):
@@ -272,7 +271,11 @@ def test_save_and_resume(kind, patched, tmp_path):
     for phase, on in zip((save, resume), patched, strict=True):
         fsdpfix.patch("accelerate") if on else fsdpfix.unpatch()
         results = run_ranks(phase)
-    assert_right(results, oracle(llama))
+    if patched[1] or version("accelerate") >= (1, 16):
+        assert_right(results, oracle(llama))
+    else:  # the optimizer's state was dropped
+        with pytest.raises(AssertionError):
+            assert_right(results, oracle(llama))
 
 
 @pytest.mark.parametrize("how", ["argument", "environment"])

@@ -214,6 +214,13 @@ TABLE = {
     ),
     "no-image-plain": plain(m.PlainWithTower, batch=m.features_on_one_rank),
     "layerdrop": Scenario(lambda: m.lora(m.bart_with_layerdrop()), m.own_layerdrop),
+    "layerdrop-named-blocks": Scenario(
+        lambda: m.lora(m.wav2vec2_with_layerdrop()),
+        lambda generator, step, rank: m.sound(generator, step, 0),  # the same layers on all ranks
+        options={"config": {"transformer_layer_cls_to_wrap": "Wav2Vec2EncoderLayer"}},
+        needs=NEW_HF,
+        slow=True,
+    ),
     "layerdrop-audio": Scenario(lambda: m.lora(m.wav2vec2_with_layerdrop()), m.sound, needs=NEW_HF),
     "own-seed": replace(LORA, start="own seed"),
     "own-adapter": replace(TWO, loop=loops.own_adapter),

@@ -4,6 +4,7 @@ Activation checkpointing, compiling and the remapping of the optimizer happen ar
 `fsdp2_prepare_model`, so they stay accelerate's.
 """
 
+import inspect
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -153,6 +154,29 @@ def _set_state(
     return original(model, state_dict, *args, **options)
 
 
+def _load_optimizer(
+    original: Callable[..., Any],
+    fsdp_plugin: Any,
+    accelerator: Any,
+    optimizer: Any,
+    model: nn.Module,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    """Older accelerate reads only the state that the fresh optimizer has, which is none."""
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    cured = get_optimizer_state_dict.__name__ in inspect.unwrap(original).__code__.co_names
+    if cured or fsdp_version(model) != 2 or fsdp_plugin.state_dict_type.name == "FULL_STATE_DICT":
+        return original(fsdp_plugin, accelerator, optimizer, model, *args, **options)
+    wanted = get_optimizer_state_dict(model, optimizer)
+    vars(optimizer)["state_dict"] = lambda: wanted
+    try:
+        return original(fsdp_plugin, accelerator, optimizer, model, *args, **options)
+    finally:
+        del vars(optimizer)["state_dict"]
+
+
 def _checkpoints(module: Any) -> list[Edit]:
     if not hasattr(module, "_prepare_sd_options"):
         return []  # it came with FSDP2's full checkpoints
@@ -178,6 +202,12 @@ def _checkpoints(module: Any) -> list[Edit]:
 
     return [
         Edit("load_fsdp_model", "fsdp_plugin accelerator model ...", load, around=True),
+        Edit(
+            "load_fsdp_optimizer",
+            "fsdp_plugin accelerator optimizer model ...",
+            _load_optimizer,
+            around=True,
+        ),
         Edit("_get_model_state_dict", "model ...", _get_state, around=True),
         Edit("_set_model_state_dict", "model state_dict ...", _set_state, around=True),
     ]

@@ -91,13 +91,17 @@ def _is_half(node: Node, branch: Node) -> bool:
     return False
 
 
+def drops_layers(owner: Node) -> bool:
+    """Whether `owner` has LayerDrop on, so that each rank draws its own layers to skip."""
+    rates = [value for key, value in vars(owner.core).items() if _LAYERDROP.search(key)]
+    return any(rates or [setting(owner, "layerdrop")])
+
+
 def _skipped_layers(stack: Node, branches: list[Node]) -> set[Node]:
     owner = stack.parent
     if owner is None:
         return set()
-    # LayerDrop: each rank draws its own layers to skip.
-    rates = [value for key, value in vars(owner.core).items() if _LAYERDROP.search(key)]
-    if any(rates or [setting(owner, "layerdrop")]):
+    if drops_layers(owner):
         return set(branches)
     # Cross-attention layers in a decoder's stack run only when there is an image.
     numbers = setting(owner, "cross_attention_layers")

@@ -15,7 +15,7 @@ from ..runtime import clip, fsdp1_doors, loose
 from ..runtime.fsdp1_step import Step
 from ..runtime.fsdp1_unit import Unit
 from ..runtime.ranks import Ranks, current_device, default_device_type, require_process_group
-from . import checks
+from . import checks, layerdrop
 from .policy import Policy
 from .starting import Start
 
@@ -57,9 +57,9 @@ def apply_fsdp1(
     start = Start(model, given.get("param_init_fn"), ranks)
 
     above_units, beside = _outside_units(model, plan)
-    towers = modules.around(model, plan.towers)
+    unmarked = layerdrop.modules_to_unmark(model, plan)
     units, replicated = _wrap(model, plan, kwargs, start, ignored, ranks)
-    marks.remove(towers)
+    marks.remove(unmarked)
     root = units[""].wrapper
     step = Step(units, replicated, ranks, prefetches=root.backward_prefetch is not None)
     fsdp1_wrapper.start(root, step.flats)

@@ -18,7 +18,7 @@ from ..planning.sizes import parse_budget
 from ..runtime import agreement, doors, edits, loose
 from ..runtime.ranks import Ranks, default_device_type, require_process_group
 from ..runtime.step import Step
-from . import checks
+from . import checks, layerdrop
 
 _M = TypeVar("_M", bound=nn.Module)
 _KEYWORDS = ("mesh", "mp_policy", "offload_policy", "reshard_after_forward", "shard_placement_fn")
@@ -64,8 +64,9 @@ def apply_fsdp2(
     checks.require_same_everywhere(model, plan, settings, ranks)
 
     agreement.start_from_first_rank([t for _, t in agreement.model_tensors(model)], ranks)
+    unmarked = layerdrop.modules_to_unmark(model, plan)
     groups = _shard(model, plan, kwargs, ranks)
-    marks.remove(modules.around(model, plan.towers))
+    marks.remove(unmarked)
     step = Step(model, plan, groups, ranks, budget)
     doors.install(step, plan, reshards=reshard is not False)
     edits.install(step)
