@@ -106,7 +106,7 @@ def check_large(model, dtype=torch.float32):
 FSDP2 = ["fsdp2", "fsdp2-resident", "fsdp2-hybrid", "fsdp2-offloaded", "fsdp2-by-column"]
 
 
-@pytest.mark.parametrize("layout", layouts(["fsdp2"], ["fsdp2", "fsdp2-hybrid"], FSDP2))
+@pytest.mark.parametrize("layout", layouts(["fsdp2"], ["fsdp2"], FSDP2))
 def test_large_weights_arrive_whole(layout):
     share = run_ranks(lambda _: check_large(LAYOUTS[layout](large())), world_of(layout))[0]
     if layout == "fsdp2":
@@ -135,3 +135,17 @@ def test_4_bit_weights_stored_as_floats_travel_as_bytes(reshard):
         assert torch.equal(model(ids()).logits, twin(ids()).logits)
 
     run_ranks(rank, 2 if reshard is True else 4)
+
+
+@pytest.mark.stack
+def test_packed_weights_travel_as_bytes_without_bitsandbytes_too():
+    def rank(_):
+        model, twin = lora().bfloat16(), lora().bfloat16()
+        for block in model.get_base_model().model.layers:
+            block.mlp.up_proj.weight.bnb_quantized = True
+        apply_fsdp2(model)
+        with count_collectives() as counts:
+            assert torch.equal(model(ids()).logits, twin(ids()).logits)
+        assert counts.dtypes == [torch.bfloat16, *[torch.uint8] * 4]
+
+    run_ranks(rank)
