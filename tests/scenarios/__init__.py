@@ -270,6 +270,15 @@ TABLE = {
         LORA, loop=loops.add_adapter(init="pissa_niter_1"), needs={"peft": "0.13"}
     ),
     "add-adapter-to-qlora": qlora(torch.uint8, loop=loops.add_adapter()),
+    "generate-before-backward": replace(PLAIN, loop=loops.generate_before_backward),
+    "assisted-generation": replace(
+        LORA, batch=m.one_prompt, loop=between_steps(loops.assisted), needs=NEW_HF, slow=True
+    ),
+    "purge-with-an-unused-block": replace(
+        plain(m.WithUnusedBlock), loop=loops.purge_before_backward, options={"is_lora": False}
+    ),
+    "load-inside-gathered": replace(LORA, loop=between_steps(loops.load_inside_gathered)),
+    "zero-grad-inside-gathered": replace(LORA, loop=between_steps(loops.zero_inside_gathered)),
     "untie-head": replace(TIED, loop=between_steps(loops.untie_head)),
     "unshard-by-hand": replace(TIED, loop=between_steps(loops.unshard_by_hand)),
     "combine-adapters": replace(

@@ -360,3 +360,33 @@ def untie_head(run, step):
         torch.manual_seed(7)
         weight = torch.randn(models.VOCAB, models.WIDTH) / 10
         run.inner.get_output_embeddings().weight = torch.nn.Parameter(weight, False)
+
+
+def generate_before_backward(run):
+    def loss(step, rank):
+        value, ids = run.loss(step, rank), run.batch(step, rank)["input_ids"]
+        run.model.generate(input_ids=ids, max_new_tokens=2 * rank)  # none on the first rank
+        return value
+
+    optimizer = run.optimizer()
+    for step in range(3):
+        run.step(optimizer, step, loss)
+
+
+def assisted(run, step):
+    torch.manual_seed(3)
+    draft = models.llama(num_hidden_layers=1).to(run.batch(0, 0)["input_ids"].device)
+    generate(run, step, assistant_model=draft)
+
+
+def load_inside_gathered(run, step):
+    with fsdpfix.gathered(run.model):
+        state = {key: 0.9 * value for key, value in run.inner.state_dict().items()}
+        run.inner.load_state_dict(state)
+        run.inner.to(next(iter(state.values())).device)
+
+
+def zero_inside_gathered(run, step):
+    run.backward(5)
+    with fsdpfix.gathered(run.model):
+        run.model.zero_grad(set_to_none=bool(step))

@@ -365,3 +365,14 @@ def sound(generator, step, rank):
     labels = classes(generator, step, rank)["labels"]
     torch.manual_seed(10 * step + rank)  # for LayerDrop
     return {"input_values": torch.randn(2, 32, generator=generator), "labels": labels}
+
+
+class WithUnusedBlock(Plain):
+    def hidden(self, input_ids, experts=None):
+        x = self.blocks[0](self.embed(input_ids))
+        self.blocks[1](x)  # its output does not reach the loss
+        return self.blocks[2](x)
+
+
+def one_prompt(generator, step, rank):
+    return {key: value[:1] for key, value in text(generator, step, rank).items()}

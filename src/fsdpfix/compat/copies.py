@@ -100,8 +100,19 @@ class Copies:
 
     def serve(self) -> None:
         on_show = self.on_show
+        parked = self.parked  # a pending backward may read it
         self.fetch([slot for slot in self.slots if not slot.kept])
-        self.show() if on_show else self.release()
+        if on_show:
+            self.show()
+        elif not parked:
+            self.release()
+
+    def distrust(self) -> None:
+        """Park the unit, and gather it when it is next needed, as ranks that lack it will."""
+        self.park()
+        self._half_gathered = False
+        for slot in self.slots:
+            slot.held &= slot.kept
 
     def park(self) -> None:
         """Show the shards, and leave the copy in memory."""
@@ -112,6 +123,10 @@ class Copies:
                 slot.held = True
         self._half_gathered |= self.inner.is_sharded_post_forward
         self._hide()
+
+    def unpin(self) -> None:
+        self.pinned = False
+        self.park()
 
     def reshard(self) -> None:
         """Show the shards, and free whatever is not kept."""
@@ -214,6 +229,8 @@ class Copies:
 
     def _receive(self) -> None:
         slots, self._incoming = self._incoming, ()
+        if self.inner._all_gather_result is None:
+            return  # when backward ends, torch drops a prefetch that nothing needed
         with self._narrowed_to(slots):
             self._torch.wait_for_unshard(self.inner)
             for slot in slots:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..errors import FsdpFixError
-from . import modules
+from . import modules, tensors
 
 
 @functools.cache
@@ -91,6 +91,16 @@ def purge(unit: Any) -> None:
             private("_reshard")(unit, handle, held)
         else:
             private("_reshard")(unit, [handle], [held])
+
+
+def disown_summoned(handle: Any) -> None:
+    """Keep views of the summoned weights valid: FSDP1 is about to shrink their storage."""
+    flat = handle.flat_param
+    for name in "_full_param_padded", "_full_prec_full_param_padded":
+        buffer = getattr(flat, name, None)
+        if buffer is not None and tensors.shares_storage(buffer, flat):
+            setattr(flat, name, stand_in := torch.empty_like(buffer))
+            stand_in.untyped_storage().resize_(buffer.element_size())
 
 
 def holders(handle: Any) -> list[nn.Parameter]:

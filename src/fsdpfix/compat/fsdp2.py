@@ -57,6 +57,10 @@ def groups_of(state: Any) -> list[Any]:
     return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
+def is_ours(unit: nn.Module) -> bool:
+    return any(hasattr(group, "fsdpfix") for group in groups_of(state_of(unit)))
+
+
 def purge(module: Any) -> None:
     """Free the gathered copy of one unit, whether fsdpfix or plain torch sharded it."""
     module.reshard()

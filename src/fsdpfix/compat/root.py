@@ -148,7 +148,8 @@ _NEEDED = (
     "_is_root _device",
     "fsdp_params unshard wait_for_unshard post_backward _to_sharded _init_mp_dtypes "
     "_record_post_forward _register_post_backward_hook _sharded_state _training_state "
-    "_post_forward_indices reduce_grads all_reduce_grads is_sharded is_unsharded",
+    "_post_forward_indices reduce_grads all_reduce_grads is_sharded is_unsharded "
+    "_all_gather_result",
     "sharded_param sharded_state padded_sharded_param_size all_gather_outputs to_unsharded "
     "free_unsharded_param reset_sharded_param _module_info _setattr_on_modules "
     "_sharded_param_data _post_load_hook_handle init_all_gather_outputs "

@@ -1,6 +1,7 @@
 """One parameter of an FSDP2 unit: its shard, its gathered copy and its unreduced gradient."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ class Slot:
         self.held = False  # the gathered copy is in memory and current
         self.kept = False  # resharding leaves the copy in memory
         self.edited: Callable[[], bool] = _never  # since a kept copy was gathered
+        self._was_lent = False  # the user may have views of a kept copy
         tensors.honour_data_assignment(self.shard)
 
     @property
@@ -32,6 +34,11 @@ class Slot:
     def copy(self) -> nn.Parameter | None:
         """The gathered parameter. Its storage is empty while the unit is resharded."""
         return getattr(self.inner, "_unsharded_param", None)
+
+    @property
+    def buffer(self) -> Tensor:
+        """The copy's memory."""
+        return self.inner.all_gather_outputs[0]
 
     @property
     def shown(self) -> Any:
@@ -71,22 +78,36 @@ class Slot:
             not tensors.shares_storage(self.inner._sharded_param_data, data) or written()
         )
 
-    def watch_copy(self) -> Callable[[], bool]:
-        """Return a function, to be called once, that tells whether the copy was written to."""
-        buffer = self.inner.all_gather_outputs[0]
-        written = tensors.watch(buffer)
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Give the user a copy whose tensors stay valid afterwards. Enter and leave it parked.
 
-        def check() -> bool:
-            result = written()
-            buffer.untyped_storage().data_ptr()  # unmarks it: torch cannot resize a marked storage
-            return result
-
-        return check
+        FSDP2 frees a copy by shrinking its storage, under whoever still has a view of it.
+        """
+        own, shared = vars(self.inner), self.kept and not self.shard.requires_grad
+        names = "all_gather_outputs", "_unsharded_param", "_unsharded_inner_tensors"
+        before = {name: own[name] for name in names if name in own}
+        state = self.held and self.kept, self.edited
+        if not shared:
+            self.forget()
+        own["reset_sharded_param"] = lambda: None  # a load would take the copy for the shard
+        try:
+            yield
+        finally:
+            del own["reset_sharded_param"]
+            if shared:
+                self._was_lent = True
+                if self.copy is not None and not tensors.shares_storage(self.copy, self.buffer):
+                    self.forget()  # after `.data = ...`
+            else:
+                self.forget()
+                own.update(before)
+                self.held, self.edited = state
 
     @property
     def copy_replaced(self) -> bool:
         """Whether the module shows something other than FSDP's buffer, as after `.data = ...`."""
-        return not tensors.shares_storage(self.shown, self.inner.all_gather_outputs[0])
+        return not tensors.shares_storage(self.shown, self.buffer)
 
     @property
     def is_plain(self) -> bool:
@@ -102,7 +123,7 @@ class Slot:
         self.inner.alloc_all_gather_outputs()
         self.inner.init_unsharded_param()
         # `.data` has a version of its own, so a pending backward sees no change.
-        return mine, self.inner.all_gather_outputs[0].data
+        return mine, self.buffer.data
 
     def as_bytes(self) -> dict[str, Tensor]:
         """Attributes that make torch gather a packed weight as bytes.
@@ -128,11 +149,14 @@ class Slot:
 
     def free(self) -> None:
         self.inner._sharded_post_forward_param = self.inner._sharded_post_forward_param_data = None
+        if self._was_lent and not getattr(self.copy, "requires_grad", False):
+            self.forget()
         self.inner.free_unsharded_param()
         self.held, self.edited = False, _never  # the watch would keep a moved shard's old memory
 
     def forget(self) -> None:
         """Make the next gather build a new copy, as after a change of dtype."""
+        self._was_lent = False
         self.held, self.edited = False, _never
         self.inner.all_gather_outputs = []
         vars(self.inner).pop("_unsharded_param", None)

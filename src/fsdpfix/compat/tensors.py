@@ -144,6 +144,10 @@ def eager(function: _F) -> _F:
     return cast(_F, importlib.import_module("torch._dynamo").disable(function))
 
 
+def is_our_shard(param: Tensor | None) -> bool:
+    return param is not None and "_fsdpfix_shard" in vars(param)
+
+
 def honour_data_assignment(shard: Tensor) -> None:
     """Make `shard.data = other` take effect.
 

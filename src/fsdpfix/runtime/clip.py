@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..compat import fsdp1, tensors
 from ..errors import FsdpFixError
+from . import optimizers
 from .ranks import current_device
 
 Spread = tuple[Any, ...]  # the device type to communicate on, then the groups that share a tensor
@@ -46,6 +47,7 @@ def clip_grad_norm_(
         remember(parameters)
         parameters = parameters.parameters()
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    optimizers.refuse_copies(params, "clip_grad_norm_")
     norm_type = float(norm_type)
     if not norm_type > 0:
         raise FsdpFixError(f"norm_type is {norm_type}. Give a positive number, or inf.")

@@ -22,6 +22,7 @@ from ..compat.group import Group
 from ..compat.root import Inputs
 from ..errors import refuse_backward
 from ..planning import Plan
+from . import drafts
 from .step import ATTRIBUTE, Step
 
 
@@ -168,7 +169,12 @@ def _wrap_method(step: Step, ends: _Ends, module: nn.Module, name: str) -> None:
     def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # Looked up each time, so that a later patch of the class still counts.
         target = own or functools.partial(getattr(type(self), name), self)
-        if step.pinned or (step.inside and name != "generate"):
+        if name == "generate":
+            drafts.refuse_sharded(kwargs, step.ranks)
+        if step.pinned:
+            with _copies_checked(step):
+                return target(*args, **kwargs)
+        if step.inside and name != "generate":
             return _abort_if_interrupted(step, target, args, kwargs)
         return run(self, target, args, kwargs)
 
@@ -183,7 +189,7 @@ def _wrap_method(step: Step, ends: _Ends, module: nn.Module, name: str) -> None:
         try:
             if opens:
                 args, kwargs = begin(args, kwargs)
-            with _in_step(step, self, kwargs) if name == "generate" else nullcontext():
+            with _in_step(step, self, kwargs, opens) if name == "generate" else nullcontext():
                 output = target(*args, **kwargs)
         except BaseException:
             if opens:
@@ -199,6 +205,17 @@ def _wrap_method(step: Step, ends: _Ends, module: nn.Module, name: str) -> None:
         vars(module)[name] = functools.update_wrapper(functools.partial(call, module), own)
 
 
+@contextmanager
+def _copies_checked(step: Step) -> Iterator[None]:
+    check, step.check_copies = step.check_copies, None
+    try:
+        if check:
+            check()
+        yield
+    finally:
+        step.check_copies = check
+
+
 def _abort_if_interrupted(step: Step, target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     try:
         return target(*args, **kwargs)
@@ -208,21 +225,29 @@ def _abort_if_interrupted(step: Step, target: Callable[..., Any], args: Any, kwa
         raise
 
 
-def _in_step(step: Step, module: nn.Module, kwargs: dict[str, Any]) -> AbstractContextManager[Any]:
+def _in_step(
+    step: Step, module: nn.Module, kwargs: dict[str, Any], opens: bool
+) -> AbstractContextManager[Any]:
     """Let ranks finish `generate` at different times. This may add to `kwargs`."""
     home = next((cls.__module__ for cls in type(module).__mro__ if "generate" in vars(cls)), "")
     if home.startswith("peft.") or step.order.is_serving:
         return nullcontext()  # PEFT hands over to the base model's, which is asked in turn
     # transformers can run a finished rank on, at one collective a token, but only for the world.
     if home == "transformers.generation.utils" and step.ranks.size == dist.get_world_size():
-        if kwargs.get("synced_gpus") is None:
+        if kwargs.get("synced_gpus") is None and not drafts.is_assisted(module, kwargs):
             kwargs["synced_gpus"] = step.ranks.size > 1
-        if kwargs["synced_gpus"]:
+        if kwargs.get("synced_gpus"):
             return nullcontext()
-    return _serving(step)
+    return _serving(step, opens)
 
 
 @contextmanager
-def _serving(step: Step) -> Iterator[None]:
+def _serving(step: Step, opens: bool) -> Iterator[None]:
+    units = [group for groups in step.by_kind.values() for group in groups]
+    needed = [group for group in units if group.on_show and not opens]
     with marks.lowered(step.model), step.order.serving():
         yield
+    for group in units:  # a rank that ran a unit may hold it, and one that only served does not
+        group.distrust()
+    for group in needed:
+        group.show()

@@ -16,12 +16,15 @@ from .step import ATTRIBUTE, Step
 
 # The method in which each of PEFT's tuners builds one layer's adapter.
 _CREATE = "_create_and_replace"
+_RESIZE = "resize_token_embeddings"
 
 
 def install(step: Step) -> None:
     for module in step.model.modules():
         if ATTRIBUTE in vars(module):
             modules.before_load(module, _fit_to_shards)
+            if hasattr(type(module), _RESIZE):
+                vars(module)[_RESIZE] = functools.partial(_resize, module)
     _guard_peft(step)
 
 
@@ -30,6 +33,11 @@ def _fit_to_shards(module: nn.Module, state: dict[str, Any], prefix: str) -> Non
     keys: dict[nn.Parameter, list[str]] = {}
     for name, param in nn.Module.named_parameters(module, remove_duplicate=False):
         value = state.get(prefix + name)
+        if tensors.is_dtensor(value) and vars(module)[ATTRIBUTE].pinned:
+            raise FsdpFixError(
+                f"The state dict has a shard for {name}, but inside gathered() the model is whole. "
+                "Load it outside the block."
+            )
         if tensors.is_dtensor(param) and torch.is_tensor(value) and value.shape == param.shape:
             keys.setdefault(param, []).append(prefix + name)
     for param, names in keys.items():
@@ -39,6 +47,17 @@ def _fit_to_shards(module: nn.Module, state: dict[str, Any], prefix: str) -> Non
         if len(names) > 1:  # `assign=True` would make a parameter of each name
             value = nn.Parameter(value.detach(), requires_grad=False)
         state.update(dict.fromkeys(names, value))
+
+
+def _resize(model: Any, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> Any:
+    table = model.get_input_embeddings()
+    multiple = (args[0] if args else kwargs.get("pad_to_multiple_of")) or 1
+    rows = table.weight.size(0)
+    if -(-(new_num_tokens or rows) // multiple) * multiple != rows:
+        raise FsdpFixError(
+            f"A sharded embedding cannot be resized. Call {_RESIZE} before sharding."
+        )
+    return table
 
 
 def _guard_peft(step: Step) -> None:

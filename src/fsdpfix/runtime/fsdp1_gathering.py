@@ -8,6 +8,7 @@ from torch import nn
 
 from ..compat import fsdp1, marks, modules, purge_fsdp, wrappers
 from ..errors import FsdpFixError, refuse_backward
+from . import optimizers
 
 ROOT = "fsdpfix_root"  # set on the modules between apply_fsdp1's root and its other units
 
@@ -31,8 +32,9 @@ def summoned(model: nn.Module) -> Iterator[None]:
                 yield
                 return
             purge_fsdp(model)  # or FSDP1 would show a stale copy, and write it back
+            lasting = {id(param) for _, _, param in modules.places(model)}
             stack.enter_context(units[0].summon_full_params(model))
-            stack.enter_context(_guarded(model))
+            stack.enter_context(_guarded(model, lasting))
         stack.enter_context(wrappers.summoned_units_bypassed(model))
         stack.enter_context(marks.lowered(model))
         yield
@@ -52,15 +54,26 @@ def _require_root(model: nn.Module) -> None:
 
 
 @contextmanager
-def _guarded(model: nn.Module) -> Iterator[None]:
-    """FSDP1 writes back only what was edited in place, and lets backward corrupt `.grad`."""
+def _guarded(model: nn.Module, lasting: set[int]) -> Iterator[None]:
+    """FSDP1 writes back only what was edited in place, and lets backward corrupt `.grad`.
+
+    `lasting` has the `id` of each parameter that the model shows outside the block too.
+    """
     views = [(param, param.data) for param in model.parameters()]
-    hooks = [param.register_hook(refuse_backward) for param, _ in views if param.requires_grad]
+    trained = [param for param, _ in views if param.requires_grad]
+    hooks = [param.register_hook(refuse_backward) for param in trained]
+    for param in trained:
+        optimizers.note_copy(param)
     try:
         yield
     finally:
         for hook in hooks:
             hook.remove()
+        for unit in fsdp1.units(model):
+            for handle in fsdp1.handles(unit):
+                fsdp1.disown_summoned(handle)
+        for param in filter(lambda param: id(param) in lasting, trained):
+            optimizers.forget_copy(param)
         with torch.no_grad():
             for param, view in views:
                 if param.data_ptr() != view.data_ptr() and param.shape == view.shape:

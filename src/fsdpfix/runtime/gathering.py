@@ -1,16 +1,17 @@
 """`gathered`: the whole model on every rank, for generation and evaluation."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..compat import fsdp2, marks, modules, tensors
 from ..compat.shards import Slot
 from ..errors import FsdpFixError
 from . import fsdp1_gathering
+from .loans import Loan
 from .step import ATTRIBUTE, Step, steps_in
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -25,21 +26,29 @@ def gathered(model: _M) -> Iterator[_M]:
     submodules directly. Edits to the weights are written back on exit. Backward is refused.
     """
     with ExitStack() as stack:
-        if _has_other_units(model):
-            raise FsdpFixError(
-                "gathered() found FSDP2 units that fsdpfix did not make. Shard the model with "
-                "fsdpfix.apply_fsdp2, or call unshard() on each unit yourself."
-            )
+        _require_reachable(model)
         for step in steps_in(model):
             stack.enter_context(_pinned(step))
         stack.enter_context(fsdp1_gathering.summoned(model))
         yield model
 
 
-def _has_other_units(module: nn.Module) -> bool:
+def _require_reachable(module: nn.Module) -> None:
+    """Refuse FSDP2's shards outside the models that `steps_in` finds."""
     if ATTRIBUTE in vars(module):
-        return False
-    return fsdp2.is_unit(module) or any(_has_other_units(c) for _, c in modules.children(module))
+        return
+    if any(map(tensors.is_our_shard, modules.own_parameters(module).values())):
+        raise FsdpFixError(
+            "gathered() was given a part of a sharded model. Pass the whole model; its parts can "
+            "be called inside the block."
+        )
+    if fsdp2.is_unit(module) and not fsdp2.is_ours(module):
+        raise FsdpFixError(
+            "gathered() found FSDP2 units that fsdpfix did not make. Shard the model with "
+            "fsdpfix.apply_fsdp2, or call unshard() on each unit yourself."
+        )
+    for _, child in modules.children(module):
+        _require_reachable(child)
 
 
 @contextmanager
@@ -54,45 +63,69 @@ def _pinned(step: Step) -> Iterator[None]:
         )
     in_use = [group for group in step.groups if step.pending and group.parked]
     step.prepare()
-    watched: dict[Slot, Callable[[], bool]] = {}
-    sums: dict[Slot, Tensor] = {}
-    try:
+    with ExitStack() as stack:  # unwinds in reverse
+        for group in step.groups:
+            if group not in in_use:
+                stack.callback(group.release)
+            for slot in group.slots:
+                stack.enter_context(slot.lent())
+            stack.callback(group.unpin)
         _exchange_large(step)
         for index, group in enumerate(step.groups):
             for ahead in step.groups[index : index + 2]:  # the next travels while this is unpacked
                 ahead.send_for()
             group.show()
             group.pinned = True
-            sums |= {s: tensors.byte_sum(s.shown) for s in group.slots if _is_cast(s)}
-            watched |= {slot: slot.watch_copy() for slot in group.slots if not slot.packed}
-        step.pinned = True
-        with marks.lowered(step.model):
-            yield
-    finally:
-        step.pinned = False
-        written = {slot: check() for slot, check in watched.items()}
-        present = [slot for slot in watched if slot.shown is not None]
-        replaced = [slot for slot in present if slot.copy_replaced]
-        for slot in present:
-            slot.shard.requires_grad_(slot.shown.requires_grad)
-        touched = dict.fromkeys([*replaced, *(slot for slot in present if written[slot])])
-        lost = [
-            slot for slot in touched if _differs(slot, sums.get(slot)) and not _write_back(slot)
-        ]
-        for group in step.groups:
-            group.pinned = False
-            group.park()
-            if group not in in_use:
-                group.release()
-        for slot in (*replaced, *lost):
-            slot.forget()
-    if lost:
-        name = next(name for name, p in step.model.named_parameters() if p is lost[0].shard)
-        raise FsdpFixError(
-            f"{name} was edited inside gathered(), where it is a {lost[0].copy_dtype} copy of a "
-            f"{lost[0].shard.dtype} weight. The edit was dropped, as writing it back would round "
-            "the weight. Make the edit outside the block."
-        )
+        with tensors.lasting_tensors():
+            loans = [Loan(s) for group in step.groups for s in group.slots if not s.packed]
+        step.pinned, step.check_copies = True, partial(_refuse_bypassed, step, loans)
+        try:
+            with marks.lowered(step.model):
+                yield
+        finally:
+            step.pinned, step.check_copies = False, None
+            problem = _hand_back(step, loans)
+        if problem:
+            raise problem
+
+
+def _hand_back(step: Step, loans: list[Loan]) -> FsdpFixError | None:
+    problem = None
+    for index, loan in enumerate(loans):
+        slot = loan.slot
+        if slot.shown is None:  # a deleted adapter
+            continue
+        loan.hand_back_flags()
+        if loan.bypassed:
+            problem = problem or _bypassed(step, slot)
+        elif loan.touched:
+            if changed := loan.changed_as_a_whole():
+                step.order.note(index)  # no rank can tell here whether the others did the same
+            if changed or loan.differs_here():
+                slot.edited = lambda: True
+                if reason := loan.write_back():
+                    problem = problem or FsdpFixError(
+                        f"The edit of {_name(step, slot)} inside gathered() was dropped: {reason}."
+                    )
+    return problem
+
+
+def _refuse_bypassed(step: Step, loans: list[Loan]) -> None:
+    for loan in loans:
+        if loan.slot.shard.requires_grad and loan.slot.shown is not None and loan.bypassed:
+            raise _bypassed(step, loan.slot)
+
+
+def _bypassed(step: Step, slot: Slot) -> FsdpFixError:
+    return FsdpFixError(
+        f"The shard of {_name(step, slot)} was edited inside gathered(), where the model computes "
+        "with a copy that has the old values. Swap weights in and step the optimizer outside the "
+        "block, or edit what model.parameters() gives inside it."
+    )
+
+
+def _name(step: Step, slot: Slot) -> str:
+    return next(name for name, param in step.model.named_parameters() if param is slot.shown)
 
 
 def _exchange_large(step: Step) -> None:
@@ -118,27 +151,3 @@ def _exchange_large(step: Step) -> None:
                 work.wait()
     for work in under_way:
         work.wait()
-
-
-def _is_cast(slot: Slot) -> bool:
-    return slot.copy_dtype != slot.shard.dtype
-
-
-def _differs(slot: Slot, sum_before: Tensor | None) -> bool:
-    """Some kernels ask for write access only to read, so check this rank's part by value.
-
-    An edit that cannot be written back is refused on every rank, so there check the whole too.
-    """
-    if sum_before is not None and tensors.byte_sum(slot.shown).to(sum_before) != sum_before:
-        return True
-    mine = tensors.local_slice(slot.shown.detach(), slot.shard)
-    return not torch.equal(mine, tensors.local(slot.shard).to(mine.device, mine.dtype))
-
-
-def _write_back(slot: Slot) -> bool:
-    """Copy this rank's part into its shard, unless that would round it."""
-    if slot.shown.dtype != slot.shard.dtype:
-        return False
-    with torch.no_grad():
-        tensors.local(slot.shard).copy_(tensors.local_slice(slot.shown, slot.shard))
-    return True

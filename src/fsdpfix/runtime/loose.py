@@ -1,20 +1,16 @@
 """Parameters outside every unit: scalars, tied views, and adapters added after sharding."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..compat import tensors
 from ..errors import FsdpFixError
-from . import agreement
+from . import agreement, optimizers
 from .ranks import Ranks
-
-_MARK = "_fsdpfix_replicated"
 
 
 def adopt(model: nn.Module, params: Sequence[nn.Parameter], ranks: Ranks) -> None:
@@ -49,7 +45,7 @@ def average_grads(params: Sequence[nn.Parameter], ranks: Ranks) -> None:
     """One all-reduce for each dtype. A part that an earlier backward averaged stays as it is."""
     batches: dict[torch.dtype, list[Tensor]] = defaultdict(list)
     for param in params:
-        _let_optimizers_mix(param)
+        optimizers.note_replicated(param)
         if param.grad is None:
             param.grad = torch.zeros_like(param)
         batches[param.grad.dtype].append(param.grad)
@@ -60,21 +56,3 @@ def average_grads(params: Sequence[nn.Parameter], ranks: Ranks) -> None:
         parts = flat.div_(ranks.size).split([grad.numel() for grad in grads])
         for grad, part in zip(grads, parts, strict=True):
             grad.copy_(part.view(grad.shape))
-
-
-def _let_optimizers_mix(param: nn.Parameter) -> None:
-    """`foreach` kernels, an optimizer's default on a GPU, refuse plain tensors among DTensors."""
-    vars(param)[_MARK] = True
-    _watch_optimizers()
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    def before_step(optimizer: torch.optim.Optimizer, *unused: Any) -> None:
-        for group in optimizer.param_groups:
-            params = group["params"] if group.get("foreach", False) is not False else []
-            live = [param for param in params if param.grad is not None]
-            if any(_MARK in vars(param) for param in live) and any(map(tensors.is_dtensor, live)):
-                group["foreach"] = False
-
-    register_optimizer_step_pre_hook(before_step)

@@ -84,8 +84,9 @@ class Order:
         result = ranks.maximum([*bounds, *flags])
         if any(result[at] != -result[at + 1] for at in range(0, len(bounds), 2)):
             raise FsdpFixError(
-                "The ranks gathered or trained different units, so this step's gradients are "
-                f"wrong; do not step the optimizer. {_REMEDY} FSDPFIX_DEBUG=1 names the units."
+                "The ranks gathered or trained different units, or edited different weights inside "
+                "gathered(), so this step's gradients are wrong; do not step the optimizer. "
+                f"{_REMEDY} FSDPFIX_DEBUG=1 names the units."
             )
         self.pairs = noted
         return result[len(bounds) :]

@@ -60,6 +60,7 @@ class Step:
 
         self.opener: object = None  # whoever began the forward pass that is under way
         self.pinned = False  # inside `gathered`
+        self.check_copies: Callable[[], None] | None = None  # there, before each outermost call
         self.anchors: set[int] = set()  # blocks whose input must require grad
         self.direct: set[Group] = set()  # resident blocks, which run without FSDP2's hooks
         self.pending = False  # a backward pass may follow

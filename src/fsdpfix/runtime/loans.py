@@ -1,0 +1,75 @@
+"""Carrying over to the shards what the user does to the copies inside `gathered`."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..compat import tensors
+from ..compat.shards import Slot
+from . import optimizers
+
+
+class Loan:
+    """One copy that is on show."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+        copy, self._local = slot.shown, tensors.local(slot.shard)
+        self._sum = tensors.byte_sum(copy)
+        self._written = tensors.watch(slot.buffer)
+        self._shard_written: Callable[[], bool] = lambda: False
+        self._grad: Tensor | None = None
+        if slot.shard.requires_grad:
+            optimizers.note_copy(copy)
+            self._shard_written = tensors.watch(self._local)
+            if slot.shard.grad is not None:  # something for `zero_grad()` to clear
+                self._grad = copy.new_full((), torch.nan)
+                copy.grad = self._grad.expand(copy.shape)
+
+    @property
+    def bypassed(self) -> bool:
+        """Whether the shard was edited, through a reference from before the block."""
+        touched = self._shard_written() or tensors.local(self.slot.shard) is not self._local
+        return touched and self.differs_here()
+
+    @property
+    def touched(self) -> bool:
+        """Some kernels ask for write access only to read, so this may be no edit."""
+        return self.slot.copy_replaced or self._written()
+
+    def changed_as_a_whole(self) -> bool:
+        """The same on all ranks that made the same edit. It misses a mere reordering."""
+        shown, slot = self.slot.shown, self.slot
+        if (shown.shape, shown.dtype) != (slot.shard.shape, slot.copy_dtype):
+            return True
+        return tensors.byte_sum(shown).item() != self._sum.item()
+
+    def differs_here(self) -> bool:
+        shown, shard = self.slot.shown, self.slot.shard
+        mine = tensors.local_slice(shown.detach(), shard)
+        return not torch.equal(mine, tensors.local(shard).to(mine.device, mine.dtype))
+
+    def write_back(self) -> str | None:
+        """Copy this rank's part into its shard, or else return why that cannot be done."""
+        shown, shard = self.slot.shown, self.slot.shard
+        if shown.shape != shard.shape:
+            return "a shard cannot change its shape. Resize the weight before sharding"
+        if shown.dtype != shard.dtype:
+            return (
+                f"it is a {shown.dtype} copy of a {shard.dtype} weight, which writing it back "
+                "would round. Make the edit outside the block"
+            )
+        with torch.no_grad():
+            tensors.local(shard).copy_(tensors.local_slice(shown, shard))
+        return None
+
+    def hand_back_flags(self) -> None:
+        shown, shard = self.slot.shown, self.slot.shard
+        shard.requires_grad_(shown.requires_grad)
+        if self._grad is None or shard.grad is None:
+            return
+        if shown.grad is None:
+            shard.grad = None
+        elif self._grad == 0:
+            shard.grad.zero_()
