@@ -23,13 +23,13 @@ def test_tensors_taken_inside_outlive_the_block(layout):
         model, twin = LAYOUTS[layout](lora()), lora()
         step(model)
         with gathered(model):
-            taken = [param.detach() for param in trained(model)]
+            taken = [param.detach() for param in model.parameters()]
             table = fsdpfix.unwrap(model).get_input_embeddings().weight.detach()
             table.cpu().numpy()  # which fixes the size of a storage for good
         fsdpfix.purge_fsdp(model)
         step(model)
         assert all(each.untyped_storage().size() for each in (*taken, table))
-        assert_same(dict(enumerate(taken)), dict(enumerate(trained(twin))))
+        assert_same(dict(enumerate(taken)), dict(enumerate(twin.parameters())))
         assert torch.equal(table, twin.get_input_embeddings().weight)
 
     run_ranks(rank)

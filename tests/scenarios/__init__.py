@@ -271,6 +271,7 @@ TABLE = {
     ),
     "add-adapter-to-qlora": qlora(torch.uint8, loop=loops.add_adapter()),
     "generate-before-backward": replace(PLAIN, loop=loops.generate_before_backward),
+    "generate-in-forward": plain(m.GeneratesInForward, batch=m.own_length),
     "assisted-generation": replace(
         LORA, batch=m.one_prompt, loop=between_steps(loops.assisted), needs=NEW_HF, slow=True
     ),

@@ -376,3 +376,14 @@ class WithUnusedBlock(Plain):
 
 def one_prompt(generator, step, rank):
     return {key: value[:1] for key, value in text(generator, step, rank).items()}
+
+
+class GeneratesInForward(Plain):
+    def forward(self, input_ids, labels, tokens):
+        x = self.blocks[0](self.embed(input_ids))
+        self.generate(input_ids, tokens)
+        return self.head(self.blocks[2](self.blocks[1](x))).square().mean()
+
+
+def own_length(generator, step, rank):
+    return {**text(generator, step, rank), "tokens": rank * step}

@@ -95,14 +95,15 @@ class Slot:
             yield
         finally:
             del own["reset_sharded_param"]
-            if shared:
-                self._was_lent = True
-                if self.copy is not None and not tensors.shares_storage(self.copy, self.buffer):
-                    self.forget()  # after `.data = ...`
-            else:
+            if not shared:
                 self.forget()
                 own.update(before)
                 self.held, self.edited = state
+            elif self.copy is not None and tensors.shares_storage(self.copy, self.buffer):
+                self._was_lent = True
+                tensors.unwatch(self.buffer)
+            else:  # after `.data = ...`
+                self.forget()
 
     @property
     def copy_replaced(self) -> bool:

@@ -119,6 +119,11 @@ def watch(tensor: Tensor) -> Callable[[], bool]:
         return lambda: checksum(tensor) != before
 
 
+def unwatch(tensor: Tensor) -> None:
+    """Take off the mark of `watch`. torch cannot resize a storage that has it."""
+    tensor.untyped_storage().data_ptr()
+
+
 @contextmanager
 def lasting_tensors() -> Iterator[None]:
     """Tensors made here can be used in training, even if the caller is in inference mode."""

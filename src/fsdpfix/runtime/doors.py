@@ -9,20 +9,19 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from types import MethodType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..compat import marks, modules, tensors
+from ..compat import modules, tensors
 from ..compat.group import Group
 from ..compat.root import Inputs
 from ..errors import refuse_backward
 from ..planning import Plan
-from . import drafts
+from . import generation
 from .step import ATTRIBUTE, Step
 
 
@@ -170,7 +169,7 @@ def _wrap_method(step: Step, ends: _Ends, module: nn.Module, name: str) -> None:
         # Looked up each time, so that a later patch of the class still counts.
         target = own or functools.partial(getattr(type(self), name), self)
         if name == "generate":
-            drafts.refuse_sharded(kwargs, step.ranks)
+            generation.refuse_sharded_draft(kwargs, step.ranks)
         if step.pinned:
             with _copies_checked(step):
                 return target(*args, **kwargs)
@@ -189,7 +188,11 @@ def _wrap_method(step: Step, ends: _Ends, module: nn.Module, name: str) -> None:
         try:
             if opens:
                 args, kwargs = begin(args, kwargs)
-            with _in_step(step, self, kwargs, opens) if name == "generate" else nullcontext():
+            with (
+                generation.in_step(step, self, kwargs, opens)
+                if name == "generate"
+                else nullcontext()
+            ):
                 output = target(*args, **kwargs)
         except BaseException:
             if opens:
@@ -223,31 +226,3 @@ def _abort_if_interrupted(step: Step, target: Callable[..., Any], args: Any, kwa
         if step.opener is not None:
             step.abort()
         raise
-
-
-def _in_step(
-    step: Step, module: nn.Module, kwargs: dict[str, Any], opens: bool
-) -> AbstractContextManager[Any]:
-    """Let ranks finish `generate` at different times. This may add to `kwargs`."""
-    home = next((cls.__module__ for cls in type(module).__mro__ if "generate" in vars(cls)), "")
-    if home.startswith("peft.") or step.order.is_serving:
-        return nullcontext()  # PEFT hands over to the base model's, which is asked in turn
-    # transformers can run a finished rank on, at one collective a token, but only for the world.
-    if home == "transformers.generation.utils" and step.ranks.size == dist.get_world_size():
-        if kwargs.get("synced_gpus") is None and not drafts.is_assisted(module, kwargs):
-            kwargs["synced_gpus"] = step.ranks.size > 1
-        if kwargs.get("synced_gpus"):
-            return nullcontext()
-    return _serving(step, opens)
-
-
-@contextmanager
-def _serving(step: Step, opens: bool) -> Iterator[None]:
-    units = [group for groups in step.by_kind.values() for group in groups]
-    needed = [group for group in units if group.on_show and not opens]
-    with marks.lowered(step.model), step.order.serving():
-        yield
-    for group in units:  # a rank that ran a unit may hold it, and one that only served does not
-        group.distrust()
-    for group in needed:
-        group.show()

@@ -16,7 +16,7 @@ from torch import nn
 
 from ..compat import fsdp1, marks, wrappers
 from ..errors import FsdpFixError
-from . import drafts, fsdp1_gathering, loose
+from . import fsdp1_gathering, generation, loose
 from .fsdp1_step import Step
 
 
@@ -52,15 +52,14 @@ def _forward(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
 
 def _generate(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
     """Ranks may finish at different times: each joins the others' gathers until all are done."""
-    drafts.refuse_sharded(kwargs, step.ranks)
+    generation.refuse_sharded_draft(kwargs, step.ranks)
     if step.summoned or step.order.is_serving or kwargs.get("synced_gpus"):
         return step.root.run(method, args, kwargs)
 
     def serve(*args: Any, **kwargs: Any) -> Any:
         with marks.lowered(step.root.wrapper), step.order.serving():
             output = method(*args, **kwargs)
-        for unit in step.units:  # a rank that ran a unit may hold it, and one that only served not
-            unit.held &= unit.shown
+        step.end_serving()
         return output
 
     return step.root.run(serve, args, kwargs)

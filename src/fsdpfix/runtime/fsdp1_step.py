@@ -98,6 +98,12 @@ class Step:
         unit.show()
         return True
 
+    def end_serving(self) -> None:
+        """Forget what only the ranks that ran a unit know, and not those that served them."""
+        self._latest = None
+        for unit in self.units:
+            unit.held &= unit.shown
+
     def purge(self, unit: Unit) -> None:
         self._recover()
         if self._running or self._backward is not None:
