@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -21,4 +22,9 @@ def pytest_report_header():
 
 
 def pytest_collection_finish():
+    with contextlib.suppress(ImportError):  # transformers 5
+        from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+        # PEFT asks for this table. Building it would be nearly half of each forked rank's work.
+        get_checkpoint_conversion_mapping("llama")
     gc.freeze()  # or each forked rank walks, and so copies, all that was imported

@@ -8,7 +8,7 @@ import pytest
 from harness import RankError
 from harness.fsdp1 import Fsdp1
 from harness.oracle import assert_equals_oracle
-from scenarios import TABLE, loops, plain, rows
+from scenarios import TABLE, halved, loops, plain, rows
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as checkpointing
 from torch.distributed.fsdp import CPUOffload, ShardingStrategy
 
@@ -52,7 +52,9 @@ ROWS = {
 
 
 def _marked():
-    for row in rows([n for n in TABLE if n not in FSDP2_ONLY and n != "load-over-adapter"]):
+    names = [n for n in TABLE if n not in FSDP2_ONLY and n != "load-over-adapter"]
+    others = [name for name in names if name not in ON_EVERY_STACK]
+    for row in *rows(ON_EVERY_STACK), *halved(rows(others), 0):
         (name,) = row.values
         marks = [pytest.mark.slow] * (name not in QUICK)
         marks += [pytest.mark.stack] * (name in ON_EVERY_STACK)

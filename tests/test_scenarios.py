@@ -3,7 +3,7 @@
 import pytest
 from harness import needs_fsdp2
 from harness.oracle import Fsdp2, assert_equals_oracle
-from scenarios import SAMPLE, TABLE, rows
+from scenarios import SAMPLE, TABLE, halved, rows
 
 pytestmark = needs_fsdp2
 OTHERS = [name for name in TABLE if name not in SAMPLE]
@@ -16,13 +16,13 @@ def test_sample(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", rows(OTHERS))
+@pytest.mark.parametrize("name", halved(rows(OTHERS), 0))
 def test_sharded(name):
     assert_equals_oracle(TABLE[name], Fsdp2())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", rows())
+@pytest.mark.parametrize("name", [*rows(SAMPLE), *halved(rows(OTHERS), 1)])
 def test_resident(name):
     assert_equals_oracle(TABLE[name], Fsdp2(resident=True))
 

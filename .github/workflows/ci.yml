@@ -19,7 +19,7 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-      - run: bash .ci/run
+      - run: FSDPFIX_CI_ALL=1 bash .ci/run
 
   multi-gpu:
     # Needs a runner with two or more GPUs, and the repository variable GPU_RUNNER set to "true".

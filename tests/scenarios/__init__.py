@@ -379,3 +379,11 @@ def rows(names=None):
         marks = [pytest.mark.skip(reason)] if reason else []
         params.append(pytest.param(name, marks=marks + [pytest.mark.slow] * TABLE[name].slow))
     return params
+
+
+def halved(params, half):
+    """Mark every other row as `extra`, so that each row is in CI's first round in some form."""
+    return [
+        pytest.param(*row.values, marks=[*row.marks, *[pytest.mark.extra] * (index % 2 == half)])
+        for index, row in enumerate(params)
+    ]
