@@ -9,7 +9,7 @@ import fsdpfix
 from fsdpfix.compat import fsdp1, tensors
 
 from .oracle import Engine
-from .ranks import BACKEND, device
+from .ranks import device
 
 
 def wrap(model, policy=None, **kwargs):
@@ -43,7 +43,7 @@ class Fsdp1(Engine):
             kwargs["sharding_strategy"] = ShardingStrategy.SHARD_GRAD_OP
         if "offload_policy" in given:
             kwargs["cpu_offload"] = CPUOffload(True)
-        if BACKEND == "gloo":  # offloading pins memory, which takes a GPU
+        if device().type == "cpu":  # offloading pins memory, which takes an accelerator
             torch.Tensor.pin_memory = lambda self, *args, **kwargs: self.clone()
         self.names = [name for name, _ in model.named_parameters()]
         self.packed = {name for name, p in model.named_parameters() if tensors.is_packed(p)}

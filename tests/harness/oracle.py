@@ -11,7 +11,7 @@ import torch.distributed as dist
 import fsdpfix
 from fsdpfix.compat import fsdp2, tensors
 
-from .ranks import device, run_alone, run_ranks
+from .ranks import BACKEND, device, run_alone, run_ranks
 
 
 def adamw(params):
@@ -181,13 +181,18 @@ class Run:
 _ORACLES = {}
 
 
-def distance(scenario, engine, timeout=30):
+def distance(scenario, engine, timeout=30, backend=BACKEND):
     """The worst tensor's distance from the oracle, as a share of the oracle's update; its name."""
-    if id(scenario) not in _ORACLES:
-        _ORACLES[id(scenario)] = scenario, run_alone(lambda: Run(scenario, Engine()).finish())
-    start, expected, records = _ORACLES[id(scenario)][1]
+    key = id(scenario), backend
+    if key not in _ORACLES:
+        alone = run_alone(lambda: Run(scenario, Engine()).finish(), backend=backend)
+        _ORACLES[key] = scenario, alone
+    start, expected, records = _ORACLES[key][1]
     results = run_ranks(
-        lambda r: Run(scenario, engine, r).finish(), scenario.world, timeout=timeout
+        lambda r: Run(scenario, engine, r).finish(),
+        scenario.world,
+        timeout=timeout,
+        backend=backend,
     )
 
     def gap(a, b):
@@ -210,6 +215,6 @@ def distance(scenario, engine, timeout=30):
     return gaps[worst], worst
 
 
-def assert_equals_oracle(scenario, engine):
-    share, name = distance(scenario, engine)
+def assert_equals_oracle(scenario, engine, backend=BACKEND):
+    share, name = distance(scenario, engine, backend=backend)
     assert share <= scenario.tolerance, f"{name} is off by {share:.2g} of the oracle's update"

@@ -1,5 +1,6 @@
 """Fork fresh ranks for one case. The imports are paid once, by the test process."""
 
+import contextlib
 import faulthandler
 import multiprocessing
 import os
@@ -14,9 +15,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from . import simulated
+
 # Counting devices does not start CUDA, which a forked child could not use.
 GPUS = torch.cuda.device_count()
+BACKENDS = ("gloo", "nccl", "sim")
 BACKEND = os.environ.get("FSDPFIX_TEST_BACKEND") or ("nccl" if GPUS >= 2 else "gloo")
+DEVICE_REQUIRED = os.environ.get("FSDPFIX_DEVICE_REQUIRED") == "1"
+_device = torch.device("cpu")
 
 
 class RankError(AssertionError):
@@ -24,31 +30,62 @@ class RankError(AssertionError):
 
 
 def device():
-    if BACKEND == "nccl":
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    """This rank's device. The test process itself has only the CPU."""
+    return _device
 
 
-def run_ranks(function, world=2, *, timeout=60):
-    """Return `function(rank)` from each of `world` ranks. A hang is a failure."""
-    if BACKEND == "nccl" and world > GPUS:
-        pytest.skip(f"needs {world} GPUs")
+def run_ranks(function, world=2, *, timeout=60, backend=BACKEND):
+    """Return `function(rank)` from each of `world` ranks. A hang is a failure.
+
+    On the backend "sim", so is a race or an early reuse of memory.
+    """
+    _prepare(backend, world)
 
     def join(rank, folder):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-        if BACKEND == "nccl":
-            torch.cuda.set_device(rank)
-        store, limit = f"file://{folder}/store", timedelta(seconds=timeout)
-        dist.init_process_group(BACKEND, store, limit, world, rank)
-        return function(rank)
+        with _on_device(backend, rank):
+            store, limit = f"file://{folder}/store", timedelta(seconds=timeout)
+            name = simulated.BACKEND if backend == "sim" else backend
+            dist.init_process_group(name, store, limit, world, rank)
+            return function(rank)
 
     return _fork(join, world, 3 * timeout)
 
 
-def run_alone(function, *, timeout=180):
-    """Return `function()` from a child with no process group."""
-    return _fork(lambda rank, folder: function(), 1, timeout)[0]
+def run_alone(function, *, timeout=180, backend=BACKEND):
+    """Return `function()` from a child with a device and no process group."""
+    _prepare(backend, 1)
+
+    def alone(rank, folder):
+        with _on_device(backend, rank):
+            return function()
+
+    return _fork(alone, 1, timeout)[0]
+
+
+def _prepare(backend, world):
+    if backend not in BACKENDS:
+        raise ValueError(f"the test backend must be one of {BACKENDS}, not {backend!r}")
+    if backend == "nccl" and world > GPUS:
+        pytest.skip(f"needs {world} GPUs")
+    if backend == "sim":
+        if reason := simulated.why_unavailable():
+            (pytest.fail if DEVICE_REQUIRED else pytest.skip)(reason)
+        simulated.build()  # before the ranks' time starts to run
+
+
+@contextlib.contextmanager
+def _on_device(backend, rank):
+    global _device
+    if backend == "nccl":
+        _device = torch.device("cuda", rank)
+        torch.cuda.set_device(_device)
+    elif backend == "sim":
+        simulated.start()
+        _device = simulated.device()
+    yield
+    simulated.require_no_hazard()
 
 
 def _fork(target, count, timeout):

@@ -1,0 +1,74 @@
+"""Make the device and its backend known to torch, in this process."""
+
+import ctypes
+import sys
+from importlib.util import find_spec
+
+import torch
+import torch.distributed as dist
+
+from . import events, module
+from .building import build
+
+BACKEND = "simccl"
+_native = None
+_overrides = None  # they last as long as this object
+
+
+def start():
+    """Register the device. From here on it is torch's accelerator, and there is no way back.
+
+    As with CUDA, a process that has started it cannot fork ranks that use it.
+    """
+    global _native
+    if is_started():
+        return
+    _native = ctypes.CDLL(str(build()))
+    _native.sim_used.restype = _native.sim_peak.restype = ctypes.c_int64
+    torch.utils.rename_privateuse1_backend("sim")
+    torch._register_device_module("sim", module)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    _native.sim_start(events.report)
+    # gloo sends, but the group takes only this device's tensors, as NCCL's takes only CUDA's.
+    dist.Backend.register_backend(BACKEND, dist.ProcessGroupGloo, devices=["sim"])
+    _allow_assigning_data()
+    _pass_kernels_check()
+
+
+def is_started():
+    return _native is not None
+
+
+def device():
+    return torch.device("sim", 0)
+
+
+def used():
+    """The bytes of device memory in use."""
+    return _native.sim_used()
+
+
+def peak():
+    """The most bytes that were in use at once since the last call."""
+    return _native.sim_peak()
+
+
+def _allow_assigning_data():
+    """Let `cpu_tensor.data = device_tensor` work, as it does for CUDA."""
+    global _overrides
+    _overrides = torch.library.Library("aten", "IMPL")
+    for key in "PrivateUse1", "AutogradPrivateUse1":
+        _overrides.impl(
+            "_has_compatible_shallow_copy_type", lambda a, b: a.is_meta == b.is_meta, key
+        )
+
+
+def _pass_kernels_check():
+    """transformers' loader asks the package `kernels`, which knows only real devices."""
+    if not find_spec("kernels"):
+        return
+    import kernels  # noqa: F401
+
+    for name, found in list(sys.modules.items()):
+        if name.startswith("kernels") and hasattr(found, "_validate_device_type"):
+            found._validate_device_type = lambda device_type: None
