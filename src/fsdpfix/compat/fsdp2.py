@@ -5,7 +5,7 @@ import importlib
 import inspect
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -69,15 +69,46 @@ def purge(module: Any) -> None:
             ours.drop()
 
 
-def shard(module: nn.Module, owned: Collection[int], kwargs: dict[str, Any]) -> None:
-    """Make `module` a unit of just the parameters whose `id` is in `owned`."""
-    before = modules.places(module)
-    # `ignored_params` is missing before torch 2.7. Hiding works everywhere.
-    with modules.showing_only(module, lambda p: id(p) in owned), _matching_layout(type(module)):
-        api().fully_shard(module, **kwargs)
+def shard(
+    module: nn.Module, owned: Collection[int], kwargs: dict[str, Any]
+) -> dict[nn.Parameter, nn.Parameter]:
+    """Make `module` a unit of just the parameters whose `id` is in `owned`.
+
+    `fully_shard` moves all of a unit's parameters to the device, where they stay for as long as
+    anyone refers to them. So it is given stand-ins on meta. Returns each shard that is still on
+    meta, with the whole parameter to fill it from.
+    """
+    before = [place for place in modules.places(module) if id(place[2]) in owned]
+    stand_ins = {param: _stand_in(param) for _, _, param in before}
+    if choose := kwargs.get("shard_placement_fn"):
+        placements = {id(stand_in): choose(param) for param, stand_in in stand_ins.items()}
+        kwargs = {**kwargs, "shard_placement_fn": lambda param: placements[id(param)]}
     for table, name, param in before:
-        if id(param) in owned:
-            copy_packing(param, table[name])
+        table[name] = stand_ins[param]
+    given = set(map(id, stand_ins.values()))
+    try:
+        # `ignored_params` is missing before torch 2.7. Hiding works everywhere.
+        with modules.showing_only(module, lambda p: id(p) in given), _matching_layout(type(module)):
+            api().fully_shard(module, **kwargs)
+    except BaseException:
+        for table, name, param in before:
+            table[name] = param
+        raise
+    for table, name, param in before:
+        copy_packing(param, table[name])
+    return {table[name]: param for table, name, param in before if stand_ins[param] is not param}
+
+
+def _stand_in(param: nn.Parameter) -> nn.Parameter:
+    # A tensor subclass cuts itself, and bitsandbytes quantises a weight when it is first moved.
+    special = hasattr(param, "__tensor_flatten__") or not getattr(param, "bnb_quantized", True)
+    if param.is_meta or special:
+        return param
+    empty = torch.empty(param.shape, dtype=param.dtype, device="meta")
+    stand_in: Any = nn.Parameter(empty, param.requires_grad)
+    if getattr(param, "_has_grad_dtype_override", False):
+        stand_in.grad_dtype = cast(Any, param).grad_dtype
+    return stand_in
 
 
 @contextmanager

@@ -153,7 +153,7 @@ _NEEDED = (
     "sharded_param sharded_state padded_sharded_param_size all_gather_outputs to_unsharded "
     "free_unsharded_param reset_sharded_param _module_info _setattr_on_modules "
     "_sharded_param_data _post_load_hook_handle init_all_gather_outputs "
-    "alloc_all_gather_outputs init_unsharded_param",
+    "alloc_all_gather_outputs init_unsharded_param offload_to_cpu sharded_size to_sharded_dtensor",
 )
 
 

@@ -70,6 +70,19 @@ class Slot:
     def allocated(self) -> bool:
         return any(each.untyped_storage().size() for each in self.inner.all_gather_outputs)
 
+    def fill(self, whole: nn.Parameter) -> None:
+        """Give a shard on meta its part of `whole`. No other part is read or moved."""
+        inner = self.inner
+        home = "cpu" if inner.offload_to_cpu else inner.device
+        mine = torch.empty(inner.sharded_size, dtype=whole.dtype, device=home)
+        if mine.numel():
+            mine.copy_(tensors.local_slice(whole.data, self.shard))
+        real = nn.Parameter(inner.to_sharded_dtensor(mine), whole.requires_grad)
+        vars(real).update(vars(self.shard))
+        torch.utils.swap_tensors(self.shard, real)
+        inner.reset_sharded_param()  # pads and pins it
+        tensors.move_scales(whole, inner.device)
+
     def watch_shard(self) -> None:
         """Make `edited` tell whether the shard was written to or replaced since now."""
         data = self.inner._sharded_param_data

@@ -19,7 +19,7 @@ class Node:
     module: nn.Module  # with any checkpoint or compile wrappers around it
     core: nn.Module  # without them
     parent: "Node | None"
-    params: list[tuple[str, nn.Parameter]] = field(default_factory=list)
+    prefix: str  # of the names of its parameters and children
     children: list["Node"] = field(default_factory=list)
     numel: int = 0  # of the whole subtree
 
@@ -43,6 +43,12 @@ class Node:
             node = node.parent
 
     @property
+    def params(self) -> list[tuple[str, nn.Parameter]]:
+        """Not stored: nodes form cycles, which would keep the unsharded weights alive."""
+        own = modules.own_parameters(self.core).items()
+        return [(self.prefix + key, param) for key, param in own if param is not None]
+
+    @property
     def key(self) -> str:
         """The attribute under which the parent holds it."""
         return self.name.rpartition(".")[2]
@@ -64,13 +70,11 @@ class Node:
 
 def build(module: nn.Module, name: str = "", parent: Node | None = None) -> Node:
     core = modules.peel(module)
-    node = Node(name, module, core, parent)
-    prefix = f"{name}." if name else ""
-    while module is not core:
-        step, module = next(modules.children(module))
+    inner, prefix = module, f"{name}." if name else ""
+    while inner is not core:
+        step, inner = next(modules.children(inner))
         prefix += f"{step}."
-    own = modules.own_parameters(core).items()
-    node.params = [(prefix + key, param) for key, param in own if param is not None]
+    node = Node(name, module, core, parent, prefix)
     node.children = [build(child, prefix + key, node) for key, child in modules.children(core)]
     node.numel = sum(p.numel() for _, p in node.params) + sum(c.numel for c in node.children)
     return node

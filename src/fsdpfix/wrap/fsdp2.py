@@ -1,7 +1,7 @@
 """`apply_fsdp2`."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -65,7 +65,8 @@ def apply_fsdp2(
 
     agreement.start_from_first_rank([t for _, t in agreement.model_tensors(model)], ranks)
     unmarked = layerdrop.modules_to_unmark(model, plan)
-    groups = _shard(model, plan, kwargs, ranks)
+    groups, wholes = _shard(model, plan, kwargs, ranks)
+    _fill(groups.values(), wholes)
     marks.remove(unmarked)
     step = Step(model, plan, groups, ranks, budget)
     doors.install(step, plan, reshards=reshard is not False)
@@ -119,14 +120,16 @@ def _check_model(model: nn.Module, kwargs: dict[str, Any]) -> None:
                 place(param)  # if it raises, let it be now
 
 
-def _shard(model: nn.Module, plan: Plan, kwargs: dict[str, Any], ranks: Ranks) -> dict[str, Group]:
+def _shard(
+    model: nn.Module, plan: Plan, kwargs: dict[str, Any], ranks: Ranks
+) -> tuple[dict[str, Group], dict[nn.Parameter, nn.Parameter]]:
     """The root goes first, since `fully_shard` does not look inside units that exist."""
     params = dict(modules.named_parameters(model))
     replicated = [params[name] for name in plan.replicated]
     checks.warn_of_whole_integers(replicated)
     loose.move(replicated, ranks.device)
     last = plan.units[-1] if _ends_in_root(plan) else None
-    groups = {}
+    groups, wholes = {}, {}
     for unit in plan.units:
         module = model.get_submodule(unit.name)
         options = dict(kwargs)
@@ -135,10 +138,17 @@ def _shard(model: nn.Module, plan: Plan, kwargs: dict[str, Any], ranks: Ranks) -
         if unit.kind == "root" and fsdp2.places_shards():
             choose, shards = kwargs.get("shard_placement_fn"), ranks.shard_group.size()
             options["shard_placement_fn"] = fsdp2.placement_without_padding(choose, shards)
-        fsdp2.shard(module, {id(params[name]) for name in unit.parameters}, options)
+        wholes |= fsdp2.shard(module, {id(params[name]) for name in unit.parameters}, options)
         if group := group_of(module):
             groups[unit.name] = group
-    return groups
+    return groups, wholes
+
+
+def _fill(groups: Iterable[Group], wholes: dict[nn.Parameter, nn.Parameter]) -> None:
+    """The largest goes last: in a model that is already on the device, the rest has made room."""
+    slots = [slot for group in groups for slot in group.slots if slot.shard in wholes]
+    for slot in sorted(slots, key=lambda slot: slot.shard.numel()):
+        slot.fill(wholes.pop(slot.shard))
 
 
 def _ends_in_root(plan: Plan) -> bool:
