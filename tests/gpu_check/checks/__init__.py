@@ -1,0 +1,1 @@
+"""The checks themselves. Each takes the device, and returns a line for the report or raises."""
