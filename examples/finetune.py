@@ -1,6 +1,7 @@
-"""Teach a small chat model to answer like a lighthouse keeper, with LoRA on two ranks.
+"""Teach a small chat model to answer like a lighthouse keeper, with LoRA on sharded ranks.
 
 Run it with `bash examples/run.sh`, with `python examples/finetune.py`, or under torchrun.
+It uses the machine's accelerators if torch can connect them, and otherwise the CPU.
 Stop it at any time and run it again: it resumes from its last checkpoint.
 """
 
@@ -20,7 +21,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import fsdpfix
 
 
+def device_type():
+    """The accelerator, unless it has no backend of its own to connect ranks, as Apple's has not."""
+    if not torch.accelerator.is_available():
+        return "cpu"
+    kind = torch.accelerator.current_accelerator().type
+    return "cpu" if dist.Backend.default_device_backend_map.get(kind, "gloo") == "gloo" else kind
+
+
 def parse_arguments():
+    single = device_type() != "cpu" and torch.accelerator.device_count() == 1
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -34,7 +44,8 @@ def parse_arguments():
     add("--batch-size", type=int, default=2, help="examples a rank and step")
     add("--lr", type=float, default=1e-3)
     add("--save-every", type=int, default=8, help="steps between checkpoints")
-    add("--ranks", type=int, default=1 if torch.cuda.device_count() == 1 else 2)
+    add("--ranks", type=int, default=1 if single else 2, help="one for each device")
+    add("--dtype", choices=["bfloat16", "float32"], help="by default bfloat16, or float32 on CPU")
     add("--restart", action="store_true", help="ignore the checkpoint")
     add("--merge", action="store_true", help="also save the model with the adapter merged in")
     args = parser.parse_args()
@@ -55,7 +66,7 @@ def parse_arguments():
 def train(args, device):
     first = dist.get_rank() == 0
     say = tqdm.write if first else lambda text: None
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = getattr(torch, args.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
     torch.manual_seed(0)
 
     adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -106,7 +117,7 @@ def train(args, device):
 def check_with_plain_peft(args):
     """No fsdpfix and no process group from here on."""
     base = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    model = PeftModel.from_pretrained(base, args.out / "adapter")
+    model = PeftModel.from_pretrained(base, args.out / "adapter", torch_device="cpu")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     print(f"Loaded with plain PEFT: {answer(model, tokenizer, args.prompt, 'cpu')}")
 
@@ -151,11 +162,13 @@ def answer(model, tokenizer, prompt, device):
 
 
 def run_rank(local_rank, args, store=None):
-    device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    device = torch.device(device_type())
+    if device.type != "cpu":
+        # A scheduler may show each rank only its own device.
+        device = torch.device(device.type, local_rank % torch.accelerator.device_count())
+        torch.accelerator.set_device_index(device.index)
     meeting = {"init_method": store, "rank": local_rank, "world_size": args.ranks} if store else {}
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **meeting)
+    dist.init_process_group(dist.get_default_backend_for_device(device), **meeting)
     first = dist.get_rank() == 0
     try:
         train(args, device)

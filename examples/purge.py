@@ -3,21 +3,15 @@
 torchrun --standalone --nproc-per-node 2 examples/purge.py
 """
 
-import os
-
 import torch
 import torch.distributed as dist
+from launch import join_ranks
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 import fsdpfix
 
-gpu = torch.cuda.is_available()
-device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if gpu else torch.device("cpu")
-if gpu:
-    torch.cuda.set_device(device)
-dist.init_process_group("nccl" if gpu else "gloo")
-
+device = join_ranks()
 layer = nn.Linear(4, 1, bias=False)
 nn.init.ones_(layer.weight)
 model, ones = FSDP(layer, device_id=device), torch.ones(4, device=device)

@@ -5,6 +5,7 @@ torchrun --standalone --nproc-per-node 2 examples/unwrap.py
 
 import torch
 import torch.distributed as dist
+from launch import join_ranks
 from torch import nn
 
 import fsdpfix
@@ -20,9 +21,9 @@ class Policy(nn.Module):
         return self.head(x)
 
 
-dist.init_process_group("gloo")
-model = nn.parallel.DistributedDataParallel(Policy())
-policy, x = fsdpfix.unwrap(model), torch.tensor([1.0 + dist.get_rank()])
+device = join_ranks()
+model = nn.parallel.DistributedDataParallel(Policy().to(device))
+policy, x = fsdpfix.unwrap(model), torch.tensor([1.0 + dist.get_rank()], device=device)
 
 policy.forward_hydra(x).backward()  # DDP does not hear of this call
 alone = policy.head.weight.grad.item()

@@ -6,19 +6,22 @@ import runpy
 from pathlib import Path
 
 import pytest
-import torch.distributed as dist
-from harness import run_ranks
+from harness import BACKEND, device, needs_simulated, run_ranks
 
 ROOT = Path(__file__).parent.parent
+ON_DEVICE = pytest.param("sim", id="device", marks=[needs_simulated, pytest.mark.device])
 
 
+@pytest.mark.parametrize("backend", [BACKEND, ON_DEVICE])
 @pytest.mark.parametrize("name", ["purge", "unwrap"])
-def test_example(name):
+def test_example(name, backend, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+
     def rank(rank):
-        dist.init_process_group = lambda backend: None  # this forked rank has joined one already
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+            names = runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+        assert {param.device for param in names["model"].parameters()} == {device()}
         return printed.getvalue()
 
-    printed = run_ranks(rank)[0]
+    printed = run_ranks(rank, backend=backend)[0]
     assert printed and printed in (ROOT / "docs" / "wrappers.md").read_text()
