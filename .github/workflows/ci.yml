@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * *"
   workflow_dispatch:
 
 permissions:
@@ -11,6 +13,7 @@ permissions:
 
 jobs:
   cpu:
+    if: github.event_name != 'schedule'
     runs-on: ubuntu-latest
     timeout-minutes: 60
     steps:
@@ -21,11 +24,24 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: FSDPFIX_CI_ALL=1 bash .ci/run
 
+  nightly:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 180
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+      - run: bash .ci/nightly
+
   multi-gpu:
-    # Needs a runner with two or more GPUs, and the repository variable GPU_RUNNER set to "true".
+    # Needs a runner with two or more GPUs and the label "gpu", and the repository variable
+    # GPU_RUNNER set to "true".
     # Pull requests are left out: their code would run on that machine.
     if: vars.GPU_RUNNER == 'true' && github.event_name != 'pull_request'
-    runs-on: [self-hosted, linux]
+    runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 90
     env:
       FSDPFIX_TEST_BACKEND: nccl
@@ -36,5 +52,6 @@ jobs:
           python-version: "3.11"
       - name: Require two GPUs
         run: test "$(nvidia-smi -L | wc -l)" -ge 2
+      - run: bash scripts/check-gpu.sh
       - run: bash tests/run.sh -m "" --ignore tests/hosts
       - run: bash examples/run.sh
