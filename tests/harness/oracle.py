@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -48,10 +49,22 @@ class Scenario:
     slow: bool = False
 
 
+def _move_tied_views(model):
+    """`Module.to` would give each of two parameters on one storage a copy of its own."""
+    views = defaultdict(list)
+    for param in model.parameters():
+        views[param.data_ptr()].append(param)
+    for first, *others in views.values():
+        for param in others if first.device != device() else ():
+            first.data = first.data.to(device())
+            param.data = first.data.as_strided(param.shape, param.stride())
+
+
 class Engine:
     """No sharding. Subclasses say how one way of sharding does each of these things."""
 
     def shard(self, model, scenario):
+        _move_tied_views(model)
         return model.to(device())
 
     def weights(self, model):

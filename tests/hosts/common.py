@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from harness import run_ranks
+from harness import device, run_ranks
 from packaging.version import Version
 
 import fsdpfix
@@ -56,17 +56,16 @@ def units(model):
     return [module for module in model.modules() if fsdpfix.fsdp_version(module)]
 
 
-def let_accelerate_shard_on_cpu():
-    """accelerate uses FSDP only with accelerators; on CPU it falls back to DDP without a word."""
+def let_accelerate_shard():
+    """accelerate uses FSDP only on accelerators that it knows. On CPU it silently takes DDP."""
     from accelerate import DistributedType, PartialState
     from torch.distributed.fsdp._flat_param import FlatParamHandle
 
-    # A full state dict moves each unit to CPU and frees the original, which here is the same one.
-    FlatParamHandle.to_cpu = lambda handle: contextlib.nullcontext()
-    PartialState(cpu=True)
-    PartialState._shared_state.update(
-        distributed_type=DistributedType.MULTI_GPU, device=torch.device("cpu")
-    )
+    if device().type == "cpu":
+        # A full state dict moves each unit to CPU and frees the original: here, the same one.
+        FlatParamHandle.to_cpu = lambda handle: contextlib.nullcontext()
+    PartialState(cpu=device().type != "cuda")
+    PartialState._shared_state.update(distributed_type=DistributedType.MULTI_GPU, device=device())
 
 
 def make_gloo_average():
@@ -90,6 +89,9 @@ def run_example(name, folder, before=lambda: None):
         os.chdir(folder)
         os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
         sys.path.insert(0, str(EXAMPLES))
+        if device().type == "sim":  # the examples know only CPU and CUDA
+            let_accelerate_shard()
+            importlib.import_module("tiny").ON_CPU = False
         before()
         # As the main module, so that `patch` rebinds what the script has imported.
         with contextlib.redirect_stdout(io.StringIO()) as printed:

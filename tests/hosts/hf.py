@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from scenarios import models
 
-from .common import let_accelerate_shard_on_cpu, version
+from .common import let_accelerate_shard, version
 
 BATCH = 4  # over all ranks
 
@@ -46,7 +46,7 @@ def arguments(cls, folder, fsdp, fsdp_config=None, **options):
         if fsdp == 2:
             os.environ["FSDP_RESHARD_AFTER_FORWARD"] = "true"
         args = cls(fsdp="full_shard auto_wrap", fsdp_config=config, **options)
-    let_accelerate_shard_on_cpu()
+    let_accelerate_shard()
     return args
 
 

@@ -12,7 +12,7 @@ accelerate = pytest.importorskip("accelerate", "1.8")
 import peft
 import torch.distributed.checkpoint.state_dict
 import transformers as hf
-from harness import RankError, count_collectives, needs_fsdp2, run_alone, run_ranks
+from harness import RankError, count_collectives, device, needs_fsdp2, run_alone, run_ranks
 from harness.oracle import adamw
 from scenarios import models
 
@@ -21,7 +21,7 @@ from fsdpfix.runtime.step import steps_in
 
 from .common import (
     distance,
-    let_accelerate_shard_on_cpu,
+    let_accelerate_shard,
     make_gloo_average,
     run_example,
     trainables,
@@ -29,7 +29,7 @@ from .common import (
     version,
 )
 
-pytestmark = [pytest.mark.slow, needs_fsdp2]
+pytestmark = [pytest.mark.slow, pytest.mark.device, needs_fsdp2]
 
 
 def llama():
@@ -72,7 +72,7 @@ def with_a_scalar():
 
 def make_accelerator(mixed_precision="no", **options):
     os.environ.update(ACCELERATE_USE_FSDP="true", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
-    let_accelerate_shard_on_cpu()
+    let_accelerate_shard()
     options = {
         "auto_wrap_policy": "transformer_based_wrap",
         "cpu_ram_efficient_loading": False,
@@ -95,7 +95,8 @@ def prepare(build, **options):
 
 
 def batch_for(batch, step, rank):
-    return batch(torch.Generator().manual_seed(1000 * step + rank), step, rank)
+    found = batch(torch.Generator().manual_seed(1000 * step + rank), step, rank)
+    return {key: value.to(device()) for key, value in found.items()}
 
 
 def train(accelerator, model, optimizer, batch=models.text, steps=range(3)):
@@ -110,7 +111,7 @@ def train(accelerator, model, optimizer, batch=models.text, steps=range(3)):
 def oracle(build, batch=models.text):
     def alone():
         torch.manual_seed(0)
-        model = build()
+        model = build().to(device())
         start, optimizer = trainables(model), adamw(model.parameters())
         for step in range(3):
             for rank in range(2):

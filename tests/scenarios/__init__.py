@@ -7,7 +7,7 @@ from importlib import metadata
 import peft
 import pytest
 import torch
-from harness import BACKEND
+from harness import device
 from harness.oracle import Scenario, sgd
 from packaging.version import Version
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
@@ -92,7 +92,7 @@ def shard_columns():
 
 
 def offload():
-    return {"offload_policy": fsdp2.api().CPUOffloadPolicy(pin_memory=BACKEND == "nccl")}
+    return {"offload_policy": fsdp2.api().CPUOffloadPolicy(pin_memory=device().type != "cpu")}
 
 
 def qlora(storage, **fields):

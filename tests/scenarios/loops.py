@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 
 import peft
+import pytest
 import torch
 from harness import device
 
@@ -337,7 +338,7 @@ def retry(where, error=MemoryError, clear="optimizer"):
     """Each step fails once in the middle block, on every rank, and is then run again."""
 
     def fail(*unused):
-        raise error
+        raise error("planted")
 
     def hook(module, args, output):
         output.register_hook(fail) if where == "backward" else fail()
@@ -347,7 +348,7 @@ def retry(where, error=MemoryError, clear="optimizer"):
         layer = next(m for n, m in run.inner.named_modules() if n.endswith("1.mlp"))
         for step in range(3):
             run.backward(step + 3)
-            with layer.register_forward_hook(hook), contextlib.suppress(error):
+            with layer.register_forward_hook(hook), pytest.raises(error, match="planted"):
                 run.backward(step + 6)
             (optimizer if clear == "optimizer" else run.model).zero_grad()
             run.step(optimizer, step)
@@ -359,7 +360,7 @@ def untie_head(run, step):
     if step == 0:
         torch.manual_seed(7)
         weight = torch.randn(models.VOCAB, models.WIDTH) / 10
-        run.inner.get_output_embeddings().weight = torch.nn.Parameter(weight, False)
+        run.inner.get_output_embeddings().weight = torch.nn.Parameter(weight.to(device()), False)
 
 
 def generate_before_backward(run):

@@ -55,7 +55,7 @@ def _compile(output):
     home = Path(torch.__file__).parent
     # As one unit, since nearly all the time goes into torch's headers.
     unit = "".join(f'#include "{path}"\n' for path in sorted(_SOURCES.glob("*.cpp")))
-    command = [_compiler(), "-std=c++20", "-O0", "-shared", "-fPIC", "-DUSE_DISTRIBUTED"]
+    command = [_compiler(), "-std=c++20", "-O1", "-shared", "-fPIC", "-DUSE_DISTRIBUTED"]
     command += ["-isystem", home / "include", "-x", "c++", "-", "-o", output]
     # No search path is stored: the loader uses the libraries that `import torch` has loaded.
     command += [f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"]

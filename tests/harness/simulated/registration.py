@@ -1,18 +1,15 @@
 """Make the device and its backend known to torch, in this process."""
 
 import ctypes
-import sys
-from importlib.util import find_spec
 
 import torch
 import torch.distributed as dist
 
-from . import events, module
+from . import events, module, standins
 from .building import build
 
 BACKEND = "simccl"
 _native = None
-_overrides = None  # they last as long as this object
 
 
 def start():
@@ -31,8 +28,7 @@ def start():
     _native.sim_start(events.report)
     # gloo sends, but the group takes only this device's tensors, as NCCL's takes only CUDA's.
     dist.Backend.register_backend(BACKEND, dist.ProcessGroupGloo, devices=["sim"])
-    _allow_assigning_data()
-    _pass_kernels_check()
+    standins.install()
 
 
 def is_started():
@@ -51,24 +47,3 @@ def used():
 def peak():
     """The most bytes that were in use at once since the last call."""
     return _native.sim_peak()
-
-
-def _allow_assigning_data():
-    """Let `cpu_tensor.data = device_tensor` work, as it does for CUDA."""
-    global _overrides
-    _overrides = torch.library.Library("aten", "IMPL")
-    for key in "PrivateUse1", "AutogradPrivateUse1":
-        _overrides.impl(
-            "_has_compatible_shallow_copy_type", lambda a, b: a.is_meta == b.is_meta, key
-        )
-
-
-def _pass_kernels_check():
-    """transformers' loader asks the package `kernels`, which knows only real devices."""
-    if not find_spec("kernels"):
-        return
-    import kernels  # noqa: F401
-
-    for name, found in list(sys.modules.items()):
-        if name.startswith("kernels") and hasattr(found, "_validate_device_type"):
-            found._validate_device_type = lambda device_type: None

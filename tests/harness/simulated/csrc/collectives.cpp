@@ -20,8 +20,19 @@ constexpr const char* kCollectives[] = {
 };
 
 struct FinishedWork : c10d::Work {
+  explicit FinishedWork(c10::IValue outputs) : outputs(std::move(outputs)) {}
+
   bool wait(std::chrono::milliseconds) override { return true; }
   bool isCompleted() override { return true; }
+
+  // DDP reads its buckets from here.
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    auto future = c10::make_intrusive<c10::ivalue::Future>(outputs.type());
+    future->markCompleted(outputs);
+    return future;
+  }
+
+  c10::IValue outputs;
 };
 
 void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -51,7 +62,7 @@ void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 
   // The caller must see neither gloo's work nor the aliases.
   stack->back().toCustomClass<c10d::Work>()->wait();
-  stack->back() = c10::intrusive_ptr<c10d::Work>(c10::make_intrusive<FinishedWork>());
+  stack->back() = c10::intrusive_ptr<c10d::Work>(c10::make_intrusive<FinishedWork>(outputs));
   if (op.schema().returns().size() == 2) (*stack)[stack->size() - 2] = outputs;
 
   report("comm", c10::str(name, "@", current_stream(), " ", largest));

@@ -1,5 +1,5 @@
-// Every computation runs as a CPU kernel between copies to and from the host. So the copy is the
-// one place that sees each read and write.
+// A computation runs as a CPU kernel between copies to and from the host. So it is the copies that
+// see its reads and writes.
 #include <ATen/native/CPUFallback.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
@@ -37,6 +37,15 @@ at::Tensor copy_from_and_resize(const at::Tensor& source, const at::Tensor& targ
   return copy_from(source, target, /*non_blocking=*/false);
 }
 
+// Unlike a copy, a fill may write to an expanded tensor.
+at::Tensor& fill(at::Tensor& tensor, const at::Scalar& value) {
+  note_access(tensor, "aten::fill_", /*writes=*/true);
+  if (tensor.numel()) host_alias(tensor, /*writes=*/true).fill_(value);
+  return tensor;
+}
+
+at::Tensor& zero(at::Tensor& tensor) { return fill(tensor, 0); }
+
 // Refuses CPU tensors where CUDA does: all but scalars and indices. Returns whether one of the
 // indices is a mask, whose count the host must wait for.
 bool check_arguments(const c10::FunctionSchema& schema, const torch::jit::Stack& stack) {
@@ -72,10 +81,24 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_copy_from", copy_from);
   library.impl("_copy_from_and_resize", copy_from_and_resize);
+  library.impl("fill_.Scalar", fill);
+  library.impl("zero_", zero);
+  // These have a kernel for all devices, which knows only the real ones.
+  for (const char* name : {"convolution", "convolution_backward"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+  }
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+}
+
+// On a device that it does not know, bitsandbytes tries and fails to compile these at every call.
+TORCH_LIBRARY_IMPL(bitsandbytes, PrivateUse1, library) {
+  for (const char* name : {"quantize_4bit", "dequantize_4bit", "quantize_blockwise",
+                           "dequantize_blockwise"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+  }
 }
 
 }  // namespace sim
