@@ -14,7 +14,7 @@ from torch import nn
 
 import fsdpfix
 from fsdpfix import FsdpFixError, apply_fsdp2
-from fsdpfix.compat import fsdp2, root, tensors
+from fsdpfix.compat import fsdp2, root, tensors, watching
 
 BLOCKS = m.SIZES["num_hidden_layers"]
 
@@ -124,7 +124,7 @@ def test_weights_that_agree_are_not_written_to_and_meta_stays_meta():
         model = lora()
         adapter = next(p for p in model.parameters() if p.requires_grad)
         adapter.data += index
-        written = {p: tensors.watch(p.data) for p in model.parameters()}
+        written = {p: watching.watch(p.data) for p in model.parameters()}
         ranks = fsdpfix.runtime.ranks.Ranks.of_group()
         fsdpfix.runtime.agreement.start_from_first_rank(list(model.parameters()), ranks)
         on_meta = apply_fsdp2(lora().to("meta" if index else "cpu"))

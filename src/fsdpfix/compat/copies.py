@@ -13,7 +13,7 @@ and `gathered` all rest on this.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -65,6 +65,10 @@ class Copies:
         return not self.inner.is_sharded
 
     @property
+    def offloaded(self) -> bool:
+        return self.inner.device.type != "cpu" and any(s.inner.offload_to_cpu for s in self.slots)
+
+    @property
     def parked(self) -> bool:
         """Whether a copy that is not kept is in memory."""
         return any(slot.allocated for slot in self.slots if not slot.kept)
@@ -76,7 +80,7 @@ class Copies:
 
     def send_for(self) -> None:
         """Start what `show` will wait for."""
-        self._start_gather(async_op=True)
+        self._start_gather(async_op=self.inner.device.type == "cpu")  # a device has streams
 
     def fetch(self, slots: Sequence[Slot]) -> None:
         """Gather exactly `slots`, held or not, and park the unit."""
@@ -161,10 +165,7 @@ class Copies:
         cast = self._half_gathered = False
         for slot in self.slots:
             cast |= slot.follow()
-            if slot.held and not slot.kept:
-                slot.held = False
-            elif slot.held and slot.edited():
-                slot.free()
+            slot.held &= slot.kept
         if gone or cast:
             self._init_dtypes()
             getattr(self.inner, "_init_reduce_scatter_param_order", list)()
@@ -224,8 +225,19 @@ class Copies:
             for slot in slots:
                 if slot.packed:
                     stack.enter_context(setting(slot.inner, **slot.as_bytes()))
+            stack.enter_context(self._off_the_compute_stream())
             self._torch.unshard(self.inner, async_op)
         self._incoming = slots
+
+    def _off_the_compute_stream(self) -> AbstractContextManager[Any]:
+        """FSDP2 uses its own streams only for a unit that is about to run."""
+        inner, state = self.inner, self.inner._training_state
+        stream = getattr(inner.comm_ctx, "all_gather_copy_in_stream", None)  # from the first pass
+        if stream is None or inner.device.type == "cpu" or state.name != "IDLE":
+            return nullcontext()
+        if not self.in_use():  # a pass begins with this wait for the optimizer
+            stream.wait_stream(getattr(torch, inner.device.type).current_stream())
+        return inner.use_training_state(type(state).FORWARD)
 
     def _receive(self) -> None:
         slots, self._incoming = self._incoming, ()

@@ -3,8 +3,8 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,10 +12,16 @@ from torch import Tensor, nn
 
 from ..errors import FsdpFixError
 from . import fsdp1, modules, tensors
+from .arguments import Arguments
 from .fsdp1_flat import Flat
 
 # Used only after wrapping, so the rehearsal would not meet them.
-_HANDLE_NAMES = ("init_flat_param_attributes", "_use_sharded_views", "_training_state")
+_HANDLE_NAMES = (
+    "init_flat_param_attributes",
+    "_use_sharded_views",
+    "_training_state",
+    "flat_param_to",
+)
 _UNIT_NAMES = ("_sync_gradients", "_is_root", "training_state")
 
 
@@ -32,9 +38,13 @@ def _wrapper_class() -> Any:
         """FSDP1's wrapper. `fsdpfix` is the unit that it belongs to."""
 
         def forward(self, *args: Any, **kwargs: Any) -> Any:
-            if self._is_root or self.mixed_precision.cast_forward_inputs:
-                args, kwargs = prepare_inputs(self, args, kwargs)
-            return self.fsdpfix.run(self._fsdp_wrapped_module, args, kwargs)
+            if not (self._is_root or self.mixed_precision.cast_forward_inputs):
+                return self.fsdpfix.run(self._fsdp_wrapped_module, args, kwargs)
+            call = prepare_inputs(self, args, kwargs)
+            try:
+                return self.fsdpfix.run(self._fsdp_wrapped_module, call.args, call.kwargs)
+            finally:
+                call.write_back()
 
         def __getattr__(self, name: str) -> Any:
             value = super().__getattr__(name)
@@ -72,24 +82,46 @@ def _wrapper_class() -> Any:
     return FullyShardedDataParallel
 
 
-def _prepare_inputs(unit: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def _prepare_inputs(unit: Any, args: Any, kwargs: Any) -> Arguments:
     """Move and cast the inputs as FSDP1 does."""
-    if not args and not kwargs:
-        return args, kwargs
-    args, kwargs = fsdp1.private("_root_pre_forward")(unit, unit, args, kwargs)
-    if unit.mixed_precision.cast_forward_inputs:
-        cast = fsdp1.private("_cast_forward_inputs")
-        args, kwargs = cast(unit.mixed_precision.param_dtype, *args, **kwargs)
-    return args, kwargs
+
+    def convert(found: Any) -> Any:
+        # The None is for older torch, which cannot move an empty tuple.
+        found, _ = fsdp1.private("_root_pre_forward")(unit, unit, (*found, None), {})
+        if unit.mixed_precision.cast_forward_inputs:
+            found, _ = fsdp1.private("_cast_forward_inputs")(
+                unit.mixed_precision.param_dtype, *found
+            )
+        return found[:-1]
+
+    call = Arguments(args, kwargs)
+    call.convert(convert)
+    return call
 
 
-def wrap(module: nn.Module, owned: Collection[int], kwargs: dict[str, Any]) -> Any:
-    """Wrap `module` so that the flat parameter holds just those whose `id` is in `owned`."""
-    # A parameter that one wrapper is told to ignore is ignored by every wrapper around it too.
-    shown = modules.showing_only(module, lambda p: id(p) in owned or fsdp1.is_flattened(p))
-    with shown, warnings.catch_warnings():
+def wrap(
+    module: nn.Module, params: Sequence[Tensor], kwargs: dict[str, Any], device: torch.device
+) -> Any:
+    """Wrap `module` so that the flat parameter holds just `params`, which are on one device."""
+    owned = set(map(id, params))
+    with ExitStack() as stack:
+        # A parameter that one wrapper is told to ignore is ignored by every wrapper around it too.
+        stack.enter_context(
+            modules.showing_only(module, lambda p: id(p) in owned or fsdp1.is_flattened(p))
+        )
+        stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # the rehearsal has given each of them once
-        return _wrapper_class()(module, **kwargs)
+        if device.type != "cpu":
+            # With `device_id`, FSDP1 moves whole weights, and inner wrappers' offloaded shards.
+            kwargs = {**kwargs, "device_id": None}
+            stack.enter_context(getattr(torch, device.type).device(device))
+        unit = _wrapper_class()(module, **kwargs)
+    for handle in fsdp1.handles(unit):
+        if not unit.cpu_offload.offload_params and handle.flat_param.device != device:
+            handle.flat_param_to(device)
+    for param in params:
+        tensors.move_scales(param, device)
+    return unit
 
 
 def start(root: Any, flats: Collection[Flat]) -> None:

@@ -1,6 +1,8 @@
 """The root of an FSDP2 model, driven by fsdpfix instead of by its own hooks."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +10,8 @@ from torch import Tensor, nn
 
 from ..errors import FsdpFixError
 from . import fsdp2, tensors
-
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+from .arguments import Arguments, converted
+from .copies import setting
 
 
 class Root:
@@ -29,17 +31,17 @@ class Root:
         self.model = model
         self._state = state = fsdp2.state_of(model)
         self._torch = type(state)
-        self._states = [fsdp2.state_of(unit) for unit in units]
-        self._groups = [group for each in self._states for group in fsdp2.groups_of(each)]
-        state._pre_forward_hook_handle.remove()
-        state._post_forward_hook_handle.remove()
+        self._states = {unit: fsdp2.state_of(unit) for unit in units}
+        self._groups = [g for each in self._states.values() for g in fsdp2.groups_of(each)]
         # `register_fsdp_forward_method` calls these two. Our doors do its job.
         state._pre_forward = lambda module, args, kwargs: (args, kwargs)
         state._post_forward = lambda module, args, output: output
         for group in fsdp2.groups_of(state):
             # The root reduces once, when backward ends, whether or not its inputs need gradients.
             group._register_post_backward_hook = lambda args, kwargs: (args, kwargs)
-        for unit, each in zip(units, self._states, strict=True):
+        for unit, each in self._states.items():
+            each._pre_forward_hook_handle.remove()
+            each._post_forward_hook_handle.remove()
             gathers = unit is not model and unit not in lookups
             each._pre_backward = self._backward_hook(unit, each if gathers else None, on_backward)
             each._root_post_backward_final_callback = lambda: None  # see `end_backward`
@@ -67,37 +69,35 @@ class Root:
                 )
         self._state._lazy_init()
 
-    def begin_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
-        return self._torch._pre_forward(self._state, self.model, args, kwargs)
+    def begin_forward(self, unit: nn.Module, call: Arguments) -> None:
+        """FSDP2's hook before `unit`. It gathers, and moves, casts and hooks the inputs."""
+        state = self._states[unit]
+        # The None is for older torch, which cannot move an empty tuple.
+        call.convert(
+            lambda found: self._torch._pre_forward(state, unit, (*found, None), {})[0][:-1]
+        )
 
-    def end_forward(self, output: Any) -> Any:
-        return self._torch._post_forward(self._state, self.model, (), output)
+    def end_forward(self, unit: nn.Module, output: Any) -> Any:
+        """FSDP2's hook after `unit`."""
+        state = self._states[unit]
+        if state._mp_policy.output_dtype is None:
+            return self._torch._post_forward(state, unit, (), output)
+        # torch's cast would copy a cache.
+        with setting(state, _mp_policy=dataclasses.replace(state._mp_policy, output_dtype=None)):
+            return self.cast_output(unit, self._torch._post_forward(state, unit, (), output))
 
-    def skip_hooks_while(self, unit: nn.Module, condition: Callable[[], bool]) -> None:
-        """Turn FSDP2's forward hooks on `unit` off whenever `condition()` holds."""
-
-        def unless(hook: Any) -> Any:
-            return tensors.eager(lambda *args: None if condition() else hook(*args))
-
-        state = fsdp2.state_of(unit)
-        for table, handle in (
-            (unit._forward_pre_hooks, state._pre_forward_hook_handle),
-            (unit._forward_hooks, state._post_forward_hook_handle),
-        ):
-            table[handle.id] = unless(table[handle.id])
-
-    def cast_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Inputs:
-        """What FSDP2's hooks would do to the inputs of `module`, were they on."""
+    def cast_inputs(self, module: nn.Module, call: Arguments) -> None:
+        """What `begin_forward` does to the inputs of `module`, where nothing is to be gathered."""
         policy = self._state._mp_policy
         if module is self.model and self.device.type != "cpu":
-            args, kwargs = _map_tensors(lambda tensor: tensor.to(self.device), (args, kwargs))
-        if policy.param_dtype and policy.cast_forward_inputs and fsdp2.is_unit(module):
-            return _cast((args, kwargs), policy.param_dtype)
-        return args, kwargs
+            call.move(self.device)
+        if policy.param_dtype and policy.cast_forward_inputs and module in self._states:
+            call.convert(partial(_cast, policy.param_dtype))
 
     def cast_output(self, module: nn.Module, output: Any) -> Any:
         dtype = self._state._mp_policy.output_dtype
-        return _cast(output, dtype) if dtype and fsdp2.is_unit(module) else output
+        casts = dtype and module in self._states
+        return converted(partial(_cast, dtype), output) if casts else output
 
     def begin_backward(self) -> None:
         self._torch._pre_backward(self._state, None)
@@ -109,7 +109,7 @@ class Root:
         """Forget a pass that an exception cut short. The groups must be parked."""
         if not hasattr(self._state._comm_ctx, "post_forward_order"):
             return  # no pass has begun
-        for state in self._states:
+        for state in self._states.values():
             state._training_state = type(state._training_state).IDLE
         for group in self._groups:
             group._post_forward_indices.clear()
@@ -119,7 +119,14 @@ class Root:
         self.free_gather_buffer()
 
     def forget_half_reduced(self) -> None:
+        """After a failed backward. What the caller does to `.grad` must follow the reductions."""
+        comm = self._state._comm_ctx
+        if self.device.type != "cpu":
+            current = getattr(torch, self.device.type).current_stream()
+            for stream in comm.reduce_scatter_stream, comm.all_reduce_stream:
+                current.wait_stream(stream)
         for group in self._groups:
+            group.finalize_backward()  # waits for gradients on their way to the CPU
             group._partial_reduce_output = None
             getattr(group, "_partial_reduce_output_layout", {}).clear()
 
@@ -133,27 +140,24 @@ class Root:
             comm.all_gather_state = None
 
 
-def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    return torch.utils._pytree.tree_map_only(Tensor, function, value)
-
-
-def _cast(value: Any, dtype: torch.dtype) -> Any:
-    return _map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, value)
+def _cast(dtype: torch.dtype, found: list[Tensor]) -> list[Tensor]:
+    return [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in found]
 
 
 # What this package relies on, as attributes of a fresh unit's state, group and parameter.
 _NEEDED = (
     "_pre_forward _post_forward _pre_backward _root_post_backward_final_callback _lazy_init "
     "_pre_forward_hook_handle _post_forward_hook_handle _training_state _state_ctx _comm_ctx "
-    "_is_root _device",
+    "_is_root _device _mp_policy",
     "fsdp_params unshard wait_for_unshard post_backward _to_sharded _init_mp_dtypes "
     "_record_post_forward _register_post_backward_hook _sharded_state _training_state "
     "_post_forward_indices reduce_grads all_reduce_grads is_sharded is_unsharded "
-    "_all_gather_result",
+    "_all_gather_result finalize_backward use_training_state comm_ctx",
     "sharded_param sharded_state padded_sharded_param_size all_gather_outputs to_unsharded "
     "free_unsharded_param reset_sharded_param _module_info _setattr_on_modules "
     "_sharded_param_data _post_load_hook_handle init_all_gather_outputs "
-    "alloc_all_gather_outputs init_unsharded_param offload_to_cpu sharded_size to_sharded_dtensor",
+    "alloc_all_gather_outputs init_unsharded_param offload_to_cpu sharded_size "
+    "to_sharded_dtensor",
 )
 
 

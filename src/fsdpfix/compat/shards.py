@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import tensors
+from . import tensors, watching
 
 
 def _never() -> bool:
@@ -22,7 +22,7 @@ class Slot:
         self.packed = tensors.is_packed(inner.sharded_param)
         self.held = False  # the gathered copy is in memory and current
         self.kept = False  # resharding leaves the copy in memory
-        self.edited: Callable[[], bool] = _never  # since a kept copy was gathered
+        self.edited: Callable[[], watching.Answer] = _never  # since a kept copy was gathered
         self._was_lent = False  # the user may have views of a kept copy
         tensors.honour_data_assignment(self.shard)
 
@@ -86,7 +86,7 @@ class Slot:
     def watch_shard(self) -> None:
         """Make `edited` tell whether the shard was written to or replaced since now."""
         data = self.inner._sharded_param_data
-        written = tensors.watch(data)
+        written = watching.watch(data)
         self.edited = lambda: (
             not tensors.shares_storage(self.inner._sharded_param_data, data) or written()
         )
@@ -114,7 +114,7 @@ class Slot:
                 self.held, self.edited = state
             elif self.copy is not None and tensors.shares_storage(self.copy, self.buffer):
                 self._was_lent = True
-                tensors.unwatch(self.buffer)
+                watching.unwatch(self.buffer)
             else:  # after `.data = ...`
                 self.forget()
 

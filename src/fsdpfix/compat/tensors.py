@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
@@ -82,48 +81,6 @@ def move_scales(param: Any, device: torch.device) -> None:
         param.CB, param.SCB = param.data, param.SCB.to(device)
 
 
-def _words(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """The bytes as 64-bit words, and those that are left over."""
-    data = tensor.detach().reshape(-1).view(torch.uint8)
-    end = 0 if data.storage_offset() % 8 else data.numel() // 8 * 8
-    return data[:end].view(torch.int64) if end else data[:0], data[end:]
-
-
-def byte_sum(tensor: Tensor) -> Tensor:
-    """A weaker `checksum` that does not wait for the device."""
-    words, rest = _words(tensor)
-    return words.sum() + rest.sum()
-
-
-def checksum(tensor: Tensor) -> int:
-    """A digest of the bytes, at the speed of one read."""
-    words, rest = _words(tensor)
-    # The sum sees every byte but not their order; the sample sees order.
-    sample = words[:: max(1, words.numel() // 256)]
-    return zlib.crc32(repr((words.sum().item(), sample.tolist(), rest.tolist())).encode())
-
-
-def watch(tensor: Tensor) -> Callable[[], bool]:
-    """Return a function that tells whether `tensor` may have been written to since now.
-
-    Version counters miss writes through `.data` and NumPy. Copy-on-write storage misses none,
-    and costs nothing: with its only twin gone, the first write takes the buffer back uncopied.
-    """
-    if tensor.numel() == 0 or tensor.untyped_storage().device.type == "meta":
-        return lambda: False
-    try:
-        torch._lazy_clone(tensor)
-        return lambda: not _C._is_cow_tensor(tensor)
-    except (AttributeError, RuntimeError):  # pinned, shared and mapped memory cannot be marked
-        before = checksum(tensor)
-        return lambda: checksum(tensor) != before
-
-
-def unwatch(tensor: Tensor) -> None:
-    """Take off the mark of `watch`. torch cannot resize a storage that has it."""
-    tensor.untyped_storage().data_ptr()
-
-
 @contextmanager
 def lasting_tensors() -> Iterator[None]:
     """Tensors made here can be used in training, even if the caller is in inference mode."""
@@ -133,11 +90,6 @@ def lasting_tensors() -> Iterator[None]:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Run `callback` when the current backward succeeds. The engine drops it if that fails."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def version(tensor: Tensor) -> int:

@@ -7,7 +7,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor, nn
 
-from ..compat import tensors
+from ..compat import watching
 from ..errors import FsdpFixError
 from .ranks import Ranks
 
@@ -56,12 +56,13 @@ def start_from_first_rank(values: Sequence[Tensor], ranks: Ranks) -> None:
     on_meta = ranks.maximum([value.is_meta for value in values])
     real = [value for value, meta in zip(values, on_meta, strict=True) if not meta]
     real = [part for value in real for part in (value, *_scales(value))]
-    sums = [tensors.checksum(value) for value in real]
-    bounds = ranks.maximum([*sums, *(-each for each in sums)])
+    sums = [watching.checksum(value) for value in real]
+    # For a memory-mapped model, that was the first read from disk.
+    bounds = ranks.maximum([*sums, *(-each for each in sums)], patient=True)
     for index, value in enumerate(real):
         if bounds[index] != -bounds[len(real) + index]:
             first = ranks.broadcast(value.data)
-            if tensors.checksum(first) != sums[index]:
+            if watching.checksum(first) != sums[index]:
                 with torch.no_grad():
                     value.data.copy_(first)
 

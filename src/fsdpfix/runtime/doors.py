@@ -8,8 +8,8 @@ whichever is entered first begins the forward pass, and ends it on the way out.
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from types import MethodType
 from typing import Any
 
@@ -17,12 +17,14 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import modules, tensors
+from ..compat.arguments import Arguments
 from ..compat.group import Group
-from ..compat.root import Inputs
 from ..errors import refuse_backward
 from ..planning import Plan
 from . import generation
 from .step import ATTRIBUTE, Step
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def install(step: Step, plan: Plan, *, reshards: bool) -> None:
@@ -60,7 +62,9 @@ class _Ends:
 
     def before_block(self) -> None:
         for group in self._step.by_kind["embedding"] if self._reshards else ():
-            group.reshard()
+            # transformers takes the first parameter's device for the model's.
+            if not (group.offloaded and group in self._leading[:1]):
+                group.reshard()
 
     def after_block(self, group: Group) -> None:
         if group is self._step.by_kind["block"][-1]:
@@ -70,7 +74,7 @@ class _Ends:
 
 
 class _Door:
-    """A pair of hooks on one module, around FSDP2's own if the module is a unit."""
+    """A pair of hooks on one module, which run FSDP2's own if the module is a unit."""
 
     def __init__(
         self, step: Step, ends: _Ends, module: nn.Module, group: Group | None, above_units: bool
@@ -78,42 +82,51 @@ class _Door:
         self._step, self._ends, self._group, self._above_units = step, ends, group, above_units
         self._block = step.block_numbers.get(module)
         self._depth = 0  # calls of this module inside the one that opened the pass
+        self._calls: list[Arguments] = []
         before, after = tensors.eager(self._before), tensors.eager(self._after)
         module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
         module.register_forward_hook(after, always_call=True)
-        if group is not None:
-            step.root.skip_hooks_while(module, lambda: step.pinned or group in step.direct)
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
-        step = self._step
-        if step.pinned:
-            return step.root.cast_inputs(module, args, kwargs)
+        self._calls.append(call := Arguments(args, kwargs))
+        if self._step.pinned:
+            self._step.root.cast_inputs(module, call)
+        else:
+            self._enter(module, call)
+        return call.args, call.kwargs
+
+    def _enter(self, module: nn.Module, call: Arguments) -> None:
+        step, group = self._step, self._group
         if step.opener is self:
             self._depth += 1
         elif not step.inside:
             self._depth = 0
-            args, kwargs = step.enter(self, args, kwargs)
+            step.enter(self, call)
             if self._above_units:
                 self._ends.on_entry()
-        if self._group in step.direct:
-            self._group.show()
-            args, kwargs = step.root.cast_inputs(module, args, kwargs)
-        elif self._group is not None:
-            step.ran(self._group)
         if self._block is not None:
             if step.opener is not None:
                 self._ends.before_block()
             if self._block in step.anchors and torch.is_grad_enabled():
-                return _anchor(args, kwargs)
-        return args, kwargs
+                call.args, call.kwargs = _anchor(call.args, call.kwargs)
+        if group in step.direct:
+            group.show()
+            step.root.cast_inputs(module, call)
+        elif group is not None:
+            step.ran(group)
+            step.root.begin_forward(module, call)
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
         step = self._step
         failed = output is None and sys.exc_info()[0] is not None
+        if self._calls:  # or an earlier hook has raised
+            self._calls.pop().write_back()
         if step.pinned:
             return step.root.cast_output(module, _forbid_backward(output))
         if self._group in step.direct:
             output = step.root.cast_output(module, output)
+        elif self._group is not None and not failed:
+            output = step.root.end_forward(module, output)
         if step.opener is not self:
             if self._group and self._block is not None and step.opener is not None and not failed:
                 self._ends.after_block(self._group)
@@ -170,34 +183,34 @@ def _wrap_method(step: Step, ends: _Ends, module: nn.Module, name: str) -> None:
         target = own or functools.partial(getattr(type(self), name), self)
         if name == "generate":
             generation.refuse_sharded_draft(kwargs, step.ranks)
-        if step.pinned:
-            with _copies_checked(step):
-                return target(*args, **kwargs)
         if step.inside and name != "generate":
             return _abort_if_interrupted(step, target, args, kwargs)
-        return run(self, target, args, kwargs)
+        if step.pinned:
+            return _run_gathered(step, target, Arguments(args, kwargs))
+        return run(self, target, Arguments(args, kwargs))
 
     @tensors.eager
-    def begin(args: Any, kwargs: Any) -> Inputs:
-        inputs = step.enter(call, args, kwargs, trains=name != "generate")
+    def begin(given: Arguments) -> None:
+        step.enter(call, given, trains=name != "generate")
         ends.on_entry()
-        return inputs
 
-    def run(self: nn.Module, target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run(self: nn.Module, target: Callable[..., Any], given: Arguments) -> Any:
         opens = not step.inside
         try:
             if opens:
-                args, kwargs = begin(args, kwargs)
+                begin(given)
             with (
-                generation.in_step(step, self, kwargs, opens)
+                generation.in_step(step, self, given.kwargs, opens)
                 if name == "generate"
                 else nullcontext()
             ):
-                output = target(*args, **kwargs)
+                output = target(*given.args, **given.kwargs)
         except BaseException:
             if opens:
                 step.abort()
             raise
+        finally:
+            given.write_back()
         return tensors.eager(step.leave)(output) if opens else output
 
     if own is None or hasattr(own, "__func__"):
@@ -208,15 +221,16 @@ def _wrap_method(step: Step, ends: _Ends, module: nn.Module, name: str) -> None:
         vars(module)[name] = functools.update_wrapper(functools.partial(call, module), own)
 
 
-@contextmanager
-def _copies_checked(step: Step) -> Iterator[None]:
+def _run_gathered(step: Step, target: Callable[..., Any], given: Arguments) -> Any:
     check, step.check_copies = step.check_copies, None
     try:
-        if check:
+        if check:  # the outermost call
             check()
-        yield
+            step.root.cast_inputs(step.model, given)
+        return target(*given.args, **given.kwargs)
     finally:
         step.check_copies = check
+        given.write_back()
 
 
 def _abort_if_interrupted(step: Step, target: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -7,14 +7,16 @@ needs, or refuses.
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
-from ..compat import fsdp1, marks, wrappers
+from ..compat import fsdp1, marks, modules, wrappers
+from ..compat.arguments import Arguments
 from ..errors import FsdpFixError
 from . import fsdp1_gathering, generation, loose
 from .fsdp1_step import Step
@@ -47,22 +49,49 @@ def _replace(module: nn.Module, name: str, door: Callable[..., Any], step: Step)
 
 
 def _forward(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
-    return step.root.run(method, args, kwargs)
+    if step.running or step.ranks.device.type == "cpu":
+        return step.root.run(method, args, kwargs)
+    call = Arguments(args, kwargs)
+    call.move(step.ranks.device)  # under offload, `inputs.to(model.device)` leaves them on the CPU
+    try:
+        return step.root.run(method, call.args, call.kwargs)
+    finally:
+        call.write_back()
 
 
 def _generate(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
     """Ranks may finish at different times: each joins the others' gathers until all are done."""
     generation.refuse_sharded_draft(kwargs, step.ranks)
-    if step.summoned or step.order.is_serving or kwargs.get("synced_gpus"):
-        return step.root.run(method, args, kwargs)
+    serves = not (step.summoned or step.order.is_serving or kwargs.get("synced_gpus"))
 
-    def serve(*args: Any, **kwargs: Any) -> Any:
-        with marks.lowered(step.root.wrapper), step.order.serving():
-            output = method(*args, **kwargs)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with _reporting_device(getattr(method, "__self__", None), step.ranks.device):
+            if not serves:
+                return method(*args, **kwargs)
+            with marks.lowered(step.root.wrapper), step.order.serving():
+                output = method(*args, **kwargs)
         step.end_serving()
         return output
 
-    return step.root.run(serve, args, kwargs)
+    return _forward(step, run, args, kwargs)
+
+
+@contextmanager
+def _reporting_device(module: Any, device: torch.device) -> Iterator[None]:
+    """transformers takes the first parameter's device for the model's, and sends the prompt there.
+
+    With `use_orig_params=False` that parameter is a flat shard, which offload keeps on the CPU.
+    """
+    first = next(module.parameters(), None) if isinstance(module, nn.Module) else None
+    if first is None or first.device == device:
+        yield
+        return
+    table = modules.own_parameters(module)
+    table["fsdpfix_device"] = nn.Parameter(first.new_empty(0, device=device), requires_grad=False)
+    try:
+        yield
+    finally:
+        del table["fsdpfix_device"]
 
 
 def _gathered(step: Step, method: Any, args: Any, kwargs: Any) -> Any:

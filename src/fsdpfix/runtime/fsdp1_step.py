@@ -7,7 +7,7 @@ the end tells which weights some rank used, and only those get a gradient.
 """
 
 import dataclasses
-import weakref
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,7 +17,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..compat import fsdp1, fsdp1_wrapper, modules, tensors
+from ..compat import engine, fsdp1, fsdp1_wrapper, modules, tensors
 from ..compat.fsdp1_flat import Flat
 from ..errors import FsdpFixError, refuse_backward
 from . import loose
@@ -67,6 +67,11 @@ class Step:
         self._passes: list[_Pass] = []  # those that the backward pass has reached
         self._open: list[Unit] = []
         self._reducing: Flat | None = None
+        self._lock = threading.RLock()  # see `compat.engine` for when another thread recovers
+        # transformers takes the first parameter's device for the model's.
+        offloaded = ranks.device.type != "cpu" and self.root.wrapper.cpu_offload.offload_params
+        leading = [unit for unit in self.units[1:2] if unit.kind == "embedding"]
+        self._always_wide = [self.root, *(leading if offloaded else ())]
         self._enter, self._leave = tensors.eager(self._on_entry), tensors.eager(self._on_exit)
         for unit in self.units:
             unit.step = self
@@ -77,6 +82,10 @@ class Step:
     @property
     def summoned(self) -> bool:
         return all(flat.summoned for flat in self.flats)
+
+    @property
+    def running(self) -> bool:
+        return bool(self._running) or self._backward is not None
 
     def run(self, unit: Unit, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if unit in self._running:
@@ -106,7 +115,7 @@ class Step:
 
     def purge(self, unit: Unit) -> None:
         self._recover()
-        if self._running or self._backward is not None:
+        if self.running:
             raise FsdpFixError(
                 "The gathered weights are in use by the model's own forward or backward pass. "
                 "Call purge_fsdp and gathered() outside it."
@@ -149,7 +158,7 @@ class Step:
 
     def _begin_forward(self) -> None:
         self._recover()
-        self._pass, self._latest = _Pass([self.root]), None
+        self._pass, self._latest = _Pass([*self._always_wide]), None
         for unit in self.units:
             unit.held = False  # the shards may have changed
         for flat in self.flats:
@@ -157,7 +166,8 @@ class Step:
         if not any(flat.summoned for flat in self.root.flats):
             self.root.gather()
             self._find_loose()
-        self.root.show()
+        for unit in self._pass.wide:
+            unit.show()
 
     def _find_loose(self) -> None:
         """Parameters outside every flat one: scalars, tied views and adapters added later."""
@@ -220,6 +230,8 @@ class Step:
             opaque = next(_tensors_in(output), None) is None
             self._blind |= opaque and unit is not self.root
             self._awaits_backward |= bool(outputs) or opaque
+            if not self._running and self._awaits_backward:
+                engine.expect_backward(outputs)
 
     # Backward
 
@@ -229,10 +241,7 @@ class Step:
         if any(flat.summoned for flat in self.flats):
             refuse_backward()
         self._backward = number = next(self._numbers)
-        end = partial(self._end_backward)
-        # The engine drops `end` if backward fails.
-        weakref.finalize(end, self._abort, number).atexit = False
-        tensors.after_backward(end)
+        engine.when_backward_ends(self._end_backward, partial(self._abort, number))
         for flat in self.flats:
             flat.obey_zero_grad()
         self.root.show()
@@ -340,12 +349,14 @@ class Step:
             unit.free()
 
     def _recover(self) -> None:
-        if self._backward is not None and not tensors.in_backward():
-            self._discard()
+        if not tensors.in_backward():
+            self._abort(self._backward)
 
-    def _abort(self, number: int) -> None:
-        if self._backward == number:
-            self._discard()
+    def _abort(self, number: int | None) -> None:
+        """If the backward pass `number` never ended, drop its half-done state."""
+        with self._lock:
+            if number is not None and number == self._backward:
+                self._discard()
 
     def _discard(self) -> None:
         self._leave_backward()

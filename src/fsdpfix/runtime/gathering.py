@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import compress
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
-from ..compat import fsdp2, marks, modules, tensors
+from ..compat import fsdp2, marks, modules, tensors, watching
 from ..compat.shards import Slot
 from ..errors import FsdpFixError
 from . import fsdp1_gathering
@@ -111,8 +113,12 @@ def _hand_back(step: Step, loans: list[Loan]) -> FsdpFixError | None:
 
 
 def _refuse_bypassed(step: Step, loans: list[Loan]) -> None:
-    for loan in loans:
-        if loan.slot.shard.requires_grad and loan.slot.shown is not None and loan.bypassed:
+    if step.ranks.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return  # nothing may wait for the device now; leaving the block checks too
+    trained = [one for one in loans if one.slot.shard.requires_grad and one.slot.shown is not None]
+    touched = watching.read([loan.shard_touched() for loan in trained])
+    for loan in compress(trained, touched):
+        if loan.bypassed:
             raise _bypassed(step, loan.slot)
 
 

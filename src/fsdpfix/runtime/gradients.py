@@ -8,13 +8,12 @@ all-reduce a step tells which parameters some rank used, and only those end up w
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..compat import tensors
+from ..compat import host_group, tensors
 from ..compat.group import Group
 from ..compat.shards import Slot
 from ..errors import FsdpFixError
@@ -132,9 +131,11 @@ def _is_zero(grad: Tensor) -> bool:
 
 def _sums_when_asked_to_average(ranks: Ranks) -> bool:
     """gloo's reduce-scatter does, with no error, on torch 2.4 to 2.8."""
-    group: Any = ranks.shard_group
-    if ranks.device.type != "cpu" or ranks.simulated or group.size() == 1:
+    group, device = ranks.shard_group, ranks.device
+    if group.size() == 1 or not host_group.is_gloo(group, device.type):
         return False
-    result = torch.zeros(1, device="cpu")
-    tensors.reduce_scatter(result, torch.ones(group.size(), device="cpu"), dist.ReduceOp.AVG, group)
+    result = torch.zeros(1, device=device)
+    tensors.reduce_scatter(
+        result, torch.ones(group.size(), device=device), dist.ReduceOp.AVG, group
+    )
     return result.item() > 1.5

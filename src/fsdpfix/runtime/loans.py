@@ -1,11 +1,9 @@
 """Carrying over to the shards what the user does to the copies inside `gathered`."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from ..compat import tensors
+from ..compat import tensors, watching
 from ..compat.shards import Slot
 from . import optimizers
 
@@ -16,39 +14,49 @@ class Loan:
     def __init__(self, slot: Slot) -> None:
         self.slot = slot
         copy, self._local = slot.shown, tensors.local(slot.shard)
-        self._sum = tensors.byte_sum(copy)
-        self._written = tensors.watch(slot.buffer)
-        self._shard_written: Callable[[], bool] = lambda: False
+        self._sum = watching.byte_sum(copy)
+        # torch refuses a marked tensor while it captures a CUDA graph.
+        self._written = watching.watch(slot.buffer) if copy.is_cpu else None
+        self._trains = slot.shard.requires_grad
+        watches_shard = self._trains or self._written is None
+        self._shard_written = watching.watch(self._local) if watches_shard else lambda: False
         self._grad: Tensor | None = None
-        if slot.shard.requires_grad:
+        if self._trains:
             optimizers.note_copy(copy)
-            self._shard_written = tensors.watch(self._local)
             if slot.shard.grad is not None:  # something for `zero_grad()` to clear
                 self._grad = copy.new_full((), torch.nan)
                 copy.grad = self._grad.expand(copy.shape)
 
+    def shard_touched(self) -> watching.Answer:
+        """Some kernels ask for write access only to read, so this may be no edit."""
+        return tensors.local(self.slot.shard) is not self._local or self._shard_written()
+
     @property
     def bypassed(self) -> bool:
-        """Whether the shard was edited, through a reference from before the block."""
-        touched = self._shard_written() or tensors.local(self.slot.shard) is not self._local
-        return touched and self.differs_here()
+        """Whether a trained shard was edited, through a reference from before the block."""
+        return self._trains and bool(self.shard_touched()) and self.differs_here()
 
     @property
     def touched(self) -> bool:
-        """Some kernels ask for write access only to read, so this may be no edit."""
-        return self.slot.copy_replaced or self._written()
+        """Whether the copy may have been edited."""
+        if self.slot.copy_replaced:
+            return True
+        if self._written is not None:
+            return bool(self._written())
+        # Unless the shard was edited, any difference between the two is the copy's doing.
+        return not self.shard_touched() or self.changed_as_a_whole()
 
     def changed_as_a_whole(self) -> bool:
         """The same on all ranks that made the same edit. It misses a mere reordering."""
         shown, slot = self.slot.shown, self.slot
         if (shown.shape, shown.dtype) != (slot.shard.shape, slot.copy_dtype):
             return True
-        return tensors.byte_sum(shown).item() != self._sum.item()
+        return watching.byte_sum(shown).item() != self._sum.item()
 
     def differs_here(self) -> bool:
         shown, shard = self.slot.shown, self.slot.shard
         mine = tensors.local_slice(shown.detach(), shard)
-        return not torch.equal(mine, tensors.local(shard).to(mine.device, mine.dtype))
+        return not watching.same_bytes(mine, tensors.local(shard).to(mine.device, mine.dtype))
 
     def write_back(self) -> str | None:
         """Copy this rank's part into its shard, or else return why that cannot be done."""

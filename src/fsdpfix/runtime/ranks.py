@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..compat import host_group
 from ..errors import FsdpFixError
 
 _TAG = 0x46534450  # keeps our messages apart from the user's
@@ -61,13 +62,27 @@ class Ranks:
         for group in self.groups:
             dist.all_reduce(tensor, op, group)
 
-    def maximum(self, values: Sequence[int]) -> list[int]:
-        """The largest of each value over the ranks. Reading it waits for the device."""
-        if self.size == 1 or not values:
-            return list(values)
-        tensor = torch.tensor(values, dtype=torch.int64, device=self.device)
-        self.all_reduce(tensor, dist.ReduceOp.MAX)
-        return list(values) if self.simulated else tensor.tolist()
+    @property
+    def host_groups(self) -> list[Any]:
+        """Those of `groups` on which `maximum` goes around the accelerator."""
+        groups = self.groups if self.size > 1 else ()
+        return [group for group in groups if host_group.beside(group, self.device)]
+
+    def maximum(self, values: Sequence[int], *, patient: bool = False) -> list[int]:
+        """The largest of each value over the ranks.
+
+        With host groups it does not wait for the device, and if `patient` it outlasts the process
+        group's timeout.
+        """
+        values = list(values)
+        for group in self.groups if values and self.size > 1 else ():
+            values = host_group.maximum(values, group, self.device, patient)
+        return values
+
+    def meet(self, *, patient: bool = False) -> None:
+        """A barrier, where there are host groups."""
+        for group in self.host_groups:
+            host_group.maximum([0], group, self.device, patient)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Return the first rank's value of `tensor`, which is left as it is."""
@@ -102,14 +117,16 @@ class Ranks:
     def together(self, action: str) -> Iterator[None]:
         """Turn an exception on any rank into the same `FsdpFixError` on all.
 
-        The body must run no collective after a point where only some ranks can fail.
+        The body may be slow. It must run no collective after a point where only some ranks can
+        fail.
         """
+        self.meet()  # a rank that never comes is not waited for patiently
         failure: Exception | None = None
         try:
             yield
         except Exception as error:
             failure = error
-        if not self.maximum([failure is not None])[0]:
+        if not self.maximum([failure is not None], patient=True)[0]:
             return
         text = None
         if failure is not None:
@@ -131,6 +148,26 @@ def default_device_type(group: Any = None) -> str:
     if accelerator is not None and accelerator.is_available():
         return accelerator.current_accelerator().type
     return "cpu"
+
+
+def device_type_for(model: Any) -> str:
+    """Where to shard `model`, unless the user says. Every rank must call this."""
+    default = default_device_type()
+    if default != "cpu":
+        return default
+    params = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    mine = {param.device.type for param in params} - {"cpu", "meta"}
+    ranks = Ranks.of_group()
+    if not ranks.maximum([bool(mine)])[0]:
+        return default
+    found = min(set().union(*ranks.gather(mine)))
+    if not host_group.carries(None, found):
+        raise FsdpFixError(
+            f"The model is on {found}, but the process group's backend, {dist.get_backend()}, "
+            f"cannot send {found} tensors. Start the process group with that device's backend, or "
+            "call model.cpu() to train on the CPU."
+        )
+    return found
 
 
 def current_device(device_type: str) -> torch.device:

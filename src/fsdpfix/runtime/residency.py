@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..compat import watching
 from ..compat.group import Group
 from ..compat.shards import Slot
 from .ranks import Ranks
@@ -28,6 +29,10 @@ class Residency:
 
     def refresh(self) -> None:
         """Call with every unit parked and followed. The root's other parameters end up held."""
+        held = [slot for slots in self._frozen.values() for slot in slots if slot.held]
+        for slot, edited in zip(held, watching.read([s.edited() for s in held]), strict=True):
+            if edited:
+                slot.free()
         if self._filled and not self._any_rank(bool(self._stale())):
             return
         self._filled = True
@@ -65,7 +70,8 @@ class Residency:
     def _any_rank(self, flag: bool) -> bool:
         root = self._root
         live = [slot for slot in root.slots if not slot.kept] if root else []
-        if root is None or not any(slot.can_carry_flag for slot in live):
+        on_host = self._ranks.size == 1 or self._ranks.host_groups
+        if root is None or on_host or not any(slot.can_carry_flag for slot in live):
             return bool(self._ranks.maximum([flag])[0])
         raised = root.fetch_with_flag(live, flag)  # the step needs this gather anyway
         return flag if self._ranks.simulated else bool(raised)

@@ -5,16 +5,17 @@ copies in `compat.copies`), so users and hosts may do to it whatever they could 
 """
 
 import threading
-import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..compat import modules, tensors
+from ..compat import engine, modules, tensors
+from ..compat.arguments import Arguments, tensors_in
 from ..compat.group import Group
-from ..compat.root import Inputs, Root
+from ..compat.root import Root
 from ..errors import refuse_backward
 from ..planning import Plan
 from . import loose
@@ -67,7 +68,7 @@ class Step:
         self._fresh_anchors: set[int] = set()
         self._records = False  # this forward pass builds a graph
         self._backward: object = None  # stands for the backward pass that is under way
-        self._lock = threading.RLock()  # autograd's own thread may be the one to recover
+        self._lock = threading.RLock()  # see `compat.engine` for when another thread recovers
         self._replicated: list[nn.Parameter] = []
         self._params: list[tuple[nn.Parameter, int | None]] = []  # each with its block's number
         self._tree_changed: Callable[[], bool] = lambda: True
@@ -139,7 +140,7 @@ class Step:
                 anchors.add(outside if block is None else block)
         self._fresh_anchors = anchors if trains else set()
 
-    def enter(self, opener: object, args: Any, kwargs: Any, *, trains: bool = True) -> Inputs:
+    def enter(self, opener: object, call: Arguments, *, trains: bool = True) -> None:
         self._records = trains and torch.is_grad_enabled()
         try:
             self.prepare()
@@ -151,13 +152,12 @@ class Step:
                 self.direct = self._residency.complete(self.by_kind["block"])
             self.opener = opener
             self._overlap.begin_pass()
-            inputs = self.root.begin_forward(args, kwargs)
+            self.root.begin_forward(self.model, call)
             if self._records:
                 self._watch_trainables()
         except BaseException:
             self.abort()
             raise
-        return inputs
 
     def _set_prefetchable(self) -> None:
         """Backward gathers the unit before ahead of time. Spare it those that it never reaches."""
@@ -189,12 +189,14 @@ class Step:
     def leave(self, output: Any) -> Any:
         try:
             self.order.end_of_pass(backward=False)
-            output = self.root.end_forward(output)
+            output = self.root.end_forward(self.model, output)
         except BaseException:
             self.abort()
             raise
         self.opener = None
-        self.pending |= self._records and bool(self._fresh_anchors or _needs_grad(output))
+        if self._records and (self._fresh_anchors or _needs_grad(output)):
+            self.pending = True
+            engine.expect_backward(tensors_in(output))
         self.rest()
         return output
 
@@ -227,16 +229,7 @@ class Step:
         if self.pinned:
             refuse_backward()
         self._backward = token = object()
-
-        def finish() -> None:
-            try:
-                self._end_backward()
-            finally:
-                self._recover(token)
-
-        # If backward fails, the engine drops the callback unrun: the only sign that it gives.
-        weakref.finalize(finish, self._recover, token).atexit = False
-        tensors.after_backward(finish)
+        engine.when_backward_ends(self._end_backward, partial(self._recover, token))
         self.gradients.obey_zero_grad()
         self.root.begin_backward()
         for group in self.by_kind["block"]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..compat import modules, tensors
+from ..compat import modules, tensors, watching
 from ..errors import FsdpFixError
 from ..planning import tree
 from ..runtime import fsdp1_gathering
@@ -56,7 +56,7 @@ def load_adapter(
         return saved
 
     def describe(saved: SavedAdapter) -> list[str]:
-        sums = (f"{k} with checksum {tensors.checksum(v)}" for k, v in saved.weights.items())
+        sums = (f"{k} with checksum {watching.checksum(v)}" for k, v in saved.weights.items())
         return [f"the adapter {adapter_name!r}", *sums]
 
     saved = agreed(ranks, "load the adapter", read, describe)

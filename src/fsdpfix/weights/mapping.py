@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import modules, tensors
+from ..compat import modules, watching
 from . import heap
 
 _LEAST = 2**16  # bytes; a smaller tensor is not worth a file
@@ -68,7 +68,7 @@ def _through_file(tensor: Tensor, folder: Path) -> Tensor:
 
     raw = tensor.contiguous().view(-1).view(torch.uint8)
     folder.mkdir(mode=0o700, exist_ok=True)
-    file = folder / f"{raw.numel()}-{tensors.checksum(raw)}"
+    file = folder / f"{raw.numel()}-{watching.checksum(raw)}"
     with open(file, "ab") as out:
         fcntl.flock(out, fcntl.LOCK_EX)  # the first rank to come writes, and the others wait
         if os.fstat(out.fileno()).st_size == 0:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..compat import fsdp1, fsdp1_wrapper, marks, modules, tensors
 from ..compat.fsdp1_flat import Flat
@@ -14,7 +14,7 @@ from ..planning.config import read_config
 from ..runtime import clip, fsdp1_doors, loose
 from ..runtime.fsdp1_step import Step
 from ..runtime.fsdp1_unit import Unit
-from ..runtime.ranks import Ranks, current_device, default_device_type, require_process_group
+from ..runtime.ranks import Ranks, current_device, device_type_for, require_process_group
 from . import checks, layerdrop
 from .policy import Policy
 from .starting import Start
@@ -44,7 +44,7 @@ def apply_fsdp1(
     """
     require_process_group("apply_fsdp1")
     given = _read_kwargs(fsdp_kwargs)
-    kwargs, ranks = _rehearse(given)
+    kwargs, ranks = _rehearse(model, given)
     if policy := given.get("auto_wrap_policy"):
         config = policy.config if config is None else config
     with ranks.together("shard the model"):
@@ -92,11 +92,12 @@ def _read_kwargs(given: Any) -> dict[str, Any]:
     return kwargs
 
 
-def _rehearse(given: dict[str, Any]) -> tuple[dict[str, Any], Ranks]:
+def _rehearse(model: nn.Module, given: dict[str, Any]) -> tuple[dict[str, Any], Ranks]:
     """The keywords for each wrapper, and the ranks that they imply."""
     kwargs = {key: value for key, value in given.items() if key not in (*_OURS, *_IGNORED)}
     kwargs.setdefault("use_orig_params", True)
-    kwargs.setdefault("device_id", current_device(default_device_type()))
+    if "device_id" not in kwargs:
+        kwargs["device_id"] = current_device(device_type_for(model))
     shards, replicas, device = fsdp1_wrapper.rehearse(kwargs)
     if replicas is None:
         return kwargs, Ranks((shards,), shards, device)
@@ -193,14 +194,15 @@ def _stack(
     device: torch.device,
 ) -> tuple[list[Any], list[Flat]]:
     """One wrapper for each kind of parameter, the trainable ones outermost."""
-    kinds: dict[tuple[bool, bool, str], list[Tensor]] = {}
+    kinds: dict[tuple[bool, bool, str], list[nn.Parameter]] = {}
     for param, keeps in zip(params, exempt, strict=True):
         casts = not keeps and not tensors.is_packed(param)
         kinds.setdefault((param.requires_grad, casts, str(param.dtype)), []).append(param)
-    loose.move(params, device)  # FSDP1 does not look inside other wrappers for what to move
     wrappers, flats = [], []
     for (_, casts, _), members in sorted(kinds.items()) or [((False, False, ""), [])]:
-        module = fsdp1_wrapper.wrap(module, set(map(id, members)), kwargs)
+        if not all(param.is_cpu for param in members):  # or only the shard goes to the device
+            loose.move(members, device)
+        module = fsdp1_wrapper.wrap(module, members, kwargs, device)
         wrappers.append(module)
         flats += [Flat(module, casts)] if members else []
     return wrappers, flats[::-1]

@@ -16,7 +16,7 @@ from ..planning import Plan, plan_sharding
 from ..planning.config import read_config
 from ..planning.sizes import parse_budget
 from ..runtime import agreement, doors, edits, loose
-from ..runtime.ranks import Ranks, default_device_type, require_process_group
+from ..runtime.ranks import Ranks, device_type_for, require_process_group
 from ..runtime.step import Step
 from . import checks, layerdrop
 
@@ -48,7 +48,7 @@ def apply_fsdp2(
     """
     supported = fsdp2.keywords()
     require_process_group("apply_fsdp2")
-    mesh = _mesh(fsdp_kwargs)
+    mesh = _mesh(model, fsdp_kwargs)
     ranks = Ranks.of_mesh(mesh)
     with ranks.together("shard the model"):
         kwargs = _read_kwargs(fsdp_kwargs, supported, mesh)
@@ -67,6 +67,7 @@ def apply_fsdp2(
     unmarked = layerdrop.modules_to_unmark(model, plan)
     groups, wholes = _shard(model, plan, kwargs, ranks)
     _fill(groups.values(), wholes)
+    ranks.meet(patient=True)  # reading the weights may take one rank much longer
     marks.remove(unmarked)
     step = Step(model, plan, groups, ranks, budget)
     doors.install(step, plan, reshards=reshard is not False)
@@ -76,11 +77,11 @@ def apply_fsdp2(
     return model
 
 
-def _mesh(fsdp_kwargs: Any) -> Any:
+def _mesh(model: nn.Module, fsdp_kwargs: Any) -> Any:
     meshes = importlib.import_module("torch.distributed.device_mesh")
     mesh = fsdp_kwargs.get("mesh") if isinstance(fsdp_kwargs, Mapping) else None
     if mesh is None:
-        return meshes.init_device_mesh(default_device_type(), (dist.get_world_size(),))
+        return meshes.init_device_mesh(device_type_for(model), (dist.get_world_size(),))
     if not isinstance(mesh, meshes.DeviceMesh) or mesh.ndim > 2:
         raise FsdpFixError(
             f"mesh is {mesh!r}. Pass a DeviceMesh of one dimension, or of two (replicate, shard)."
@@ -129,7 +130,8 @@ def _shard(
     checks.warn_of_whole_integers(replicated)
     loose.move(replicated, ranks.device)
     last = plan.units[-1] if _ends_in_root(plan) else None
-    groups, wholes = {}, {}
+    groups: dict[str, Group] = {}
+    wholes: dict[nn.Parameter, nn.Parameter] = {}
     for unit in plan.units:
         module = model.get_submodule(unit.name)
         options = dict(kwargs)

@@ -1,0 +1,101 @@
+"""gloo beside an accelerator's process group, for the numbers that only the host needs.
+
+Reading the result of a collective on the device makes the host wait for every kernel before it.
+These groups are made without `new_group`, which the ranks outside a sub-mesh would have to call.
+"""
+
+import secrets
+import warnings
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_TRIAL = timedelta(seconds=10)
+_PATIENT = timedelta(hours=24)
+
+
+@dataclass(frozen=True)
+class _Groups:
+    """Two, since older torch cannot change a group's timeout."""
+
+    usual: Any  # waits as long as the device's group does
+    patient: Any
+
+
+_made: "WeakKeyDictionary[Any, _Groups | None]" = WeakKeyDictionary()
+
+
+def beside(group: Any, device: torch.device) -> _Groups | None:
+    """None if `group` is on the CPU itself, or gloo cannot connect. Every rank gets the same."""
+    if device.type == "cpu" or dist.get_backend(group) == "fake":
+        return None
+    if group not in _made:
+        _made[group] = _make(group, device)
+    return _made[group]
+
+
+def maximum(values: list[int], group: Any, device: torch.device, patient: bool) -> list[int]:
+    """The largest of each value over `group`, whose own tensors are on `device`."""
+    if groups := beside(group, device):
+        tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
+        return _reduce(groups.patient if patient else groups.usual, tensor).tolist()
+    return _maximum_on_device(values, group, device)
+
+
+def _maximum_on_device(values: list[int], group: Any, device: torch.device) -> list[int]:
+    tensor = torch.tensor(values, dtype=torch.int64, device=device)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
+    return values if dist.get_backend(group) == "fake" else tensor.tolist()
+
+
+def _reduce(gloo: Any, tensor: Tensor) -> Tensor:
+    options = dist.AllreduceOptions()
+    options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
+    gloo.allreduce([tensor], options).wait()
+    return tensor
+
+
+def _make(group: Any, device: torch.device) -> _Groups | None:
+    (token,) = _maximum_on_device([secrets.randbits(62)], group, device)
+
+    def connect(name: str, timeout: timedelta) -> Any:
+        store = dist.distributed_c10d._get_default_store()
+        store = dist.PrefixStore(f"fsdpfix/{token}/{name}", store)
+        return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+
+    failure = None
+    try:
+        trial = connect("trial", _TRIAL)
+        _reduce(trial, torch.zeros(1, device="cpu"))
+    except (AttributeError, RuntimeError) as error:
+        failure = str(error)
+    if not _maximum_on_device([failure is not None], group, device)[0]:
+        usual = _timeout(group, device)
+        return _Groups(connect("usual", usual), connect("patient", max(usual, _PATIENT)))
+    if failure is not None:
+        warnings.warn(
+            f"gloo cannot connect the ranks ({failure}). Training is right without it, but each "
+            "step waits for the device, and a slow load or save must end within the process "
+            "group's timeout. GLOO_SOCKET_IFNAME names the network interface to use.",
+            stacklevel=2,
+        )
+    return None
+
+
+def _timeout(group: Any, device: torch.device) -> timedelta:
+    options = getattr(group._get_backend(device), "options", None)
+    return getattr(options, "_timeout", _PATIENT)  # not every backend tells
+
+
+def carries(group: Any, device_type: str) -> bool:
+    """Whether `group` has a backend for tensors on such a device."""
+    return f"{device_type}:" in dist.get_backend_config(group)
+
+
+def is_gloo(group: Any, device_type: str) -> bool:
+    return f"{device_type}:gloo" in dist.get_backend_config(group)

@@ -1,0 +1,85 @@
+"""Telling whether a tensor was written to, or equals another rank's."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_C: Any = torch._C
+
+Answer = bool | Tensor  # a tensor is still on its device: see `read`
+
+
+def watch(tensor: Tensor) -> Callable[[], Answer]:
+    """Return a function that tells whether `tensor` may have been written to since now.
+
+    Version counters miss writes through `.data` and NumPy. Copy-on-write storage misses none,
+    and costs nothing: with its only twin gone, the first write takes the buffer back uncopied.
+    Pinned, shared and mapped memory cannot be marked so, and some allocators' is copied instead.
+    Such a tensor is read at each call.
+    """
+    if tensor.numel() == 0 or tensor.untyped_storage().device.type == "meta":
+        return lambda: False
+    with suppress(AttributeError, RuntimeError):
+        torch._lazy_clone(tensor)
+        if _C._is_cow_tensor(tensor):
+            return lambda: not _C._is_cow_tensor(tensor)
+    before = _digest(tensor)
+    return lambda: (_digest(tensor) != before).any()
+
+
+def unwatch(tensor: Tensor) -> None:
+    """Take off the mark of `watch`. torch cannot resize a storage that has it."""
+    tensor.untyped_storage().data_ptr()
+
+
+def read(answers: Sequence[Answer]) -> list[bool]:
+    """The value of each, at one wait for the device in all."""
+    values: list[Any] = list(answers)
+    waiting: dict[torch.device, list[int]] = defaultdict(list)
+    for index, value in enumerate(values):
+        if isinstance(value, Tensor):
+            waiting[value.device].append(index)
+    for indices in waiting.values():
+        found = torch.stack([values[index] for index in indices]).tolist()
+        for index, value in zip(indices, found, strict=True):
+            values[index] = value
+    return values
+
+
+def same_bytes(one: Tensor, other: Tensor) -> bool:
+    """Like `torch.equal`, but NaN equals itself."""
+    return torch.equal(_bytes(one), _bytes(other))
+
+
+def byte_sum(tensor: Tensor) -> Tensor:
+    """A weaker `checksum` that does not wait for the device."""
+    words, rest = _words(tensor)
+    return words.sum() + rest.sum()
+
+
+def checksum(tensor: Tensor) -> int:
+    """A digest of the bytes, at the speed of one read."""
+    return zlib.crc32(repr(_digest(tensor).tolist()).encode())
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+
+
+def _words(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The bytes as 64-bit words, and those that are left over."""
+    data = tensor.detach().reshape(-1).view(torch.uint8)
+    end = 0 if data.storage_offset() % 8 else data.numel() // 8 * 8
+    return data[:end].view(torch.int64) if end else data[:0], data[end:]
+
+
+def _digest(tensor: Tensor) -> Tensor:
+    words, rest = _words(tensor)
+    # The sum sees every byte but not their order; the sample sees order.
+    sample = words[:: max(1, words.numel() // 256)]
+    return torch.cat([words.sum().view(1), sample.long(), rest.long()])
