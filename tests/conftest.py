@@ -6,11 +6,12 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false", 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for CUDA must not start it before a fork
 
 import torch
-from harness import BACKEND, standins, standins_fsdp2
+from harness import BACKEND, before_fork, standins, standins_fsdp2
 from hypothesis import settings
 
 # Ranks are forked, and a thread pool does not survive that.
 torch.set_num_threads(1)
+before_fork.install()
 standins.install()
 standins_fsdp2.install()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -1,6 +1,7 @@
 """Reaching through wrappers, with trlx's shape of model."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -56,13 +57,19 @@ class DeepSpeedEngine(nn.Module):
         return self.module(*args, **kwargs)
 
 
+def data_parallel(model):
+    """With no devices, whatever this machine has: the test process must not start CUDA."""
+    with mock.patch("torch.cuda.is_available", lambda: False):
+        return nn.DataParallel(model)
+
+
 @pytest.mark.parametrize(
     "nest",
     [
         lambda model: model,
-        nn.DataParallel,
+        data_parallel,
         DeepSpeedEngine,
-        lambda model: nn.DataParallel(checkpoint_wrapper(model)),
+        lambda model: data_parallel(checkpoint_wrapper(model)),
         pytest.param(lambda m: compiled(DeepSpeedEngine(compiled(m))), marks=needs_compile),
     ],
 )
@@ -98,7 +105,7 @@ def test_the_wrapper_runs_and_its_own_attributes_are_found():
 
 def test_a_peft_model_stays_one():
     model = m.lora(m.Plain(), ["up"])
-    assert unwrap(nn.DataParallel(model)) is model
+    assert unwrap(data_parallel(model)) is model
 
 
 def _mean_gradient():

@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from harness import device, needs_fsdp2, run_ranks, stock
+from harness import needs_fsdp2, run_ranks, stock
 from scenarios import models as m
 
 import fsdpfix
@@ -121,7 +121,7 @@ def test_the_limit_follows_the_precision():
     "shard",
     [
         torch.nn.parallel.DistributedDataParallel,
-        lambda model: fsdpfix.apply_fsdp1(model, {"device_id": device()}),
+        fsdpfix.apply_fsdp1,
     ],
     ids=["ddp", "fsdp1"],
 )

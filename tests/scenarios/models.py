@@ -21,7 +21,7 @@ SIZES = {
 
 # Imported here, once, so that forked ranks find them loaded.
 for _name in (
-    *([] if torch.cuda.device_count() else ["bitsandbytes"]),  # it starts CUDA, which cannot fork
+    "bitsandbytes",  # where it would start CUDA, `before_fork` hides it
     "torch.distributed.checkpoint.state_dict",
     "torch.distributed.tensor",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "t5", "bert", "llava")),
