@@ -78,6 +78,8 @@ def test_gathered_marks_no_weight_and_keeps_every_edit(name):
             assert torch.equal(tensors.whole(head(model)).cpu(), head(whole))
         with fsdpfix.gathered(model):  # the copy has the old values, which must not be put back
             tensors.local(shard).data.add_(1)
+        marked = [torch._C._is_cow_tensor(tensors.local(p)) for p in model.parameters()]
+        assert any(marked) == (name == "resident")
         head(whole).data.add_(1)
         assert torch.equal(tensors.whole(head(model)).cpu(), head(whole))
         assert loss(model) == pytest.approx(loss(whole.to(device())), rel=1e-5)

@@ -36,6 +36,7 @@ def test_only_containers_with_a_replaced_tensor_are_copied():
     x, same = torch.ones(2), [torch.arange(2), {"a": []}]
     packed = nn.utils.rnn.pack_sequence([x])
     output = transformers.modeling_outputs.BaseModelOutput(x, same)
+    same.append(same)
     call = doubled(x, same, Pair(x, same), Frozen(x, same), packed, output, table={0: x, 1: same})
     y, kept, pair, frozen, new_packed, new_output = call.args
     table = call.kwargs["table"]

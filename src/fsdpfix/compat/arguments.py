@@ -6,7 +6,7 @@ such as a key-value cache. Whatever the callee adds to such a copy is lost to th
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,12 +43,15 @@ def converted(convert: Convert, output: Any) -> Any:
     return _converted(convert, output, [])
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    else:
-        for item in _items(value).values():
-            yield from tensors_in(item)
+def tensors_in(value: Any) -> list[Tensor]:
+    """Each distinct tensor, in order."""
+    seen: dict[int, Any] = {}
+    waiting = [value]
+    while waiting:
+        if id(item := waiting.pop()) not in seen:
+            seen[id(item)] = item
+            waiting += reversed(_items(item).values())
+    return [item for item in seen.values() if isinstance(item, Tensor)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +69,7 @@ class _Copy:
 
 
 def _converted(convert: Convert, value: Any, copies: list[_Copy]) -> Any:
-    found = list({id(tensor): tensor for tensor in tensors_in(value)}.values())
+    found = tensors_in(value)
     changes = {id(a): b for a, b in zip(found, convert(found), strict=True) if a is not b}
     return _replaced(value, changes, copies) if changes else value
 
@@ -74,16 +77,19 @@ def _converted(convert: Convert, value: Any, copies: list[_Copy]) -> Any:
 def _replaced(value: Any, changes: dict[int, Any], copies: list[_Copy]) -> Any:
     if id(value) in changes:
         return changes[id(value)]
+    changes[id(value)] = value  # in case it contains itself
     old = _items(value)
     new = {key: _replaced(item, changes, copies) for key, item in old.items()}
     if _same(old, new):
         return value
     if isinstance(value, tuple):
         items = [new.get(at, item) for at, item in enumerate(value)]
-        return getattr(value, "_make", type(value))(items)
-    changes[id(value)] = result = copy.copy(value)
-    _set_items(result, new)
-    copies.append(_Copy(value, result, old, new))
+        result = getattr(value, "_make", type(value))(items)
+    else:
+        result = copy.copy(value)
+        _set_items(result, new)
+        copies.append(_Copy(value, result, old, new))
+    changes[id(value)] = result
     return result
 
 

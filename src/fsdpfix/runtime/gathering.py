@@ -109,6 +109,7 @@ def _hand_back(step: Step, loans: list[Loan]) -> FsdpFixError | None:
                     problem = problem or FsdpFixError(
                         f"The edit of {_name(step, slot)} inside gathered() was dropped: {reason}."
                     )
+        loan.end()
     return problem
 
 

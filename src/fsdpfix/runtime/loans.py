@@ -72,6 +72,10 @@ class Loan:
             tensors.local(shard).copy_(tensors.local_slice(shown, shard))
         return None
 
+    def end(self) -> None:
+        if not self.slot.kept:  # or residency watches the shard too
+            watching.unwatch(self._local)
+
     def hand_back_flags(self) -> None:
         shown, shard = self.slot.shown, self.slot.shard
         shard.requires_grad_(shown.requires_grad)

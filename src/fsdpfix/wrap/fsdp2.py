@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -115,6 +116,9 @@ def _read_kwargs(given: Any, supported: list[str], mesh: Any) -> dict[str, Any]:
 
 def _check_model(model: nn.Module, kwargs: dict[str, Any]) -> None:
     checks.require_shardable(model)
+    pins = getattr(kwargs.get("offload_policy"), "pin_memory", False)
+    if pins and not all(param.is_meta for param in model.parameters()):
+        torch.empty(1, device="cpu").pin_memory()  # without an accelerator it raises; let it be now
     if place := kwargs.get("shard_placement_fn"):
         for param in model.parameters():
             if param.ndim:
