@@ -22,6 +22,14 @@ def pytest_report_header():
     return f"torch {torch.__version__}, ranks over {BACKEND}"
 
 
+def pytest_itemcollected(item):
+    """Tests take longer on the simulated device, so fewer fit into CI's first round there."""
+    if BACKEND == "sim" and (mark := item.get_closest_marker("device")):
+        is_slow = item.get_closest_marker("slow") is not None
+        if {False: False, True: True, "if slow": is_slow}[mark.kwargs.get("extra", False)]:
+            item.add_marker("extra")
+
+
 def pytest_collection_finish():
     with contextlib.suppress(ImportError):  # transformers 5
         from transformers.conversion_mapping import get_checkpoint_conversion_mapping

@@ -15,7 +15,7 @@ from fsdpfix import apply_fsdp2, gathered, purge_fsdp
 from fsdpfix.compat import tensors
 from fsdpfix.runtime import gathering
 
-pytestmark = needs_fsdp2
+pytestmark = [needs_fsdp2, pytest.mark.device(extra=True)]
 ORDERS = [(0, 1, 2, 3)] * 4 + [(0, 1, 3), (0, 2), (1, 2, 3), (0, 1, 1, 2, 3), (3, 2, 1, 0)]
 
 

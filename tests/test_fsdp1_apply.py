@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import count_collectives, device, run_ranks
+from harness import BACKEND, count_collectives, device, run_ranks
 from harness.fsdp1 import flat_parameters, wrap
 from peft.utils.other import fsdp_auto_wrap_policy as pefts_policy
 from scenarios import TABLE
@@ -18,6 +18,8 @@ import fsdpfix
 from fsdpfix import FsdpFixError, apply_fsdp1
 from fsdpfix.compat import fsdp1
 from fsdpfix.runtime.ranks import current_device
+
+pytestmark = pytest.mark.device(extra=True)
 
 
 def build(name="lora"):
@@ -52,7 +54,8 @@ def test_collectives_a_step():
         assert set(unsynced.calls) == {"allgather"}
         return [steady(model, rank) for model in models]
 
-    assert run_ranks(rank)[0] == [2 * 3 + 6, 2 * 3 + 3, 44 * 3 + 1]
+    mask = BACKEND == "gloo"  # beside an accelerator it travels on the host, and is not counted
+    assert run_ranks(rank)[0] == [2 * 3 + 5 + mask, 2 * 3 + 2 + mask, 44 * 3 + 1]
 
 
 @pytest.mark.stack

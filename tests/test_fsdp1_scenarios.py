@@ -15,6 +15,7 @@ from torch.distributed.fsdp import CPUOffload, ShardingStrategy
 import fsdpfix
 from fsdpfix.compat import fsdp1
 
+pytestmark = pytest.mark.device(extra=True)
 FSDP2_ONLY = {name for name in TABLE if name.startswith("reshard-to-two")}
 FSDP2_ONLY |= {"shard-columns", "unshard-by-hand", "untie-head"}
 RESHAPED = {name for name in TABLE if name.startswith(("add-", "load-a", "delete-", "combine"))}
@@ -57,7 +58,7 @@ def _marked():
     for row in *rows(ON_EVERY_STACK), *halved(rows(others), 0):
         (name,) = row.values
         marks = [pytest.mark.slow] * (name not in QUICK)
-        marks += [pytest.mark.stack] * (name in ON_EVERY_STACK)
+        marks += [pytest.mark.stack, pytest.mark.device] * (name in ON_EVERY_STACK)
         yield pytest.param(name, marks=[*row.marks, *marks])
 
 
@@ -90,6 +91,7 @@ def test_flat_parameters(name):
 
 
 @pytest.mark.stack
+@pytest.mark.device
 def test_flat_parameters_with_clipping():
     assert_equals_oracle(ROWS["clipping"], Fsdp1(use_orig_params=False))
 
@@ -108,6 +110,7 @@ def test_no_shard(name):
 
 @pytest.mark.slow
 @pytest.mark.stack
+@pytest.mark.device
 def test_offload_and_state_dicts_between_steps():
     assert_equals_oracle(ROWS["reload-base"], Fsdp1(cpu_offload=CPUOffload(True)))
 

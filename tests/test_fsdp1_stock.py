@@ -15,6 +15,7 @@ from torch.distributed.fsdp import MixedPrecision, ShardingStrategy
 import fsdpfix
 from fsdpfix import FsdpFixError, fsdp_handles, fsdp_version, gathered, purge_fsdp
 
+pytestmark = pytest.mark.device(extra=True)
 IDS = torch.arange(3, 9).view(2, 3)
 
 

@@ -11,7 +11,7 @@ from test_residency import counted, ids, lora, step
 from fsdpfix import FsdpFixError, apply_fsdp2, gathered
 from fsdpfix.compat import fsdp2, tensors
 
-pytestmark = needs_fsdp2
+pytestmark = [needs_fsdp2, pytest.mark.device(extra=True)]
 
 
 @pytest.mark.parametrize("resident", [False, True])

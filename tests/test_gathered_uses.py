@@ -9,6 +9,7 @@ from test_residency import ids, lora, step
 import fsdpfix
 from fsdpfix import FsdpFixError, apply_fsdp2, gathered
 
+pytestmark = pytest.mark.device(extra=True)
 NAMES = ["fsdp2", "fsdp2-resident", "fsdp1", "fsdp1-stock-flat", "fsdp1-stock-original"]
 everywhere = pytest.mark.parametrize("layout", layouts(["fsdp2"], NAMES[:4], NAMES))
 

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from harness import BACKEND, count_collectives, needs_fsdp2, run_ranks, stock
+from harness import BACKEND, count_collectives, device, needs_fsdp2, run_ranks, stock
 from harness.layouts import seeded
 from scenarios import models as m
 from torch import nn
 
 from fsdpfix import FsdpFixError, apply_fsdp2
 
-pytestmark = needs_fsdp2
+pytestmark = [needs_fsdp2, pytest.mark.device(extra=True)]
 
 
 class Picky(m.Plain):
@@ -25,15 +25,19 @@ def build(shard=apply_fsdp2):
     return shard(m.lora(Picky(), ["up"]))
 
 
+def unsharded(model):
+    return model.to(device())
+
+
 def loss(model, blocks):
-    ids = torch.ones(1, 4, dtype=torch.long)
+    ids = torch.ones(1, 4, dtype=torch.long, device=device())
     return model(input_ids=ids, labels=ids, experts=blocks)
 
 
 def test_stock_fsdp2_mixes_the_blocks_silently():
     def rank(index):
         blocks = [0, 1 + index]
-        return loss(build(stock.per_block), blocks).item(), loss(build(lambda x: x), blocks).item()
+        return loss(build(stock.per_block), blocks).item(), loss(build(unsharded), blocks).item()
 
     for sharded, alone in run_ranks(rank):
         assert abs(sharded - alone) > 1e-3
@@ -47,7 +51,7 @@ def test_the_step_is_refused_and_the_next_one_works():
         assert all(param.grad is None for param in model.parameters())
         value = loss(model, [0, 2])
         value.backward()
-        assert value.item() == pytest.approx(loss(build(lambda x: x), [0, 2]).item())
+        assert value.item() == pytest.approx(loss(build(unsharded), [0, 2]).item())
 
     run_ranks(rank)
 

@@ -5,7 +5,7 @@ from harness import needs_fsdp2
 from harness.oracle import Fsdp2, assert_equals_oracle
 from scenarios import SAMPLE, TABLE, halved, rows
 
-pytestmark = needs_fsdp2
+pytestmark = [needs_fsdp2, pytest.mark.device]
 OTHERS = [name for name in TABLE if name not in SAMPLE]
 
 
@@ -22,7 +22,9 @@ def test_sharded(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*rows(SAMPLE), *halved(rows(OTHERS), 1)])
+@pytest.mark.parametrize(
+    "name", [*rows(SAMPLE, pytest.mark.device(extra=True)), *halved(rows(OTHERS), 1)]
+)
 def test_resident(name):
     assert_equals_oracle(TABLE[name], Fsdp2(resident=True))
 

@@ -27,9 +27,10 @@ from scenarios import models
 from test_weights_export import METHODS, methods, recent_peft
 
 import fsdpfix
+from fsdpfix.compat import tensors
 
 slow = pytest.mark.slow
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.device(extra="if slow")]
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
@@ -38,7 +39,8 @@ def retrained(model):
     with torch.no_grad():
         for param in model.parameters():
             if param.requires_grad:
-                param.add_(torch.randn_like(param), alpha=0.1)
+                shard = tensors.local(param)
+                shard.add_(torch.randn_like(shard), alpha=0.1)
     return model
 
 

@@ -23,7 +23,7 @@ import fsdpfix
 from fsdpfix.compat import dcp
 
 slow = pytest.mark.slow
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.device(extra="if slow")]
 
 
 def start(layout, build=lora_llama, optimizer=oracle.adamw, seed=0):

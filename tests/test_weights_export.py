@@ -5,7 +5,7 @@ import copy
 import peft
 import pytest
 import torch
-from harness import needs_bitsandbytes, needs_fsdp2
+from harness import BACKEND, needs_bitsandbytes, needs_fsdp2
 from harness.collectives import count_collectives
 from harness.layouts import (
     LAYOUTS,
@@ -27,7 +27,7 @@ from fsdpfix.compat import tensors
 from fsdpfix.weights import in_place
 
 slow = pytest.mark.slow
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.device(extra="if slow")]
 
 
 def merged(model):
@@ -100,6 +100,9 @@ recent_peft = pytest.mark.skipif(not hasattr(peft, "ShiraConfig"), reason="needs
 @recent_peft
 @methods
 def test_every_method_on_three_ranks(method):
+    if method == "shira" and BACKEND == "sim":
+        pytest.skip("SHiRA merges through a sparse tensor, and the simulated device has none")
+
     def on_rank(rank):
         model, twin = seeded(METHODS[method]), seeded(METHODS[method])
         fsdpfix.apply_fsdp2(model)

@@ -19,7 +19,7 @@ from test_weights_adapters import retrained
 import fsdpfix
 
 slow = pytest.mark.slow
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.device(extra="if slow")]
 placed = LAYOUTS["unwrapped"]
 
 

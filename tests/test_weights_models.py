@@ -23,7 +23,7 @@ import fsdpfix
 from fsdpfix.compat import fsdp2, tensors
 
 slow = pytest.mark.slow
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.device(extra="if slow")]
 INDEX = "model.safetensors.index.json"
 placed = LAYOUTS["unwrapped"]
 

@@ -29,7 +29,7 @@ from .common import (
     version,
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.device, needs_fsdp2]
+pytestmark = [pytest.mark.slow, pytest.mark.device(extra=True), needs_fsdp2]
 
 
 def llama():
@@ -152,6 +152,7 @@ def test_models_that_accelerate_cannot_shard(build, batch, error):
     assert_right(run_ranks(run), expected)
 
 
+@pytest.mark.device
 def test_a_model_that_was_right_stays_right_with_fewer_collectives():
     def run(rank):
         make_gloo_average()
@@ -198,6 +199,7 @@ def test_named_classes_are_the_units():
     assert "FSDPLlamaMLP" in names and "FSDPLlamaDecoderLayer" not in names
 
 
+@pytest.mark.device
 def test_activation_checkpointing():
     def run(rank):
         accelerator, model, optimizer = prepare(llama, activation_checkpointing=True)
@@ -213,6 +215,7 @@ def test_activation_checkpointing():
     assert_right(run_ranks(run), oracle(llama))
 
 
+@pytest.mark.device
 def test_mixed_precision_keeps_fp32_master_weights():
     def build():
         return llama().to(torch.bfloat16)
@@ -227,6 +230,7 @@ def test_mixed_precision_keeps_fp32_master_weights():
 
 
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.device
 def test_ram_efficient_loading(tied, tmp_path):
     run_alone(lambda: models.llama(tied).save_pretrained(tmp_path))
 
@@ -297,5 +301,6 @@ def test_residency(how, monkeypatch):
     assert gathers == 1
 
 
+@pytest.mark.device
 def test_the_example(tmp_path):
     assert "step 3: loss" in run_example("accelerate", tmp_path)

@@ -371,13 +371,14 @@ SAMPLE = [
 ]
 
 
-def rows(names=None):
+def rows(names=None, *marks):
     """The table, or the rows in `names`, as parameters for `pytest.mark.parametrize("name")`."""
     params = []
     for name in names or TABLE:
         reason = _missing(TABLE[name].needs)
-        marks = [pytest.mark.skip(reason)] if reason else []
-        params.append(pytest.param(name, marks=marks + [pytest.mark.slow] * TABLE[name].slow))
+        own = [pytest.mark.skip(reason)] if reason else []
+        own += [pytest.mark.slow] * TABLE[name].slow
+        params.append(pytest.param(name, marks=[*own, *marks]))
     return params
 
 
