@@ -92,7 +92,7 @@ def check(ranks, source, out):
     before = loss_on_the_data(base, source)
     after = loss_on_the_data(peft.PeftModel.from_pretrained(base, out / "adapter"), source)
     print(f"In one CPU process, the loss goes from {before:.3f} to {after:.3f}", flush=True)
-    assert before == pytest.approx(first["losses"][0], rel=0.15)
+    assert before == pytest.approx(first["losses"][0], rel=0.01)  # the same eight rows
     assert after < first["losses"][-1] * 1.15 and after < 0.75 * before
 
 
@@ -135,5 +135,6 @@ def test_a_tiny_model(tmp_path):
 @pytest.mark.extra
 def test_smollm2(tmp_path):
     source = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the example's default
-    ranks = finetune(tmp_path, "--steps", 8, timeout=1800)
+    # The device computes on the CPU, where bf16 can be many times slower. The tiny model has it.
+    ranks = finetune(tmp_path, "--steps", 8, "--dtype", "float32", timeout=1800)
     run_alone(lambda: check(ranks, source, tmp_path), backend="gloo")
