@@ -1,10 +1,12 @@
 """After a failed backward pass, the caller's `except` block finds the model at rest."""
 
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import device, needs_simulated, run_ranks, simulated
+from harness import device, needs_simulated, run_ranks
 from harness.layouts import batch, seeded
 from scenarios import models
 
@@ -60,6 +62,7 @@ def has_gradient(params):
 )
 def test_zero_grad_in_the_except_block_clears_every_gradient(name):
     def case(rank):
+        sys.setswitchinterval(1)  # whatever autograd's thread has left to do comes too late
         model, block = seeded(build)
         model = SHARD[name](model)
         shards = [p for p in model.parameters() if p.requires_grad]
@@ -76,54 +79,57 @@ def test_zero_grad_in_the_except_block_clears_every_gradient(name):
                 owner.zero_grad(set_to_none)  # races with a reduction that nobody waited for
                 assert list(map(id, shown)) == list(map(id, shards))
                 assert not has_gradient(shards)
-        assert set(block.threads) == {threading.get_ident()}
+        assert threading.get_ident() not in block.threads
 
     run_ranks(case, backend="sim")
 
 
-@pytest.mark.parametrize("name", ["fsdp2", pytest.param("fsdp1", marks=pytest.mark.slow)])
-def test_backward_stays_on_this_thread_until_the_last_graph_is_used(name):
-    def unsharded_thread():
-        model, block = seeded(build)
-        model.to(device())(**batch(0)).backward()
-        return block.threads[0]
+def gradients(model):
+    model.zero_grad()
+    model(**batch(2)).backward()
+    return [tensors.local(p.grad).cpu() for p in model.parameters() if p.grad is not None]
 
+
+def in_a_thread(loss):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(loss.backward).result()
+
+
+def nested(loss):
+    """As reentrant checkpointing runs it."""
+    outer = torch.ones((), device=device(), requires_grad=True).clone()
+    outer.register_hook(lambda grad: loss.backward())
+    outer.backward()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backward", [in_a_thread, nested])
+@pytest.mark.parametrize("name", ["fsdp2, blocks reduce", "fsdp1, blocks reduce"])
+def test_the_step_after_a_failure_is_right_however_backward_was_started(name, backward):
     def case(rank):
-        assert unsharded_thread() != threading.get_ident(), "the device has no thread of its own"
         model, block = seeded(build)
         model = SHARD[name](model)
-        first, second = model(**batch(0)), model(**batch(1))
-        first.backward(retain_graph=True)
-        second.backward()
-        block.fails = True
+        expected, shards = gradients(model), list(map(id, model.parameters()))
+        loss, block.fails = model(**batch(1)), True
         with pytest.raises(Planted):
-            first.backward()
-        assert block.threads == (threading.get_ident(),) * 3
-        assert unsharded_thread() != threading.get_ident(), "the setting was not put back"
+            backward(loss)
+        assert list(map(id, model.parameters())) == shards
+        block.fails = False
+        torch.testing.assert_close(gradients(model), expected)
 
     run_ranks(case, backend="sim")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["fsdp2, blocks reduce", "fsdp1, blocks reduce"])
-def test_a_backward_that_fails_on_autograds_thread_is_recovered_by_the_next_pass(name):
-    def gradients(model):
-        model.zero_grad()
-        model(**batch(2)).backward()
-        return [tensors.local(p.grad).cpu() for p in model.parameters() if p.grad is not None]
+def test_another_failure_during_backward_leaves_the_model_alone():
+    def fail_and_go_on(grad):
+        with pytest.raises(RuntimeError, match="does not require grad"):
+            torch.ones(()).backward()
 
     def case(rank):
         model, block = seeded(build)
-        model = SHARD[name](model)
-        expected = gradients(model)
-        loss, block.fails = model(**batch(1)), True
-        with pytest.raises(Planted), torch.autograd.set_multithreading_enabled(True):
-            loss.backward()
-        assert block.threads[-1] != threading.get_ident()
-        block.fails = False
-        with torch.no_grad():
-            model(**batch(1))
+        fsdpfix.apply_fsdp2(model)
+        expected, block.reached = gradients(model), fail_and_go_on
         torch.testing.assert_close(gradients(model), expected)
-        simulated.require_no_hazard()
 
     run_ranks(case, backend="sim")

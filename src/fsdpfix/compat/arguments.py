@@ -43,7 +43,7 @@ def converted(convert: Convert, output: Any) -> Any:
     return _converted(convert, output, [])
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def _tensors_in(value: Any) -> list[Tensor]:
     """Each distinct tensor, in order."""
     seen: dict[int, Any] = {}
     waiting = [value]
@@ -69,7 +69,7 @@ class _Copy:
 
 
 def _converted(convert: Convert, value: Any, copies: list[_Copy]) -> Any:
-    found = tensors_in(value)
+    found = _tensors_in(value)
     changes = {id(a): b for a, b in zip(found, convert(found), strict=True) if a is not b}
     return _replaced(value, changes, copies) if changes else value
 

@@ -7,7 +7,6 @@ the end tells which weights some rank used, and only those get a gradient.
 """
 
 import dataclasses
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -67,7 +66,6 @@ class Step:
         self._passes: list[_Pass] = []  # those that the backward pass has reached
         self._open: list[Unit] = []
         self._reducing: Flat | None = None
-        self._lock = threading.RLock()  # see `compat.engine` for when another thread recovers
         # transformers takes the first parameter's device for the model's.
         offloaded = ranks.device.type != "cpu" and self.root.wrapper.cpu_offload.offload_params
         leading = [unit for unit in self.units[1:2] if unit.kind == "embedding"]
@@ -78,6 +76,7 @@ class Step:
             unit.inner = {self._owners[m] for m in unit.wrapper.modules() if m in self._owners}
         for flat in self.flats:
             flat.on_gradient(lambda grad: self._begin_backward())
+        engine.watch_backward()
 
     @property
     def summoned(self) -> bool:
@@ -230,8 +229,6 @@ class Step:
             opaque = next(_tensors_in(output), None) is None
             self._blind |= opaque and unit is not self.root
             self._awaits_backward |= bool(outputs) or opaque
-            if not self._running and self._awaits_backward:
-                engine.expect_backward(outputs)
 
     # Backward
 
@@ -354,9 +351,8 @@ class Step:
 
     def _abort(self, number: int | None) -> None:
         """If the backward pass `number` never ended, drop its half-done state."""
-        with self._lock:
-            if number is not None and number == self._backward:
-                self._discard()
+        if number is not None and number == self._backward:
+            self._discard()
 
     def _discard(self) -> None:
         self._leave_backward()

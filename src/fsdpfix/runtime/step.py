@@ -4,7 +4,6 @@ Outside a forward or backward pass the model always shows its shards (see the no
 copies in `compat.copies`), so users and hosts may do to it whatever they could before the pass.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import engine, modules, tensors
-from ..compat.arguments import Arguments, tensors_in
+from ..compat.arguments import Arguments
 from ..compat.group import Group
 from ..compat.root import Root
 from ..errors import refuse_backward
@@ -68,7 +67,6 @@ class Step:
         self._fresh_anchors: set[int] = set()
         self._records = False  # this forward pass builds a graph
         self._backward: object = None  # stands for the backward pass that is under way
-        self._lock = threading.RLock()  # see `compat.engine` for when another thread recovers
         self._replicated: list[nn.Parameter] = []
         self._params: list[tuple[nn.Parameter, int | None]] = []  # each with its block's number
         self._tree_changed: Callable[[], bool] = lambda: True
@@ -76,6 +74,7 @@ class Step:
         for group in self.groups:
             group.in_use = lambda: self.inside
         vars(model)[ATTRIBUTE] = self
+        engine.watch_backward()
 
     def __deepcopy__(self, memo: Any) -> "Step":
         return self  # a copied layer brings its hooks along, and must not copy the model
@@ -194,9 +193,7 @@ class Step:
             self.abort()
             raise
         self.opener = None
-        if self._records and (self._fresh_anchors or _needs_grad(output)):
-            self.pending = True
-            engine.expect_backward(tensors_in(output))
+        self.pending |= self._records and bool(self._fresh_anchors or _needs_grad(output))
         self.rest()
         return output
 
@@ -249,14 +246,13 @@ class Step:
 
     def _recover(self, token: object) -> None:
         """If the backward pass `token` never ended, drop its half-done state."""
-        with self._lock:
-            if token is None or token is not self._backward:
-                return
-            self.pending = False
-            self.abort()
-            self.gradients.discard()
-            self.root.forget_half_reduced()
-            self._backward = None
+        if token is None or token is not self._backward:
+            return
+        self.pending = False
+        self.abort()
+        self.gradients.discard()
+        self.root.forget_half_reduced()
+        self._backward = None
 
 
 def _needs_grad(output: Any) -> bool:
