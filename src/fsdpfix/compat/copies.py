@@ -41,6 +41,7 @@ class Copies:
         self.inner = inner
         self.slots = [Slot(param) for param in inner.fsdp_params]
         self.pinned = False  # the copy stays on show, whoever asks to reshard
+        self.reshards_partly = True  # as `reshard_after_forward=<int>` asks
         self.prefetchable = True  # a later unit's backward may gather this one ahead
         self.before_gather: Callable[[], None] = lambda: None
         self.after_gather: Callable[[], None] = lambda: None
@@ -72,6 +73,11 @@ class Copies:
     def parked(self) -> bool:
         """Whether a copy that is not kept is in memory."""
         return any(slot.allocated for slot in self.slots if not slot.kept)
+
+    @property
+    def half_gathered(self) -> bool:
+        """Whether the next gather needs only some of the ranks."""
+        return self._half_gathered or self.inner.is_sharded_post_forward
 
     def show(self) -> None:
         """Put the gathered copy on the module, gathering what is not held."""
@@ -171,7 +177,7 @@ class Copies:
             getattr(self.inner, "_init_reduce_scatter_param_order", list)()
 
     def _reshard_partly(self) -> None:
-        if any(slot.kept for slot in self.slots):
+        if not self.reshards_partly or any(slot.kept for slot in self.slots):
             self.reshard()
         else:
             self._torch._to_sharded_post_forward(self.inner)

@@ -95,7 +95,10 @@ def _prepare_inputs(unit: Any, args: Any, kwargs: Any) -> Arguments:
         return found[:-1]
 
     call = Arguments(args, kwargs)
-    call.convert(convert)
+    moves = unit._is_root and unit.compute_device.type != "cpu"
+    if moves:
+        call.move(unit.compute_device)
+    call.convert(convert, on=unit.compute_device if moves else None)
     return call
 
 

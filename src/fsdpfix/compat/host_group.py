@@ -4,6 +4,7 @@ Reading the result of a collective on the device makes the host wait for every k
 These groups are made without `new_group`, which the ranks outside a sub-mesh would have to call.
 """
 
+import os
 import secrets
 import warnings
 from dataclasses import dataclass
@@ -61,30 +62,47 @@ def _reduce(gloo: Any, tensor: Tensor) -> Tensor:
 
 
 def _make(group: Any, device: torch.device) -> _Groups | None:
-    (token,) = _maximum_on_device([secrets.randbits(62)], group, device)
+    mine = [secrets.randbits(62), _short_of_sockets(group.size())]
+    token, short = _maximum_on_device(mine, group, device)
+    if short:
+        _warn("a rank may open too few files", "Raise `ulimit -n`.")
+        return None
 
     def connect(name: str, timeout: timedelta) -> Any:
         store = dist.distributed_c10d._get_default_store()
         store = dist.PrefixStore(f"fsdpfix/{token}/{name}", store)
         return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
 
-    failure = None
+    failure = trial = None
     try:
         trial = connect("trial", _TRIAL)
         _reduce(trial, torch.zeros(1, device="cpu"))
     except (AttributeError, RuntimeError) as error:
         failure = str(error)
-    if not _maximum_on_device([failure is not None], group, device)[0]:
-        usual = _timeout(group, device)
-        return _Groups(connect("usual", usual), connect("patient", max(usual, _PATIENT)))
-    if failure is not None:
-        warnings.warn(
-            f"gloo cannot connect the ranks ({failure}). Training is right without it, but each "
-            "step waits for the device, and a slow load or save must end within the process "
-            "group's timeout. GLOO_SOCKET_IFNAME names the network interface to use.",
-            stacklevel=2,
-        )
-    return None
+    (failed,) = _maximum_on_device([failure is not None], group, device)
+    del trial  # no rank uses it now
+    if failed:
+        _warn(failure or "another rank failed", "Name an interface in GLOO_SOCKET_IFNAME.")
+        return None
+    usual = _timeout(group, device)
+    return _Groups(connect("usual", usual), connect("patient", max(usual, _PATIENT)))
+
+
+def _short_of_sockets(ranks: int) -> bool:
+    """gloo aborts the process if it runs out. Each group has one for each rank, and a few more."""
+    if os.name != "posix":
+        return False
+    free = os.sysconf("SC_OPEN_MAX") - len(os.listdir("/dev/fd"))
+    return 2 * (ranks + 8) > free / 2  # half is left to the user
+
+
+def _warn(cause: str, remedy: str) -> None:
+    warnings.warn(
+        f"gloo cannot connect the ranks ({cause}). Training is right without it, but each step "
+        "waits for the device, and a slow load or save must end within the process group's "
+        f"timeout. {remedy}",
+        stacklevel=2,
+    )
 
 
 def _timeout(group: Any, device: torch.device) -> timedelta:

@@ -71,11 +71,14 @@ class Root:
 
     def begin_forward(self, unit: nn.Module, call: Arguments) -> None:
         """FSDP2's hook before `unit`. It gathers, and moves, casts and hooks the inputs."""
-        state = self._states[unit]
-        # The None is for older torch, which cannot move an empty tuple.
-        call.convert(
-            lambda found: self._torch._pre_forward(state, unit, (*found, None), {})[0][:-1]
-        )
+        hook = partial(self._torch._pre_forward, self._states[unit], unit)
+        if unit is self.model:
+            self.cast_inputs(unit, call)
+            hook((None,), {})  # older torch cannot move an empty tuple
+        elif call.has_float:
+            call.convert(lambda found: hook(tuple(found), {})[0])
+        else:  # the input may be inside a class that torch knows as a pytree
+            call.args, call.kwargs = hook(call.args, call.kwargs)
 
     def end_forward(self, unit: nn.Module, output: Any) -> Any:
         """FSDP2's hook after `unit`."""
@@ -87,7 +90,7 @@ class Root:
             return self.cast_output(unit, self._torch._post_forward(state, unit, (), output))
 
     def cast_inputs(self, module: nn.Module, call: Arguments) -> None:
-        """What `begin_forward` does to the inputs of `module`, where nothing is to be gathered."""
+        """Move and cast the inputs of `module` as FSDP2's hook would."""
         policy = self._state._mp_policy
         if module is self.model and self.device.type != "cpu":
             call.move(self.device)

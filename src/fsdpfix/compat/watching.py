@@ -28,8 +28,14 @@ def watch(tensor: Tensor) -> Callable[[], Answer]:
         torch._lazy_clone(tensor)
         if _C._is_cow_tensor(tensor):
             return lambda: not _C._is_cow_tensor(tensor)
+    return compare(tensor)
+
+
+def compare(tensor: Tensor) -> Callable[..., Tensor]:
+    """Return a function that tells whether `tensor`, or another like it, has other values than
+    `tensor` has now. It leaves no mark, and may miss a reordering of a few values."""
     before = _digest(tensor)
-    return lambda: (_digest(tensor) != before).any()
+    return lambda now=tensor: (_digest(now) != before).any()
 
 
 def unwatch(tensor: Tensor) -> None:
@@ -51,15 +57,9 @@ def read(answers: Sequence[Answer]) -> list[bool]:
     return values
 
 
-def same_bytes(one: Tensor, other: Tensor) -> bool:
-    """Like `torch.equal`, but NaN equals itself."""
-    return torch.equal(_bytes(one), _bytes(other))
-
-
-def byte_sum(tensor: Tensor) -> Tensor:
-    """A weaker `checksum` that does not wait for the device."""
-    words, rest = _words(tensor)
-    return words.sum() + rest.sum()
+def differ(one: Tensor, other: Tensor) -> Tensor:
+    """Whether any byte does. So NaN equals itself."""
+    return (_bytes(one) != _bytes(other)).any()
 
 
 def checksum(tensor: Tensor) -> int:

@@ -65,6 +65,7 @@ def start_from_first_rank(values: Sequence[Tensor], ranks: Ranks) -> None:
             if watching.checksum(first) != sums[index]:
                 with torch.no_grad():
                     value.data.copy_(first)
+            del first  # or the device holds two
 
 
 def _scales(value: Tensor) -> list[Tensor]:

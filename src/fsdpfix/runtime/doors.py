@@ -226,7 +226,8 @@ def _run_gathered(step: Step, target: Callable[..., Any], given: Arguments) -> A
     try:
         if check:  # the outermost call
             check()
-            step.root.cast_inputs(step.model, given)
+            if any(group.offloaded for group in step.groups):
+                given.move(step.ranks.device)  # outside the block, `model.device` is the CPU
         return target(*given.args, **given.kwargs)
     finally:
         step.check_copies = check

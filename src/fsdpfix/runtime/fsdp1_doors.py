@@ -49,10 +49,10 @@ def _replace(module: nn.Module, name: str, door: Callable[..., Any], step: Step)
 
 
 def _forward(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
-    if step.running or step.ranks.device.type == "cpu":
+    if step.running or not step.offloaded:
         return step.root.run(method, args, kwargs)
     call = Arguments(args, kwargs)
-    call.move(step.ranks.device)  # under offload, `inputs.to(model.device)` leaves them on the CPU
+    call.move(step.ranks.device)  # `inputs.to(model.device)` leaves them on the CPU
     try:
         return step.root.run(method, call.args, call.kwargs)
     finally:

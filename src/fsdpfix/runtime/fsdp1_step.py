@@ -66,10 +66,10 @@ class Step:
         self._passes: list[_Pass] = []  # those that the backward pass has reached
         self._open: list[Unit] = []
         self._reducing: Flat | None = None
+        self.offloaded = ranks.device.type != "cpu" and self.root.wrapper.cpu_offload.offload_params
         # transformers takes the first parameter's device for the model's.
-        offloaded = ranks.device.type != "cpu" and self.root.wrapper.cpu_offload.offload_params
         leading = [unit for unit in self.units[1:2] if unit.kind == "embedding"]
-        self._always_wide = [self.root, *(leading if offloaded else ())]
+        self._always_wide = [self.root, *(leading if self.offloaded else ())]
         self._enter, self._leave = tensors.eager(self._on_entry), tensors.eager(self._on_exit)
         for unit in self.units:
             unit.step = self

@@ -93,6 +93,7 @@ def _pinned(step: Step) -> Iterator[None]:
 
 def _hand_back(step: Step, loans: list[Loan]) -> FsdpFixError | None:
     problem = None
+    touched = watching.read([loan.slot.shown is not None and loan.touched() for loan in loans])
     for index, loan in enumerate(loans):
         slot = loan.slot
         if slot.shown is None:  # a deleted adapter
@@ -100,7 +101,7 @@ def _hand_back(step: Step, loans: list[Loan]) -> FsdpFixError | None:
         loan.hand_back_flags()
         if loan.bypassed:
             problem = problem or _bypassed(step, slot)
-        elif loan.touched:
+        elif touched[index]:
             if changed := loan.changed_as_a_whole():
                 step.order.note(index)  # no rank can tell here whether the others did the same
             if changed or loan.differs_here():

@@ -36,12 +36,15 @@ def _serving(step: Step, opens: bool) -> Iterator[None]:
     prefetchable = {group: group.prefetchable for group in units}
     for group in units:  # or backward would gather ahead in an order that differs between ranks
         group.prefetchable = False
+        group.reshards_partly = False  # a rank that serves joins gathers on the whole group
+        if group.half_gathered:
+            group.distrust()
     try:
         with marks.lowered(step.model), step.order.serving():
             yield
     finally:
         for group in units:
-            group.prefetchable = prefetchable[group]
+            group.prefetchable, group.reshards_partly = prefetchable[group], True
     for group in units:  # a rank that ran a unit may hold it, and one that only served does not
         group.distrust()
     for group in needed:

@@ -1,5 +1,7 @@
 """Carrying over to the shards what the user does to the copies inside `gathered`."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -14,15 +16,17 @@ class Loan:
     def __init__(self, slot: Slot) -> None:
         self.slot = slot
         copy, self._local = slot.shown, tensors.local(slot.shard)
-        self._sum = watching.byte_sum(copy)
+        self._trains = slot.shard.requires_grad
+        self._changed = watching.compare(copy)
         # torch refuses a marked tensor while it captures a CUDA graph.
         self._written = watching.watch(slot.buffer) if copy.is_cpu else None
-        self._trains = slot.shard.requires_grad
-        watches_shard = self._trains or self._written is None
-        self._shard_written = watching.watch(self._local) if watches_shard else lambda: False
+        self._shard_written: Callable[[], watching.Answer] = lambda: False
+        if not (copy.is_cpu or self._trains):
+            self._shard_written = watching.compare(self._local)
         self._grad: Tensor | None = None
         if self._trains:
             optimizers.note_copy(copy)
+            self._shard_written = watching.watch(self._local)
             if slot.shard.grad is not None:  # something for `zero_grad()` to clear
                 self._grad = copy.new_full((), torch.nan)
                 copy.grad = self._grad.expand(copy.shape)
@@ -34,29 +38,30 @@ class Loan:
     @property
     def bypassed(self) -> bool:
         """Whether a trained shard was edited, through a reference from before the block."""
-        return self._trains and bool(self.shard_touched()) and self.differs_here()
+        return self._trains and bool(self.shard_touched()) and bool(self.differs_here())
 
-    @property
-    def touched(self) -> bool:
+    def touched(self) -> watching.Answer:
         """Whether the copy may have been edited."""
         if self.slot.copy_replaced:
             return True
         if self._written is not None:
-            return bool(self._written())
+            return self._written()
         # Unless the shard was edited, any difference between the two is the copy's doing.
-        return not self.shard_touched() or self.changed_as_a_whole()
+        shard_edited = torch.as_tensor(self.shard_touched())
+        return self._changed() | (self.differs_here() & ~shard_edited)
 
     def changed_as_a_whole(self) -> bool:
-        """The same on all ranks that made the same edit. It misses a mere reordering."""
+        """The same on all ranks that made the same edit. It may miss a mere reordering."""
         shown, slot = self.slot.shown, self.slot
         if (shown.shape, shown.dtype) != (slot.shard.shape, slot.copy_dtype):
             return True
-        return watching.byte_sum(shown).item() != self._sum.item()
+        return bool(self._changed(shown.to(slot.buffer.device)))
 
-    def differs_here(self) -> bool:
+    def differs_here(self) -> Tensor:
         shown, shard = self.slot.shown, self.slot.shard
         mine = tensors.local_slice(shown.detach(), shard)
-        return not watching.same_bytes(mine, tensors.local(shard).to(mine.device, mine.dtype))
+        theirs = tensors.local(shard).to(mine.device, mine.dtype, non_blocking=not mine.is_cpu)
+        return watching.differ(mine, theirs)
 
     def write_back(self) -> str | None:
         """Copy this rank's part into its shard, or else return why that cannot be done."""
@@ -73,7 +78,7 @@ class Loan:
         return None
 
     def end(self) -> None:
-        if not self.slot.kept:  # or residency watches the shard too
+        if self._trains and not self.slot.kept:  # or residency watches the shard too
             watching.unwatch(self._local)
 
     def hand_back_flags(self) -> None:

@@ -85,8 +85,13 @@ class Ranks:
             host_group.maximum([0], group, self.device, patient)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """Return the first rank's value of `tensor`, which is left as it is."""
-        value = tensor.detach().to(self.device, memory_format=torch.contiguous_format, copy=True)
+        """Return the first rank's value of `tensor`, which is left as it is.
+
+        Of the other ranks' tensors only the shape and dtype count.
+        """
+        value = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+        if self.is_first or self.simulated:
+            value.copy_(tensor.detach())
         raw = value.view(-1).view(torch.uint8)  # backends differ in the dtypes that they take
         for group in self.groups:
             dist.broadcast(raw, dist.get_global_rank(group, 0), group)
@@ -150,20 +155,20 @@ def default_device_type(group: Any = None) -> str:
     return "cpu"
 
 
-def device_type_for(model: Any) -> str:
-    """Where to shard `model`, unless the user says. Every rank must call this."""
-    default = default_device_type()
+def device_type_for(model: Any, group: Any = None) -> str:
+    """Where to shard `model`, unless the user says. Every rank of `group` must call this."""
+    default = default_device_type(group)
     if default != "cpu":
         return default
     params = model.parameters() if isinstance(model, torch.nn.Module) else ()
     mine = {param.device.type for param in params} - {"cpu", "meta"}
-    ranks = Ranks.of_group()
+    ranks = Ranks.of_group(group)
     if not ranks.maximum([bool(mine)])[0]:
         return default
     found = min(set().union(*ranks.gather(mine)))
-    if not host_group.carries(None, found):
+    if not host_group.carries(group, found):
         raise FsdpFixError(
-            f"The model is on {found}, but the process group's backend, {dist.get_backend()}, "
+            f"The model is on {found}, but the process group's backend, {dist.get_backend(group)}, "
             f"cannot send {found} tensors. Start the process group with that device's backend, or "
             "call model.cpu() to train on the CPU."
         )

@@ -14,7 +14,7 @@ from ..runtime.ranks import Ranks
 @contextmanager
 def weights_from_first_rank(model: nn.Module, ranks: Ranks, offload: bool) -> Iterator[None]:
     """Shard `model` inside this block. Other ranks never hold more than one whole tensor."""
-    # Detached, because sharding moves the parameters themselves to the device.
+    # Detached, because sharding moves buffers and replicated parameters to the device.
     whole = {name: tensor.detach() for name, tensor in model_tensors(model) if ranks.is_first}
     if not ranks.is_first:
         _drop_frozen_weights(model)
@@ -26,12 +26,11 @@ def weights_from_first_rank(model: nn.Module, ranks: Ranks, offload: bool) -> It
     modules.allocate(model, device_of)
     with torch.no_grad():
         for name, tensor in model_tensors(model):
-            if not ranks.is_first:
-                whole[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device=ranks.device)
-            value = ranks.broadcast(whole.pop(name))
+            value = ranks.broadcast(whole.pop(name) if ranks.is_first else tensor)
             if tensors.is_dtensor(tensor):
                 value = tensors.local_slice(value, tensor)
             tensors.local(tensor).copy_(value)
+            del value  # or the device holds two
 
 
 def _drop_frozen_weights(model: nn.Module) -> None:

@@ -20,11 +20,15 @@ def agreed(
 ) -> _T:
     """Return `compute()`, if it succeeds on every rank and `describe` says the same of it.
 
-    This takes one collective, and keeps ranks that were asked for different things from hanging.
+    This keeps ranks that were asked for different things from hanging. `compute` may be slow.
     """
+    ranks.meet()
     try:
-        result = compute()
-        lines = describe(result)
+        try:
+            result = compute()
+            lines = describe(result)
+        finally:
+            ranks.meet(patient=True)
     except Exception:
         ranks.maximum([2**32, 2**32])
         with ranks.together(action):

@@ -97,7 +97,11 @@ def _rehearse(model: nn.Module, given: dict[str, Any]) -> tuple[dict[str, Any], 
     kwargs = {key: value for key, value in given.items() if key not in (*_OURS, *_IGNORED)}
     kwargs.setdefault("use_orig_params", True)
     if "device_id" not in kwargs:
-        kwargs["device_id"] = current_device(device_type_for(model))
+        mesh = kwargs.get("device_mesh")
+        group = kwargs.get("process_group")
+        group = group[0] if isinstance(group, tuple) else group
+        kind = getattr(mesh, "device_type", None) or device_type_for(model, group)
+        kwargs["device_id"] = current_device(kind)
     shards, replicas, device = fsdp1_wrapper.rehearse(kwargs)
     if replicas is None:
         return kwargs, Ranks((shards,), shards, device)

@@ -64,7 +64,7 @@ class Start:
                     f"param_init_fn left {name} of {type(module).__name__} on the meta device. "
                     "It must give each module's own parameters and buffers their values."
                 )
-            real = torch.zeros_like(value, device=self._ranks.device)
+            real = torch.zeros_like(value, device="cpu")  # only its shard is to be moved
             is_parameter = isinstance(value, nn.Parameter)
             setattr(module, name, nn.Parameter(real, value.requires_grad) if is_parameter else real)
         return getattr(module, name)
