@@ -1,6 +1,7 @@
 """When the host waits for the device or for other ranks, and on which streams gathers run."""
 
 import os
+import resource
 import time
 import warnings
 from contextlib import nullcontext
@@ -16,7 +17,7 @@ from scenarios import models
 import fsdpfix
 from fsdpfix.compat import host_group, tensors
 from fsdpfix.runtime.ranks import Ranks
-from fsdpfix.weights import pretrained
+from fsdpfix.weights import adapter_folder, pretrained
 from fsdpfix.weights.tensor_files import Files
 
 on_device = [needs_simulated, pytest.mark.device]
@@ -109,6 +110,28 @@ def test_only_the_ranks_of_a_sub_mesh_need_to_shard():
 
 
 @marked(pytest.mark.slow)
+def test_only_the_ranks_of_an_fsdp1_group_need_to_shard():
+    def case(rank):
+        half = dist.new_group([0, 1])
+        if rank < 2:
+            assert not third_step(fsdpfix.apply_fsdp1(build(), {"process_group": half}))[0]
+
+    run_ranks(case, 3, backend="sim")
+
+
+@marked(pytest.mark.slow)
+def test_gathered_waits_for_the_device_once():
+    def case(rank):
+        model = fsdpfix.apply_fsdp2(build())
+        simulated.take("sync")
+        with fsdpfix.gathered(model):
+            pass
+        return len(simulated.take("sync"))
+
+    assert run_ranks(case, backend="sim") == [1, 1]
+
+
+@marked(pytest.mark.slow)
 @pytest.mark.parametrize("broken", [[0, 1], [1]])
 def test_without_gloo_a_step_waits_for_the_device_and_is_the_same(broken):
     def case(rank, broken=()):
@@ -127,6 +150,17 @@ def test_without_gloo_a_step_waits_for_the_device_and_is_the_same(broken):
     assert run_ranks(lambda r: case(r, broken), backend="sim") == run_ranks(case, backend="sim")
 
 
+@marked(pytest.mark.slow)
+def test_gloo_is_left_out_if_a_rank_is_short_of_sockets():
+    def case(rank):
+        if rank:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 8,) * 2)
+        with pytest.warns(UserWarning, match="ulimit -n"):
+            assert third_step(fsdpfix.apply_fsdp2(build()))[0]
+
+    run_ranks(case, backend="sim")
+
+
 def slowed(function):
     """Rank 0 takes longer than the process group waits."""
 
@@ -140,7 +174,12 @@ def slowed(function):
 @marked(pytest.mark.slow)
 @pytest.mark.parametrize(
     ("owner", "name", "with_gloo"),
-    [(pretrained, "_load", True), (Files, "__init__", True), (Files, "__init__", False)],
+    [
+        (pretrained, "_load", True),
+        (adapter_folder, "read", True),
+        (Files, "__init__", True),
+        (Files, "__init__", False),
+    ],
 )
 def test_a_slow_load_or_save_outlasts_the_timeout(tmp_path, owner, name, with_gloo):
     def case(rank):
@@ -154,6 +193,9 @@ def test_a_slow_load_or_save_outlasts_the_timeout(tmp_path, owner, name, with_gl
         model = fsdpfix.from_pretrained(
             tmp_path, adapter=models.lora_config(), fsdp_kwargs={"mesh": short}
         )
+        if owner is adapter_folder:
+            fsdpfix.save_adapter(model, tmp_path / "adapter")
+            fsdpfix.load_adapter(model, tmp_path / "adapter")
         fsdpfix.save_merged(model, tmp_path / "merged")
 
     models.llama().save_pretrained(tmp_path)

@@ -59,6 +59,28 @@ def test_what_a_call_does_to_a_copy_reaches_the_caller():
     assert (items[1:], table["inner"][1:], list(table)) == (["new"], ["new"], ["x", "inner"])
 
 
+@dataclasses.dataclass
+class State:
+    total: torch.Tensor
+    calls: int = 0
+
+
+def test_edits_of_a_dataclass_and_of_a_cast_tensor_reach_the_caller():
+    state = State(total := torch.ones(2))
+    call = doubled(state)
+    (given,) = call.args
+    given.total.add_(1)
+    given.calls, given.note = 1, "new"
+    call.write_back()
+    assert state.total is total and (total.tolist(), state.calls, state.note) == ([2, 2], 1, "new")
+
+
+def test_a_dataclass_is_not_moved():
+    call = Arguments((state := State(torch.ones(2)), [state.total]), {})
+    call.move(torch.device("meta"))
+    assert call.args[0] is state and call.args[1][0].is_meta
+
+
 class Penalised(models.Block):
     def forward(self, x, penalties):
         penalties.append(self.up(x).float().square().mean())

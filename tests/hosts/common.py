@@ -68,6 +68,22 @@ def let_accelerate_shard():
     PartialState._shared_state.update(distributed_type=DistributedType.MULTI_GPU, device=device())
 
 
+def make_accelerator(mixed_precision="no", **options):
+    import accelerate
+
+    os.environ.update(ACCELERATE_USE_FSDP="true", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    let_accelerate_shard()
+    options = {
+        "auto_wrap_policy": "transformer_based_wrap",
+        "cpu_ram_efficient_loading": False,
+        **options,
+    }
+    plugin = accelerate.FullyShardedDataParallelPlugin(
+        fsdp_version=2, reshard_after_forward=True, **options
+    )
+    return accelerate.Accelerator(fsdp_plugin=plugin, mixed_precision=mixed_precision)
+
+
 def make_gloo_average():
     """For unpatched runs: before torch 2.9, gloo's reduce-scatter sums when asked to average."""
     if version("torch") >= (2, 9):

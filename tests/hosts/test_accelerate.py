@@ -21,7 +21,7 @@ from fsdpfix.runtime.step import steps_in
 
 from .common import (
     distance,
-    let_accelerate_shard,
+    make_accelerator,
     make_gloo_average,
     run_example,
     trainables,
@@ -68,20 +68,6 @@ def with_a_scalar():
     norm = model.base_model.model.model.norm
     norm.register_forward_hook(lambda module, args, output: output * model.lora_gain)
     return model
-
-
-def make_accelerator(mixed_precision="no", **options):
-    os.environ.update(ACCELERATE_USE_FSDP="true", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
-    let_accelerate_shard()
-    options = {
-        "auto_wrap_policy": "transformer_based_wrap",
-        "cpu_ram_efficient_loading": False,
-        **options,
-    }
-    plugin = accelerate.FullyShardedDataParallelPlugin(
-        fsdp_version=2, reshard_after_forward=True, **options
-    )
-    return accelerate.Accelerator(fsdp_plugin=plugin, mixed_precision=mixed_precision)
 
 
 def prepare(build, **options):

@@ -338,6 +338,14 @@ TABLE = {
         needs={"torch": "2.9"},
         slow=True,
     ),
+    "reshard-to-two-generate": replace(
+        PLAIN,
+        world=4,
+        loop=between_steps(loops.generate),
+        fsdp_kwargs=lambda: {"reshard_after_forward": 2},
+        needs={"torch": "2.9"},
+        slow=True,
+    ),
     "shard-columns": replace(LORA, fsdp_kwargs=shard_columns, needs={"torch": "2.6"}),
     "offload": replace(LORA, fsdp_kwargs=offload, loop=loops.clipped),
     "forward-prefetch": replace(
