@@ -5,7 +5,7 @@ import copy
 import peft
 import pytest
 import torch
-from harness import BACKEND, needs_bitsandbytes, needs_fsdp2
+from harness import BACKEND, device, needs_bitsandbytes, needs_fsdp2
 from harness.collectives import count_collectives
 from harness.layouts import (
     LAYOUTS,
@@ -123,7 +123,8 @@ def test_export_takes_two_collectives_and_moves_only_the_adapter():
             state = fsdpfix.adapter_state_dict(model)
         with count_collectives() as usual:
             [tensors.whole(param) for param in model.parameters() if param.requires_grad]
-        assert (ours.total, usual.total) == (2, len(state))
+        # Beside an accelerator, the ranks agree on a gloo group that is not counted.
+        assert (ours.total, usual.total) == (2 if device().type == "cpu" else 1, len(state))
         assert sum(ours.bytes.values()) < 1.4 * sum(4 * value.numel() for value in state.values())
 
     run_ranks(on_rank)

@@ -28,7 +28,7 @@ class Loan:
             optimizers.note_copy(copy)
             self._shard_written = watching.watch(self._local)
             if slot.shard.grad is not None:  # something for `zero_grad()` to clear
-                self._grad = copy.new_full((), torch.nan)
+                self._grad = copy.new_full((), torch.nan, dtype=getattr(copy, "grad_dtype", None))
                 copy.grad = self._grad.expand(copy.shape)
 
     def shard_touched(self) -> watching.Answer:

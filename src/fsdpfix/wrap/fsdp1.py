@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from ..compat import fsdp1, fsdp1_wrapper, marks, modules, tensors
@@ -100,6 +101,7 @@ def _rehearse(model: nn.Module, given: dict[str, Any]) -> tuple[dict[str, Any], 
         mesh = kwargs.get("device_mesh")
         group = kwargs.get("process_group")
         group = group[0] if isinstance(group, tuple) else group
+        group = group if isinstance(group, dist.ProcessGroup) else None  # FSDP1 objects below
         kind = getattr(mesh, "device_type", None) or device_type_for(model, group)
         kwargs["device_id"] = current_device(kind)
     shards, replicas, device = fsdp1_wrapper.rehearse(kwargs)
