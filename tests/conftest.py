@@ -5,8 +5,10 @@ import os
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for CUDA must not start it before a fork
 
+import pytest
 import torch
-from harness import BACKEND, before_fork, standins, standins_fsdp2
+from harness import BACKEND, before_fork, simulated, standins, standins_fsdp2
+from harness.ranks import DEVICE_REQUIRED
 from hypothesis import settings
 
 # Ranks are forked, and a thread pool does not survive that.
@@ -23,7 +25,11 @@ def pytest_report_header():
 
 
 def pytest_itemcollected(item):
-    """Tests take longer on the simulated device, so fewer fit into CI's first round there."""
+    if item.get_closest_marker("simulated"):
+        item.add_marker("device")
+        # Where the device is required, the test runs, and `run_ranks` fails with the reason.
+        if (reason := simulated.why_unavailable()) and not DEVICE_REQUIRED:
+            item.add_marker(pytest.mark.skip(reason))
     if BACKEND == "sim" and (mark := item.get_closest_marker("device")):
         is_slow = item.get_closest_marker("slow") is not None
         if {False: False, True: True, "if slow": is_slow}[mark.kwargs.get("extra", False)]:

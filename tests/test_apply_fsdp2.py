@@ -111,6 +111,7 @@ def test_backward_gathers_from_the_smaller_group_after_a_partial_reshard():
 
 @needs_fsdp2
 @pytest.mark.slow
+@pytest.mark.extra
 def test_peak_memory_is_within_three_percent_of_per_block_sharding():
     from harness.simulation import simulate
 

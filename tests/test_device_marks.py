@@ -9,7 +9,7 @@ from scenarios import models
 import fsdpfix
 from fsdpfix.compat import fsdp2, tensors
 
-pytestmark = [needs_simulated, pytest.mark.device]
+pytestmark = needs_simulated
 
 
 def build():

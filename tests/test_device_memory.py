@@ -12,7 +12,7 @@ from torch.distributed.fsdp import CPUOffload
 import fsdpfix
 from fsdpfix.compat import fsdp2
 
-pytestmark = [needs_simulated, pytest.mark.device]
+pytestmark = needs_simulated
 MARGIN = 0.05
 
 

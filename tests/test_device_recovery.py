@@ -13,7 +13,7 @@ from scenarios import models
 import fsdpfix
 from fsdpfix.compat import fsdp2, tensors
 
-pytestmark = [needs_simulated, pytest.mark.device]
+pytestmark = needs_simulated
 SHARD = {
     "fsdp2": fsdpfix.apply_fsdp2,
     "fsdp2, blocks reduce": lambda model: fsdpfix.apply_fsdp2(model, is_lora=False),

@@ -20,17 +20,6 @@ from fsdpfix.runtime.ranks import Ranks
 from fsdpfix.weights import adapter_folder, pretrained
 from fsdpfix.weights.tensor_files import Files
 
-on_device = [needs_simulated, pytest.mark.device]
-
-
-def marked(*marks):
-    def decorate(test):
-        for mark in (*on_device, *marks):
-            test = mark(test)
-        return test
-
-    return decorate
-
 
 def build():
     return seeded(lambda: models.lora(models.Plain(), ["up", "down"]))
@@ -72,7 +61,7 @@ LAYOUTS = {
 }
 
 
-@marked()
+@needs_simulated
 @pytest.mark.parametrize(
     "name",
     [*list(LAYOUTS)[:2], *(pytest.param(n, marks=pytest.mark.slow) for n in list(LAYOUTS)[2:])],
@@ -91,7 +80,8 @@ def test_a_step_never_waits_for_the_device_or_gathers_on_its_compute_stream(name
     run_ranks(case, world, backend="sim")
 
 
-@marked(pytest.mark.slow)
+@needs_simulated
+@pytest.mark.slow
 def test_an_fsdp1_step_never_waits_for_the_device():
     assert run_ranks(lambda r: third_step(fsdpfix.apply_fsdp1(build()))[0], backend="sim") == [
         [],
@@ -99,7 +89,8 @@ def test_an_fsdp1_step_never_waits_for_the_device():
     ]
 
 
-@marked(pytest.mark.slow)
+@needs_simulated
+@pytest.mark.slow
 def test_only_the_ranks_of_a_sub_mesh_need_to_shard():
     def case(rank):
         half = mesh(2, 2)["b"]
@@ -109,7 +100,8 @@ def test_only_the_ranks_of_a_sub_mesh_need_to_shard():
     run_ranks(case, 4, backend="sim")
 
 
-@marked(pytest.mark.slow)
+@needs_simulated
+@pytest.mark.slow
 def test_only_the_ranks_of_an_fsdp1_group_need_to_shard():
     def case(rank):
         half = dist.new_group([0, 1])
@@ -119,7 +111,8 @@ def test_only_the_ranks_of_an_fsdp1_group_need_to_shard():
     run_ranks(case, 3, backend="sim")
 
 
-@marked(pytest.mark.slow)
+@needs_simulated
+@pytest.mark.slow
 def test_gathered_waits_for_the_device_once():
     def case(rank):
         model = fsdpfix.apply_fsdp2(build())
@@ -131,7 +124,8 @@ def test_gathered_waits_for_the_device_once():
     assert run_ranks(case, backend="sim") == [1, 1]
 
 
-@marked(pytest.mark.slow)
+@needs_simulated
+@pytest.mark.slow
 @pytest.mark.parametrize("broken", [[0, 1], [1]])
 def test_without_gloo_a_step_waits_for_the_device_and_is_the_same(broken):
     def case(rank, broken=()):
@@ -150,7 +144,8 @@ def test_without_gloo_a_step_waits_for_the_device_and_is_the_same(broken):
     assert run_ranks(lambda r: case(r, broken), backend="sim") == run_ranks(case, backend="sim")
 
 
-@marked(pytest.mark.slow)
+@needs_simulated
+@pytest.mark.slow
 def test_gloo_is_left_out_if_a_rank_is_short_of_sockets():
     def case(rank):
         if rank:
@@ -171,7 +166,8 @@ def slowed(function):
     return call
 
 
-@marked(pytest.mark.slow)
+@needs_simulated
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "with_gloo"),
     [
@@ -204,7 +200,8 @@ def test_a_slow_load_or_save_outlasts_the_timeout(tmp_path, owner, name, with_gl
     assert (tmp_path / "merged/model.safetensors").exists() or not with_gloo
 
 
-@marked(pytest.mark.slow)
+@needs_simulated
+@pytest.mark.slow
 def test_a_rank_that_never_comes_is_waited_for_only_as_long_as_usual():
     def case(rank):
         dist.barrier()

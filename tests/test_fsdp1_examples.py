@@ -9,7 +9,7 @@ import pytest
 from harness import BACKEND, device, needs_simulated, run_ranks
 
 ROOT = Path(__file__).parent.parent
-ON_DEVICE = pytest.param("sim", id="device", marks=[needs_simulated, pytest.mark.device])
+ON_DEVICE = pytest.param("sim", id="device", marks=needs_simulated)
 
 
 @pytest.mark.parametrize("backend", [BACKEND, ON_DEVICE])

@@ -22,7 +22,7 @@ BY_NAME = {check.name: check for check in CHECKS}
 
 
 def on_the_simulated_device(test):
-    return pytest.mark.slow(pytest.mark.device(needs_simulated(test)))
+    return pytest.mark.slow(needs_simulated(test))
 
 
 def run_command(*arguments, **environment):
@@ -37,6 +37,7 @@ def run_command(*arguments, **environment):
 
 @on_the_simulated_device
 @needs_bitsandbytes
+@pytest.mark.extra
 def test_every_check_passes():
     simulated.build()
     status, printed = run_command("--device", "sim", "--seconds", "1500")

@@ -215,7 +215,6 @@ OFFLOADED = {
 
 
 @needs_simulated
-@pytest.mark.device
 @pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("name", OFFLOADED)

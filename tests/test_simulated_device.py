@@ -10,7 +10,7 @@ from harness.fsdp1 import ByPolicy
 from harness.oracle import Fsdp2, assert_equals_oracle
 from scenarios import TABLE
 
-pytestmark = [needs_simulated, pytest.mark.device]
+pytestmark = needs_simulated
 
 
 def on_device(function, world=1):

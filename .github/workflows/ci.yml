@@ -22,7 +22,7 @@ jobs:
         with:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
-      - run: FSDPFIX_CI_ALL=1 bash .ci/run
+      - run: bash .ci/run
 
   nightly:
     if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'

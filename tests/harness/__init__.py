@@ -8,16 +8,12 @@ from fsdpfix.compat import fsdp2
 
 from . import simulated
 from .collectives import count_collectives
-from .ranks import BACKEND, DEVICE_REQUIRED, RankError, device, run_alone, run_ranks
+from .ranks import BACKEND, RankError, device, run_alone, run_ranks
 
 needs_fsdp2 = pytest.mark.skipif(fsdp2.api() is None, reason="this torch has no FSDP2")
 # Not imported here: that would start CUDA, which forked ranks could then not use.
 needs_bitsandbytes = pytest.mark.skipif(not find_spec("bitsandbytes"), reason="no bitsandbytes")
-# Where the device is required, the test runs, and `run_ranks` fails with the reason.
-needs_simulated = pytest.mark.skipif(
-    bool(simulated.why_unavailable()) and not DEVICE_REQUIRED,
-    reason=simulated.why_unavailable() or "",
-)
+needs_simulated = pytest.mark.simulated
 
 __all__ = [
     "BACKEND",

@@ -12,7 +12,7 @@ import fsdpfix
 
 from .common import make_accelerator
 
-pytestmark = [needs_simulated, pytest.mark.device, pytest.mark.slow]
+pytestmark = [needs_simulated, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("offload", [False, True])

@@ -391,7 +391,7 @@ def rows(names=None, *marks):
 
 
 def halved(params, half):
-    """Mark every other row as `extra`, so that each row is in CI's first round in some form."""
+    """Mark every other row as `extra`, so that each row is in .ci/run in some form."""
     return [
         pytest.param(*row.values, marks=[*row.marks, *[pytest.mark.extra] * (index % 2 == half)])
         for index, row in enumerate(params)
