@@ -9,7 +9,7 @@ bin=$(dirname "$python")
 export PATH=$PATH:$bin
 
 if ! command -v g++ >/dev/null; then # the simulated device is compiled
-    micromamba create -q -y -p "$logs/compiler" -c conda-forge gxx
+    micromamba create -q -y -p "$logs/compiler" -c conda-forge gxx=12 # no newer than libstdc++
     PATH=$PATH:$logs/compiler/bin
 fi
 
