@@ -126,8 +126,8 @@ class Fsdp2WithoutAWait(Fsdp2):
         from torch.distributed.fsdp._fully_shard import _fsdp_param_group as group
 
         copy_out = group.foreach_all_gather_copy_out
-        group.foreach_all_gather_copy_out = lambda result, *args: copy_out(
-            result._replace(all_gather_event=None), *args
+        group.foreach_all_gather_copy_out = lambda result, *args, **kwargs: copy_out(
+            result._replace(all_gather_event=None), *args, **kwargs
         )
         return super().shard(model, scenario)
 
