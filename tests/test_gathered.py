@@ -71,6 +71,24 @@ def bf16_policy():
     return {"mp_policy": fsdp2.api().MixedPrecisionPolicy(torch.bfloat16)}
 
 
+def test_weights_assigned_from_one_vector_are_kept():
+    def assign(model):
+        params = list(model.parameters())
+        vector = 2 * torch.nn.utils.parameters_to_vector(params).detach()
+        # Off by one element, as after any parameter of odd size.
+        torch.nn.utils.vector_to_parameters(torch.cat([vector[:1], vector])[1:], params)
+
+    def rank(index):
+        model, twin = apply_fsdp2(lora()), lora()
+        with gathered(model):
+            assign(model)
+        assign(twin)
+        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+            assert torch.equal(tensors.whole(ours).cpu(), theirs.cpu())
+
+    run_ranks(rank)
+
+
 def test_an_edit_of_one_ranks_rows_is_refused_on_all():
     def rank(_):
         model = apply_fsdp2(lora(), bf16_policy())

@@ -73,8 +73,10 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 def _words(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The bytes as 64-bit words, and those that are left over."""
-    data = tensor.detach().reshape(-1).view(torch.uint8)
-    end = 0 if data.storage_offset() % 8 else data.numel() // 8 * 8
+    data = _bytes(tensor)
+    if data.storage_offset() % 8:  # a digest must not depend on where the bytes lie
+        data = data.clone()
+    end = data.numel() // 8 * 8
     return data[:end].view(torch.int64) if end else data[:0], data[end:]
 
 
