@@ -220,7 +220,7 @@ def test_host_groups_can_be_made_on_this_torch():
         groups = host_group._make(dist.group.WORLD, device())
         values = [torch.tensor([rank, -rank]) for _ in range(2)]
         host_group._reduce(groups.usual, values[0])
-        host_group._reduce(groups.patient, values[1])
+        host_group._reduce(groups.long, values[1])
         timeout = host_group._timeout(dist.group.WORLD, device())
         return [each.tolist() for each in values], timeout.total_seconds()
 

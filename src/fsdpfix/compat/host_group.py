@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 _TRIAL = timedelta(seconds=10)
-_PATIENT = timedelta(hours=24)
+_LONG = timedelta(hours=24)
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class _Groups:
     """Two, since older torch cannot change a group's timeout."""
 
     usual: Any  # waits as long as the device's group does
-    patient: Any
+    long: Any
 
 
 _made: "WeakKeyDictionary[Any, _Groups | None]" = WeakKeyDictionary()
@@ -40,11 +40,11 @@ def beside(group: Any, device: torch.device) -> _Groups | None:
     return _made[group]
 
 
-def maximum(values: list[int], group: Any, device: torch.device, patient: bool) -> list[int]:
+def maximum(values: list[int], group: Any, device: torch.device, long_timeout: bool) -> list[int]:
     """The largest of each value over `group`, whose own tensors are on `device`."""
     if groups := beside(group, device):
         tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
-        return _reduce(groups.patient if patient else groups.usual, tensor).tolist()
+        return _reduce(groups.long if long_timeout else groups.usual, tensor).tolist()
     return _maximum_on_device(values, group, device)
 
 
@@ -85,7 +85,7 @@ def _make(group: Any, device: torch.device) -> _Groups | None:
         _warn(failure or "another rank failed", "Name an interface in GLOO_SOCKET_IFNAME.")
         return None
     usual = _timeout(group, device)
-    return _Groups(connect("usual", usual), connect("patient", max(usual, _PATIENT)))
+    return _Groups(connect("usual", usual), connect("long", max(usual, _LONG)))
 
 
 def _short_of_sockets(ranks: int) -> bool:
@@ -107,7 +107,7 @@ def _warn(cause: str, remedy: str) -> None:
 
 def _timeout(group: Any, device: torch.device) -> timedelta:
     options = getattr(group._get_backend(device), "options", None)
-    return getattr(options, "_timeout", _PATIENT)  # not every backend tells
+    return getattr(options, "_timeout", _LONG)  # not every backend tells
 
 
 def carries(group: Any, device_type: str) -> bool:

@@ -58,7 +58,7 @@ def start_from_first_rank(values: Sequence[Tensor], ranks: Ranks) -> None:
     real = [part for value in real for part in (value, *_scales(value))]
     sums = [watching.checksum(value) for value in real]
     # For a memory-mapped model, that was the first read from disk.
-    bounds = ranks.maximum([*sums, *(-each for each in sums)], patient=True)
+    bounds = ranks.maximum([*sums, *(-each for each in sums)], long_timeout=True)
     for index, value in enumerate(real):
         if bounds[index] != -bounds[len(real) + index]:
             first = ranks.broadcast(value.data)

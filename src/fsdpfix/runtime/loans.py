@@ -21,8 +21,6 @@ class Loan:
         # torch refuses a marked tensor while it captures a CUDA graph.
         self._written = watching.watch(slot.buffer) if copy.is_cpu else None
         self._shard_written: Callable[[], watching.Answer] = lambda: False
-        if not (copy.is_cpu or self._trains):
-            self._shard_written = watching.compare(self._local)
         self._grad: Tensor | None = None
         if self._trains:
             optimizers.note_copy(copy)
@@ -30,6 +28,8 @@ class Loan:
             if slot.shard.grad is not None:  # something for `zero_grad()` to clear
                 self._grad = copy.new_full((), torch.nan, dtype=getattr(copy, "grad_dtype", None))
                 copy.grad = self._grad.expand(copy.shape)
+        elif not copy.is_cpu:
+            self._shard_written = watching.compare(self._local)
 
     def shard_touched(self) -> watching.Answer:
         """Some kernels ask for write access only to read, so this may be no edit."""

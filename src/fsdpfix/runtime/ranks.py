@@ -68,21 +68,21 @@ class Ranks:
         groups = self.groups if self.size > 1 else ()
         return [group for group in groups if host_group.beside(group, self.device)]
 
-    def maximum(self, values: Sequence[int], *, patient: bool = False) -> list[int]:
+    def maximum(self, values: Sequence[int], *, long_timeout: bool = False) -> list[int]:
         """The largest of each value over the ranks.
 
-        With host groups it does not wait for the device, and if `patient` it outlasts the process
-        group's timeout.
+        With host groups it does not wait for the device, and `long_timeout` replaces the process
+        group's.
         """
         values = list(values)
         for group in self.groups if values and self.size > 1 else ():
-            values = host_group.maximum(values, group, self.device, patient)
+            values = host_group.maximum(values, group, self.device, long_timeout)
         return values
 
-    def meet(self, *, patient: bool = False) -> None:
+    def host_barrier(self, *, long_timeout: bool = False) -> None:
         """A barrier, where there are host groups."""
         for group in self.host_groups:
-            host_group.maximum([0], group, self.device, patient)
+            host_group.maximum([0], group, self.device, long_timeout)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Return the first rank's value of `tensor`, which is left as it is.
@@ -125,13 +125,13 @@ class Ranks:
         The body may be slow. It must run no collective after a point where only some ranks can
         fail.
         """
-        self.meet()  # a rank that never comes is not waited for patiently
+        self.host_barrier()  # a rank that never comes gets only the usual timeout
         failure: Exception | None = None
         try:
             yield
         except Exception as error:
             failure = error
-        if not self.maximum([failure is not None], patient=True)[0]:
+        if not self.maximum([failure is not None], long_timeout=True)[0]:
             return
         text = None
         if failure is not None:

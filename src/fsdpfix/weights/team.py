@@ -22,13 +22,13 @@ def agreed(
 
     This keeps ranks that were asked for different things from hanging. `compute` may be slow.
     """
-    ranks.meet()
+    ranks.host_barrier()
     try:
         try:
             result = compute()
             lines = describe(result)
         finally:
-            ranks.meet(patient=True)
+            ranks.host_barrier(long_timeout=True)
     except Exception:
         ranks.maximum([2**32, 2**32])
         with ranks.together(action):

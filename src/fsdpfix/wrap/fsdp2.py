@@ -68,7 +68,7 @@ def apply_fsdp2(
     unmarked = layerdrop.modules_to_unmark(model, plan)
     groups, wholes = _shard(model, plan, kwargs, ranks)
     _fill(groups.values(), wholes)
-    ranks.meet(patient=True)  # reading the weights may take one rank much longer
+    ranks.host_barrier(long_timeout=True)  # reading the weights may take one rank much longer
     marks.remove(unmarked)
     step = Step(model, plan, groups, ranks, budget)
     doors.install(step, plan, reshards=reshard is not False)
