@@ -91,24 +91,21 @@ def test_an_fsdp1_step_never_waits_for_the_device():
 
 @needs_simulated
 @pytest.mark.slow
-def test_only_the_ranks_of_a_sub_mesh_need_to_shard():
+@pytest.mark.parametrize(
+    ("apply", "half"),
+    [
+        (fsdpfix.apply_fsdp2, lambda: {"mesh": mesh(2, 2)["b"]}),
+        (fsdpfix.apply_fsdp1, lambda: {"process_group": dist.new_group([0, 1])}),
+    ],
+    ids=["fsdp2", "fsdp1"],
+)
+def test_only_the_ranks_of_a_subgroup_need_to_shard(apply, half):
     def case(rank):
-        half = mesh(2, 2)["b"]
+        kwargs = half()
         if rank < 2:
-            assert not third_step(fsdpfix.apply_fsdp2(build(), {"mesh": half}))[0]
+            assert not third_step(apply(build(), kwargs))[0]
 
     run_ranks(case, 4, backend="sim")
-
-
-@needs_simulated
-@pytest.mark.slow
-def test_only_the_ranks_of_an_fsdp1_group_need_to_shard():
-    def case(rank):
-        half = dist.new_group([0, 1])
-        if rank < 2:
-            assert not third_step(fsdpfix.apply_fsdp1(build(), {"process_group": half}))[0]
-
-    run_ranks(case, 3, backend="sim")
 
 
 @needs_simulated

@@ -210,6 +210,19 @@ def test_ignored_modules_stay_whole():
     run_ranks(rank)
 
 
+def test_ranks_outside_the_process_group_take_no_part():
+    """Under gloo the ranks agree on the device first, which must not involve the others."""
+
+    def rank(rank):
+        group = torch.distributed.new_group([0, 1])
+        if rank < 2:
+            model = apply_fsdp1(build("plain"), {"process_group": group})
+            alone = build("plain").to(device())
+            assert loss(model, rank).item() == pytest.approx(loss(alone, rank).item())
+
+    run_ranks(rank, 3, timeout=20)
+
+
 def test_refusals_change_nothing():
     def rank(rank):
         inner = build("plain")

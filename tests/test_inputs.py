@@ -8,7 +8,7 @@ import torch
 import transformers
 from harness import device, needs_fsdp2, needs_simulated, run_ranks
 from harness.layouts import seeded
-from scenarios import models
+from scenarios import models, offload
 from torch import nn
 from torch.distributed.fsdp import CPUOffload, MixedPrecision
 
@@ -136,11 +136,19 @@ def collected(model, method):
 @pytest.mark.device
 @pytest.mark.parametrize("shard", BF16)
 def test_a_list_that_blocks_add_to_is_complete(shard):
-    def case(rank):
-        model = shard(seeded(lambda: models.lora(Collecting(), ["up"]).base_model.model))
+    def build():
+        return seeded(lambda: models.lora(Collecting(), ["up"]).base_model.model)
+
+    def losses_and_norm(model):
         losses = collected(model, model)
         assert len(losses) == 4
         sum(loss.float() for loss in losses).backward()
+        norm = fsdpfix.clip_grad_norm_(model.parameters(), torch.inf)
+        return [each.item() for each in (*losses, norm)]
+
+    def case(rank):
+        model, whole = shard(build()), build().to(device(), torch.bfloat16)
+        assert losses_and_norm(model) == pytest.approx(losses_and_norm(whole), rel=0.02)
         assert len(collected(model, model.generate)) == 4
         with fsdpfix.gathered(model):
             assert len(collected(model, model.generate)) == 4
@@ -198,10 +206,6 @@ def test_output_dtype_leaves_a_cache_alone():
         assert cache.get_seq_length() == 6
 
     run_ranks(case)
-
-
-def offload():
-    return {"offload_policy": fsdp2.api().CPUOffloadPolicy()}
 
 
 OFFLOADED = {
