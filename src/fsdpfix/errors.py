@@ -1,5 +1,6 @@
 """The one exception that fsdpfix raises."""
 
+from collections.abc import Iterable
 from typing import NoReturn
 
 
@@ -13,3 +14,9 @@ def refuse_backward(*unused: object) -> NoReturn:
         "gradients would not be averaged. Generate and evaluate in that block, and train outside "
         "it."
     )
+
+
+def listed(names: Iterable[str]) -> str:
+    """A few names, for a message."""
+    ordered = sorted(names)
+    return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3} more" if len(ordered) > 3 else "")

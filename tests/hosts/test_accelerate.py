@@ -17,7 +17,7 @@ from harness.oracle import adamw
 from scenarios import models
 
 import fsdpfix
-from fsdpfix.runtime.step import steps_in
+from fsdpfix.fsdp2.step import steps_in
 
 from .common import (
     distance,

@@ -16,7 +16,7 @@ from scenarios import models
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 import fsdpfix
-from fsdpfix.runtime.step import steps_in
+from fsdpfix.fsdp2.step import steps_in
 
 from . import hf
 from .common import distance, run_example, trainables, units

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 
 from ..compat import fsdp_version
 from ..compat.modules import plain_name
+from ..distributed import checks
 from ..errors import FsdpFixError
 from ..planning import plan_sharding
 from ..weights import load_adapter, save_adapter
-from ..wrap import apply_fsdp2, checks
+from ..wrap import apply_fsdp2
 from . import reading
 from .comparing import compare, compare_runs, distance
 from .launch import Stopped, choose_launcher

@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 from .. import __version__, wrap
-from ..checking import Report, verify
+from ..checking import Report, samples, shrinking, verify
 from ..compat import devices, fsdp2
 from ..errors import FsdpFixError
 from ..planning import plan_sharding
-from . import output, samples, shrinking
+from . import output
 from .models import Recipe, describe_adapter, for_fewer_layers
 from .request import Request, dtype_name, read_request
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..checking.shrinking import parts_of
 from ..errors import FsdpFixError
 from . import sources
 from .files import read_json
@@ -159,14 +160,6 @@ def dtype_of(config: Any) -> torch.dtype:
     dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
     dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
-
-
-def parts_of(config: Any) -> Iterator[Any]:
-    """`config` and the configs inside it."""
-    yield config
-    for value in vars(config).values():
-        if hasattr(value, "model_type") and hasattr(value, "to_dict"):
-            yield from parts_of(value)
 
 
 def _set_dtype(config: Any, dtype: torch.dtype) -> None:

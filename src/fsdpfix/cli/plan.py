@@ -6,8 +6,8 @@ from typing import Any
 
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
+from ..planning.costs import Costs, Job, Traffic
 from . import output
-from .costs import Costs, Job, Traffic
 from .models import describe_adapter
 from .request import dtype_name, read_request
 

@@ -15,12 +15,12 @@ import torch
 from torch import nn
 
 from ..compat import fsdp2, fsdp_version, tensors
+from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
+from ..fsdp2.step import steps_in
 from ..planning import tree
 from ..planning.config import CLASSES
 from ..runtime import clip_grad_norm_
-from ..runtime.ranks import Ranks
-from ..runtime.step import steps_in
 from ..weights.first_rank import weights_from_first_rank
 from ..wrap import apply_fsdp2
 from . import settings

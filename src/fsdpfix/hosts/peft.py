@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..compat import fsdp_version, modules
-from ..weights.view import View
+from ..weights.access.view import View
 from ..wrap import fsdp_auto_wrap_policy
 from .edits import Edit, Host
 

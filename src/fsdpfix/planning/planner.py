@@ -7,7 +7,7 @@ from torch import nn
 
 from ..compat import fsdp2, tensors
 from ..errors import FsdpFixError
-from . import tables, tree
+from . import embeddings, tree
 from .blocks import find_blocks
 from .config import read_config
 from .plan import Kind, Plan, Unit
@@ -67,14 +67,14 @@ Roles = dict[nn.Module, tuple[Node, Kind, str]]
 
 def _roles(root: Node, config: Any) -> tuple[Roles, list[Node]]:
     """The modules that may become units, in tree order, and the towers."""
-    embeddings = tables.embeddings(root)
-    blocks, skipped = find_blocks(root, read_config(config), embeddings)
+    found = embeddings.find_embeddings(root)
+    blocks, skipped = find_blocks(root, read_config(config), found)
     chosen: dict[Node, tuple[Kind, str]] = {node: ("block", why) for node, why in blocks.items()}
     if blocks:
         taken = {*blocks, *skipped}
         ends: list[tuple[list[Node], Kind]] = [
-            (embeddings, "embedding"),
-            (tables.heads(root, embeddings), "head"),
+            (found, "embedding"),
+            (embeddings.find_heads(root, found), "head"),
         ]
         for nodes, kind in ends:
             for node in nodes:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 from ..errors import FsdpFixError
 
@@ -24,3 +25,12 @@ def parse_budget(resident: object) -> float:
             "'8GiB' or '500MB'."
         )
     return float(match[1]) * _UNITS[match[2]]
+
+
+def within_budget(sizes: Sequence[int], budget: float) -> list[bool]:
+    """Take each unit in turn that still fits."""
+    taken = []
+    for size in sizes:
+        taken.append(0 < size <= budget)
+        budget -= size * taken[-1]
+    return taken

@@ -7,14 +7,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..compat import modules, tensors, watching
-from ..errors import FsdpFixError
+from ..distributed.consistency import agreed
+from ..errors import FsdpFixError, listed
+from ..fsdp1 import summoning
 from ..planning import tree
-from ..runtime import fsdp1_gathering
-from . import adapter_folder, adapters, base, folders, identity, transfer
-from .adapter_folder import SavedAdapter
-from .team import agreed, listed
-from .twin import Twin
-from .view import View
+from . import adapters, fingerprint
+from .access import base, transfer
+from .access.clone import Twin
+from .access.view import View
+from .formats import adapter_folder, folders
+from .formats.adapter_folder import SavedAdapter
 
 
 def load_adapter(
@@ -45,8 +47,8 @@ def load_adapter(
         twin = Twin(view, owner, own_buffers=True).module
         if adapter_name in owner.peft_config:
             config = owner.peft_config[adapter_name]
-            identity.require_settings(
-                identity.settings(_as_applied(saved.config, twin)), config, adapter_name
+            fingerprint.require_settings(
+                fingerprint.settings(_as_applied(saved.config, twin)), config, adapter_name
             )
         else:
             _require_addable(view, saved.config, adapter_name)
@@ -97,12 +99,12 @@ def _as_applied(config: Any, twin: nn.Module) -> Any:
 
 def _require_addable(view: View, config: Any, name: str) -> None:
     known = list(adapters.find_owner(view).peft_config)
-    if view.flat and not any(fsdp1_gathering.ROOT in vars(m) for m in view.modules.values()):
+    if view.flat and not any(summoning.ROOT in vars(m) for m in view.modules.values()):
         raise FsdpFixError(
             f"The model has no adapter {name!r}, and plain FSDP1 cannot take in a new one. Add it "
             f"before sharding, or load into one of {known}."
         )
-    if start := identity.rewrites_base(config):
+    if start := fingerprint.rewrites_base(config):
         raise FsdpFixError(
             f"It was made with init_lora_weights={start!r}, which changes the base's weights, so "
             "it cannot be added beside others. Use from_pretrained(source, adapter=path)."
@@ -134,12 +136,12 @@ def _require_inactive(twin: nn.Module, name: str) -> None:
 
 
 def _check_base(view: View, saved: SavedAdapter) -> None:
-    theirs, ours = saved.config.base_model_name_or_path, identity.name_of(view)
+    theirs, ours = saved.config.base_model_name_or_path, fingerprint.name_of(view)
     if saved.sample:
-        if name := identity.differing_weight(view, view.holders(), saved.sample):
-            raise identity.refuse_base(f"{name} has other values here", theirs)
-    elif not identity.same_name(theirs, ours):
-        raise identity.refuse_base(f"this one is {ours}", theirs)
+        if name := fingerprint.differing_weight(view, view.holders(), saved.sample):
+            raise fingerprint.refuse_base(f"{name} has other values here", theirs)
+    elif not fingerprint.same_name(theirs, ours):
+        raise fingerprint.refuse_base(f"this one is {ours}", theirs)
 
 
 def _expected(twin: nn.Module, name: str, embeddings: bool) -> dict[str, Tensor] | None:

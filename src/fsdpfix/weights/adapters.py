@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import twins
-from ..errors import FsdpFixError
-from . import adapter_folder, base, folders, identity, transfer
-from .team import agreed, listed
-from .twin import Twin
-from .view import View, children
+from ..distributed.consistency import agreed
+from ..errors import FsdpFixError, listed
+from . import fingerprint
+from .access import base, clone, transfer
+from .access.clone import Twin
+from .access.view import View, children
+from .formats import adapter_folder, folders
 
 CPU = torch.device("cpu")
 
@@ -79,7 +80,7 @@ def save_adapter(
             state, keys = export(view, name, save_embedding_layers)
         with ranks.together(action):
             saved = {view.parts[each] for each in keys.needed}
-            sample = identity.sample(view, view.holders(), saved)
+            sample = fingerprint.sample(view, view.holders(), saved)
             if ranks.is_first:
                 target = folder if name == "default" else folder / name
                 _write(view, owner, name, target, state, sample)
@@ -93,9 +94,9 @@ def _write(
 ) -> None:
     config, inside = copy.deepcopy(owner.peft_config[name]), base.without_peft(owner)
     config.base_model_name_or_path = (
-        config.base_model_name_or_path or identity.name_of(view) or None
+        config.base_model_name_or_path or fingerprint.name_of(view) or None
     )
-    cls = twins.own_class(inside)
+    cls = clone.own_class(inside)
     mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
     weights = {missing_prefix(owner) + key: value for key, value in state.items()}
     saved = adapter_folder.SavedAdapter(config, weights, sample)

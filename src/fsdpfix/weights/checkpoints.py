@@ -9,14 +9,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..compat import purge_fsdp, tensors
-from ..compat.parts import Part
-from ..errors import FsdpFixError
-from ..runtime.ranks import Ranks
-from . import adapters, checkpoint_folder, folders, identity, optimizers
-from .checkpoint_folder import Saved
-from .team import agreed, listed
-from .twin import Twin
-from .view import View
+from ..distributed.consistency import agreed
+from ..distributed.ranks import Ranks
+from ..errors import FsdpFixError, listed
+from . import adapters, fingerprint, optimizer_state
+from .access.clone import Twin
+from .access.local_shards import Part
+from .access.view import View
+from .formats import checkpoint_folder, folders
+from .formats.checkpoint_folder import Saved
 
 _LARGEST_BUFFER = 2**20  # elements; running statistics are small, and masks and tables are not
 
@@ -38,7 +39,7 @@ def save_checkpoint(
     view = View(model)
     ranks, names = view.ranks(), view.names()
 
-    def prepare() -> tuple[Path, optimizers.State, list[Part]]:
+    def prepare() -> tuple[Path, optimizer_state.State, list[Part]]:
         if len(ranks.groups) > 1 and ranks.size != dist.get_world_size():
             raise FsdpFixError("The 2-D mesh covers only some ranks. Use save_adapter.")
         state = _optimizer_state(optimizer, names)
@@ -62,10 +63,10 @@ def save_checkpoint(
             part, local=torch.zeros_like(part.local, dtype=dtype)
         )
     notes = {
-        "base": identity.name_of(view),
-        "sample": identity.sample(view, view.holders(), set(entries.values())),
-        "settings": {key: identity.settings(config) for key, config in _configs(view).items()},
-        "optimizer": optimizer and type(optimizers.core(optimizer)).__name__,
+        "base": fingerprint.name_of(view),
+        "sample": fingerprint.sample(view, view.holders(), set(entries.values())),
+        "settings": {key: fingerprint.settings(config) for key, config in _configs(view).items()},
+        "optimizer": optimizer and type(optimizer_state.core(optimizer)).__name__,
         "groups": state.groups,
         "values": values,
         "buffers": {k: v.cpu() for k, v in view.buffers().items() if v.numel() <= _LARGEST_BUFFER},
@@ -75,10 +76,10 @@ def save_checkpoint(
     checkpoint_folder.write(entries, notes, folder, ranks)
 
 
-def _optimizer_state(optimizer: Any, names: dict[Part, str]) -> optimizers.State:
+def _optimizer_state(optimizer: Any, names: dict[Part, str]) -> optimizer_state.State:
     if optimizer is None:
-        return optimizers.State([], {}, {})
-    return optimizers.read(optimizers.core(optimizer), names)
+        return optimizer_state.State([], {}, {})
+    return optimizer_state.read(optimizer_state.core(optimizer), names)
 
 
 def _changing(view: View) -> list[Part]:
@@ -133,8 +134,10 @@ def load_checkpoint(
     saved = agreed(ranks, "load the checkpoint", inspect, lambda found: [found.folder.name])
     notes = saved.notes
     with ranks.together(action):
-        if check_base and (odd := identity.differing_weight(view, view.holders(), notes["sample"])):
-            raise identity.refuse_base(f"{odd} has other values here", notes["base"])
+        if check_base and (
+            odd := fingerprint.differing_weight(view, view.holders(), notes["sample"])
+        ):
+            raise fingerprint.refuse_base(f"{odd} has other values here", notes["base"])
     with ranks.together(action), tensors.lasting_tensors():
         wanted = [entry for entry in saved.entries if optimizer is not None or not entry[1]]
         pieces = checkpoint_folder.read(saved, {entry: view.parts[entry[0]] for entry in wanted})
@@ -142,11 +145,11 @@ def load_checkpoint(
         if optimizer is not None:
             if view.flat:
                 purge_fsdp(model)  # a flat parameter must have the size of its shard
-            state = optimizers.State(notes["groups"], notes["values"], pieces)
-            state_dict = optimizers.state_dict(optimizers.core(optimizer), names, state)
+            state = optimizer_state.State(notes["groups"], notes["values"], pieces)
+            state_dict = optimizer_state.state_dict(optimizer_state.core(optimizer), names, state)
     with ranks.together(action):
         if optimizer is not None:
-            optimizers.core(optimizer).load_state_dict(state_dict)
+            optimizer_state.core(optimizer).load_state_dict(state_dict)
     values = [(view.parts[name].local, value) for name, value in weights.items()]
     for name, buffer in view.buffers().items():
         if name in notes["buffers"] and notes["buffers"][name].shape == buffer.shape:
@@ -159,7 +162,7 @@ def load_checkpoint(
 
 def _check_weights(view: View, saved: Saved) -> None:
     for name, config in _configs(view).items():
-        identity.require_settings(saved.notes["settings"].get(name, {}), config, name)
+        fingerprint.require_settings(saved.notes["settings"].get(name, {}), config, name)
     names, remedy = view.names(), "Build the model and its adapters as they were for the save."
     shapes = {name: shape for (name, key), (shape, _) in saved.entries.items() if not key}
     if extra := shapes.keys() - view.parts.keys():
@@ -176,13 +179,13 @@ def _check_weights(view: View, saved: Saved) -> None:
 
 
 def _check_optimizer(optimizer: Any, names: dict[Part, str], notes: dict[str, Any]) -> None:
-    if (kind := type(optimizers.core(optimizer)).__name__) != notes["optimizer"]:
+    if (kind := type(optimizer_state.core(optimizer)).__name__) != notes["optimizer"]:
         raise FsdpFixError(
             f"It holds the state of {notes['optimizer'] or 'no optimizer'}, not of {kind}. "
             "Pass optimizer=None to load the weights alone."
         )
     trained = {name for part, name in names.items() if part.owner.requires_grad}
-    optimizers.match_groups(notes["groups"], _optimizer_state(optimizer, names), trained)
+    optimizer_state.match_groups(notes["groups"], _optimizer_state(optimizer, names), trained)
 
 
 def _restore_random(states: list[dict[str, Tensor]], ranks: Ranks) -> None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import modules, tensors
-from ..runtime.agreement import model_tensors
-from ..runtime.ranks import Ranks
+from ..distributed.consistency import model_tensors
+from ..distributed.ranks import Ranks
 
 
 @contextmanager

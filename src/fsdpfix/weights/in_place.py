@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import purge_fsdp, tensors
+from ..fsdp1 import summoning
 from ..planning.tree import is_adapter_layer
-from ..runtime import fsdp1_gathering
-from . import base, transfer
-from .twin import Twin
-from .view import View
+from .access import base, transfer
+from .access.clone import Twin
+from .access.view import View
 
 
 def unmerged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -34,7 +34,7 @@ def _layers(model: nn.Module) -> list[Any]:
 def set_merged(model: nn.Module, merge: bool) -> None:
     purge_fsdp(model)
     # Under `apply_fsdp2`, each layer gathers its own weights to merge.
-    with fsdp1_gathering.summoned(model):
+    with summoning.summoned(model):
         for layer in _layers(model):
             if layer.merged != merge:
                 layer.merge() if merge else layer.unmerge()

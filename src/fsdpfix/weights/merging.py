@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import modules
-from ..compat.parts import Part
+from ..distributed.consistency import agreed
 from ..errors import FsdpFixError
-from . import adapters, base, heap, transfer
-from .team import agreed
-from .twin import Twin
-from .view import View, children
+from . import adapters, malloc
+from .access import base, transfer
+from .access.clone import Twin
+from .access.local_shards import Part
+from .access.view import View, children
 
 _ACTION = "merge the adapters"
 _BATCH = 2**22  # bytes a collective, whose buffers take several times what it moves
@@ -53,7 +54,7 @@ def iter_merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         for name in list(merged):
             yield name, merged.pop(name)
         if on_cpu:
-            heap.trim()
+            malloc.trim()
 
 
 def make_outline(view: View) -> Outline:

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import twins
 from ..errors import FsdpFixError
 from ..planning.sizes import parse_budget
-from . import adapter_folder, base, folders, heap, merging
-from .tensor_files import Files
-from .twin import Twin
-from .view import View
+from . import malloc, merging
+from .access import base, clone
+from .access.clone import Twin
+from .access.view import View
+from .formats import adapter_folder, folders
+from .formats.tensor_files import Files
 
 
 def save_merged(
@@ -49,7 +50,7 @@ def save_merged(
                 if ranks.is_first:
                     writer.put(merged)
                 del merged
-                heap.trim()
+                malloc.trim()
         with ranks.together(action):
             if ranks.is_first:
                 writer.publish()
@@ -148,7 +149,7 @@ def _save_configs(model: Any, shapes: Mapping[str, Tensor], untied: bool, stage:
     config = copy.deepcopy(model.config)
     for key in ("quantization_config", "_pre_quantization_dtype"):
         vars(config).pop(key, None)
-    config.architectures = [twins.own_class(model).__name__]
+    config.architectures = [clone.own_class(model).__name__]
     sizes: Counter[torch.dtype] = Counter()
     for tensor in shapes.values():
         sizes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from ..compat import fsdp2
-from ..errors import FsdpFixError
+from ..distributed.ranks import Ranks, require_process_group
+from ..errors import FsdpFixError, listed
 from ..planning.sizes import parse_budget
-from ..runtime.ranks import Ranks, require_process_group
 from ..wrap import apply_fsdp2
-from . import adapter_folder, folders, tensor_files
 from .adapter_loading import load_adapter
-from .mapping import mapped_parameters
-from .team import listed
+from .formats import adapter_folder, folders, tensor_files
+from .mmap import mapped_parameters
 
 _HUB = ("cache_dir", "token", "local_files_only")
 _LOCATION = (*_HUB, "revision", "subfolder", "force_download", "proxies", "trust_remote_code")

@@ -1,0 +1,165 @@
+"""Replacing the tensors among a call's arguments, and nothing else.
+
+torch's own helpers copy every container, and in older torch every class that is a pytree,
+such as a key-value cache. Whatever the callee adds to such a copy is lost to the caller.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from ..compat import tensors
+
+Convert = Callable[[list[Tensor]], Sequence[Tensor]]
+Items = dict[Any, Any]
+
+
+class Arguments:
+    """The arguments of one call. A container is copied only if a tensor in it is replaced."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self._write_backs: list[Callable[[], None]] = []
+
+    @property
+    def has_float(self) -> bool:
+        return any(each.is_floating_point() for each in _tensors_in(self._values(), _items))
+
+    def convert(self, convert: Convert, *, on: torch.device | None = None) -> None:
+        """Call `convert` once with the distinct tensors, or those `on` a device, and put in what
+        it returns."""
+        found = _tensors_in(self._values(), _items)
+        found = [each for each in found if on is None or each.device == on]
+        self._replace(found, convert(found), _items)
+
+    def move(self, device: torch.device) -> None:
+        """Like torch, this leaves alone what is in a dataclass."""
+        found = _tensors_in(self._values(), _entries)
+        self._replace(found, [each.to(device) for each in found], _entries)
+
+    def write_back(self) -> None:
+        """After the call, do to the caller's containers and tensors what it did to their copies."""
+        while self._write_backs:
+            self._write_backs.pop()()
+
+    def _values(self) -> tuple[Any, ...]:
+        return (*self.args, *self.kwargs.values())
+
+    def _replace(
+        self, old: list[Tensor], new: Sequence[Tensor], items: Callable[..., Items]
+    ) -> None:
+        pairs = [(a, b) for a, b in zip(old, new, strict=True) if a is not b]
+        if not pairs:
+            return
+        self._write_backs += [
+            partial(_write_back_values, a, b, tensors.version(b))
+            for a, b in pairs
+            if a.device == b.device and not (b.requires_grad or b.is_inference())  # has no version
+        ]
+        changes = {id(a): b for a, b in pairs}
+        values = _replaced(self._values(), changes, items, self._write_backs)
+        count = len(self.args)
+        self.args, self.kwargs = values[:count], dict(zip(self.kwargs, values[count:], strict=True))
+
+
+def converted(convert: Convert, output: Any) -> Any:
+    """`Arguments.convert`, for what a call returns."""
+    result = Arguments((output,), {})
+    result.convert(convert)
+    return result.args[0]
+
+
+def _tensors_in(value: Any, items: Callable[..., Items]) -> list[Tensor]:
+    """Each distinct tensor, in order."""
+    seen: dict[int, Any] = {}
+    waiting = [value]
+    while waiting:
+        if id(item := waiting.pop()) not in seen:
+            seen[id(item)] = item
+            waiting += reversed(items(item).values())
+    return [item for item in seen.values() if isinstance(item, Tensor)]
+
+
+def _replaced(
+    value: Any, changes: dict[int, Any], items: Callable[..., Items], write_backs: list[Any]
+) -> Any:
+    if id(value) in changes:
+        return changes[id(value)]
+    changes[id(value)] = value  # in case it contains itself
+    old = items(value)
+    new = {key: _replaced(item, changes, items, write_backs) for key, item in old.items()}
+    if _same(old, new):
+        return value
+    changes[id(value)] = result = _copy_with(value, new)
+    originals = {id(new[key]): item for key, item in old.items()}
+    write_backs.append(partial(_write_back_items, value, result, _state(result), originals))
+    return result
+
+
+def _copy_with(container: Any, items: Items) -> Any:
+    if isinstance(container, tuple):
+        make = getattr(container, "_make", type(container))
+        return make([items.get(at, item) for at, item in enumerate(container)])
+    try:
+        _set_items(result := copy.copy(container), items)
+        return result
+    except (TypeError, NotImplementedError):  # it is read-only
+        return type(container)(items if isinstance(container, dict) else items.values())
+
+
+def _write_back_items(original: Any, given: Any, before: Items, originals: dict[int, Any]) -> None:
+    now = _state(given)
+    if not _same(now, before):
+        _set_items(original, {key: originals.get(id(item), item) for key, item in now.items()})
+
+
+def _write_back_values(original: Tensor, given: Tensor, version: int) -> None:
+    if tensors.version(given) != version and given.shape == original.shape:
+        original.detach().copy_(given.detach())
+
+
+def _entries(value: Any) -> Items:
+    if isinstance(value, dict):
+        return dict(value)
+    entries = dict(enumerate(value)) if isinstance(value, list | tuple) else {}
+    if entries and isinstance(value, PackedSequence):
+        del entries[1]  # its batch sizes must stay on the CPU
+    return entries
+
+
+def _items(value: Any) -> Items:
+    """The contents of the containers that FSDP looks into."""
+    if isinstance(value, dict) or not hasattr(type(value), "__dataclass_fields__"):
+        return _entries(value)
+    names = (field.name for field in dataclasses.fields(value))
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
+def _state(container: Any) -> Items:
+    """Its contents, and any other attribute of a dataclass."""
+    if isinstance(container, dict | list | tuple):
+        return _entries(container)
+    return _items(container) | getattr(container, "__dict__", {})
+
+
+def _set_items(container: Any, items: Items) -> None:
+    if isinstance(container, list):
+        container[:] = items.values()
+    elif isinstance(container, dict):  # key by key, since transformers' outputs refuse `update`
+        for key in container.keys() - items.keys():
+            del container[key]
+        for key, item in items.items():
+            container[key] = item
+    else:
+        for name, item in items.items():
+            object.__setattr__(container, name, item)  # a frozen dataclass too
+
+
+def _same(one: Items, other: Items) -> bool:
+    return one.keys() == other.keys() and all(one[key] is other[key] for key in one)

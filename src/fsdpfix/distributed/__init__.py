@@ -1,0 +1,1 @@
+"""What both engines send between ranks, besides weights and their gradients."""

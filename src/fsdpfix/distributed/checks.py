@@ -1,0 +1,72 @@
+"""Refusals that both generations of FSDP share. They change nothing."""
+
+import difflib
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from torch import nn
+
+from ..compat import fsdp_version, tensors
+from ..errors import FsdpFixError
+from ..planning import Plan
+from . import consistency
+from .ranks import Ranks
+
+
+def as_keywords(given: Any) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise FsdpFixError(f"fsdp_kwargs is a {type(given).__name__}. Pass a dict, or None.")
+    return given or {}
+
+
+def refuse_keyword(key: Any, known: Sequence[str], taker: str) -> NoReturn:
+    near = difflib.get_close_matches(str(key), known, n=1)
+    raise FsdpFixError(
+        f"fsdp_kwargs has the keyword {key!r}, which {taker} does not take. "
+        + (f"Did you mean {near[0]!r}?" if near else f"It takes {', '.join(known)}.")
+    )
+
+
+def require_classes(kwargs: Mapping[str, Any], generation: str, **classes: type) -> None:
+    for key, cls in classes.items():
+        if key in kwargs and not isinstance(kwargs[key], cls):
+            raise FsdpFixError(f"{key} is {kwargs[key]!r}. Pass {generation}'s {cls.__name__}.")
+
+
+def require_shardable(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if fsdp_version(module) or isinstance(module, nn.parallel.DistributedDataParallel):
+            raise FsdpFixError(
+                f"{name or 'The model'} is already sharded or wrapped ({type(module).__name__}). "
+                "Shard a model once, after adding its adapters."
+            )
+    for name, param in model.named_parameters():
+        if tensors.is_dtensor(param):
+            raise FsdpFixError(
+                f"{name} is already sharded (a DTensor). Pass a model whose parameters are whole; "
+                "tensor parallelism is not supported."
+            )
+        if nn.parameter.is_lazy(param):
+            raise FsdpFixError(f"{name} has no shape yet. Run one forward pass before sharding.")
+    if isinstance(model, nn.ModuleList | nn.ModuleDict):
+        raise FsdpFixError(
+            f"The model is a {type(model).__name__}, which has no forward for FSDP to hook. "
+            "Shard each of its members, or put it in a module that calls them."
+        )
+
+
+def warn_of_whole_integers(replicated: Iterable[nn.Parameter]) -> None:
+    if packed := [p for p in replicated if not p.is_floating_point() and p.numel() > 1e6]:
+        warnings.warn(
+            f"{len(packed)} large integer weights cannot be sharded here, so every rank holds "
+            "them whole. For 4-bit weights, set bnb_4bit_quant_storage=torch.bfloat16.",
+            stacklevel=4,
+        )
+
+
+def require_same_everywhere(model: nn.Module, plan: Plan, settings: str, ranks: Ranks) -> None:
+    lines = consistency.describe(consistency.model_tensors(model))
+    lines += [f"{name} replicated" for name in plan.replicated]
+    lines += [f"a unit '{unit.name}' of {unit.numel} elements" for unit in reversed(plan.units)]
+    consistency.require_same([*lines, settings], ranks)

@@ -1,0 +1,117 @@
+"""Gradient clipping for sharded, replicated and offloaded parameters together."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..common import optimizer_hook
+from ..compat import fsdp1, tensors
+from ..errors import FsdpFixError
+from .ranks import current_device
+
+Spread = tuple[Any, ...]  # the device type to communicate on, then the groups that share a tensor
+
+# A piece of a flat parameter is a plain tensor, which does not know its process group.
+_FLAT_SPREADS = WeakIdKeyDictionary()
+
+
+def remember(model: nn.Module) -> None:
+    """Note how the FSDP1 parameters of `model` are split over the ranks."""
+    for unit in fsdp1.units(model):
+        for handle in fsdp1.handles(unit):
+            groups = [unit.process_group] if handle.uses_sharded_strategy else []
+            for param in fsdp1.holders(handle):
+                _FLAT_SPREADS[param] = (unit.compute_device.type, *groups)
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: nn.Module | Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Like torch's: scale the gradients down to a total norm of `max_norm`, and return the norm.
+
+    Every rank must call it. The norm is a plain tensor, the same on every rank. For an FSDP1
+    model that `apply_fsdp1` did not wrap, pass the model in the place of its parameters.
+    """
+    if isinstance(parameters, nn.Module):
+        remember(parameters)
+        parameters = parameters.parameters()
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    optimizer_hook.refuse_copies(params, "clip_grad_norm_")
+    norm_type = float(norm_type)
+    if not norm_type > 0:
+        raise FsdpFixError(f"norm_type is {norm_type}. Give a positive number, or inf.")
+    spread: dict[Spread, list[Tensor]] = defaultdict(list)
+    for param in params:
+        if fsdp1.is_flattened(param):
+            # A rank that holds no part of any gradient must still join the others.
+            spread[_flat_spread(param)] += [] if param.grad is None else [param.grad]
+        elif param.grad is not None:
+            spread[_spread_of(param.grad)].append(tensors.local(param.grad))
+    if not spread:
+        return torch.tensor(0.0)
+    norms = [_norm(grads, norm_type, *where) for where, grads in spread.items()]
+    total = _combine(norms, norm_type, norms[0].device)
+    if error_if_nonfinite and not total.isfinite():
+        raise FsdpFixError(
+            f"The total norm of the gradients is non-finite ({total.item()}), so they cannot be "
+            "clipped. Skip this step, or pass error_if_nonfinite=False."
+        )
+    scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    for batch in _batches([grad for grads in spread.values() for grad in grads]):
+        tensors.multiply_(batch, scale.to(batch[0].device), foreach is not False)
+    return total
+
+
+def _flat_spread(param: Tensor) -> Spread:
+    if param not in _FLAT_SPREADS:
+        raise FsdpFixError(
+            "clip_grad_norm_ was given shards of an FSDP1 model, which do not say what ranks hold "
+            "the rest. Pass the wrapped model itself: clip_grad_norm_(model, max_norm)."
+        )
+    return _FLAT_SPREADS[param]
+
+
+def _spread_of(grad: Any) -> Spread:
+    if not tensors.is_dtensor(grad):
+        return (grad.device.type,)
+    mesh = grad.device_mesh
+    axes = [axis for axis, placement in enumerate(grad.placements) if not placement.is_replicate()]
+    return (mesh.device_type, *(mesh.get_group(axis) for axis in axes))
+
+
+def _batches(grads: list[Tensor]) -> list[list[Tensor]]:
+    alike: dict[Any, list[Tensor]] = defaultdict(list)
+    for grad in grads:
+        if grad.numel():
+            alike[grad.device, grad.dtype].append(grad)
+    return list(alike.values())
+
+
+def _norm(grads: list[Tensor], order: float, device_type: str, *groups: Any) -> Tensor:
+    device = current_device(device_type)
+    norms = [torch.zeros((), device=device)]  # this rank's shards may all be empty
+    for batch in _batches(grads):
+        norms.append(_combine(tensors.norms(batch, order), order, batch[0].device))
+    norm = _combine(norms, order, device)
+    for group in groups:
+        # Gathering, unlike a maximum, carries a NaN to every rank.
+        parts = [torch.empty_like(norm) for _ in range(group.size())]
+        dist.all_gather(parts, norm, group)
+        norm = _combine(parts, order, device)
+    return norm
+
+
+def _combine(norms: list[Tensor], order: float, device: torch.device) -> Tensor:
+    stacked = torch.stack([norm.to(device, torch.float32) for norm in norms])
+    return stacked.max() if order == math.inf else torch.linalg.vector_norm(stacked, order)

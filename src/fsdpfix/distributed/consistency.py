@@ -1,0 +1,111 @@
+"""Making sure that all ranks start from the same model."""
+
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..compat import watching
+from ..errors import FsdpFixError
+from .ranks import Ranks
+
+
+def require_same(lines: Sequence[str], ranks: Ranks) -> None:
+    """Refuse, on every rank, unless all describe their model with the same `lines`."""
+    if not same_everywhere(lines, ranks):
+        raise FsdpFixError(
+            f"The ranks' models differ: rank 0 has {first_difference(lines, ranks)}. "
+            "Build the same model, with the same adapters, dtypes and config, on every rank."
+        )
+
+
+def same_everywhere(lines: Sequence[str], ranks: Ranks) -> bool:
+    digest = zlib.crc32("\n".join(lines).encode())
+    return ranks.maximum([digest, -digest]) == [digest, -digest]
+
+
+def first_difference(lines: Sequence[str], ranks: Ranks) -> str:
+    """What follows "rank 0 has" in a message."""
+    first, *others = ranks.gather(list(lines))
+    rank, other = next((rank, other) for rank, other in enumerate(others, 1) if other != first)
+    ours, theirs = next((a, b) for a, b in zip_longest(first, other, fillvalue="nothing") if a != b)
+    return f"{ours} where rank {rank} has {theirs}"
+
+
+def describe(params: Iterable[tuple[str, Tensor]]) -> list[str]:
+    return [
+        f"{name} {tuple(tensor.shape)} {tensor.dtype}{' trainable' * tensor.requires_grad}"
+        for name, tensor in params
+    ]
+
+
+def model_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
+    """Parameters and buffers."""
+    return [*model.named_parameters(), *model.named_buffers()]
+
+
+def start_from_first_rank(values: Sequence[Tensor], ranks: Ranks) -> None:
+    """Give `values` the first rank's contents. What is on meta on any rank is left alone.
+
+    A tensor that already agrees is not written to: it may be memory-mapped, and a write copies it.
+    """
+    if ranks.size == 1 or ranks.simulated:
+        return
+    on_meta = ranks.maximum([value.is_meta for value in values])
+    real = [value for value, meta in zip(values, on_meta, strict=True) if not meta]
+    real = [part for value in real for part in (value, *_scales(value))]
+    sums = [watching.checksum(value) for value in real]
+    # For a memory-mapped model, that was the first read from disk.
+    bounds = ranks.maximum([*sums, *(-each for each in sums)], long_timeout=True)
+    for index, value in enumerate(real):
+        if bounds[index] != -bounds[len(real) + index]:
+            first = ranks.broadcast(value.data)
+            if watching.checksum(first) != sums[index]:
+                with torch.no_grad():
+                    value.data.copy_(first)
+            del first  # or the device holds two
+
+
+def _scales(value: Tensor) -> list[Tensor]:
+    """What bitsandbytes needs, besides the packed bytes, to decode a weight."""
+    state = getattr(value, "quant_state", None)
+    nested = getattr(state, "state2", None)
+    parts = [getattr(each, name, None) for each in (state, nested) for name in ("absmax", "offset")]
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+_T = TypeVar("_T")
+
+
+ALONE = Ranks((), None, torch.device("cpu"))  # needs no process group
+
+
+def agreed(
+    ranks: Ranks, action: str, compute: Callable[[], _T], describe: Callable[[_T], list[str]]
+) -> _T:
+    """Return `compute()`, if it succeeds on every rank and `describe` says the same of it.
+
+    This keeps ranks that were asked for different things from hanging. `compute` may be slow.
+    """
+    ranks.host_barrier()
+    try:
+        try:
+            result = compute()
+            lines = describe(result)
+        finally:
+            ranks.host_barrier(long_timeout=True)
+    except Exception:
+        ranks.maximum([2**32, 2**32])
+        with ranks.together(action):
+            raise
+    if same_everywhere(lines, ranks):
+        return result
+    with ranks.together(action):
+        pass  # raises if another rank failed
+    raise FsdpFixError(
+        f"Cannot {action}. Rank 0 has {first_difference(lines, ranks)}. Make the same call, "
+        "with the same model and files, on every rank."
+    )

@@ -1,0 +1,124 @@
+"""Keeping ranks from gathering different units at the same time.
+
+Blocks are of one size, so a mismatched gather does not fail: it returns half of one block and
+half of another. Every step therefore compares a digest of each rank's gathers. Announcing each
+gather beforehand costs a collective, so that is done only on request and inside `generate`.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+from torch import nn
+
+from ..compat import fsdp1, modules, tensors
+from ..errors import FsdpFixError
+from .ranks import Ranks
+
+_MODULUS = 2**61 - 1
+_REMEDY = (
+    "Every rank must run the same blocks in the same order. Keep a module that ranks may skip in "
+    "the root, by naming only the other blocks in transformer_layer_cls_to_wrap; for evaluation, "
+    "use `with fsdpfix.gathered(model):`."
+)
+
+
+class Gatherable(Protocol):
+    """A unit of either generation of FSDP."""
+
+    before_gather: Callable[[], None]
+
+    def serve(self) -> None:
+        """Join another rank's gather of this unit, and leave it as it was."""
+
+
+class Order:
+    def __init__(self, groups: Mapping[str, Gatherable], ranks: Ranks) -> None:
+        self._groups = list(groups.values())
+        self._labels = [f"gathering {name or 'the root'}" for name in groups]
+        self._labels += ["ending its forward pass", "ending its backward pass"]
+        self._ranks = ranks
+        self._digest = 0
+        self._noted: dict[int, int] = {}
+        self.pairs: dict[int, int] = {}  # those noted before the last digest that agreed
+        self.is_serving = False
+        self.debug = os.environ.get("FSDPFIX_DEBUG", "").lower() not in ("", "0", "false")
+        for index, group in enumerate(self._groups):
+            group.before_gather = partial(self._before_gather, index)
+
+    def note(self, value: int) -> None:
+        self._digest = (self._digest * 1_000_003 + value + 1) % _MODULUS
+
+    def note_pair(self, first: int, second: int) -> None:
+        self.note(first)
+        self.note(second)
+        self._noted[first] = second
+
+    def forget(self) -> None:
+        self._digest, self._noted = 0, {}
+
+    def _before_gather(self, index: int) -> None:
+        if self.is_serving:
+            self._serve_until(index)
+            return
+        self.note(index)
+        if self.debug:
+            self._announce(index)
+
+    def end_of_pass(self, *, backward: bool) -> None:
+        if self.debug:
+            self._announce(len(self._groups) + backward)
+
+    def _announce(self, index: int) -> None:
+        shards = self._ranks.shards()
+        if shards.maximum([index, -index]) != [index, -index]:
+            doing = [f"rank {r} is {self._labels[i]}" for r, i in enumerate(shards.gather(index))]
+            raise FsdpFixError(f"The ranks are out of step: {'; '.join(doing)}. {_REMEDY}")
+
+    def check_with(self, flags: Sequence[int]) -> list[int]:
+        """Compare digests, and return the maximum of `flags` from the same all-reduce."""
+        ranks, digest, noted = self._ranks, self._digest, self._noted
+        self.forget()
+        # Only ranks that share shards need to agree, so each replica has its own pair of places.
+        bounds = [-_MODULUS] * 2 * (ranks.size // ranks.shard_group.size())
+        bounds[2 * ranks.replica : 2 * ranks.replica + 2] = digest, -digest
+        result = ranks.maximum([*bounds, *flags])
+        if any(result[at] != -result[at + 1] for at in range(0, len(bounds), 2)):
+            raise FsdpFixError(
+                "The ranks gathered or trained different units, or edited different weights inside "
+                "gathered(), so this step's gradients are wrong; do not step the optimizer. "
+                f"{_REMEDY} FSDPFIX_DEBUG=1 names the units."
+            )
+        self.pairs = noted
+        return result[len(bounds) :]
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Let ranks run different units: each joins the others' gathers until all are done."""
+        if self.is_serving or self._ranks.shard_group.size() == 1:
+            yield
+            return
+        self.is_serving = True
+        try:
+            yield
+            self._serve_until(-1)
+        finally:
+            self.is_serving = False
+
+    def _serve_until(self, wanted: int) -> None:
+        while (turn := self._ranks.shards().maximum([wanted])[0]) != wanted:
+            self._groups[turn].serve()
+
+
+def refuse_sharded_draft(kwargs: Mapping[str, Any], ranks: Ranks) -> None:
+    draft = kwargs.get("assistant_model")
+    if not isinstance(draft, nn.Module) or ranks.size == 1:
+        return
+    shards = any(tensors.is_dtensor(param) for _, _, param in modules.places(draft))
+    if shards or not all(map(fsdp1.in_summon, fsdp1.units(draft))):
+        raise FsdpFixError(
+            "assistant_model is sharded, and ranks would call it different numbers of times. "
+            "Generate inside `with fsdpfix.gathered(assistant_model):`."
+        )

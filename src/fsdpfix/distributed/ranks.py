@@ -1,0 +1,193 @@
+"""The small collectives that keep ranks in agreement."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..errors import FsdpFixError
+from . import host_group
+
+_TAG = 0x46534450  # keeps our messages apart from the user's
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The ranks that train one model."""
+
+    groups: tuple[Any, ...]  # process groups that, taken in turn, span them all
+    shard_group: Any  # the ranks that hold the other shards of this rank's copy
+    device: torch.device  # where a tensor must be to be sent
+    replica: int = 0  # which copy this rank belongs to, under hybrid sharding
+
+    @classmethod
+    def of_group(cls, group: Any = None) -> "Ranks":
+        """The ranks of one process group; by default, of all."""
+        group = group or dist.group.WORLD
+        return cls((group,), group, current_device(default_device_type(group)))
+
+    @classmethod
+    def of_mesh(cls, mesh: Any) -> "Ranks":
+        axes = tuple(mesh.get_group(axis) for axis in range(mesh.ndim))
+        everyone = mesh.ndim > 1 and mesh.mesh.flatten().tolist() == [*range(dist.get_world_size())]
+        return cls(
+            groups=(dist.group.WORLD,) if everyone else axes,
+            shard_group=axes[-1],
+            device=current_device(mesh.device_type),
+            replica=mesh.get_local_rank(0) if mesh.ndim > 1 else 0,
+        )
+
+    @property
+    def size(self) -> int:
+        return torch.Size(group.size() for group in self.groups).numel()
+
+    @property
+    def is_first(self) -> bool:
+        return all(group.rank() == 0 for group in self.groups)
+
+    @property
+    def simulated(self) -> bool:
+        """Whether the process group is torch's fake one, which moves no data."""
+        return bool(self.groups) and dist.get_backend(self.shard_group) == "fake"
+
+    def shards(self) -> "Ranks":
+        return Ranks((self.shard_group,), self.shard_group, self.device)
+
+    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
+        for group in self.groups:
+            dist.all_reduce(tensor, op, group)
+
+    @property
+    def host_groups(self) -> list[Any]:
+        """Those of `groups` on which `maximum` goes around the accelerator."""
+        groups = self.groups if self.size > 1 else ()
+        return [group for group in groups if host_group.beside(group, self.device)]
+
+    def maximum(self, values: Sequence[int], *, long_timeout: bool = False) -> list[int]:
+        """The largest of each value over the ranks.
+
+        With host groups it does not wait for the device, and `long_timeout` replaces the process
+        group's.
+        """
+        values = list(values)
+        for group in self.groups if values and self.size > 1 else ():
+            values = host_group.maximum(values, group, self.device, long_timeout)
+        return values
+
+    def host_barrier(self, *, long_timeout: bool = False) -> None:
+        """A barrier, where there are host groups."""
+        for group in self.host_groups:
+            host_group.maximum([0], group, self.device, long_timeout)
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Return the first rank's value of `tensor`, which is left as it is.
+
+        Of the other ranks' tensors only the shape and dtype count.
+        """
+        value = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+        if self.is_first or self.simulated:
+            value.copy_(tensor.detach())
+        raw = value.view(-1).view(torch.uint8)  # backends differ in the dtypes that they take
+        for group in self.groups:
+            dist.broadcast(raw, dist.get_global_rank(group, 0), group)
+        return value
+
+    def exchange(self, mine: Tensor, whole: Tensor) -> list[Any]:
+        """Start an all-gather of CPU shards with no staging buffer. Return what to wait for."""
+        group, works = self.shard_group, []
+        for rank, part in enumerate(whole.view(group.size(), -1)):
+            if rank != group.rank():
+                peer = dist.get_global_rank(group, rank)
+                works += [dist.irecv(part, peer, group, _TAG), dist.isend(mine, peer, group, _TAG)]
+        whole.view(group.size(), -1)[group.rank()].copy_(mine)
+        return works
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's `value`, the first rank's first. Values are pickled."""
+        values = [value]
+        if self.simulated:
+            return values
+        for group in reversed(self.groups):
+            parts: list[Any] = [None] * group.size()
+            dist.all_gather_object(parts, values, group)
+            values = [each for part in parts for each in part]
+        return values
+
+    @contextmanager
+    def together(self, action: str) -> Iterator[None]:
+        """Turn an exception on any rank into the same `FsdpFixError` on all.
+
+        The body may be slow. It must run no collective after a point where only some ranks can
+        fail.
+        """
+        self.host_barrier()  # a rank that never comes gets only the usual timeout
+        failure: Exception | None = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        if not self.maximum([failure is not None], long_timeout=True)[0]:
+            return
+        text = None
+        if failure is not None:
+            ours = isinstance(failure, FsdpFixError)
+            text = str(failure) if ours else f"{type(failure).__name__}: {failure}"
+        reports = self.gather(text)
+        rank = next(index for index, report in enumerate(reports) if report is not None)
+        where = "" if len(set(reports)) == 1 else f" on rank {rank}"
+        raise FsdpFixError(f"Cannot {action}{where}. {reports[rank]}") from failure
+
+
+def default_device_type(group: Any = None) -> str:
+    """The accelerator, unless there is none or the process group is gloo alone."""
+    if dist.get_backend(group) == "gloo":
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    accelerator = getattr(torch, "accelerator", None)
+    if accelerator is not None and accelerator.is_available():
+        return accelerator.current_accelerator().type
+    return "cpu"
+
+
+def device_type_for(model: Any, group: Any = None) -> str:
+    """Where to shard `model`, unless the user says. Every rank of `group` must call this."""
+    default = default_device_type(group)
+    if default != "cpu":
+        return default
+    params = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    mine = {param.device.type for param in params} - {"cpu", "meta"}
+    ranks = Ranks.of_group(group)
+    if not ranks.maximum([bool(mine)])[0]:
+        return default
+    found = min(set().union(*ranks.gather(mine)))
+    if not host_group.carries(group, found):
+        raise FsdpFixError(
+            f"The model is on {found}, but the process group's backend, {dist.get_backend(group)}, "
+            f"cannot send {found} tensors. Start the process group with that device's backend, or "
+            "call model.cpu() to train on the CPU."
+        )
+    return found
+
+
+def current_device(device_type: str) -> torch.device:
+    if device_type == "cpu":
+        return torch.device("cpu")
+    api = getattr(torch, device_type)
+    if dist.is_initialized() and not api.is_initialized():
+        # Nobody has chosen a device. Choose as a DeviceMesh would, or all ranks take the first.
+        api.set_device(int(os.environ.get("LOCAL_RANK", dist.get_rank())) % api.device_count())
+    return torch.device(device_type, api.current_device())
+
+
+def require_process_group(caller: str) -> None:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise FsdpFixError(
+            f"{caller} needs a process group, and there is none. Launch with torchrun and call "
+            "torch.distributed.init_process_group() first."
+        )

@@ -1,0 +1,1 @@
+"""The engine of `apply_fsdp1`, and the auto-wrap policies. It never imports `fsdp2`."""

@@ -1,0 +1,215 @@
+"""`apply_fsdp1`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ..common import fsdp_flag
+from ..compat import fsdp1, modules, tensors
+from ..distributed import checks, clip, replication
+from ..distributed.ranks import Ranks, current_device, device_type_for, require_process_group
+from ..errors import FsdpFixError
+from ..planning import Plan, plan_sharding
+from ..planning.config import read_config
+from . import hooks, wrapping
+from .flat_param import Flat
+from .flat_param_group import Unit
+from .param_init import Start
+from .policy import Policy
+from .schedule import Step
+
+# Keywords that apply_fsdp1 carries out itself.
+_OURS = ("auto_wrap_policy", "param_init_fn", "sync_module_states")
+_IGNORED = ("ignored_modules", "ignored_states", "ignored_parameters")
+
+
+def apply_fsdp1(
+    model: nn.Module,
+    fsdp_kwargs: Mapping[str, Any] | None = None,
+    config: Any = None,
+    is_lora: bool | None = None,
+) -> nn.Module:
+    """Shard `model` with FSDP1, and return the wrapper. Every rank must call this.
+
+    Args:
+        model: any module. Add its adapters first, and build the optimizer afterwards.
+        fsdp_kwargs: keywords of `FullyShardedDataParallel`. `use_orig_params` defaults to True
+            and `device_id` to the current device. Ranks always start from the first one's weights.
+        config: verl's FSDP config or its `wrap_policy`, or None.
+        is_lora: as for `plan_sharding`.
+
+    Raises:
+        FsdpFixError: on every rank, before anything is changed.
+    """
+    require_process_group("apply_fsdp1")
+    given = _read_kwargs(fsdp_kwargs)
+    kwargs, ranks = _rehearse(model, given)
+    if policy := given.get("auto_wrap_policy"):
+        config = policy.config if config is None else config
+    with ranks.together("shard the model"):
+        plan = plan_sharding(model, config, is_lora)
+        checks.require_shardable(model)
+        ignored = _ignored(model, given)
+    settings = [f"{key}={kwargs.get(key)}" for key in ("sharding_strategy", "use_orig_params")]
+    settings += [f"{kwargs.get('mixed_precision')}", f"{read_config(config).forward_prefetch}"]
+    checks.require_same_everywhere(model, plan, ", ".join(settings), ranks)
+    start = Start(model, given.get("param_init_fn"), ranks)
+
+    above_units, beside = _outside_units(model, plan)
+    unmarked = fsdp_flag.modules_to_unmark(model, plan)
+    units, replicated = _wrap(model, plan, kwargs, start, ignored, ranks)
+    fsdp_flag.remove(unmarked)
+    root = units[""].wrapper
+    step = Step(units, replicated, ranks, prefetches=root.backward_prefetch is not None)
+    wrapping.start(root, step.flats)
+    hooks.install(step, above_units, beside)
+    clip.remember(root)
+    return root
+
+
+def _read_kwargs(given: Any) -> dict[str, Any]:
+    given = checks.as_keywords(given)
+    known = [*wrapping.keywords(), *_IGNORED]
+    # None is FSDP1's way to turn prefetching off. For the others it means the default.
+    kwargs = {k: v for k, v in given.items() if v is not None or k == "backward_prefetch"}
+    for key in kwargs:
+        if key not in known:
+            checks.refuse_keyword(key, known, f"FSDP1 in torch {torch.__version__}")
+    if not isinstance(kwargs.get("auto_wrap_policy"), Policy | None):
+        raise FsdpFixError(
+            "apply_fsdp1 chooses the units itself, so it takes no auto_wrap_policy. Leave it out, "
+            "and name classes or a size in config if you need to."
+        )
+    api = fsdp1.api()
+    checks.require_classes(
+        kwargs,
+        "FSDP1",
+        mixed_precision=api.MixedPrecision,
+        cpu_offload=api.CPUOffload,
+        sharding_strategy=api.ShardingStrategy,
+    )
+    return kwargs
+
+
+def _rehearse(model: nn.Module, given: dict[str, Any]) -> tuple[dict[str, Any], Ranks]:
+    """The keywords for each wrapper, and the ranks that they imply."""
+    kwargs = {key: value for key, value in given.items() if key not in (*_OURS, *_IGNORED)}
+    kwargs.setdefault("use_orig_params", True)
+    if "device_id" not in kwargs:
+        mesh = kwargs.get("device_mesh")
+        group = kwargs.get("process_group")
+        group = group[0] if isinstance(group, tuple) else group
+        group = group if isinstance(group, dist.ProcessGroup) else None  # FSDP1 objects below
+        kind = getattr(mesh, "device_type", None) or device_type_for(model, group)
+        kwargs["device_id"] = current_device(kind)
+    shards, replicas, device = wrapping.rehearse(kwargs)
+    if replicas is None:
+        return kwargs, Ranks((shards,), shards, device)
+    if "device_mesh" not in kwargs:
+        kwargs["process_group"] = shards, replicas
+    return kwargs, Ranks((replicas, shards), shards, device, replicas.rank())
+
+
+def _ignored(model: nn.Module, given: dict[str, Any]) -> set[str]:
+    states = [state for key in _IGNORED for state in given.get(key, ())]
+    ids = {id(p) for s in states for p in (s.parameters() if isinstance(s, nn.Module) else [s])}
+    return {name for name, param in modules.named_parameters(model) if id(param) in ids}
+
+
+def _outside_units(model: nn.Module, plan: Plan) -> tuple[list[nn.Module], list[nn.Module]]:
+    """The modules above the units, and their other children, which use the root's weights."""
+    names = [unit.name for unit in plan.units[1:]]
+    units = set(map(model.get_submodule, names))
+    above, children = modules.spine(model, names)
+    return (
+        [module for module in above if module not in units],
+        [child for child in children if child not in above and child not in units],
+    )
+
+
+def _wrap(
+    model: nn.Module,
+    plan: Plan,
+    kwargs: dict[str, Any],
+    start: Start,
+    ignored: set[str],
+    ranks: Ranks,
+) -> tuple[dict[str, Unit], list[nn.Parameter]]:
+    """Wrap the innermost units first, so that a rank never holds more than one of them whole."""
+    named = dict(modules.named_parameters(model))
+    whole = {*plan.replicated, *ignored}
+    whole |= {name for name, param in named.items() if not param.is_floating_point()}
+    checks.warn_of_whole_integers(named[name] for name in whole - ignored)
+    may_train = _reached_by_backward(plan, named)
+    names = [name for name in named if name in whole]
+    del named  # it would keep the unsharded weights alive
+    replicated = start.parameters(names)
+    replication.move(replicated, ranks.device)
+    places = {unit.name: _places(model, model.get_submodule(unit.name)) for unit in plan.units}
+    targets = {unit.name: model.get_submodule(unit.name) for unit in plan.units}
+    units = {}
+    for entry in reversed(plan.units):
+        names = [name for name in entry.parameters if name not in whole]
+        if not names and entry.name:
+            continue
+        params = start.parameters(names)
+        exempt = [
+            wrapping.keeps_precision(start.module_of(name), kwargs.get("mixed_precision"))
+            for name in names
+        ]
+        wrappers, flats = _stack(targets[entry.name], params, exempt, kwargs, ranks.device)
+        stays = entry.kind == "head" or entry is plan.units[-1]
+        stays |= fsdp1.keeps_gathered(kwargs.get("sharding_strategy"))
+        unit = Unit(entry.kind, wrappers[-1], flats, stays, entry.name in may_train)
+        for wrapper in wrappers:
+            vars(wrapper)["fsdpfix"] = unit
+        for parent, name in places[entry.name]:
+            setattr(parent, name, unit.wrapper)
+        units[entry.name] = unit
+    return dict(reversed(units.items())), replicated
+
+
+def _reached_by_backward(plan: Plan, named: dict[str, nn.Parameter]) -> set[str]:
+    """The units that backward may reach on one rank and not on another."""
+    adapters = set(plan.adapters)
+    live = [name for name, param in named.items() if param.requires_grad or name in adapters]
+    prefixes = {name.rsplit(".", up)[0] for name in live for up in range(name.count(".") + 1)}
+    units = {unit.name for unit in plan.units[1:]}
+    # A tower, or the projector after it, is in the graph of only those ranks that had an image.
+    if plan.towers and any(not name.startswith(tuple(f"{u}." for u in units)) for name in live):
+        prefixes |= {unit.name for unit in plan.units if unit.kind == "block"}
+    return units & prefixes
+
+
+def _places(model: nn.Module, target: nn.Module) -> list[tuple[nn.Module, str]]:
+    return [
+        (parent, name)
+        for parent in model.modules()
+        for name, child in modules.children(parent)
+        if child is target
+    ]
+
+
+def _stack(
+    module: nn.Module,
+    params: list[nn.Parameter],
+    exempt: list[bool],
+    kwargs: dict[str, Any],
+    device: torch.device,
+) -> tuple[list[Any], list[Flat]]:
+    """One wrapper for each kind of parameter, the trainable ones outermost."""
+    kinds: dict[tuple[bool, bool, str], list[nn.Parameter]] = {}
+    for param, keeps in zip(params, exempt, strict=True):
+        casts = not keeps and not tensors.is_packed(param)
+        kinds.setdefault((param.requires_grad, casts, str(param.dtype)), []).append(param)
+    wrappers, flats = [], []
+    for (_, casts, _), members in sorted(kinds.items()) or [((False, False, ""), [])]:
+        if not all(param.is_cpu for param in members):  # or only the shard goes to the device
+            replication.move(members, device)
+        module = wrapping.wrap(module, members, kwargs, device)
+        wrappers.append(module)
+        flats += [Flat(module, casts)] if members else []
+    return wrappers, flats[::-1]

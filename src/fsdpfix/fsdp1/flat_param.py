@@ -1,0 +1,306 @@
+"""One flat parameter of FSDP1: gathering it for a pass, and reducing its gradient.
+
+Why not FSDP1's own hooks. They give the modules views of the flat parameter, so autograd sees one
+tensor: nobody can tell which adapters a step used, a reentrant checkpoint reduces and frees the
+root after every block, and `disable_adapter()` cannot set `requires_grad` on a view. Here the
+modules get one leaf for each weight instead. FSDP1 itself stays idle and sharded, so its state
+dicts, `summon_full_params` and optimizer-state functions work at any time.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..compat import fsdp1, tensors
+from ..errors import FsdpFixError
+
+
+@dataclass(eq=False)
+class Piece:
+    """One of the original parameters."""
+
+    name: str
+    slots: list[tuple[nn.Module, str]]
+    whole: slice  # of the gathered flat parameter
+    mine: slice  # of this rank's shard; it may be empty
+    source: Any  # what the optimizer sees: the original parameter, or else the flat one
+    leaf: Any  # what the modules see during a pass
+    used: bool = False  # whether this rank computed a gradient that is not yet delivered
+    marker: tuple[Tensor, int] | None = None
+
+
+class Flat:
+    """`casts` is False for weights that mixed precision must leave as they are."""
+
+    def __init__(self, unit: Any, casts: bool) -> None:
+        (self._handle,) = fsdp1.handles(unit)
+        self.param = flat = self._handle.flat_param
+        self.has_originals = bool(self._handle._use_orig_params)
+        self._unit, self._casts, self._group = unit, casts, unit.process_group
+        self._shards = unit.world_size if self._handle.uses_sharded_strategy else 1
+        self._dtype = flat.dtype
+        self._buffer: Any = None
+        self._gathering: Any = None
+        self._reducing: tuple[Any, Tensor, Tensor] | None = None
+        self._hidden: list[tuple[dict[str, Any], str, Any]] = []
+        self._unreduced: Tensor | None = None
+        self._reduced: Tensor | None = None
+        self.pieces = self._lay_out(unit.rank * flat.numel() if self._shards > 1 else 0)
+        flat._fqns = tuple(piece.name for piece in self.pieces)
+        for word in "param", "parameter":  # the second in torch 2.0
+            setattr(self._handle, f"{word}_module_names", self._all_names)
+            setattr(self._handle, f"shared_{word}_module_names", self._shared_names)
+
+    def _lay_out(self, first: int) -> list[Piece]:
+        flat = self.param
+        numels = getattr(flat, "_numels_with_padding", flat._numels)  # torch 2.0 does not pad
+        padding = getattr(flat, "_is_padding_mask", [False] * len(numels))
+        spans = zip(accumulate(numels), numels, padding, strict=True)
+        wholes = [slice(end - numel, end) for end, numel, pad in spans if not pad]
+        pieces = {}
+        for index, (name, module, _) in enumerate(flat._param_infos):
+            whole = wholes[index]
+            ends = (min(max(at - first, 0), flat.numel()) for at in (whole.start, whole.stop))
+            source = flat._params[index] if self.has_originals else flat
+            leaf = nn.Parameter(flat.new_empty(0))
+            fqn = fsdp1.clean(flat._fqns[index])
+            pieces[module, name] = Piece(fqn, [(module, name)], whole, slice(*ends), source, leaf)
+        for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
+            if (module, name) not in (slots := pieces[first_module, first_name].slots):
+                slots.append((module, name))
+        return list(pieces.values())
+
+    def _all_names(self) -> list[tuple[str, str]]:
+        """What state dicts must hold. Adding and deleting adapters moves and removes modules."""
+        return self._names([*self.param._param_infos, *self.param._shared_param_infos])
+
+    def _shared_names(self) -> list[tuple[str, str]]:
+        return self._names(self.param._shared_param_infos)
+
+    def _names(self, infos: Sequence[Any]) -> list[tuple[str, str]]:
+        paths: dict[nn.Module, list[str]] = {}
+        for path, module in self._unit.named_modules(remove_duplicate=False):
+            paths.setdefault(module, []).append(fsdp1.clean(f"{path}.").rstrip("."))
+        names = [
+            (name, path)
+            for name, module, *_ in infos
+            if hasattr(module, name)
+            for path in paths.get(module, ())
+        ]
+        return list(dict.fromkeys(names))
+
+    def on_gradient(self, callback: Callable[[Tensor], None]) -> None:
+        for piece in self.pieces:
+            piece.leaf.register_hook(callback)
+
+    @property
+    def summoned(self) -> bool:
+        return fsdp1.is_summoned(self._handle)
+
+    @property
+    def trainable(self) -> bool:
+        return any(piece.source.requires_grad for piece in self.pieces)
+
+    @property
+    def grad_pending(self) -> bool:
+        return self._unreduced is not None
+
+    def adopt_storage(self) -> None:
+        """Bring FSDP1's own records up to date, after lazy init or a `.to()`."""
+        flat = self.param
+        if flat.dtype != self._dtype:
+            self._dtype = flat.dtype
+            del flat._local_shard
+            self._handle.init_flat_param_attributes()
+            self.use_pinned_shard()
+        elif flat.data_ptr() != flat._local_shard.data_ptr():
+            flat._local_shard = flat.data
+
+    def use_pinned_shard(self) -> None:
+        """Under CPU offload, lazy init makes a second, pinned shard. There must be only one."""
+        self.param.data = self.param._local_shard
+        if self.has_originals:
+            self._handle._use_sharded_views()
+
+    def follow(self) -> None:
+        """Take in what was assigned to the originals since the last gather."""
+        self.adopt_storage()
+        if not self.has_originals:
+            return
+        shard = self.param.data
+        base, width = shard.data_ptr(), shard.element_size()
+        for index, piece in enumerate(self.pieces):
+            module, name = piece.slots[0]
+            now, mine = module._parameters.get(name), piece.mine
+            if now is None or now is piece.leaf:
+                continue
+            if now is piece.source and now.data_ptr() == base + mine.start * width:
+                continue
+            if (now.numel(), now.dtype) != (mine.stop - mine.start, shard.dtype):
+                raise FsdpFixError(
+                    f"{piece.name} was replaced or cast after wrapping: it has {now.numel()} "
+                    f"elements of {now.dtype} where this rank's shard has {mine.stop - mine.start} "
+                    f"of {shard.dtype}. Cast the wrapper, not the model inside it, and edit whole "
+                    "weights inside `with fsdpfix.gathered(model):`."
+                )
+            if now.numel():
+                now.data = shard[mine].copy_(now.data.reshape(-1)).view(now.shape)
+            if now is not piece.source:
+                vars(now)["_fsdp_flattened"] = True
+                self.param._params[index] = piece.source = now
+
+    def forget_deleted(self) -> None:
+        """FSDP1 would put a deleted parameter back at the next summon. Give it another home."""
+        infos = list(self.param._param_infos)
+        for index, piece in enumerate(self.pieces):
+            if len(piece.slots) == 1 and not hasattr(*piece.slots[0]):
+                infos[index] = infos[index]._replace(module=nn.Module())
+        self.param._param_infos = tuple(infos)
+
+    def gather(self) -> None:
+        """Start the all-gather. `show` waits for it."""
+        self.wait()
+        with tensors.lasting_tensors():
+            self.follow()
+            policy = self._unit.mixed_precision.param_dtype if self._casts else None
+            shard = self.param.data.to(self._unit.compute_device, policy, non_blocking=True)
+            if self._buffer is None or self._buffer.dtype != shard.dtype:
+                self._buffer = shard.new_empty(shard.numel() * self._shards)
+                for piece, shape in zip(self.pieces, self.param._shapes, strict=True):
+                    piece.leaf.data = self._buffer[piece.whole].view(shape)
+            # Autograd has saved views of this storage, so it is resized and never replaced.
+            storage, size = self._buffer.untyped_storage(), self._shards * shard.numel()
+            if not storage.size():
+                storage.resize_(size * shard.element_size())
+            if self._shards == 1:
+                self._buffer.copy_(shard)
+            elif shard.device.type == "cpu":  # old gloo knows neither bf16 nor one output tensor
+                parts = list(self._buffer.view(torch.uint8).chunk(self._shards))
+                self._gathering = dist.all_gather(parts, shard.view(torch.uint8), self._group, True)
+            else:
+                call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+                self._gathering = call(self._buffer, shard, self._group, True)
+
+    def wait(self) -> None:
+        if self._gathering is not None:
+            work, self._gathering = self._gathering, None
+            work.wait()
+
+    def free(self) -> None:
+        self.wait()
+        if self._buffer is not None:
+            self._buffer.untyped_storage().resize_(0)
+
+    def show(self) -> None:
+        self.wait()
+        for piece in self.pieces:
+            piece.leaf.requires_grad = piece.source.requires_grad
+            for module, name in piece.slots:
+                table = module._parameters if self.has_originals else vars(module)
+                if name in table:
+                    self._hidden.append((table, name, table[name]))
+                    table[name] = piece.leaf
+
+    def hide(self) -> None:
+        if self._hidden and self.has_originals:
+            for piece in self.pieces:  # the forward pass may have switched adapters
+                piece.source.requires_grad = piece.leaf.requires_grad
+        for table, name, value in self._hidden:
+            table[name] = value
+        self._hidden.clear()
+
+    def collect(self) -> None:
+        """Add the leaves' gradients to the flat one."""
+        for piece in self.pieces:
+            if (grad := piece.leaf.grad) is not None:
+                self._flat_grad()[piece.whole].add_(grad.detach().reshape(-1))
+                piece.leaf.grad, piece.used = None, True
+
+    def _flat_grad(self) -> Tensor:
+        if self._unreduced is None:
+            policy = self._unit.mixed_precision
+            dtype = policy.reduce_dtype or (self._casts and policy.param_dtype) or self.param.dtype
+            size = self.param.numel() * self._shards
+            self._unreduced = torch.zeros(size, dtype=dtype, device=self._unit.compute_device)
+        return self._unreduced
+
+    def reduce(self, ranks: int) -> None:
+        """Start averaging the flat gradient, which is zeros if this rank has none."""
+        full, self._unreduced = self._flat_grad().div_(ranks), None
+        if self._shards == 1:
+            self._reducing = None, full, full
+            return
+        part = full.new_empty(self.param.numel())
+        call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+        self._reducing = call(part, full, dist.ReduceOp.SUM, self._group, True), part, full
+
+    def settle(self, groups: Sequence[Any]) -> None:
+        """Finish `reduce`. `groups` span all ranks, this flat parameter's own group included."""
+        if self._reducing is None:
+            return
+        (work, part, _), self._reducing = self._reducing, None
+        if work is not None:
+            work.wait()
+        for group in groups:
+            if group.size() > 1 and (self._shards == 1 or group is not self._group):
+                dist.all_reduce(part, group=group)
+        part = part.to(self.param.device, self.param.dtype)
+        self._reduced = part if self._reduced is None else self._reduced.add_(part)
+
+    def deliver(self, used: Sequence[int]) -> None:
+        """Add to `.grad` for the pieces that some rank used, and for no others."""
+        reduced, self._reduced = self._reduced, None
+        for piece in self.pieces:
+            if piece.marker and not piece.source.numel():
+                piece.source.grad = None
+            piece.used, piece.marker = False, None
+        if reduced is None or not any(used):
+            return
+        if not self.has_originals:
+            _accumulate(self.param, reduced)
+            return
+        for piece, wanted in zip(self.pieces, used, strict=True):
+            if wanted and piece.source.numel():
+                part = reduced[piece.mine].view(piece.source.shape)
+                _accumulate(piece.source, part if all(used) else part.clone())
+        # `summon_full_params(with_grads=True)` rebuilds these two from the originals.
+        self.param.grad = None
+        mask = "_is_grad_none" if hasattr(self.param, "_is_grad_none") else "_is_grad_none_mask"
+        setattr(self.param, mask, [False] * len(self.pieces))
+
+    def mark_unsynced(self) -> None:
+        """`zero_grad()` cannot see the unreduced gradient. Leave zeros that it can clear."""
+        for piece in self.pieces:
+            if piece.used:
+                if piece.source.grad is None:
+                    piece.source.grad = torch.zeros_like(piece.source)
+                piece.marker = piece.source.grad, tensors.version(piece.source.grad)
+
+    def obey_zero_grad(self) -> None:
+        for piece in self.pieces if self._unreduced is not None else ():
+            if piece.marker is None:
+                continue
+            (grad, version), now = piece.marker, piece.source.grad
+            if now is None or (now is grad and tensors.version(now) != version and not now.any()):
+                self._flat_grad()[piece.whole].zero_()
+                piece.used, piece.marker = False, None
+
+    def discard(self) -> None:
+        """Drop what a failed backward pass left."""
+        if self._reducing is not None and self._reducing[0] is not None:
+            self._reducing[0].wait()
+        self._reducing = self._unreduced = self._reduced = None
+        for piece in self.pieces:
+            piece.leaf.grad, piece.used, piece.marker = None, False, None
+
+
+def _accumulate(param: Tensor, grad: Tensor) -> None:
+    if param.grad is None:
+        param.grad = grad
+    else:
+        param.grad.add_(grad)

@@ -1,0 +1,217 @@
+"""Auto-wrap policies for FSDP1."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from torch import nn
+
+from ..compat import fsdp1, modules, tensors
+from ..errors import FsdpFixError
+from ..planning import Plan, plan_sharding, tree
+from ..planning.config import WrapConfig, read_config
+from ..planning.tree import Node
+from . import uncalled
+
+Kind = tuple[Any, bool]  # what a flat parameter's members must share: dtype and requires_grad
+
+
+def fsdp_auto_wrap_policy(model: nn.Module) -> Callable[..., bool]:
+    """PEFT's function of this name, for any model: pass the result as `auto_wrap_policy`."""
+    return Policy(model, read_config(None), None)
+
+
+def get_fsdp_wrap_policy(
+    module: nn.Module, config: Any = None, is_lora: bool | None = None
+) -> Callable[..., bool] | None:
+    """verl's function of this name: an `auto_wrap_policy`, or None if `config` disables wrapping.
+
+    Whatever `is_lora` says, trainable and frozen weights never share a flat parameter.
+    """
+    settings = read_config(config)
+    return None if settings.disable else Policy(module, settings, is_lora)
+
+
+class Policy:
+    """A unit for each block, and one for each layer whose weights differ in kind from the block's.
+
+    The layout is made when FSDP starts to wrap. Hosts change a model after asking for its policy,
+    and use one policy for several models.
+    """
+
+    def __init__(self, model: nn.Module, config: WrapConfig, is_lora: bool | None) -> None:
+        self.config, self.is_lora = config, is_lora
+        if not (isinstance(model, nn.Module) and fsdp1.units(model)):
+            plan_sharding(model, config, False)  # a bad config is refused here, by the caller
+        self._unplanned: nn.Module | None = model
+        self._known: WeakSet[nn.Module] = WeakSet()
+        self._wraps: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()  # -> is it lent?
+        self._rewrapping = False
+
+    def __call__(self, module: nn.Module, recurse: bool, nonwrapped_numel: int = 0) -> bool:
+        if module not in self._known:
+            first = self._unplanned
+            if recurse and fsdp1.units(module):
+                self._rewrapping = True  # accelerate passes the policy to activation checkpointing
+            elif recurse:
+                self._lay_out(module)
+            elif first is not None and not fsdp1.units(first):
+                self._lay_out(first)
+        if recurse:
+            return True
+        return module in self._wraps and not (self._rewrapping and self._wraps[module])
+
+    def _lay_out(self, model: nn.Module) -> None:
+        self._unplanned, self._rewrapping = None, False
+        layout = _Layout(model, plan_sharding(model, self.config, False), bool(self.is_lora))
+        self._wraps.update(dict.fromkeys(layout.wrapped, False))
+        self._wraps.update(dict.fromkeys(layout.install(), True))
+        self._known.update(model.modules())
+
+
+def _kind(param: nn.Parameter) -> Kind:
+    return param.dtype, param.requires_grad
+
+
+class _Layout:
+    """Where FSDP1 must wrap for each flat parameter to be of one kind.
+
+    A wrapper takes every parameter under it that no inner wrapper took, and gathers them when it
+    is called. Parameters that cannot be served so are lent: see `lending`.
+    """
+
+    def __init__(self, model: nn.Module, plan: Plan, is_lora: bool) -> None:
+        root = tree.build(model)
+        self.wrapped: list[nn.Module] = []
+        self._lent: list[tuple[Node, Node]] = []
+        self._moved: dict[tuple[nn.Module, Kind], list[tuple[Node, str]]] = {}
+        self._skippable: list[str] = []
+        self._towers, self._has_adapters = set(plan.towers), is_lora or bool(plan.adapters)
+        self._paths = Counter(id(param) for node in root.walk() for _, param in node.params)
+        named = dict(modules.named_parameters(model))
+        _refuse_tied_views(plan, named)
+        _refuse_targeted_parameters(root)
+        # Embeddings and heads stay in the root, as under PEFT's and verl's policies.
+        self._owners = {
+            id(named[name]): model.get_submodule(unit.name if unit.kind == "block" else "")
+            for unit in plan.units
+            for name in unit.parameters
+        }
+        blocks = {model.get_submodule(unit.name) for unit in plan.units if unit.kind == "block"}
+        self.wrapped += blocks
+        # Shared between blocks, or with the root. The first block's wrapper would take these.
+        self._crossing = {
+            id(param)
+            for node in root.walk()
+            for _, param in node.params
+            if self._paths[id(param)] > 1
+            and self._owners.get(id(param))
+            is not next((n.module for n in (node, *node.ancestors()) if n.module in blocks), model)
+        }
+        for node in root.walk():
+            if node is root or node.module in blocks:
+                self._split(node, node, node, self._main_kind(node))
+
+    def _own(self, node: Node, unit: Node) -> Iterator[tuple[str, nn.Parameter]]:
+        return ((name, p) for name, p in node.params if self._owners.get(id(p)) is unit.module)
+
+    def _main_kind(self, unit: Node) -> Kind | None:
+        """The kind that stays in the unit: that of what no inner wrapper could take."""
+        stuck: Counter[Kind] = Counter()
+        sizes: Counter[Kind] = Counter()
+        for node in unit.walk():
+            for _, param in self._own(node, unit):
+                sizes[_kind(param)] += param.numel()
+                if (node is unit or self._paths[id(param)] > 1) and id(param) not in self._crossing:
+                    stuck[_kind(param)] += param.numel()
+        sizes = stuck or sizes
+        return max(sizes, key=lambda k: (self._has_adapters and not k[1], sizes[k]), default=None)
+
+    def _split(self, node: Node, unit: Node, taker: Node, kind: Kind | None) -> None:
+        """Leave only parameters of `kind` for `taker`, the nearest wrapper at or above `node`."""
+        own = list(self._own(node, unit))
+        single = [param for _, param in own if self._paths[id(param)] == 1]
+        shares = any(self._paths[id(p)] > 1 for below in node.walk() for _, p in below.params)
+        if node is not taker and single and not shares and all(_kind(p) != kind for p in single):
+            self._wrap(node, unit, taker)
+            taker, kind = node, _kind(max(single, key=lambda param: param.numel()))
+        for name, param in own:
+            if _kind(param) != kind or id(param) in self._crossing:
+                host = unit if self._paths[id(param)] > 1 else _callable_at(node)
+                slot = (node, name.rpartition(".")[2])
+                self._moved.setdefault((host.core, _kind(param)), []).append(slot)
+        for child in node.children:
+            self._split(child, unit, taker, kind)
+
+    def _wrap(self, node: Node, unit: Node, taker: Node) -> None:
+        above = list(node.ancestors())
+        inside = above[: above.index(unit)]
+        readers = [each for each in inside if _reads_weights(each)]
+        if taker is not unit:
+            readers.append(taker)
+        if readers or not node.callable:
+            self._lent.append((readers[-1] if readers else _callable_at(node), node))
+        else:
+            self.wrapped.append(node.module)
+        if any(each.name in self._towers or _is_choice(each, unit) for each in (node, *inside)):
+            self._skippable.append(node.name)
+
+    def install(self) -> list[nn.Module]:
+        """Arrange the lending, and return the modules that are lent."""
+        if self._skippable:
+            warnings.warn(
+                f"{self._skippable[0]} becomes an FSDP1 unit inside an expert or a tower. If some "
+                "rank skips it, training hangs or mixes up gradients. fsdpfix.apply_fsdp1 has no "
+                "such limit.",
+                stacklevel=2,
+            )
+        for host, node in self._lent:
+            assert node.parent is not None
+            uncalled.lend(host.core, node.parent.core, node.name.rpartition(".")[2])
+        holders = [
+            uncalled.move_out(host, [(node.core, name) for node, name in slots])
+            for (host, _), slots in self._moved.items()
+        ]
+        return [*(node.module for _, node in self._lent), *holders]
+
+
+def _callable_at(node: Node) -> Node:
+    return next((each for each in (node, *node.ancestors()) if each.callable), node)
+
+
+def _reads_weights(node: Node) -> bool:
+    """Whether the layer uses the weights of its parts without calling them."""
+    if not tree.is_adapter_layer(node.core):
+        return node.is_layer
+    if isinstance(tree.base_layer(node.core), nn.MultiheadAttention):
+        return True
+    # PEFT's own kinds of weight, such as DoRA's magnitude, are combined with the others by hand.
+    parts = [part for part in node.walk() if part is not node and part.params]
+    return any(tree.holds_adapters(part.core) or not part.callable for part in parts)
+
+
+def _is_choice(node: Node, unit: Node) -> bool:
+    """A list of like modules inside a block is most likely a set of experts."""
+    alike = len({type(child.core) for child in node.children}) == 1 < len(node.children)
+    return alike and unit.parent is not None and isinstance(node.core, nn.ModuleList)
+
+
+def _refuse_targeted_parameters(root: Node) -> None:
+    for node in root.walk():
+        if "parameter_name" in vars(node.core) and tree.is_adapter_layer(node.core):
+            raise FsdpFixError(
+                f"{node.name} is adapted through target_parameters, which cannot work on the views "
+                "that FSDP1's own forward pass gives a module. Use fsdpfix.apply_fsdp1."
+            )
+
+
+def _refuse_tied_views(plan: Plan, named: dict[str, nn.Parameter]) -> None:
+    views = [name for name in plan.replicated if not named[name].is_contiguous()]
+    places = Counter(tensors.storage_key(param) for param in named.values())
+    if tied := [name for name in views if places[tensors.storage_key(named[name])] > 1]:
+        raise FsdpFixError(
+            f"{tied[0]} is a transposed view of another parameter, and flattening would untie "
+            "them. Use fsdpfix.apply_fsdp1, which keeps both whole."
+        )

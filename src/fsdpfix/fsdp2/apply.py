@@ -1,0 +1,169 @@
+"""`apply_fsdp2`."""
+
+import importlib
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ..common import fsdp_flag
+from ..compat import fsdp2, modules
+from ..distributed import checks, consistency, replication
+from ..distributed.ranks import Ranks, device_type_for, require_process_group
+from ..errors import FsdpFixError
+from ..planning import Plan, plan_sharding
+from ..planning.config import read_config
+from ..planning.sizes import parse_budget
+from . import hooks, peft_hooks
+from .group import Group, group_of
+from .root_state import rehearse
+from .step import Step
+
+_M = TypeVar("_M", bound=nn.Module)
+_KEYWORDS = ("mesh", "mp_policy", "offload_policy", "reshard_after_forward", "shard_placement_fn")
+
+
+def apply_fsdp2(
+    model: _M,
+    fsdp_kwargs: Mapping[str, Any] | None = None,
+    config: Any = None,
+    is_lora: bool | None = None,
+    *,
+    resident: bool | int | str = False,
+) -> _M:
+    """Shard `model` in place with FSDP2, and return it. Every rank must call this.
+
+    Args:
+        model: any module. Add its adapters first, and build the optimizer afterwards.
+        fsdp_kwargs: `fully_shard`'s `mesh`, `mp_policy`, `offload_policy`,
+            `reshard_after_forward` and `shard_placement_fn`. None means the default.
+        config: verl's FSDP config (`wrap_policy`, `forward_prefetch`), or None.
+        is_lora: as for `plan_sharding`.
+        resident: keep frozen weights gathered between steps: True for all of them, or a budget
+            for each rank, in bytes or as "8GiB".
+
+    Raises:
+        FsdpFixError: on every rank, before anything is changed.
+    """
+    supported = fsdp2.keywords()
+    require_process_group("apply_fsdp2")
+    mesh = _mesh(model, fsdp_kwargs)
+    ranks = Ranks.of_mesh(mesh)
+    with ranks.together("shard the model"):
+        kwargs = _read_kwargs(fsdp_kwargs, supported, mesh)
+        budget = parse_budget(resident)
+        plan = plan_sharding(model, config, is_lora)
+        _check_model(model, kwargs)
+    policy, reshard = kwargs.get("mp_policy"), kwargs.get("reshard_after_forward", True)
+    prefetch = read_config(config).forward_prefetch
+    settings = (
+        f"param_dtype={getattr(policy, 'param_dtype', None)}, reshard_after_forward={reshard}, "
+        f"forward_prefetch={prefetch}, resident={budget}"
+    )
+    checks.require_same_everywhere(model, plan, settings, ranks)
+
+    consistency.start_from_first_rank([t for _, t in consistency.model_tensors(model)], ranks)
+    unmarked = fsdp_flag.modules_to_unmark(model, plan)
+    groups, wholes = _shard(model, plan, kwargs, ranks)
+    _fill(groups.values(), wholes)
+    ranks.host_barrier(long_timeout=True)  # reading the weights may take one rank much longer
+    fsdp_flag.remove(unmarked)
+    step = Step(model, plan, groups, ranks, budget)
+    hooks.install(step, plan, reshards=reshard is not False)
+    peft_hooks.install(step)
+    if prefetch:
+        _prefetch_forward([group.module for group in step.by_kind["block"]])
+    return model
+
+
+def _mesh(model: nn.Module, fsdp_kwargs: Any) -> Any:
+    meshes = importlib.import_module("torch.distributed.device_mesh")
+    mesh = fsdp_kwargs.get("mesh") if isinstance(fsdp_kwargs, Mapping) else None
+    if mesh is None:
+        return meshes.init_device_mesh(device_type_for(model), (dist.get_world_size(),))
+    if not isinstance(mesh, meshes.DeviceMesh) or mesh.ndim > 2:
+        raise FsdpFixError(
+            f"mesh is {mesh!r}. Pass a DeviceMesh of one dimension, or of two (replicate, shard)."
+        )
+    if mesh.ndim == 2 and mesh.mesh_dim_names is None:
+        raise FsdpFixError(
+            "The 2-D mesh has no names. Pass mesh_dim_names=('replicate', 'shard') when making it."
+        )
+    return mesh
+
+
+def _read_kwargs(given: Any, supported: list[str], mesh: Any) -> dict[str, Any]:
+    given = checks.as_keywords(given)
+    for key, value in given.items():
+        if key not in _KEYWORDS and (value or key not in (*supported, "ignored_params")):
+            checks.refuse_keyword(key, _KEYWORDS, "apply_fsdp2")
+    kwargs = {key: given[key] for key in _KEYWORDS if given.get(key) is not None}
+    if missing := [key for key in kwargs if key not in supported]:
+        raise FsdpFixError(f"This torch's fully_shard has no {missing[0]}. Leave it out.")
+    api = fsdp2.api()
+    checks.require_classes(
+        kwargs, "FSDP2", mp_policy=api.MixedPrecisionPolicy, offload_policy=api.OffloadPolicy
+    )
+    choose = kwargs.pop("shard_placement_fn", None)
+    kwargs["mesh"] = mesh
+    rehearse(kwargs)
+    if choose is not None:
+        kwargs["shard_placement_fn"] = fsdp2.placement_with_fallback(choose, mesh.size(-1))
+    return kwargs
+
+
+def _check_model(model: nn.Module, kwargs: dict[str, Any]) -> None:
+    checks.require_shardable(model)
+    pins = getattr(kwargs.get("offload_policy"), "pin_memory", False)
+    if pins and not all(param.is_meta for param in model.parameters()):
+        torch.empty(1, device="cpu").pin_memory()  # without an accelerator it raises; let it be now
+    if place := kwargs.get("shard_placement_fn"):
+        for param in model.parameters():
+            if param.ndim:
+                place(param)  # if it raises, let it be now
+
+
+def _shard(
+    model: nn.Module, plan: Plan, kwargs: dict[str, Any], ranks: Ranks
+) -> tuple[dict[str, Group], dict[nn.Parameter, nn.Parameter]]:
+    """The root goes first, since `fully_shard` does not look inside units that exist."""
+    params = dict(modules.named_parameters(model))
+    replicated = [params[name] for name in plan.replicated]
+    checks.warn_of_whole_integers(replicated)
+    replication.move(replicated, ranks.device)
+    last = plan.units[-1] if _ends_in_root(plan) else None
+    groups: dict[str, Group] = {}
+    wholes: dict[nn.Parameter, nn.Parameter] = {}
+    for unit in plan.units:
+        module = model.get_submodule(unit.name)
+        options = dict(kwargs)
+        if unit.kind != "block" or unit is last:
+            options["reshard_after_forward"] = False
+        if unit.kind == "root" and fsdp2.places_shards():
+            choose, shards = kwargs.get("shard_placement_fn"), ranks.shard_group.size()
+            options["shard_placement_fn"] = fsdp2.placement_without_padding(choose, shards)
+        wholes |= fsdp2.shard(module, {id(params[name]) for name in unit.parameters}, options)
+        if group := group_of(module):
+            groups[unit.name] = group
+    return groups, wholes
+
+
+def _fill(groups: Iterable[Group], wholes: dict[nn.Parameter, nn.Parameter]) -> None:
+    """The largest goes last: in a model that is already on the device, the rest has made room."""
+    slots = [slot for group in groups for slot in group.slots if slot.shard in wholes]
+    for slot in sorted(slots, key=lambda slot: slot.shard.numel()):
+        slot.fill(wholes.pop(slot.shard))
+
+
+def _ends_in_root(plan: Plan) -> bool:
+    """If no head is gathered after the last block, backward may as well find it still there."""
+    return all(unit.kind != "head" for unit in plan.units)
+
+
+def _prefetch_forward(blocks: list[Any]) -> None:
+    for block, following in pairwise(blocks):
+        if hasattr(block, "set_modules_to_forward_prefetch"):  # from torch 2.5
+            block.set_modules_to_forward_prefetch([following])

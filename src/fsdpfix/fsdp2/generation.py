@@ -1,0 +1,56 @@
+"""Letting ranks finish `generate` at different times."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from ..common import fsdp_flag
+from .step import Step
+
+
+def in_step(
+    step: Step, module: nn.Module, kwargs: dict[str, Any], opens: bool
+) -> AbstractContextManager[Any]:
+    """The context for one call under FSDP2. This may add to `kwargs`."""
+    home = next((cls.__module__ for cls in type(module).__mro__ if "generate" in vars(cls)), "")
+    if home.startswith("peft.") or step.order.is_serving:
+        return nullcontext()  # PEFT hands over to the base model's, which is asked in turn
+    # transformers can run a finished rank on, at one collective a token, but only for the world.
+    if home == "transformers.generation.utils" and step.ranks.size == dist.get_world_size():
+        if kwargs.get("synced_gpus") is None and not _is_assisted(module, kwargs):
+            kwargs["synced_gpus"] = step.ranks.size > 1
+        if kwargs.get("synced_gpus"):
+            return nullcontext()
+    return _serving(step, opens)
+
+
+@contextmanager
+def _serving(step: Step, opens: bool) -> Iterator[None]:
+    units = [group for groups in step.by_kind.values() for group in groups]
+    needed = [group for group in units if group.on_show and not opens]
+    prefetchable = {group: group.prefetchable for group in units}
+    for group in units:  # or backward would gather ahead in an order that differs between ranks
+        group.prefetchable = False
+        group.reshards_partly = False  # a rank that serves joins gathers on the whole group
+        if group.half_gathered:
+            group.distrust()
+    try:
+        with fsdp_flag.lowered(step.model), step.order.serving():
+            yield
+    finally:
+        for group in units:
+            group.prefetchable, group.reshards_partly = prefetchable[group], True
+    for group in units:  # a rank that ran a unit may hold it, and one that only served does not
+        group.distrust()
+    for group in needed:
+        group.show()
+
+
+def _is_assisted(model: nn.Module, kwargs: Mapping[str, Any]) -> bool:
+    """transformers' `synced_gpus` cannot run a finished rank on in this mode."""
+    config = kwargs.get("generation_config") or getattr(model, "generation_config", None)
+    early = kwargs.get("assistant_early_exit", getattr(config, "assistant_early_exit", None))
+    return kwargs.get("assistant_model") is not None or early is not None

@@ -1,0 +1,187 @@
+"""What a plan costs each rank: memory, and the collectives of one training step.
+
+A step is one forward and one backward pass, after the first, in which each block runs once.
+A collective's bytes are those of its whole buffer, with FSDP's padding.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+from ..compat import fsdp2, modules
+from .plan import Plan
+from .sizes import within_budget
+
+Params = Sequence[nn.Parameter]
+
+
+@dataclass(frozen=True)
+class Job:
+    world_size: int
+    shards: int  # ranks that share one copy of the model
+    budget: float = 0  # bytes a rank for resident weights
+    reshard: bool = True
+    param_dtype: torch.dtype | None = None  # of a mixed-precision policy that reduces in float32
+    by_columns: frozenset[int] = frozenset()  # the `id` of each parameter cut with no padding
+
+    def shard_numel(self, param: nn.Parameter) -> int:
+        if id(param) in self.by_columns:
+            return param.numel() // self.shards
+        return -(-param.shape[0] // self.shards) * math.prod(param.shape[1:])
+
+    def shard_bytes(self, params: Iterable[nn.Parameter]) -> int:
+        return sum(self.shard_numel(param) * param.element_size() for param in params)
+
+    def whole_bytes(self, params: Iterable[nn.Parameter], dtype: torch.dtype | None) -> int:
+        size = dtype and torch.finfo(dtype).bits // 8
+        return self.shards * sum(self.shard_numel(p) * (size or p.element_size()) for p in params)
+
+    def copy_bytes(self, params: Iterable[nn.Parameter]) -> int:
+        return self.whole_bytes(params, self.param_dtype)
+
+
+@dataclass
+class Traffic:
+    job: Job
+    calls: Counter[str] = field(default_factory=Counter)
+    bytes: Counter[str] = field(default_factory=Counter)
+
+    def add(self, kind: str, size: int, times: int = 1) -> None:
+        if (self.job.world_size if kind == "all_reduce" else self.job.shards) > 1 and size:
+            self.calls[kind] += times
+            self.bytes[kind] += times * size
+
+    def gather(self, params: Params, times: int = 1) -> None:
+        self.add("all_gather", self.job.copy_bytes(params), times)
+
+    def reduce(self, params: Params) -> None:
+        job, trained = self.job, [param for param in params if param.requires_grad]
+        for dtype in dict.fromkeys(param.dtype for param in trained):
+            batch = (param for param in trained if param.dtype == dtype)
+            size = job.whole_bytes(batch, job.param_dtype and torch.float32)
+            self.add("reduce_scatter", size)
+            if job.world_size > job.shards:
+                self.add("all_reduce", size // job.shards)
+
+
+class Costs:
+    def __init__(self, model: nn.Module, plan: Plan, job: Job) -> None:
+        self._model, self._plan, self._stock_job = model, plan, job
+        named = dict(modules.named_parameters(model))
+        self._params = list(named.values())
+        self._owned = {unit.name: [named[n] for n in unit.parameters] for unit in plan.units}
+        can_choose = fsdp2.api() is None or fsdp2.places_shards()
+        flat = (id(p) for p in self._owned[""] if fsdp2.shard_dim(p.shape, job.shards))
+        self._job = replace(job, by_columns=frozenset(flat if can_choose else ()))
+        self._replicated = [named[name] for name in plan.replicated]
+        self._adapters = {id(named[name]) for name in plan.adapters}
+        self._blocks = [unit.name for unit in plan.units if unit.kind == "block"]
+        self._numbers = {model.get_submodule(name): at for at, name in enumerate(self._blocks)}
+        self._kept = self._choose_resident()
+
+    def _choose_resident(self) -> dict[str, Params]:
+        order = ("block", "head", "embedding", "root")
+        frozen = {
+            unit.name: [p for p in self._owned[unit.name] if not self._may_train(p)]
+            for unit in sorted(self._plan.units, key=lambda unit: order.index(unit.kind))
+        }
+        taken = within_budget(
+            [self._job.copy_bytes(each) for each in frozen.values()], self._job.budget
+        )
+        return {name: frozen[name] for name, keep in zip(frozen, taken, strict=True) if keep}
+
+    def _may_train(self, param: nn.Parameter) -> bool:
+        return param.requires_grad or id(param) in self._adapters
+
+    def is_resident(self, unit: str) -> bool:
+        return unit in self._kept
+
+    def _live(self, unit: str) -> Params:
+        """What the unit gathers in each pass."""
+        return [p for p in self._owned[unit] if unit not in self._kept or self._may_train(p)]
+
+    def _first_reached(self) -> int:
+        """The number of the earliest block that backward passes through."""
+        first, following = len(self._blocks), 0
+        for param, block in modules.parameters_by_owner(self._model, self._numbers):
+            following = following if block is None else block + 1
+            if self._may_train(param):
+                outside = 0 if self._plan.towers else following
+                first = min(first, outside if block is None else block)
+        return first
+
+    def memory(self) -> dict[str, int]:
+        """Bytes on the fullest rank, with AdamW. Activations are left out."""
+        job = self._job
+        sharded = [param for owned in self._owned.values() for param in owned]
+
+        def held(wanted: bool) -> int:
+            loose = [p for p in self._replicated if p.requires_grad or not wanted]
+            mine = job.shard_bytes(p for p in sharded if p.requires_grad or not wanted)
+            return mine + sum(param.numel() * param.element_size() for param in loose)
+
+        def in_use(unit: str) -> int:
+            live = self._live(unit)
+            return job.copy_bytes(live) + job.copy_bytes(p for p in live if p.requires_grad)
+
+        # The root stays gathered. So do the unit that is running and the one being fetched.
+        others = sorted((in_use(unit.name) for unit in self._plan.units[1:]), reverse=True)
+        return {
+            "weights": held(False),
+            "gradients": held(True),
+            "optimizer": 2 * held(True),
+            "resident": sum(map(job.copy_bytes, self._kept.values())),
+            "gathered": in_use("") + sum(others[:2] if job.reshard else others),
+        }
+
+    def ours(self) -> Traffic:
+        job, traffic = self._job, Traffic(self._job)
+        units = self._plan.units
+        again = set(self._blocks[self._first_reached() :] if job.reshard else ())
+        paths = [name.split(".") for name in again]  # a block around one of those is reached too
+        again |= {".".join(path[:end]) for path in paths for end in range(len(path))} & {
+            *self._blocks
+        }
+        if all(unit.kind != "head" for unit in units):
+            again.discard(units[-1].name)  # the last unit stays gathered for backward
+        for unit in units:
+            traffic.gather(self._live(unit.name), 2 if unit.name in again else 1)
+            traffic.reduce(self._owned[unit.name])
+        # One all-reduce of int64 tells which parameters some rank used, and compares the gathers.
+        flags = len(self._owned[""]) + len(self._replicated)
+        if any(unit.trainable_numel for unit in units[1:]):
+            flags += sum(len(unit.parameters) for unit in units[1:])
+        traffic.add("all_reduce", 8 * (flags + 2 * job.world_size // job.shards))
+        if job.budget and job.shards > 1 and not self._live(""):
+            traffic.add("all_reduce", 8)  # has any rank edited a resident weight?
+        loose = [param for param in self._replicated if param.requires_grad]
+        for dtype in {param.dtype for param in loose}:
+            size = torch.finfo(torch.promote_types(dtype, torch.float32)).bits // 8
+            traffic.add("all_reduce", size * sum(p.numel() for p in loose if p.dtype == dtype))
+        return traffic
+
+    def stock(self, per_matrix: bool) -> Traffic:
+        """Plain `fully_shard` on the same blocks, the root and perhaps each trained layer."""
+        owners: dict[nn.Module, nn.Module] = {block: block for block in self._numbers}
+        for layer in self._model.modules() if per_matrix else ():
+            weight = modules.own_parameters(layer).get("weight")
+            if weight is not None and weight.requires_grad and not any(modules.children(layer)):
+                owners[layer] = layer
+        homes: dict[int, nn.Module | None] = {}
+        for param, owner in modules.parameters_by_owner(self._model, owners):
+            homes[id(param)] = owner if homes.get(id(param), owner) is owner else None
+        members: dict[nn.Module | None, list[nn.Parameter]] = {}
+        for param in self._params:
+            if param.ndim:
+                members.setdefault(homes[id(param)], []).append(param)
+        first, traffic = self._first_reached(), Traffic(self._stock_job)
+        for owner, params in members.items():
+            # Backward fetches one block ahead, even one that it never reaches.
+            again = owner is not None and self._numbers.get(owner, first) >= first - 1
+            traffic.gather(params, 2 if again and self._job.reshard else 1)
+            traffic.reduce(params)
+        return traffic

@@ -1,0 +1,1 @@
+"""Reading and writing a model's weights, whatever sharded or wrapped it."""

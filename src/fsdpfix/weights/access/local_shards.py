@@ -1,0 +1,160 @@
+"""Where each parameter's bytes are, under FSDP1, FSDP2 or neither, whoever did the sharding."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...compat import fsdp1, fsdp2, modules, tensors
+from ...errors import FsdpFixError
+
+Place = tuple[nn.Module, str]
+
+
+@dataclass(eq=False)
+class Part:
+    """This rank's part of one parameter."""
+
+    shape: torch.Size  # of the whole
+    local: Tensor  # writing to it changes the model
+    owner: Any  # what an optimizer holds: the parameter, or FSDP1's flat one
+    group: Any = None  # the ranks that hold the other parts; None if this is the whole
+    bounds: tuple[tuple[int, int], ...] = ()  # each rank's start and stop along `dim`
+    dim: int | None = None  # None stands for the flattened tensor
+    span: slice | None = None  # where `local` lies in a flat `owner`
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.local.element_size()
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """This rank's part of a tensor shaped like the parameter."""
+        if self.group is None:
+            return whole.reshape(self.local.shape)
+        start, stop = self.bounds[self.group.rank()]
+        if self.dim is None:
+            return whole.reshape(-1)[start:stop]
+        return whole.narrow(self.dim, start, stop - start)
+
+    def as_dtensor(self, local: Tensor) -> Tensor:
+        """`local`, laid out like `owner`, which is a DTensor. It shares the storage."""
+        made: Any = torch.empty_like(self.owner.detach(), dtype=local.dtype, device="meta")
+        return type(made)(local, made._spec, requires_grad=False)
+
+
+class Reader:
+    """Finds the parts of a model. Show it each module, outermost first."""
+
+    def __init__(self, copies_count: bool) -> None:
+        self.flat_groups: list[Any] = []  # FSDP1's process groups; the one that shards is last
+        self.summoned = False  # inside FSDP1's `summon_full_params`
+        self._copies_count = copies_count  # gathered copies are newer than the shards
+        self._flat: dict[nn.Module, dict[str, Part]] = {}
+        self._shards: dict[int, Any] = {}  # by the `id` of a gathered copy
+        self._known: dict[int, Part] = {}
+        self._axes: dict[tuple[int, int], Any] = {}
+
+    def note_units(self, module: nn.Module) -> None:
+        """Take in what `module` shards, if it is an FSDP1 wrapper or an FSDP2 unit."""
+        own = vars(module)
+        if modules.IN_FSDP1 in module._modules:
+            if not self.flat_groups:
+                groups = own.get("_inter_node_pg"), own["process_group"]
+                self.flat_groups = [group for group in groups if group is not None]
+            for handle in fsdp1.handles(module):
+                summoned = fsdp1.is_summoned(handle)
+                self.summoned |= summoned
+                for (holder, key), part in _flat_parts(handle, summoned):
+                    self._flat.setdefault(holder, {})[key] = part
+                self._shards[id(handle.flat_param)] = None
+        elif fsdp2.is_unit(module):
+            for group in fsdp2.groups_of(fsdp2.state_of(module)):
+                for param in () if group.is_sharded else group.fsdp_params:
+                    shown = param._module_info.module._parameters.get(param._module_info.param_name)
+                    self._shards[id(shown)] = param.sharded_param
+
+    def table(self, module: nn.Module, prefix: str) -> dict[str, Part]:
+        """The parts of the module's own parameters."""
+        flat = self._flat.get(module, {})
+        found = {}
+        for key, param in module._parameters.items():
+            if key in flat:
+                found[key] = flat[key]
+            elif param is not None and self._shards.get(id(param), param) is not None:
+                if id(param) not in self._known:
+                    self._known[id(param)] = self._part(param, prefix + key)
+                found[key] = self._known[id(param)]
+        return found | flat
+
+    def _part(self, shown: Any, name: str) -> Part:
+        param = self._shards.get(id(shown), shown)
+        if not tensors.is_dtensor(param):
+            if fsdp1.is_flattened(param):
+                raise FsdpFixError(
+                    f"{name} belongs to an FSDP1 wrapper outside the module that was passed. "
+                    "Pass the outermost wrapper."
+                )
+            return Part(param.shape, param.data.as_subclass(Tensor), param)
+        mesh, shape, local = param.device_mesh, param.shape, param._local_tensor.detach()
+        cuts = [(axis, at) for axis, at in enumerate(param.placements) if not at.is_replicate()]
+        if len(cuts) > 1 or not all(at.is_shard() for _, at in cuts):
+            raise FsdpFixError(
+                f"{name} is laid out as {param.placements}. Tensor parallelism is not supported."
+            )
+        if not cuts:
+            return Part(shape, local, param)
+        axis, dim = cuts[0][0], cuts[0][1].dim
+        if (id(mesh), axis) not in self._axes:
+            self._axes[id(mesh), axis] = mesh.get_group(axis)
+        group = self._axes[id(mesh), axis]
+        step = -(-shape[dim] // group.size())
+        part = Part(shape, local, param, group, _bounds(0, shape[dim], step, group.size()), dim)
+        if self._copies_count and shown is not param and shown.dtype == local.dtype:
+            part.local = part.cut(shown.detach())
+        return part
+
+
+def _bounds(offset: int, size: int, step: int, count: int) -> tuple[tuple[int, int], ...]:
+    """How `count` chunks of `step` elements divide the `size` elements that begin at `offset`."""
+    edges = [min(max(rank * step - offset, 0), size) for rank in range(count + 1)]
+    return tuple(pairwise(edges))
+
+
+def _flat_parts(handle: Any, summoned: bool) -> Iterator[tuple[Place, Part]]:
+    flat = handle.flat_param
+    sharded = handle.uses_sharded_strategy
+    at_rest = not sharded or flat.size() == flat._sharded_size
+    data = getattr(flat, "_local_shard", flat.data)
+    if at_rest and flat.dtype == data.dtype:
+        data = flat.data  # it may have been moved
+    rank, count = (handle.rank, handle.world_size) if sharded else (0, 1)
+    sizes = getattr(flat, "_numels_with_padding", flat._numels)
+    padding = getattr(flat, "_is_padding_mask", [False] * len(sizes))
+    originals = getattr(flat, "_params", None)
+    found: dict[Place, Part] = {}
+    offset = 0
+    for size, is_padding in zip(sizes, padding, strict=True):
+        if not is_padding:
+            index = len(found)
+            info, shape = flat._param_infos[index], flat._shapes[index]
+            bounds = _bounds(offset, size, data.numel(), count)
+            start, stop = bounds[rank]
+            first = max(offset - rank * data.numel(), 0)
+            span = slice(first, first + stop - start)
+            group = handle.process_group if sharded else None
+            part = Part(shape, data[span], flat, group, bounds, None, span)
+            if originals:
+                part.owner, part.span = originals[index], None
+                shown = part.owner.data
+                if shown.dtype == data.dtype and at_rest and shown.numel() == stop - start:
+                    part.local = shown.view(-1)  # `.data = ...` reaches the flat one only later
+            if summoned and not at_rest and flat.dtype == data.dtype:
+                part.local = part.cut(getattr(info.module, info.param_name).detach())
+            found[info.module, info.param_name] = part
+        offset += size
+    yield from found.items()
+    for info in flat._shared_param_infos:
+        yield (info.module, info.param_name), found[info.prim_module, info.prim_param_name]

@@ -1,0 +1,112 @@
+"""A model under the names that it had before sharding and wrapping."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ...compat import modules, purge_fsdp, tensors, wrappers
+from ...distributed.consistency import ALONE
+from ...distributed.ranks import Ranks
+from ...errors import FsdpFixError
+from ...fsdp2.step import steps_in
+from ...planning import tree
+from ...unwrap import unwrap
+from .local_shards import Part, Reader
+
+
+class View:
+    """Valid until the model next runs or changes. Making one runs no collective."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise FsdpFixError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+        self.model = model
+        self.parts: dict[str, Part] = {}  # a shared parameter comes under each of its names
+        self.modules: dict[str, nn.Module] = {}  # by prefix: "" or "a.b."
+        self.tables: dict[nn.Module, dict[str, Part]] = {}
+        self._steps = steps_in(model)
+        self._pinned = any(step.pinned for step in self._steps)
+        self._reader = Reader(self._pinned)
+        self._replicas: Any = None  # DDP's process group
+        self._read(model, "")
+        self.root = self.modules[""]
+        self.flat = bool(self._reader.flat_groups)  # whether FSDP1 shards it
+        self.sharded = self.flat or any(tensors.is_dtensor(p.owner) for p in self.parts.values())
+
+    def _read(self, outer: nn.Module, prefix: str) -> None:
+        for module in wrappers.layers(outer):
+            self._reader.note_units(module)
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                self._replicas = module.process_group
+        self.modules[prefix] = module
+        self.tables[module] = table = self._reader.table(module, prefix)
+        for key, part in table.items():
+            self.parts[prefix + key] = part
+        for key, child in modules.children(module):
+            self._read(child, f"{prefix}{key}.")
+
+    def ranks(self) -> Ranks:
+        """The ranks that train this model; for an unwrapped one, all that there are."""
+        if self._steps:
+            return self._steps[0].ranks
+        if groups := self._reader.flat_groups:
+            return Ranks(tuple(groups), groups[-1], Ranks.of_group(groups[-1]).device)
+        for part in self.parts.values():
+            if tensors.is_dtensor(part.owner):
+                return Ranks.of_mesh(part.owner.device_mesh)
+        grouped = dist.is_available() and dist.is_initialized()
+        return Ranks.of_group(self._replicas) if grouped else ALONE
+
+    def holders(self) -> Ranks:
+        """The ranks that it takes to read the weights."""
+        return self.ranks() if self.sharded else ALONE
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {
+            prefix + key: buffer
+            for prefix, module in self.modules.items()
+            for key, buffer in modules.stored_buffers(module)
+        }
+
+    def names(self) -> dict[Part, str]:
+        """The first name of each parameter."""
+        first: dict[Part, str] = {}
+        for name, part in self.parts.items():
+            first.setdefault(part, name)
+        return first
+
+    def require_values(self, parts: Iterable[Part]) -> None:
+        if empty := [part for part in parts if part.local.is_meta]:
+            raise FsdpFixError(
+                f"{self.names()[empty[0]]} is on the meta device, so it has no values. "
+                "Load the model's weights first."
+            )
+
+    def require_writable(self) -> None:
+        """Refuse if what is written to the parts would not be what the model then computes with."""
+        if self._pinned or self._reader.summoned:
+            raise FsdpFixError(
+                "The model's weights are gathered, and what is loaded now could be lost. "
+                "Load outside gathered() and summon_full_params()."
+            )
+        for prefix, module in self.modules.items():
+            if tree.holds_adapters(module) and getattr(module, "merged", False):
+                raise FsdpFixError(
+                    f"{prefix[:-1]} has an adapter merged into its weight, which would stay there. "
+                    "Call unmerge_adapter() first."
+                )
+
+    def write(self, values: list[tuple[Tensor, Tensor]]) -> None:
+        """Copy each (target, value), where a target is a part's `local` or a buffer."""
+        if not self._steps:  # apply_fsdp2's models notice by themselves, and keep resident weights
+            purge_fsdp(self.model)
+        with torch.no_grad():
+            for target, value in values:
+                target.copy_(value)
+
+
+def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return ((key, unwrap(child)) for key, child in modules.children(module))

@@ -1,0 +1,1 @@
+"""PEFT's, transformers' and torch's files, written atomically."""

@@ -1,0 +1,140 @@
+"""A model's safetensors files, filled one tensor at a time.
+
+`safetensors.save_file` wants a whole file's tensors in memory, and by default transformers puts
+up to 50 GB in a file. The header needs only shapes, so each file is laid out first instead.
+"""
+
+import functools
+import json
+import os
+import re
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...errors import FsdpFixError
+from . import folders
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_OURS = re.compile(r"(fsdpfix-[0-9a-f]{8}-)?model-\d{5}-of-\d{5}\.safetensors")
+
+
+def _size(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def split(shapes: Mapping[str, Tensor], limit: float) -> dict[str, list[str]]:
+    """The names in each file, by transformers' rule: in order, and alone if over the limit."""
+    files: list[list[str]] = []
+    current: list[str] = []
+    used = 0
+    for name, tensor in shapes.items():
+        if _size(tensor) > limit:
+            files.append([name])
+            continue
+        if used + _size(tensor) > limit:
+            files.append(current)
+            current, used = [], 0
+        current.append(name)
+        used += _size(tensor)
+    files += [current] if current or not files else []
+    if len(files) == 1:
+        return {SINGLE: files[0]}
+    return {f"model-{at:05}-of-{len(files):05}.safetensors": f for at, f in enumerate(files, 1)}
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    from safetensors.torch import save
+
+    raw = save({"x": torch.empty(1, dtype=dtype)})
+    return json.loads(raw[8 : 8 + struct.unpack("<Q", raw[:8])[0]])["x"]["dtype"]
+
+
+class Files:
+    """Files on a stage, with a place for each of `shapes`."""
+
+    def __init__(self, stage: Path, shapes: Mapping[str, Tensor], limit: float) -> None:
+        self._stage, self._shapes, self._files = stage, shapes, split(shapes, limit)
+        self._places: dict[str, tuple[str, int]] = {}  # of what is yet to be written
+        for file, names in self._files.items():
+            header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+            starts, end = {}, 0
+            for name in sorted(names, key=lambda name: -shapes[name].element_size()):  # aligned
+                tensor = shapes[name]
+                starts[name], end = end, end + _size(tensor)
+                header[name] = {
+                    "dtype": _dtype_name(tensor.dtype),
+                    "shape": list(tensor.shape),
+                    "data_offsets": [starts[name], end],
+                }
+            text = json.dumps(header, separators=(",", ":")).encode()
+            text += b" " * (-len(text) % 8)
+            (stage / file).write_bytes(struct.pack("<Q", len(text)) + text)
+            self._places |= {name: (file, 8 + len(text) + at) for name, at in starts.items()}
+
+    def put(self, name: str, tensor: Tensor) -> None:
+        if name not in self._places or tensor.shape != self._shapes[name].shape:
+            raise FsdpFixError(
+                f"The merge gave {name} {tuple(tensor.shape)}, for which the base model has no "
+                "place. Use save_adapter."
+            )
+        file, offset = self._places.pop(name)
+        data = tensor.to("cpu", self._shapes[name].dtype).contiguous().view(-1)
+        with open(self._stage / file, "r+b") as out:
+            out.seek(offset)
+            out.write(data.view(torch.uint8).numpy().data if data.numel() else b"")
+
+    def publish(self, folder: Path) -> None:
+        """Replace the folder's weights. At each step, transformers finds the old or the new."""
+        if self._places:
+            raise FsdpFixError(f"The merge gave no {next(iter(self._places))}. Use save_adapter.")
+        for file in self._files:
+            folders.flush(self._stage / file)
+        previous = _indexed(folder)
+        if SINGLE in self._files:
+            folders.publish(self._stage / SINGLE, folder / SINGLE)  # it comes before an index
+            (folder / INDEX).unlink(missing_ok=True)
+        else:
+            self._publish_many(folder, previous)
+            (folder / SINGLE).unlink(missing_ok=True)
+        spare = {file.name for file in folder.glob("fsdpfix-*-model-*")}
+        for file in (previous | spare) - _indexed(folder):
+            if _OURS.fullmatch(file):
+                (folder / file).unlink(missing_ok=True)
+
+    def _publish_many(self, folder: Path, previous: set[str]) -> None:
+        # The previous save has files of the same names, and replacing them one by one would mix
+        # the two. So the index first turns to the new files under other names.
+        prefix = f"fsdpfix-{os.urandom(4).hex()}-"
+        if not previous.isdisjoint(self._files):
+            try:
+                for file in self._files:
+                    os.link(self._stage / file, folder / (prefix + file))
+            except OSError:  # this file system has no hard links, so those names have to stay
+                return self._publish_as(folder, prefix)
+            self._publish_index(folder, prefix)
+        self._publish_as(folder, "")
+
+    def _publish_as(self, folder: Path, prefix: str) -> None:
+        for file in self._files:
+            folders.publish(self._stage / file, folder / (prefix + file))
+        self._publish_index(folder, prefix)
+
+    def _publish_index(self, folder: Path, prefix: str) -> None:
+        index = {
+            "metadata": {"total_size": sum(map(_size, self._shapes.values()))},
+            "weight_map": {n: prefix + file for file, names in self._files.items() for n in names},
+        }
+        (self._stage / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        folders.publish(self._stage / INDEX, folder / INDEX)
+
+
+def _indexed(folder: Path) -> set[str]:
+    try:
+        return set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+    except (OSError, ValueError, KeyError):
+        return set()
