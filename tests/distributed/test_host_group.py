@@ -207,7 +207,7 @@ def test_a_rank_that_never_comes_is_waited_for_only_as_long_as_usual():
         ranks = Ranks.of_group(dist.new_group(timeout=timedelta(seconds=3)))
         assert ranks.host_groups
         if rank == 0:
-            with pytest.raises(RuntimeError, match="Timed out"), ranks.together("save"):
+            with pytest.raises(RuntimeError, match="Timed out"), ranks.raise_on_all_ranks("save"):
                 pass
 
     run_ranks(case, backend="sim")

@@ -99,11 +99,11 @@ def agreed(
             ranks.host_barrier(long_timeout=True)
     except Exception:
         ranks.maximum([2**32, 2**32])
-        with ranks.together(action):
+        with ranks.raise_on_all_ranks(action):
             raise
     if same_everywhere(lines, ranks):
         return result
-    with ranks.together(action):
+    with ranks.raise_on_all_ranks(action):
         pass  # raises if another rank failed
     raise FsdpFixError(
         f"Cannot {action}. Rank 0 has {first_difference(lines, ranks)}. Make the same call, "

@@ -30,7 +30,7 @@ class Gatherable(Protocol):
 
     before_gather: Callable[[], None]
 
-    def serve(self) -> None:
+    def join(self) -> None:
         """Join another rank's gather of this unit, and leave it as it was."""
 
 
@@ -43,7 +43,7 @@ class Order:
         self._digest = 0
         self._noted: dict[int, int] = {}
         self.pairs: dict[int, int] = {}  # those noted before the last digest that agreed
-        self.is_serving = False
+        self.is_joining = False
         self.debug = os.environ.get("FSDPFIX_DEBUG", "").lower() not in ("", "0", "false")
         for index, group in enumerate(self._groups):
             group.before_gather = partial(self._before_gather, index)
@@ -60,8 +60,8 @@ class Order:
         self._digest, self._noted = 0, {}
 
     def _before_gather(self, index: int) -> None:
-        if self.is_serving:
-            self._serve_until(index)
+        if self.is_joining:
+            self._join_until(index)
             return
         self.note(index)
         if self.debug:
@@ -95,21 +95,21 @@ class Order:
         return result[len(bounds) :]
 
     @contextmanager
-    def serving(self) -> Iterator[None]:
+    def joining(self) -> Iterator[None]:
         """Let ranks run different units: each joins the others' gathers until all are done."""
-        if self.is_serving or self._ranks.shard_group.size() == 1:
+        if self.is_joining or self._ranks.shard_group.size() == 1:
             yield
             return
-        self.is_serving = True
+        self.is_joining = True
         try:
             yield
-            self._serve_until(-1)
+            self._join_until(-1)
         finally:
-            self.is_serving = False
+            self.is_joining = False
 
-    def _serve_until(self, wanted: int) -> None:
+    def _join_until(self, wanted: int) -> None:
         while (turn := self._ranks.shards().maximum([wanted])[0]) != wanted:
-            self._groups[turn].serve()
+            self._groups[turn].join()
 
 
 def refuse_sharded_draft(kwargs: Mapping[str, Any], ranks: Ranks) -> None:

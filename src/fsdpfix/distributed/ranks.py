@@ -119,7 +119,7 @@ class Ranks:
         return values
 
     @contextmanager
-    def together(self, action: str) -> Iterator[None]:
+    def raise_on_all_ranks(self, action: str) -> Iterator[None]:
         """Turn an exception on any rank into the same `FsdpFixError` on all.
 
         The body may be slow. It must run no collective after a point where only some ranks can

@@ -14,7 +14,7 @@ from . import consistency
 from .ranks import Ranks
 
 
-def adopt(model: nn.Module, params: Sequence[nn.Parameter], ranks: Ranks) -> None:
+def sync_replicated(model: nn.Module, params: Sequence[nn.Parameter], ranks: Ranks) -> None:
     """Make newly found parameters the same on every rank."""
     new = set(map(id, params))
     named = [(name, param) for name, param in model.named_parameters() if id(param) in new]

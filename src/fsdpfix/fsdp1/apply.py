@@ -15,11 +15,11 @@ from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
 from ..planning.config import read_config
 from . import hooks, wrapping
-from .flat_param import Flat
-from .flat_param_group import Unit
-from .param_init import Start
+from .flat_param import FlatParam
+from .flat_param_group import FlatParamGroup
+from .param_init import ParamInit
 from .policy import Policy
-from .schedule import Step
+from .schedule import Schedule
 
 # Keywords that apply_fsdp1 carries out itself.
 _OURS = ("auto_wrap_policy", "param_init_fn", "sync_module_states")
@@ -46,26 +46,26 @@ def apply_fsdp1(
     """
     require_process_group("apply_fsdp1")
     given = _read_kwargs(fsdp_kwargs)
-    kwargs, ranks = _rehearse(model, given)
+    kwargs, ranks = _probe(model, given)
     if policy := given.get("auto_wrap_policy"):
         config = policy.config if config is None else config
-    with ranks.together("shard the model"):
+    with ranks.raise_on_all_ranks("shard the model"):
         plan = plan_sharding(model, config, is_lora)
         checks.require_shardable(model)
         ignored = _ignored(model, given)
     settings = [f"{key}={kwargs.get(key)}" for key in ("sharding_strategy", "use_orig_params")]
     settings += [f"{kwargs.get('mixed_precision')}", f"{read_config(config).forward_prefetch}"]
     checks.require_same_everywhere(model, plan, ", ".join(settings), ranks)
-    start = Start(model, given.get("param_init_fn"), ranks)
+    start = ParamInit(model, given.get("param_init_fn"), ranks)
 
     above_units, beside = _outside_units(model, plan)
     unmarked = fsdp_flag.modules_to_unmark(model, plan)
     units, replicated = _wrap(model, plan, kwargs, start, ignored, ranks)
     fsdp_flag.remove(unmarked)
     root = units[""].wrapper
-    step = Step(units, replicated, ranks, prefetches=root.backward_prefetch is not None)
-    wrapping.start(root, step.flats)
-    hooks.install(step, above_units, beside)
+    schedule = Schedule(units, replicated, ranks, prefetches=root.backward_prefetch is not None)
+    wrapping.start(root, schedule.flats)
+    hooks.install(schedule, above_units, beside)
     clip.remember(root)
     return root
 
@@ -94,7 +94,7 @@ def _read_kwargs(given: Any) -> dict[str, Any]:
     return kwargs
 
 
-def _rehearse(model: nn.Module, given: dict[str, Any]) -> tuple[dict[str, Any], Ranks]:
+def _probe(model: nn.Module, given: dict[str, Any]) -> tuple[dict[str, Any], Ranks]:
     """The keywords for each wrapper, and the ranks that they imply."""
     kwargs = {key: value for key, value in given.items() if key not in (*_OURS, *_IGNORED)}
     kwargs.setdefault("use_orig_params", True)
@@ -105,7 +105,7 @@ def _rehearse(model: nn.Module, given: dict[str, Any]) -> tuple[dict[str, Any], 
         group = group if isinstance(group, dist.ProcessGroup) else None  # FSDP1 objects below
         kind = getattr(mesh, "device_type", None) or device_type_for(model, group)
         kwargs["device_id"] = current_device(kind)
-    shards, replicas, device = wrapping.rehearse(kwargs)
+    shards, replicas, device = wrapping.probe(kwargs)
     if replicas is None:
         return kwargs, Ranks((shards,), shards, device)
     if "device_mesh" not in kwargs:
@@ -134,10 +134,10 @@ def _wrap(
     model: nn.Module,
     plan: Plan,
     kwargs: dict[str, Any],
-    start: Start,
+    start: ParamInit,
     ignored: set[str],
     ranks: Ranks,
-) -> tuple[dict[str, Unit], list[nn.Parameter]]:
+) -> tuple[dict[str, FlatParamGroup], list[nn.Parameter]]:
     """Wrap the innermost units first, so that a rank never holds more than one of them whole."""
     named = dict(modules.named_parameters(model))
     whole = {*plan.replicated, *ignored}
@@ -163,7 +163,7 @@ def _wrap(
         wrappers, flats = _stack(targets[entry.name], params, exempt, kwargs, ranks.device)
         stays = entry.kind == "head" or entry is plan.units[-1]
         stays |= fsdp1.keeps_gathered(kwargs.get("sharding_strategy"))
-        unit = Unit(entry.kind, wrappers[-1], flats, stays, entry.name in may_train)
+        unit = FlatParamGroup(entry.kind, wrappers[-1], flats, stays, entry.name in may_train)
         for wrapper in wrappers:
             vars(wrapper)["fsdpfix"] = unit
         for parent, name in places[entry.name]:
@@ -199,7 +199,7 @@ def _stack(
     exempt: list[bool],
     kwargs: dict[str, Any],
     device: torch.device,
-) -> tuple[list[Any], list[Flat]]:
+) -> tuple[list[Any], list[FlatParam]]:
     """One wrapper for each kind of parameter, the trainable ones outermost."""
     kinds: dict[tuple[bool, bool, str], list[nn.Parameter]] = {}
     for param, keeps in zip(params, exempt, strict=True):
@@ -211,5 +211,5 @@ def _stack(
             replication.move(members, device)
         module = wrapping.wrap(module, members, kwargs, device)
         wrappers.append(module)
-        flats += [Flat(module, casts)] if members else []
+        flats += [FlatParam(module, casts)] if members else []
     return wrappers, flats[::-1]

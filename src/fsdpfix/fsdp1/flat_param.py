@@ -21,7 +21,7 @@ from ..errors import FsdpFixError
 
 
 @dataclass(eq=False)
-class Piece:
+class OrigParam:
     """One of the original parameters."""
 
     name: str
@@ -34,7 +34,7 @@ class Piece:
     marker: tuple[Tensor, int] | None = None
 
 
-class Flat:
+class FlatParam:
     """`casts` is False for weights that mixed precision must leave as they are."""
 
     def __init__(self, unit: Any, casts: bool) -> None:
@@ -47,33 +47,35 @@ class Flat:
         self._buffer: Any = None
         self._gathering: Any = None
         self._reducing: tuple[Any, Tensor, Tensor] | None = None
-        self._hidden: list[tuple[dict[str, Any], str, Any]] = []
+        self._swapped: list[tuple[dict[str, Any], str, Any]] = []
         self._unreduced: Tensor | None = None
         self._reduced: Tensor | None = None
-        self.pieces = self._lay_out(unit.rank * flat.numel() if self._shards > 1 else 0)
-        flat._fqns = tuple(piece.name for piece in self.pieces)
+        self.origs = self._lay_out(unit.rank * flat.numel() if self._shards > 1 else 0)
+        flat._fqns = tuple(orig.name for orig in self.origs)
         for word in "param", "parameter":  # the second in torch 2.0
             setattr(self._handle, f"{word}_module_names", self._all_names)
             setattr(self._handle, f"shared_{word}_module_names", self._shared_names)
 
-    def _lay_out(self, first: int) -> list[Piece]:
+    def _lay_out(self, first: int) -> list[OrigParam]:
         flat = self.param
         numels = getattr(flat, "_numels_with_padding", flat._numels)  # torch 2.0 does not pad
         padding = getattr(flat, "_is_padding_mask", [False] * len(numels))
         spans = zip(accumulate(numels), numels, padding, strict=True)
         wholes = [slice(end - numel, end) for end, numel, pad in spans if not pad]
-        pieces = {}
+        origs = {}
         for index, (name, module, _) in enumerate(flat._param_infos):
             whole = wholes[index]
             ends = (min(max(at - first, 0), flat.numel()) for at in (whole.start, whole.stop))
             source = flat._params[index] if self.has_originals else flat
             leaf = nn.Parameter(flat.new_empty(0))
             fqn = fsdp1.clean(flat._fqns[index])
-            pieces[module, name] = Piece(fqn, [(module, name)], whole, slice(*ends), source, leaf)
+            origs[module, name] = OrigParam(
+                fqn, [(module, name)], whole, slice(*ends), source, leaf
+            )
         for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
-            if (module, name) not in (slots := pieces[first_module, first_name].slots):
+            if (module, name) not in (slots := origs[first_module, first_name].slots):
                 slots.append((module, name))
-        return list(pieces.values())
+        return list(origs.values())
 
     def _all_names(self) -> list[tuple[str, str]]:
         """What state dicts must hold. Adding and deleting adapters moves and removes modules."""
@@ -95,8 +97,8 @@ class Flat:
         return list(dict.fromkeys(names))
 
     def on_gradient(self, callback: Callable[[Tensor], None]) -> None:
-        for piece in self.pieces:
-            piece.leaf.register_hook(callback)
+        for orig in self.origs:
+            orig.leaf.register_hook(callback)
 
     @property
     def summoned(self) -> bool:
@@ -104,13 +106,13 @@ class Flat:
 
     @property
     def trainable(self) -> bool:
-        return any(piece.source.requires_grad for piece in self.pieces)
+        return any(orig.source.requires_grad for orig in self.origs)
 
     @property
     def grad_pending(self) -> bool:
         return self._unreduced is not None
 
-    def adopt_storage(self) -> None:
+    def reset_storage(self) -> None:
         """Bring FSDP1's own records up to date, after lazy init or a `.to()`."""
         flat = self.param
         if flat.dtype != self._dtype:
@@ -127,38 +129,38 @@ class Flat:
         if self.has_originals:
             self._handle._use_sharded_views()
 
-    def follow(self) -> None:
+    def reset_sharded_params(self) -> None:
         """Take in what was assigned to the originals since the last gather."""
-        self.adopt_storage()
+        self.reset_storage()
         if not self.has_originals:
             return
         shard = self.param.data
         base, width = shard.data_ptr(), shard.element_size()
-        for index, piece in enumerate(self.pieces):
-            module, name = piece.slots[0]
-            now, mine = module._parameters.get(name), piece.mine
-            if now is None or now is piece.leaf:
+        for index, orig in enumerate(self.origs):
+            module, name = orig.slots[0]
+            now, mine = module._parameters.get(name), orig.mine
+            if now is None or now is orig.leaf:
                 continue
-            if now is piece.source and now.data_ptr() == base + mine.start * width:
+            if now is orig.source and now.data_ptr() == base + mine.start * width:
                 continue
             if (now.numel(), now.dtype) != (mine.stop - mine.start, shard.dtype):
                 raise FsdpFixError(
-                    f"{piece.name} was replaced or cast after wrapping: it has {now.numel()} "
+                    f"{orig.name} was replaced or cast after wrapping: it has {now.numel()} "
                     f"elements of {now.dtype} where this rank's shard has {mine.stop - mine.start} "
                     f"of {shard.dtype}. Cast the wrapper, not the model inside it, and edit whole "
                     "weights inside `with fsdpfix.gathered(model):`."
                 )
             if now.numel():
                 now.data = shard[mine].copy_(now.data.reshape(-1)).view(now.shape)
-            if now is not piece.source:
+            if now is not orig.source:
                 vars(now)["_fsdp_flattened"] = True
-                self.param._params[index] = piece.source = now
+                self.param._params[index] = orig.source = now
 
     def forget_deleted(self) -> None:
         """FSDP1 would put a deleted parameter back at the next summon. Give it another home."""
         infos = list(self.param._param_infos)
-        for index, piece in enumerate(self.pieces):
-            if len(piece.slots) == 1 and not hasattr(*piece.slots[0]):
+        for index, orig in enumerate(self.origs):
+            if len(orig.slots) == 1 and not hasattr(*orig.slots[0]):
                 infos[index] = infos[index]._replace(module=nn.Module())
         self.param._param_infos = tuple(infos)
 
@@ -166,13 +168,13 @@ class Flat:
         """Start the all-gather. `show` waits for it."""
         self.wait()
         with tensors.lasting_tensors():
-            self.follow()
+            self.reset_sharded_params()
             policy = self._unit.mixed_precision.param_dtype if self._casts else None
             shard = self.param.data.to(self._unit.compute_device, policy, non_blocking=True)
             if self._buffer is None or self._buffer.dtype != shard.dtype:
                 self._buffer = shard.new_empty(shard.numel() * self._shards)
-                for piece, shape in zip(self.pieces, self.param._shapes, strict=True):
-                    piece.leaf.data = self._buffer[piece.whole].view(shape)
+                for orig, shape in zip(self.origs, self.param._shapes, strict=True):
+                    orig.leaf.data = self._buffer[orig.whole].view(shape)
             # Autograd has saved views of this storage, so it is resized and never replaced.
             storage, size = self._buffer.untyped_storage(), self._shards * shard.numel()
             if not storage.size():
@@ -196,30 +198,30 @@ class Flat:
         if self._buffer is not None:
             self._buffer.untyped_storage().resize_(0)
 
-    def show(self) -> None:
+    def unshard(self) -> None:
         self.wait()
-        for piece in self.pieces:
-            piece.leaf.requires_grad = piece.source.requires_grad
-            for module, name in piece.slots:
+        for orig in self.origs:
+            orig.leaf.requires_grad = orig.source.requires_grad
+            for module, name in orig.slots:
                 table = module._parameters if self.has_originals else vars(module)
                 if name in table:
-                    self._hidden.append((table, name, table[name]))
-                    table[name] = piece.leaf
+                    self._swapped.append((table, name, table[name]))
+                    table[name] = orig.leaf
 
-    def hide(self) -> None:
-        if self._hidden and self.has_originals:
-            for piece in self.pieces:  # the forward pass may have switched adapters
-                piece.source.requires_grad = piece.leaf.requires_grad
-        for table, name, value in self._hidden:
+    def to_sharded(self) -> None:
+        if self._swapped and self.has_originals:
+            for orig in self.origs:  # the forward pass may have switched adapters
+                orig.source.requires_grad = orig.leaf.requires_grad
+        for table, name, value in self._swapped:
             table[name] = value
-        self._hidden.clear()
+        self._swapped.clear()
 
     def collect(self) -> None:
         """Add the leaves' gradients to the flat one."""
-        for piece in self.pieces:
-            if (grad := piece.leaf.grad) is not None:
-                self._flat_grad()[piece.whole].add_(grad.detach().reshape(-1))
-                piece.leaf.grad, piece.used = None, True
+        for orig in self.origs:
+            if (grad := orig.leaf.grad) is not None:
+                self._flat_grad()[orig.whole].add_(grad.detach().reshape(-1))
+                orig.leaf.grad, orig.used = None, True
 
     def _flat_grad(self) -> Tensor:
         if self._unreduced is None:
@@ -239,7 +241,7 @@ class Flat:
         call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         self._reducing = call(part, full, dist.ReduceOp.SUM, self._group, True), part, full
 
-    def settle(self, groups: Sequence[Any]) -> None:
+    def finish_reduce(self, groups: Sequence[Any]) -> None:
         """Finish `reduce`. `groups` span all ranks, this flat parameter's own group included."""
         if self._reducing is None:
             return
@@ -252,51 +254,51 @@ class Flat:
         part = part.to(self.param.device, self.param.dtype)
         self._reduced = part if self._reduced is None else self._reduced.add_(part)
 
-    def deliver(self, used: Sequence[int]) -> None:
+    def accumulate_grads(self, used: Sequence[int]) -> None:
         """Add to `.grad` for the pieces that some rank used, and for no others."""
         reduced, self._reduced = self._reduced, None
-        for piece in self.pieces:
-            if piece.marker and not piece.source.numel():
-                piece.source.grad = None
-            piece.used, piece.marker = False, None
+        for orig in self.origs:
+            if orig.marker and not orig.source.numel():
+                orig.source.grad = None
+            orig.used, orig.marker = False, None
         if reduced is None or not any(used):
             return
         if not self.has_originals:
             _accumulate(self.param, reduced)
             return
-        for piece, wanted in zip(self.pieces, used, strict=True):
-            if wanted and piece.source.numel():
-                part = reduced[piece.mine].view(piece.source.shape)
-                _accumulate(piece.source, part if all(used) else part.clone())
+        for orig, wanted in zip(self.origs, used, strict=True):
+            if wanted and orig.source.numel():
+                part = reduced[orig.mine].view(orig.source.shape)
+                _accumulate(orig.source, part if all(used) else part.clone())
         # `summon_full_params(with_grads=True)` rebuilds these two from the originals.
         self.param.grad = None
         mask = "_is_grad_none" if hasattr(self.param, "_is_grad_none") else "_is_grad_none_mask"
-        setattr(self.param, mask, [False] * len(self.pieces))
+        setattr(self.param, mask, [False] * len(self.origs))
 
     def mark_unsynced(self) -> None:
         """`zero_grad()` cannot see the unreduced gradient. Leave zeros that it can clear."""
-        for piece in self.pieces:
-            if piece.used:
-                if piece.source.grad is None:
-                    piece.source.grad = torch.zeros_like(piece.source)
-                piece.marker = piece.source.grad, tensors.version(piece.source.grad)
+        for orig in self.origs:
+            if orig.used:
+                if orig.source.grad is None:
+                    orig.source.grad = torch.zeros_like(orig.source)
+                orig.marker = orig.source.grad, tensors.version(orig.source.grad)
 
     def obey_zero_grad(self) -> None:
-        for piece in self.pieces if self._unreduced is not None else ():
-            if piece.marker is None:
+        for orig in self.origs if self._unreduced is not None else ():
+            if orig.marker is None:
                 continue
-            (grad, version), now = piece.marker, piece.source.grad
+            (grad, version), now = orig.marker, orig.source.grad
             if now is None or (now is grad and tensors.version(now) != version and not now.any()):
-                self._flat_grad()[piece.whole].zero_()
-                piece.used, piece.marker = False, None
+                self._flat_grad()[orig.whole].zero_()
+                orig.used, orig.marker = False, None
 
     def discard(self) -> None:
         """Drop what a failed backward pass left."""
         if self._reducing is not None and self._reducing[0] is not None:
             self._reducing[0].wait()
         self._reducing = self._unreduced = self._reduced = None
-        for piece in self.pieces:
-            piece.leaf.grad, piece.used, piece.marker = None, False, None
+        for orig in self.origs:
+            orig.leaf.grad, orig.used, orig.marker = None, False, None
 
 
 def _accumulate(param: Tensor, grad: Tensor) -> None:

@@ -5,70 +5,72 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..compat import fsdp1
-from .flat_param import Flat
+from .flat_param import FlatParam
 
 
 @dataclass(eq=False)
-class Unit:
+class FlatParamGroup:
     """A unit of the plan: one FSDP1 wrapper for each kind of weight in it, nested directly."""
 
     kind: str
     wrapper: Any  # the outermost
-    flats: list[Flat]
+    flats: list[FlatParam]
     stays: bool  # gathered from its forward pass to its backward pass
     may_train: bool  # whether backward can reach it on some rank, whatever comes before it
-    step: Any = None
+    schedule: Any = None
     before_gather: Any = None  # set by `Order`
-    held: bool = False
-    shown: bool = False
-    inner: set["Unit"] = field(default_factory=set)
+    cached: bool = False
+    is_unsharded: bool = False
+    inner: set["FlatParamGroup"] = field(default_factory=set)
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return self.step.run(self, function, args, kwargs)
+        return self.schedule.run(self, function, args, kwargs)
 
     def read(self, value: Any) -> bool:
         """Hear that `value` was taken from the wrapper. Return whether to take it again."""
         # Fused losses read the head's weight, and never call the head.
-        return (self.kind != "block" or fsdp1.is_flattened(value)) and self.step.widen(self)
+        return (self.kind != "block" or fsdp1.is_flattened(value)) and self.schedule.keep_unsharded(
+            self
+        )
 
     def purge(self) -> None:
-        self.step.purge(self)
+        self.schedule.purge(self)
 
-    def all_flats(self) -> list[Flat]:
+    def all_flats(self) -> list[FlatParam]:
         return [flat for unit in self.inner for flat in unit.flats]
 
     def fetch(self) -> None:
         for flat in self.flats:
             if not flat.summoned:
                 flat.gather()
-        self.held = True
+        self.cached = True
 
-    def serve(self) -> None:
-        held = self.held
+    def join(self) -> None:
+        cached = self.cached
         self.fetch()
         for flat in self.flats:
-            flat.wait() if held else flat.free()
-        self.held = held
+            flat.wait() if cached else flat.free()
+        self.cached = cached
 
     def gather(self) -> None:
-        if not self.held:
+        if not self.cached:
             self.before_gather()
             self.fetch()
 
-    def show(self) -> None:
+    def unshard(self) -> None:
         self.gather()
-        for flat in () if self.shown else self.flats:
+        for flat in () if self.is_unsharded else self.flats:
             if not flat.summoned:
-                flat.show()
-        self.shown = True
+                flat.unshard()
+        self.is_unsharded = True
 
-    def hide(self) -> None:
+    def to_sharded(self) -> None:
         for flat in self.flats:
-            flat.hide()
-        self.shown = False
+            flat.to_sharded()
+        self.is_unsharded = False
 
     def free(self) -> None:
-        self.hide()
+        self.to_sharded()
         for flat in self.flats:
             flat.free()
-        self.held = False
+        self.cached = False

@@ -22,27 +22,29 @@ from ..distributed import replication
 from ..distributed.order import refuse_sharded_draft
 from ..errors import FsdpFixError
 from . import summoning
-from .schedule import Step
+from .schedule import Schedule
 
 
-def install(step: Step, above_units: Iterable[nn.Module], beside: Iterable[nn.Module]) -> None:
+def install(
+    schedule: Schedule, above_units: Iterable[nn.Module], beside: Iterable[nn.Module]
+) -> None:
     for module in beside:
-        _replace(module, "forward", _forward, step)
-        _replace(module, "generate", _generate, step)
+        _replace(module, "forward", _forward, schedule)
+        _replace(module, "generate", _generate, schedule)
     for module in above_units:
-        vars(module)[summoning.ROOT] = step.root
+        vars(module)[summoning.ROOT] = schedule.root
         for name in dir(type(module)):
-            if door := _forward if name.startswith("forward") else _DOORS.get(name):
-                _replace(module, name, door, step)
+            if hook := _forward if name.startswith("forward") else _HOOKS.get(name):
+                _replace(module, name, hook, schedule)
 
 
-def _replace(module: nn.Module, name: str, door: Callable[..., Any], step: Step) -> None:
+def _replace(module: nn.Module, name: str, hook: Callable[..., Any], schedule: Schedule) -> None:
     own, function = vars(module).get(name), inspect.getattr_static(type(module), name, None)
     if own is None and not inspect.isfunction(function):
         return
 
     def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return door(step, own or MethodType(function, self), args, kwargs)
+        return hook(schedule, own or MethodType(function, self), args, kwargs)
 
     # Trainer and generate read the signature. As a method, the door follows a deep copy.
     if own is None:
@@ -51,32 +53,32 @@ def _replace(module: nn.Module, name: str, door: Callable[..., Any], step: Step)
         vars(module)[name] = functools.update_wrapper(functools.partial(call, module), own)
 
 
-def _forward(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
-    if step.running or not step.offloaded:
-        return step.root.run(method, args, kwargs)
+def _forward(schedule: Schedule, method: Any, args: Any, kwargs: Any) -> Any:
+    if schedule.running or not schedule.offloaded:
+        return schedule.root.run(method, args, kwargs)
     call = Arguments(args, kwargs)
-    call.move(step.ranks.device)  # `inputs.to(model.device)` leaves them on the CPU
+    call.move(schedule.ranks.device)  # `inputs.to(model.device)` leaves them on the CPU
     try:
-        return step.root.run(method, call.args, call.kwargs)
+        return schedule.root.run(method, call.args, call.kwargs)
     finally:
         call.write_back()
 
 
-def _generate(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
+def _generate(schedule: Schedule, method: Any, args: Any, kwargs: Any) -> Any:
     """Ranks may finish at different times: each joins the others' gathers until all are done."""
-    refuse_sharded_draft(kwargs, step.ranks)
-    serves = not (step.summoned or step.order.is_serving or kwargs.get("synced_gpus"))
+    refuse_sharded_draft(kwargs, schedule.ranks)
+    joins = not (schedule.summoned or schedule.order.is_joining or kwargs.get("synced_gpus"))
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with _reporting_device(getattr(method, "__self__", None), step.ranks.device):
-            if not serves:
+        with _reporting_device(getattr(method, "__self__", None), schedule.ranks.device):
+            if not joins:
                 return method(*args, **kwargs)
-            with fsdp_flag.lowered(step.root.wrapper), step.order.serving():
+            with fsdp_flag.lowered(schedule.root.wrapper), schedule.order.joining():
                 output = method(*args, **kwargs)
-        step.end_serving()
+        schedule.end_joining()
         return output
 
-    return _forward(step, run, args, kwargs)
+    return _forward(schedule, run, args, kwargs)
 
 
 @contextmanager
@@ -97,39 +99,43 @@ def _reporting_device(module: Any, device: torch.device) -> Iterator[None]:
         del table["fsdpfix_device"]
 
 
-def _gathered(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
-    with summoning.summoned(step.root.wrapper):
+def _gathered(schedule: Schedule, method: Any, args: Any, kwargs: Any) -> Any:
+    with summoning.summoned(schedule.root.wrapper):
         return method(*args, **kwargs)
 
 
-def _add(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
+def _add(schedule: Schedule, method: Any, args: Any, kwargs: Any) -> Any:
     """DoRA and modules_to_save read the base weights. PiSSA rewrites them, with random draws."""
-    model = step.root.wrapper
+    model = schedule.root.wrapper
     with summoning.summoned(model):
         result = method(*args, **kwargs)
-        replication.adopt(model, list(model.parameters()), step.ranks)
+        replication.sync_replicated(model, list(model.parameters()), schedule.ranks)
     return result
 
 
-def _delete(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
+def _delete(schedule: Schedule, method: Any, args: Any, kwargs: Any) -> Any:
     result = method(*args, **kwargs)
-    for flat in step.flats:
+    for flat in schedule.flats:
         flat.forget_deleted()
     return result
 
 
-def _load(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
+def _load(schedule: Schedule, method: Any, args: Any, kwargs: Any) -> Any:
     """The other wrappers lie inside the model, where their own hooks serve them."""
     with ExitStack() as stack:
-        for unit in filter(fsdp1.is_unit, wrappers.layers(step.root.wrapper)):
+        for unit in filter(fsdp1.is_unit, wrappers.layers(schedule.root.wrapper)):
             if not any(map(fsdp1.is_summoned, fsdp1.handles(unit))):
                 stack.enter_context(unit.summon_full_params(unit, recurse=False))
         return method(*args, **kwargs)
 
 
-def _needs_whole_weights(step: Step, method: Any, args: Any, kwargs: Any) -> Any:
+def _needs_whole_weights(schedule: Schedule, method: Any, args: Any, kwargs: Any) -> Any:
     from_wrapper = kwargs.get("destination") is not None
-    if from_wrapper or not step.root.flats or any(flat.summoned for flat in step.root.flats):
+    if (
+        from_wrapper
+        or not schedule.root.flats
+        or any(flat.summoned for flat in schedule.root.flats)
+    ):
         return method(*args, **kwargs)
     raise FsdpFixError(
         f"{method.__name__}() was called on the model inside the FSDP1 wrapper, which holds only "
@@ -138,7 +144,7 @@ def _needs_whole_weights(step: Step, method: Any, args: Any, kwargs: Any) -> Any
     )
 
 
-_DOORS = {
+_HOOKS = {
     "generate": _generate,
     "add_adapter": _add,
     "add_weighted_adapter": _add,

@@ -12,14 +12,14 @@ from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
 
 
-class Start:
+class ParamInit:
     """Replaces `sync_module_states`, which needs a GPU, and `param_init_fn`, which unties."""
 
     def __init__(
         self, model: nn.Module, initialise: Callable[[nn.Module], None] | None, ranks: Ranks
     ) -> None:
         self._ranks, self._initialise = ranks, initialise
-        with ranks.together("shard the model"):
+        with ranks.raise_on_all_ranks("shard the model"):
             empty = [name for name, value in consistency.model_tensors(model) if value.is_meta]
             if empty and ranks.is_first and initialise is None:
                 raise FsdpFixError(
@@ -32,7 +32,7 @@ class Start:
             for name, param in modules.own_parameters(module).items():
                 places.setdefault(id(param), []).append((module, name))
         self._places = {name: places[id(p)] for name, p in modules.named_parameters(model)}
-        with ranks.together("shard the model"):
+        with ranks.raise_on_all_ranks("shard the model"):
             buffers = [
                 self._real(module, name)
                 for module in model.modules()
@@ -46,7 +46,7 @@ class Start:
     def parameters(self, names: Sequence[str]) -> list[nn.Parameter]:
         """The parameters of these names, holding the first rank's values."""
         params = []
-        with self._ranks.together("shard the model"):
+        with self._ranks.raise_on_all_ranks("shard the model"):
             for name in names:
                 params.append(self._real(*self._places[name][0]))
                 for module, key in self._places[name]:

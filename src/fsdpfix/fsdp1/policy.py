@@ -85,7 +85,7 @@ class _Layout:
     def __init__(self, model: nn.Module, plan: Plan, is_lora: bool) -> None:
         root = tree.build(model)
         self.wrapped: list[nn.Module] = []
-        self._lent: list[tuple[Node, Node]] = []
+        self._attached: list[tuple[Node, Node]] = []
         self._moved: dict[tuple[nn.Module, Kind], list[tuple[Node, str]]] = {}
         self._skippable: list[str] = []
         self._towers, self._has_adapters = set(plan.towers), is_lora or bool(plan.adapters)
@@ -152,7 +152,7 @@ class _Layout:
         if taker is not unit:
             readers.append(taker)
         if readers or not node.callable:
-            self._lent.append((readers[-1] if readers else _callable_at(node), node))
+            self._attached.append((readers[-1] if readers else _callable_at(node), node))
         else:
             self.wrapped.append(node.module)
         if any(each.name in self._towers or _is_choice(each, unit) for each in (node, *inside)):
@@ -167,14 +167,14 @@ class _Layout:
                 "such limit.",
                 stacklevel=2,
             )
-        for host, node in self._lent:
+        for host, node in self._attached:
             assert node.parent is not None
-            uncalled.lend(host.core, node.parent.core, node.name.rpartition(".")[2])
+            uncalled.unshard_during(host.core, node.parent.core, node.name.rpartition(".")[2])
         holders = [
             uncalled.move_out(host, [(node.core, name) for node, name in slots])
             for (host, _), slots in self._moved.items()
         ]
-        return [*(node.module for _, node in self._lent), *holders]
+        return [*(node.module for _, node in self._attached), *holders]
 
 
 def _callable_at(node: Node) -> Node:

@@ -23,58 +23,64 @@ from ..distributed.order import Order
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError, refuse_backward
 from . import wrapping
-from .flat_param import Flat
-from .flat_param_group import Unit
+from .flat_param import FlatParam
+from .flat_param_group import FlatParamGroup
 
 
 @dataclass(eq=False)
 class _Call:
     """One run of a unit with gradients on."""
 
-    unit: Unit
+    unit: FlatParamGroup
     number: int
-    around: list[Unit]  # the units that were running
+    around: list[FlatParamGroup]  # the units that were running
     expected: bool  # whether every rank visits it in backward
     visited: int = -1  # the last backward pass that did
 
 
 @dataclass(eq=False)
 class _Pass:
-    wide: list[Unit]  # gathered throughout
+    throughout: list[FlatParamGroup]  # gathered throughout
     expecting: bool = False
     calls: list[_Call] = field(default_factory=list)
 
 
-class Step:
+class Schedule:
     """The schedule of one model. `units` has the root first."""
 
     def __init__(
-        self, units: dict[str, Unit], known: list[nn.Parameter], ranks: Ranks, prefetches: bool
+        self,
+        units: dict[str, FlatParamGroup],
+        known: list[nn.Parameter],
+        ranks: Ranks,
+        prefetches: bool,
     ) -> None:
         self.units, self.root, self.ranks = list(units.values()), units[""], ranks
         self.flats = [flat for unit in self.units for flat in unit.flats]
         self.order = Order(units, ranks)
         self._prefetches_backward = prefetches
         self._owners = {unit.wrapper: unit for unit in self.units}
-        self._loose = {id(param): param for param in known}
+        self._replicated = {id(param): param for param in known}
         self._numbers = count()
-        self._running: list[Unit] = []
+        self._running: list[FlatParamGroup] = []
         self._pass = _Pass([])
-        self._after: dict[Unit, Unit] = {}  # what was gathered next, the last time
-        self._latest: Unit | None = None
+        self._after: dict[
+            FlatParamGroup, FlatParamGroup
+        ] = {}  # what was gathered next, the last time
+        self._latest: FlatParamGroup | None = None
         self._awaits_backward = False
-        self._blind = False  # an output could not be hooked, so nothing may be freed
+        self._unhooked_output = False  # an output could not be hooked, so nothing may be freed
         self._backward: int | None = None
         self._passes: list[_Pass] = []  # those that the backward pass has reached
-        self._open: list[Unit] = []
-        self._reducing: Flat | None = None
+        self._open: list[FlatParamGroup] = []
+        self._reducing: FlatParam | None = None
         self.offloaded = ranks.device.type != "cpu" and self.root.wrapper.cpu_offload.offload_params
         # transformers takes the first parameter's device for the model's.
         leading = [unit for unit in self.units[1:2] if unit.kind == "embedding"]
-        self._always_wide = [self.root, *(leading if self.offloaded else ())]
+        self._always_unsharded = [self.root, *(leading if self.offloaded else ())]
         self._enter, self._leave = tensors.eager(self._on_entry), tensors.eager(self._on_exit)
         for unit in self.units:
-            unit.step = self
+            unit.schedule = self
             unit.inner = {self._owners[m] for m in unit.wrapper.modules() if m in self._owners}
         for flat in self.flats:
             flat.on_gradient(lambda grad: self._begin_backward())
@@ -88,33 +94,35 @@ class Step:
     def running(self) -> bool:
         return bool(self._running) or self._backward is not None
 
-    def run(self, unit: Unit, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run(
+        self, unit: FlatParamGroup, function: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
         if unit in self._running:
             return function(*args, **kwargs)
-        was_shown, output, failed = unit.shown, None, True
+        was_unsharded, output, failed = unit.is_unsharded, None, True
         try:
             self._enter(unit)
             output = function(*args, **kwargs)
             failed = False
         finally:
-            self._leave(unit, was_shown, output, failed)
+            self._leave(unit, was_unsharded, output, failed)
         return output
 
-    def widen(self, unit: Unit) -> bool:
+    def keep_unsharded(self, unit: FlatParamGroup) -> bool:
         """Keep `unit` gathered for the rest of this pass, and for its backward pass."""
-        if not self._running or unit.shown or self.summoned:
+        if not self._running or unit.is_unsharded or self.summoned:
             return False
-        self._pass.wide.append(unit)
-        unit.show()
+        self._pass.throughout.append(unit)
+        unit.unshard()
         return True
 
-    def end_serving(self) -> None:
+    def end_joining(self) -> None:
         """Forget what only the ranks that ran a unit know, and not those that served them."""
         self._latest = None
         for unit in self.units:
-            unit.held &= unit.shown
+            unit.cached &= unit.is_unsharded
 
-    def purge(self, unit: Unit) -> None:
+    def purge(self, unit: FlatParamGroup) -> None:
         self._recover()
         if self.running:
             raise FsdpFixError(
@@ -123,12 +131,12 @@ class Step:
             )
         self._release(unit)
 
-    def _release(self, unit: Unit) -> None:
-        unit.hide() if self._blind else unit.free()
+    def _release(self, unit: FlatParamGroup) -> None:
+        unit.to_sharded() if self._unhooked_output else unit.free()
 
     # Forward
 
-    def _on_entry(self, unit: Unit) -> None:
+    def _on_entry(self, unit: FlatParamGroup) -> None:
         first = not self._running
         self._running.append(unit)
         if self.summoned:
@@ -136,9 +144,9 @@ class Step:
         if tensors.in_backward():  # a checkpoint is recomputed
             self._begin_backward()
             self._pass = _Pass([self.root]) if first else self._pass
-            if not unit.shown:
+            if not unit.is_unsharded:
                 self._open.append(unit)
-            unit.show()
+            unit.unshard()
             return
         if first:
             self._begin_forward()
@@ -146,50 +154,52 @@ class Step:
             return
         # An embedding may be called again until the next unit runs, on some ranks only.
         latest = self._latest
-        if latest and latest is not unit and latest.kind == "embedding" and not latest.shown:
+        if latest and latest is not unit and latest.kind == "embedding" and not latest.is_unsharded:
             self._release(latest)
         unit.gather()
-        if latest is not unit and not self.order.is_serving:
+        if latest is not unit and not self.order.is_joining:
             if latest is not None:
                 self._after[latest] = unit
             if following := self._after.pop(unit, None):
                 following.gather()
         self._latest = unit
-        unit.show()
+        unit.unshard()
 
     def _begin_forward(self) -> None:
         self._recover()
-        self._pass, self._latest = _Pass([*self._always_wide]), None
+        self._pass, self._latest = _Pass([*self._always_unsharded]), None
         for unit in self.units:
-            unit.held = False  # the shards may have changed
+            unit.cached = False  # the shards may have changed
         for flat in self.flats:
             flat.obey_zero_grad()
         if not any(flat.summoned for flat in self.root.flats):
             self.root.gather()
-            self._find_loose()
-        for unit in self._pass.wide:
-            unit.show()
+            self._find_replicated()
+        for unit in self._pass.throughout:
+            unit.unshard()
 
-    def _find_loose(self) -> None:
+    def _find_replicated(self) -> None:
         """Parameters outside every flat one: scalars, tied views and adapters added later."""
         model, found = self.root.wrapper, {}
         for param, unit in modules.parameters_by_owner(model, self._owners):
             if not fsdp1.is_flattened(param) and not self._replaces_shard(param):
                 found[id(param)] = param
             unit.may_train |= param.requires_grad and unit is not self.root
-        if new := [param for key, param in found.items() if key not in self._loose]:
+        if new := [param for key, param in found.items() if key not in self._replicated]:
             with tensors.lasting_tensors():
-                replication.adopt(model, new, self.ranks)
-        self._loose = found
+                replication.sync_replicated(model, new, self.ranks)
+        self._replicated = found
 
     def _replaces_shard(self, param: nn.Parameter) -> bool:
-        if id(param) in self._loose:
+        if id(param) in self._replicated:
             return False
         for flat in self.flats:
-            flat.follow()
+            flat.reset_sharded_params()
         return fsdp1.is_flattened(param)
 
-    def _on_exit(self, unit: Unit, was_shown: bool, output: Any, failed: bool) -> None:
+    def _on_exit(
+        self, unit: FlatParamGroup, was_unsharded: bool, output: Any, failed: bool
+    ) -> None:
         self._running.pop()
         if self.summoned:
             for tensor in _in_graph(output):
@@ -200,19 +210,19 @@ class Step:
             self._expect_backward(unit, output, recomputing)
         if recomputing:
             return
-        if unit not in this.wide and not was_shown:
-            unit.hide() if unit.stays or unit.kind == "embedding" else self._release(unit)
+        if unit not in this.throughout and not was_unsharded:
+            unit.to_sharded() if unit.stays or unit.kind == "embedding" else self._release(unit)
         if self._running:
             return
         for each in self.units:
-            needed = self._awaits_backward and (each in this.wide or each.stays)
-            each.hide() if needed else self._release(each)
+            needed = self._awaits_backward and (each in this.throughout or each.stays)
+            each.to_sharded() if needed else self._release(each)
         if failed:
             self.order.forget()
         else:
             self.order.end_of_pass(backward=False)
 
-    def _expect_backward(self, unit: Unit, output: Any, recomputing: bool) -> None:
+    def _expect_backward(self, unit: FlatParamGroup, output: Any, recomputing: bool) -> None:
         this, call = self._pass, None
         outputs = _in_graph(output)
         if unit is not self.root:
@@ -229,7 +239,7 @@ class Step:
             tensor.register_hook(partial(self._reached, this, call))
         if not recomputing:
             opaque = next(_tensors_in(output), None) is None
-            self._blind |= opaque and unit is not self.root
+            self._unhooked_output |= opaque and unit is not self.root
             self._awaits_backward |= bool(outputs) or opaque
 
     # Backward
@@ -243,14 +253,14 @@ class Step:
         backward.when_backward_ends(self._end_backward, partial(self._abort, number))
         for flat in self.flats:
             flat.obey_zero_grad()
-        self.root.show()
+        self.root.unshard()
 
     def _reached(self, this: _Pass, call: _Call | None, grad: Tensor) -> None:
         self._begin_backward()
         if this not in self._passes:
             self._passes.append(this)
-            for unit in this.wide:
-                unit.show()
+            for unit in this.throughout:
+                unit.unshard()
         if call is None or call.visited == self._backward:
             return
         waiting = self._waiting()
@@ -275,11 +285,11 @@ class Step:
         call.unit.gather()
         for following in self._waiting()[:1] if self._prefetches_backward else ():
             following.unit.gather()
-        call.unit.show()
+        call.unit.unshard()
 
-    def _close(self, unit: Unit) -> None:
+    def _close(self, unit: FlatParamGroup) -> None:
         self._open.remove(unit)
-        if unit not in self._running and all(unit not in this.wide for this in self._passes):
+        if unit not in self._running and all(unit not in this.throughout for this in self._passes):
             self._release(unit)
         for flat in unit.flats:
             if flat.trainable:
@@ -287,10 +297,10 @@ class Step:
                 if wrapping.syncs(unit.wrapper):
                     self._reduce(flat)
 
-    def _reduce(self, flat: Flat | None) -> None:
+    def _reduce(self, flat: FlatParam | None) -> None:
         """One reduction runs while the next unit computes."""
         if self._reducing is not None:
-            self._reducing.settle(self.ranks.groups)
+            self._reducing.finish_reduce(self.ranks.groups)
         self._reducing = flat
         if flat is not None:
             self.order.note(len(self.units) + self.flats.index(flat))
@@ -308,7 +318,7 @@ class Step:
             for flat in self.flats:
                 flat.collect()
             if wrapping.syncs(self.root.wrapper):
-                self._deliver()
+                self._reduce_all()
             else:
                 for flat in self.flats:
                     flat.mark_unsynced()
@@ -316,18 +326,18 @@ class Step:
             self._discard()
             raise
 
-    def _deliver(self) -> None:
-        replicated = list(self._loose.values())
+    def _reduce_all(self) -> None:
+        replicated = list(self._replicated.values())
         flags = [flat.grad_pending for flat in self.flats]
-        flags += [piece.used for flat in self.flats for piece in flat.pieces]
+        flags += [orig.used for flat in self.flats for orig in flat.origs]
         flags += [param.grad is not None for param in replicated]
         agreed = iter(self.order.check_with(flags))
         pending = list(islice(agreed, len(self.flats)))
-        used = {flat: list(islice(agreed, len(flat.pieces))) for flat in self.flats}
+        used = {flat: list(islice(agreed, len(flat.origs))) for flat in self.flats}
         for flat, mask in used.items():
             if not flat.has_originals and any(mask) and not all(mask):
                 raise FsdpFixError(
-                    f"No rank used {flat.pieces[mask.index(0)].name} in this step. With "
+                    f"No rank used {flat.origs[mask.index(0)].name} in this step. With "
                     "use_orig_params=False it is one tensor with weights that were used, and the "
                     "optimizer would move it too. Pass use_orig_params=True."
                 )
@@ -336,7 +346,7 @@ class Step:
                 self._reduce(flat)
         self._reduce(None)
         for flat, mask in used.items():
-            flat.deliver(mask)
+            flat.accumulate_grads(mask)
         replication.average_grads(
             [p for p, on in zip(replicated, agreed, strict=True) if on], self.ranks
         )
@@ -345,7 +355,7 @@ class Step:
         self._backward, self._passes, self._open = None, [], []
         if self._running:  # the forward pass took a gradient of its own
             return
-        self._awaits_backward = self._blind = False
+        self._awaits_backward = self._unhooked_output = False
         for unit in self.units:
             unit.free()
 

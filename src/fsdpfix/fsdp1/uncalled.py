@@ -13,10 +13,10 @@ from torch import nn
 
 from ..compat import fsdp1, modules, wrappers
 
-Slot = tuple[nn.Module, str]
+Place = tuple[nn.Module, str]
 
 
-class _Detour(nn.Module):
+class _Function(nn.Module):
     """Takes the place of a wrapper's module for one call."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -27,10 +27,10 @@ class _Detour(nn.Module):
         return self.function(*args, **kwargs)
 
 
-def lend(host: nn.Module, parent: nn.Module, name: str) -> None:
+def unshard_during(host: nn.Module, parent: nn.Module, name: str) -> None:
     """Have the child `name` of `parent` gathered while `host` runs."""
-    lent = functools.partial(_run_inside, host.forward, parent, name)
-    vars(host)["forward"] = functools.update_wrapper(lent, host.forward, updated=())
+    attached = functools.partial(_run_inside, host.forward, parent, name)
+    vars(host)["forward"] = functools.update_wrapper(attached, host.forward, updated=())
 
 
 def _run_inside(forward: Any, parent: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,23 +41,23 @@ def _run_inside(forward: Any, parent: nn.Module, name: str, /, *args: Any, **kwa
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if isinstance(inner, _Holder):
-            inner.hand_out()
+            inner.set_on_modules()
         with wrappers.child_replaced(parent, name, inner):
             return forward(*args, **kwargs)
 
     if not fsdp1.is_unit(unit):
         return run(*args, **kwargs)
-    with wrappers.holding(unit, _Detour(run)):
+    with wrappers.holding(unit, _Function(run)):
         return unit(*args, **kwargs)
 
 
 class _Holder(nn.Module):
     """Keeps parameters for the modules that use them. State dicts show them in their old places."""
 
-    def __init__(self, host: nn.Module, name: str, slots: Sequence[Slot]) -> None:
+    def __init__(self, host: nn.Module, name: str, slots: Sequence[Place]) -> None:
         super().__init__()
         self.name = name
-        self.keys: dict[Slot, str] = {}
+        self.keys: dict[Place, str] = {}
         taken: dict[int, str] = {}
         for module, attribute in dict.fromkeys(slots):
             param = modules.own_parameters(module).pop(attribute)
@@ -70,9 +70,9 @@ class _Holder(nn.Module):
             for (module, attribute), key in self.keys.items()
             if module is each
         }
-        self.hand_out()
+        self.set_on_modules()
 
-    def hand_out(self) -> None:
+    def set_on_modules(self) -> None:
         for (module, attribute), key in self.keys.items():
             vars(module)[attribute] = getattr(self, key)
 
@@ -89,12 +89,12 @@ class _Holder(nn.Module):
                 state[f"{prefix}{self.name}.{key}"] = state.pop(full)
 
 
-def move_out(host: nn.Module, slots: Sequence[Slot]) -> nn.Module:
+def move_out(host: nn.Module, slots: Sequence[Place]) -> nn.Module:
     """Move the parameters in `slots` to a new child of `host`, lend that, and return it."""
     count = sum(isinstance(child, _Holder) for child in host.children())
     holder = _Holder(host, f"fsdpfix_held{count}", slots)
     host.add_module(holder.name, holder)
     fsdp1.after_state_dict(host, holder.saved)
     modules.before_load(host, holder.loading)
-    lend(host, host, holder.name)
+    unshard_during(host, host, holder.name)
     return holder

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..common.arguments import Arguments
 from ..compat import fsdp1, modules, tensors
 from ..errors import FsdpFixError
-from .flat_param import Flat
+from .flat_param import FlatParam
 
 # Used only after wrapping, so the rehearsal would not meet them.
 _HANDLE_NAMES = (
@@ -61,13 +61,13 @@ def _wrapper_class() -> Any:
             if any(flat.summoned for flat in flats):
                 return super()._apply(function, *args, **kwargs)
             # FSDP1 resets the originals from the flat parameter and its gradient.
-            sources = [p.source for flat in flats if flat.has_originals for p in flat.pieces]
+            sources = [p.source for flat in flats if flat.has_originals for p in flat.origs]
             grads = [source.grad for source in sources]
             for flat in flats:
-                flat.follow()
+                flat.reset_sharded_params()
             super()._apply(function, *args, **kwargs)
             for flat in flats:
-                flat.adopt_storage()
+                flat.reset_storage()
             for source, grad in zip(sources, grads, strict=True):
                 source.grad = None if grad is None else function(grad)
             return self
@@ -127,7 +127,7 @@ def wrap(
     return unit
 
 
-def start(root: Any, flats: Collection[Flat]) -> None:
+def start(root: Any, flats: Collection[FlatParam]) -> None:
     """Run FSDP1's lazy init, or the first wrapper to be touched would take itself for the root."""
     fsdp1.private("_lazy_init")(root, root)
     for flat in flats:
@@ -139,7 +139,7 @@ def syncs(unit: Any) -> bool:
     return bool(unit._sync_gradients)
 
 
-def rehearse(kwargs: dict[str, Any]) -> tuple[Any, Any, torch.device]:
+def probe(kwargs: dict[str, Any]) -> tuple[Any, Any, torch.device]:
     """Wrap a scrap module, so that torch's objections come before the model is touched.
 
     Returns the process group that shards, the one that replicates (or None), and the device.
@@ -149,7 +149,7 @@ def rehearse(kwargs: dict[str, Any]) -> tuple[Any, Any, torch.device]:
     with _explained():
         # With a policy, FSDP1 makes the process groups of hybrid sharding itself.
         unit = _wrapper_class()(scrap, auto_wrap_policy=lambda *_, **__: False, **kwargs)
-        start(unit, [Flat(unit, True)])
+        start(unit, [FlatParam(unit, True)])
         for name in ("_root_pre_forward", "_cast_forward_inputs"):
             fsdp1.private(name)
         for owner, names in (unit, _UNIT_NAMES), (fsdp1.handles(unit)[0], _HANDLE_NAMES):

@@ -52,7 +52,7 @@ def apply_fsdp2(
     require_process_group("apply_fsdp2")
     mesh = _mesh(model, fsdp_kwargs)
     ranks = Ranks.of_mesh(mesh)
-    with ranks.together("shard the model"):
+    with ranks.raise_on_all_ranks("shard the model"):
         kwargs = _read_kwargs(fsdp_kwargs, supported, mesh)
         budget = parse_budget(resident)
         plan = plan_sharding(model, config, is_lora)

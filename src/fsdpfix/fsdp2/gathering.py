@@ -39,7 +39,7 @@ def require_reachable(module: nn.Module) -> None:
 
 @contextmanager
 def gathered(step: Step) -> Iterator[None]:
-    if step.pinned:
+    if step.in_gathered:
         yield
         return
     if step.inside:
@@ -61,15 +61,15 @@ def gathered(step: Step) -> Iterator[None]:
             for ahead in step.groups[index : index + 2]:  # the next travels while this is unpacked
                 ahead.send_for()
             group.show()
-            group.pinned = True
+            group.in_gathered = True
         with tensors.lasting_tensors():
             loans = [Loan(s) for group in step.groups for s in group.slots if not s.packed]
-        step.pinned, step.check_copies = True, partial(_refuse_bypassed, step, loans)
+        step.in_gathered, step.check_copies = True, partial(_refuse_bypassed, step, loans)
         try:
             with fsdp_flag.lowered(step.model):
                 yield
         finally:
-            step.pinned, step.check_copies = False, None
+            step.in_gathered, step.check_copies = False, None
             problem = _hand_back(step, loans)
         if problem:
             raise problem

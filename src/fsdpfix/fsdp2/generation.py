@@ -16,7 +16,7 @@ def in_step(
 ) -> AbstractContextManager[Any]:
     """The context for one call under FSDP2. This may add to `kwargs`."""
     home = next((cls.__module__ for cls in type(module).__mro__ if "generate" in vars(cls)), "")
-    if home.startswith("peft.") or step.order.is_serving:
+    if home.startswith("peft.") or step.order.is_joining:
         return nullcontext()  # PEFT hands over to the base model's, which is asked in turn
     # transformers can run a finished rank on, at one collective a token, but only for the world.
     if home == "transformers.generation.utils" and step.ranks.size == dist.get_world_size():
@@ -24,11 +24,11 @@ def in_step(
             kwargs["synced_gpus"] = step.ranks.size > 1
         if kwargs.get("synced_gpus"):
             return nullcontext()
-    return _serving(step, opens)
+    return _joining(step, opens)
 
 
 @contextmanager
-def _serving(step: Step, opens: bool) -> Iterator[None]:
+def _joining(step: Step, opens: bool) -> Iterator[None]:
     units = [group for groups in step.by_kind.values() for group in groups]
     needed = [group for group in units if group.on_show and not opens]
     prefetchable = {group: group.prefetchable for group in units}
@@ -38,7 +38,7 @@ def _serving(step: Step, opens: bool) -> Iterator[None]:
         if group.half_gathered:
             group.distrust()
     try:
-        with fsdp_flag.lowered(step.model), step.order.serving():
+        with fsdp_flag.lowered(step.model), step.order.joining():
             yield
     finally:
         for group in units:

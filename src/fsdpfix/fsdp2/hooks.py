@@ -90,7 +90,7 @@ class _Door:
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         self._calls.append(call := Arguments(args, kwargs))
-        if self._step.pinned:
+        if self._step.in_gathered:
             self._step.root.cast_inputs(module, call)
         else:
             self._enter(module, call)
@@ -122,7 +122,7 @@ class _Door:
         failed = output is None and sys.exc_info()[0] is not None
         if self._calls:  # or an earlier hook has raised
             self._calls.pop().write_back()
-        if step.pinned:
+        if step.in_gathered:
             return step.root.cast_output(module, _forbid_backward(output))
         if self._group in step.direct:
             output = step.root.cast_output(module, output)
@@ -186,7 +186,7 @@ def _wrap_method(step: Step, ends: _Ends, module: nn.Module, name: str) -> None:
             refuse_sharded_draft(kwargs, step.ranks)
         if step.inside and name != "generate":
             return _abort_if_interrupted(step, target, args, kwargs)
-        if step.pinned:
+        if step.in_gathered:
             return _run_gathered(step, target, Arguments(args, kwargs))
         return run(self, target, Arguments(args, kwargs))
 

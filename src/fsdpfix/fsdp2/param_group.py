@@ -40,7 +40,7 @@ class Copies:
         self.module = module
         self.inner = inner
         self.slots = [Slot(param) for param in inner.fsdp_params]
-        self.pinned = False  # the copy stays on show, whoever asks to reshard
+        self.in_gathered = False  # the copy stays on show, whoever asks to reshard
         self.reshards_partly = True  # as `reshard_after_forward=<int>` asks
         self.prefetchable = True  # a later unit's backward may gather this one ahead
         self.before_gather: Callable[[], None] = lambda: None
@@ -108,7 +108,7 @@ class Copies:
             self.fetch(slots)
         return carrier.all_gather_outputs[0].isnan().any()
 
-    def serve(self) -> None:
+    def join(self) -> None:
         on_show = self.on_show
         parked = self.parked  # a pending backward may read it
         self.fetch([slot for slot in self.slots if not slot.kept])
@@ -135,12 +135,12 @@ class Copies:
         self._hide()
 
     def unpin(self) -> None:
-        self.pinned = False
+        self.in_gathered = False
         self.park()
 
     def reshard(self) -> None:
         """Show the shards, and free whatever is not kept."""
-        if self.pinned or not self.on_show:
+        if self.in_gathered or not self.on_show:
             return
         self._hide()
         self.release()
@@ -154,7 +154,7 @@ class Copies:
 
     def drop(self) -> None:
         """Free every copy, kept or not."""
-        if not self.pinned:
+        if not self.in_gathered:
             self.park()
             self._half_gathered = False
             for slot in self.slots:

@@ -33,7 +33,7 @@ def _fit_to_shards(module: nn.Module, state: dict[str, Any], prefix: str) -> Non
     keys: dict[nn.Parameter, list[str]] = {}
     for name, param in nn.Module.named_parameters(module, remove_duplicate=False):
         value = state.get(prefix + name)
-        if tensors.is_dtensor(value) and vars(module)[ATTRIBUTE].pinned:
+        if tensors.is_dtensor(value) and vars(module)[ATTRIBUTE].in_gathered:
             raise FsdpFixError(
                 f"The state dict has a shard for {name}, but inside gathered() the model is whole. "
                 "Load it outside the block."
@@ -93,7 +93,7 @@ def _combine(step: Step, tuner: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _add(step: Step, module: nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
-    if step.pinned:
+    if step.in_gathered:
         raise FsdpFixError(f"{name}() was called inside gathered(). Call it outside the block.")
     result = getattr(type(module), name)(module, *args, **kwargs)
     # `modules_to_save` makes deep copies, which are shards that no unit owns.
@@ -123,7 +123,7 @@ def _on_whole_weights(step: Step, layer: nn.Module, name: str, *args: Any, **kwa
             "adapter is disabled. That would change a copy of the weight, and be lost. Call "
             "unmerge_adapter() before disable_adapter()."
         )
-    if not step.pinned:
+    if not step.in_gathered:
         step.survey()  # an adapter added since the last step still differs between ranks
     if any(tensors.is_dtensor(p) and tensors.is_packed(p) for p in layer.parameters()):
         raise FsdpFixError(

@@ -60,7 +60,7 @@ class Step:
         self.block_numbers = {group.module: at for at, group in enumerate(self.by_kind["block"])}
 
         self.opener: object = None  # whoever began the forward pass that is under way
-        self.pinned = False  # inside `gathered`
+        self.in_gathered = False  # inside `gathered`
         self.check_copies: Callable[[], None] | None = None  # there, before each outermost call
         self.anchors: set[int] = set()  # blocks whose input must require grad
         self.direct: set[Group] = set()  # resident blocks, which run without FSDP2's hooks
@@ -96,7 +96,7 @@ class Step:
 
     def _in_forward(self) -> bool:
         """Whether a forward pass is under way in which all ranks gather the same units."""
-        return self.opener is not None and not (self.order.is_serving or tensors.in_backward())
+        return self.opener is not None and not (self.order.is_joining or tensors.in_backward())
 
     def owned(self) -> set[int]:
         """The `id` of every parameter that a unit owns."""
@@ -124,7 +124,7 @@ class Step:
             sharded, known = self.owned(), set(map(id, self._replicated))
             replicated = {id(param): param for param, _ in self._params if id(param) not in sharded}
             if new := [param for key, param in replicated.items() if key not in known]:
-                replication.adopt(self.model, new, self.ranks)
+                replication.sync_replicated(self.model, new, self.ranks)
             self._replicated = list(replicated.values())
             self._tree_changed = modules.watch_tree(self.model)
         anchors: set[int] = set()
@@ -224,7 +224,7 @@ class Step:
             self.gradients.ran(group)
 
     def _begin_backward(self) -> None:
-        if self.pinned:
+        if self.in_gathered:
             refuse_backward()
         self._backward = token = object()
         backward.when_backward_ends(self._end_backward, partial(self._recover, token))

@@ -144,7 +144,7 @@ def _set_state(
     original: Callable[..., Any], model: nn.Module, state_dict: Any, *args: Any, **options: Any
 ) -> Any:
     if _is_whole_adapter(model, options):
-        with steps_in(model)[0].ranks.together("resume"):
+        with steps_in(model)[0].ranks.raise_on_all_ranks("resume"):
             if any(map(tensors.is_dtensor, state_dict.values())):
                 raise FsdpFixError(
                     "The checkpoint holds only rank 0's shards of the adapter, as unpatched "

@@ -13,7 +13,7 @@ from ..fsdp1 import summoning
 from ..planning import tree
 from . import adapters, fingerprint
 from .access import base, transfer
-from .access.clone import Twin
+from .access.clone import UnshardedClone
 from .access.view import View
 from .formats import adapter_folder, folders
 from .formats.adapter_folder import SavedAdapter
@@ -44,7 +44,7 @@ def load_adapter(
         view.require_writable()
         saved = adapter_folder.read(adapter_folder.find(path, adapter_name))
         owner = adapters.find_owner(view)
-        twin = Twin(view, owner, own_buffers=True).module
+        twin = UnshardedClone(view, owner, own_buffers=True).module
         if adapter_name in owner.peft_config:
             config = owner.peft_config[adapter_name]
             fingerprint.require_settings(
@@ -63,7 +63,7 @@ def load_adapter(
 
     saved = agreed(ranks, "load the adapter", read, describe)
     owner = adapters.find_owner(view)
-    with ranks.together(action):
+    with ranks.raise_on_all_ranks(action):
         if check_base:
             _check_base(view, saved)
     if adapter_name in owner.peft_config:
@@ -71,7 +71,7 @@ def load_adapter(
         return
     flags = [(param, param.requires_grad) for param in model.parameters()]
     try:
-        with ranks.together(action):
+        with ranks.raise_on_all_ranks(action):
             _add(owner, saved.config, adapter_name)
         _fill(View(model), saved, adapter_name, action)
     except FsdpFixError:
@@ -227,8 +227,8 @@ def _fill(view: View, saved: SavedAdapter, name: str, action: str) -> None:
 
     parts = [view.parts[each] for each in agreed(ranks, action, choose, list)]
     wholes = transfer.gather(parts, view.holders(), adapters.CPU)
-    with ranks.together(action), tensors.lasting_tensors():
-        twin = Twin(view, owner, wholes, own_buffers=True)
+    with ranks.raise_on_all_ranks(action), tensors.lasting_tensors():
+        twin = UnshardedClone(view, owner, wholes, own_buffers=True)
         every = [*twin.params.values(), *twin.buffers.values()]
         versions = {tensor: tensors.version(tensor) for tensor in every}
         _load(twin.module, saved, name)
@@ -242,7 +242,7 @@ def _fill(view: View, saved: SavedAdapter, name: str, action: str) -> None:
     _copy_loose_tensors(twin, name)
 
 
-def _require_faithful(twin: Twin, saved: SavedAdapter, name: str) -> None:
+def _require_faithful(twin: UnshardedClone, saved: SavedAdapter, name: str) -> None:
     known = set(twin.params.values())
     if new := [key for key, param in modules.named_parameters(twin.module) if param not in known]:
         raise FsdpFixError(
@@ -259,7 +259,7 @@ def _require_faithful(twin: Twin, saved: SavedAdapter, name: str) -> None:
             )
 
 
-def _copy_loose_tensors(twin: Twin, name: str) -> None:
+def _copy_loose_tensors(twin: UnshardedClone, name: str) -> None:
     """Some methods keep a tensor, such as a mask's indices, in a plain dict."""
     for module, double in twin.copies.items():
         for key, table in vars(double).items() if tree.holds_adapters(module) else ():

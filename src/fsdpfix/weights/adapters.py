@@ -14,7 +14,7 @@ from ..distributed.consistency import agreed
 from ..errors import FsdpFixError, listed
 from . import fingerprint
 from .access import base, clone, transfer
-from .access.clone import Twin
+from .access.clone import UnshardedClone
 from .access.view import View, children
 from .formats import adapter_folder, folders
 
@@ -76,15 +76,15 @@ def save_adapter(
     names = agreed(ranks, "save the adapter", prepare, list)
     owner, folder = find_owner(view), folders.as_path(path)
     for name in names:
-        with nullcontext() if view.sharded else ranks.together(action):
+        with nullcontext() if view.sharded else ranks.raise_on_all_ranks(action):
             state, keys = export(view, name, save_embedding_layers)
-        with ranks.together(action):
+        with ranks.raise_on_all_ranks(action):
             saved = {view.parts[each] for each in keys.needed}
             sample = fingerprint.sample(view, view.holders(), saved)
             if ranks.is_first:
                 target = folder if name == "default" else folder / name
                 _write(view, owner, name, target, state, sample)
-    with ranks.together(action):  # in case warnings are errors
+    with ranks.raise_on_all_ranks(action):  # in case warnings are errors
         if ranks.is_first:
             _warn_of_unsaved(view, owner)
 
@@ -107,7 +107,7 @@ def _warn_of_unsaved(view: View, owner: Any) -> None:
     covered = {view.parts[name] for _, keys in _KNOWN[owner].values() for name in keys.needed}
     trained = {p: name for p, name in view.names().items() if p.owner.requires_grad}
     if rest := trained.keys() - covered:
-        rest -= set(Twin(view, owner).adapter_parts())
+        rest -= set(UnshardedClone(view, owner).adapter_parts())
     if rest:
         warnings.warn(
             f"{listed(trained[part] for part in rest)}: trainable, but no part of an adapter, and "
@@ -130,8 +130,10 @@ def export(view: View, name: str | None, embeddings: bool | str) -> tuple[dict[s
     if keys.complete:
         state = {key: wholes[view.parts[source]] for key, source in keys.direct.items()}
     else:
-        with ranks.together(action), torch.no_grad():
-            state = peft_state(Twin(view, owner, wholes, own_buffers=True).module, name, embeddings)
+        with ranks.raise_on_all_ranks(action), torch.no_grad():
+            state = peft_state(
+                UnshardedClone(view, owner, wholes, own_buffers=True).module, name, embeddings
+            )
             state = {
                 key: value.detach().to(CPU).contiguous().clone() for key, value in state.items()
             }
@@ -214,7 +216,7 @@ def keys_of(view: View, owner: Any, name: str, embeddings: bool | str) -> Keys:
 
 
 def find_keys(view: View, owner: nn.Module, name: str, embeddings: bool | str) -> Keys:
-    twin, names = Twin(view, owner), view.names()
+    twin, names = UnshardedClone(view, owner), view.names()
     sources = {id(param): names[part] for part, param in twin.params.items()}
     try:
         state = peft_state(twin.module, name, embeddings)

@@ -13,8 +13,8 @@ from ..distributed.consistency import agreed
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError, listed
 from . import adapters, fingerprint, optimizer_state
-from .access.clone import Twin
-from .access.local_shards import Part
+from .access.clone import UnshardedClone
+from .access.local_shards import LocalShard
 from .access.view import View
 from .formats import checkpoint_folder, folders
 from .formats.checkpoint_folder import Saved
@@ -39,7 +39,7 @@ def save_checkpoint(
     view = View(model)
     ranks, names = view.ranks(), view.names()
 
-    def prepare() -> tuple[Path, optimizer_state.State, list[Part]]:
+    def prepare() -> tuple[Path, optimizer_state.State, list[LocalShard]]:
         if len(ranks.groups) > 1 and ranks.size != dist.get_world_size():
             raise FsdpFixError("The 2-D mesh covers only some ranks. Use save_adapter.")
         state = _optimizer_state(optimizer, names)
@@ -76,15 +76,15 @@ def save_checkpoint(
     checkpoint_folder.write(entries, notes, folder, ranks)
 
 
-def _optimizer_state(optimizer: Any, names: dict[Part, str]) -> optimizer_state.State:
+def _optimizer_state(optimizer: Any, names: dict[LocalShard, str]) -> optimizer_state.State:
     if optimizer is None:
         return optimizer_state.State([], {}, {})
     return optimizer_state.read(optimizer_state.core(optimizer), names)
 
 
-def _changing(view: View) -> list[Part]:
+def _changing(view: View) -> list[LocalShard]:
     """An adapter counts even while it is frozen, as it may have been trained before."""
-    adapted = set(Twin(view, view.root).adapter_parts())
+    adapted = set(UnshardedClone(view, view.root).adapter_parts())
     return [part for part in view.names() if part.owner.requires_grad or part in adapted]
 
 
@@ -133,12 +133,12 @@ def load_checkpoint(
 
     saved = agreed(ranks, "load the checkpoint", inspect, lambda found: [found.folder.name])
     notes = saved.notes
-    with ranks.together(action):
+    with ranks.raise_on_all_ranks(action):
         if check_base and (
             odd := fingerprint.differing_weight(view, view.holders(), notes["sample"])
         ):
             raise fingerprint.refuse_base(f"{odd} has other values here", notes["base"])
-    with ranks.together(action), tensors.lasting_tensors():
+    with ranks.raise_on_all_ranks(action), tensors.lasting_tensors():
         wanted = [entry for entry in saved.entries if optimizer is not None or not entry[1]]
         pieces = checkpoint_folder.read(saved, {entry: view.parts[entry[0]] for entry in wanted})
         weights = {name: pieces.pop((name, key)).local for name, key in wanted if not key}
@@ -147,7 +147,7 @@ def load_checkpoint(
                 purge_fsdp(model)  # a flat parameter must have the size of its shard
             state = optimizer_state.State(notes["groups"], notes["values"], pieces)
             state_dict = optimizer_state.state_dict(optimizer_state.core(optimizer), names, state)
-    with ranks.together(action):
+    with ranks.raise_on_all_ranks(action):
         if optimizer is not None:
             optimizer_state.core(optimizer).load_state_dict(state_dict)
     values = [(view.parts[name].local, value) for name, value in weights.items()]
@@ -178,7 +178,7 @@ def _check_weights(view: View, saved: Saved) -> None:
     view.require_values(view.parts[name] for name in shapes)
 
 
-def _check_optimizer(optimizer: Any, names: dict[Part, str], notes: dict[str, Any]) -> None:
+def _check_optimizer(optimizer: Any, names: dict[LocalShard, str], notes: dict[str, Any]) -> None:
     if (kind := type(optimizer_state.core(optimizer)).__name__) != notes["optimizer"]:
         raise FsdpFixError(
             f"It holds the state of {notes['optimizer'] or 'no optimizer'}, not of {kind}. "

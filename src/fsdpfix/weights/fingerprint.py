@@ -12,7 +12,7 @@ from ..compat import tensors
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
 from .access import base
-from .access.local_shards import Part
+from .access.local_shards import LocalShard
 from .access.view import View
 
 Sample = dict[str, list[float]]
@@ -27,7 +27,7 @@ _HARMLESS = re.compile(
 )
 
 
-def frozen_weights(view: View, skip: Any = ()) -> dict[str, Part]:
+def frozen_weights(view: View, skip: Any = ()) -> dict[str, LocalShard]:
     """The base's untrained weights, under its own names."""
     found = {}
     for layer in base.layers(view.root):
@@ -46,7 +46,7 @@ def sample(view: View, ranks: Ranks, skip: Any = ()) -> Sample:
     return _read(dict(named[:: max(1, math.ceil(len(named) / _TENSORS)) | 1]), ranks)
 
 
-def _read(parts: dict[str, Part], ranks: Ranks) -> Sample:
+def _read(parts: dict[str, LocalShard], ranks: Ranks) -> Sample:
     values = torch.zeros(len(parts), _VALUES, device=ranks.device)
     for row, part in zip(values, parts.values(), strict=True):
         if part.local.is_meta or (

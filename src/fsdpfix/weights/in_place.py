@@ -11,7 +11,7 @@ from ..compat import purge_fsdp, tensors
 from ..fsdp1 import summoning
 from ..planning.tree import is_adapter_layer
 from .access import base, transfer
-from .access.clone import Twin
+from .access.clone import UnshardedClone
 from .access.view import View
 
 
@@ -19,9 +19,9 @@ def unmerged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Each whole tensor on CPU, under the base model's names. One layer is gathered at a time."""
     view = View(model)
     for layer in base.layers(view.root):
-        parts = Twin(view, layer.module, deep=layer.adapted).params
+        parts = UnshardedClone(view, layer.module, deep=layer.adapted).params
         wholes = transfer.gather(parts, view.holders(), torch.device("cpu"))
-        twin = Twin(view, layer.module, wholes, own_buffers=True, deep=layer.adapted)
+        twin = UnshardedClone(view, layer.module, wholes, own_buffers=True, deep=layer.adapted)
         for name, tensor in base.weights(twin.module, layer.prefix, layer.adapted):
             yield name, tensor.detach().cpu()
 

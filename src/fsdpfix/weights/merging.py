@@ -16,8 +16,8 @@ from ..distributed.consistency import agreed
 from ..errors import FsdpFixError
 from . import adapters, malloc
 from .access import base, transfer
-from .access.clone import Twin
-from .access.local_shards import Part
+from .access.clone import UnshardedClone
+from .access.local_shards import LocalShard
 from .access.view import View, children
 
 _ACTION = "merge the adapters"
@@ -28,7 +28,7 @@ _BATCH = 2**22  # bytes a collective, whose buffers take several times what it m
 class Outline:
     """What a merge will give, worked out without moving any weight."""
 
-    blocks: list[list[tuple[base.Layer, list[Part]]]]
+    blocks: list[list[tuple[base.Layer, list[LocalShard]]]]
     tensors: dict[str, Tensor]  # on meta; names that stay tied hold the same object
     untied: list[str]  # names that shared a weight, and no longer do
 
@@ -72,7 +72,7 @@ def _configs(owner: Any) -> list[Any]:
 def _outline(view: View) -> Outline:
     _require_mergeable(view)
     view.require_values(view.parts.values())
-    whole = Twin(view, view.root)
+    whole = UnshardedClone(view, view.root)
     found = []
     shapes: dict[str, Tensor] = {}
     sharers: dict[Tensor, list[tuple[str, nn.Module | None]]] = {}
@@ -81,7 +81,7 @@ def _outline(view: View) -> Outline:
         shapes |= own
         for name, tensor in own.items():
             sharers.setdefault(tensor, []).append((name, layer.module if layer.adapted else None))
-        held = Twin(view, layer.module).params if layer.adapted else None
+        held = UnshardedClone(view, layer.module).params if layer.adapted else None
         if own:
             found.append((layer, list(held or view.tables[layer.module].values())))
     untied = []
@@ -126,21 +126,23 @@ def _require_mergeable(view: View) -> None:
         )
 
 
-def merge_block(view: View, block: list[tuple[base.Layer, list[Part]]]) -> dict[str, Tensor]:
+def merge_block(view: View, block: list[tuple[base.Layer, list[LocalShard]]]) -> dict[str, Tensor]:
     ranks = view.holders()
     uses = Counter(part for _, parts in block for part in parts)
-    wholes: dict[Part, Tensor] = {}
+    wholes: dict[LocalShard, Tensor] = {}
     for batch in transfer.in_batches(dict(enumerate(uses)), _BATCH):
         wholes |= transfer.gather(batch.values(), ranks)
     merged: dict[str, Tensor] = {}
-    with ranks.together(_ACTION), torch.no_grad(), warnings.catch_warnings():
+    with ranks.raise_on_all_ranks(_ACTION), torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All adapters are already merged")
         for layer, parts in block:
             values = {}
             for part in parts:  # a merge writes in place, so a shared weight is copied
                 uses[part] -= 1
                 values[part] = wholes[part].clone() if uses[part] else wholes.pop(part)
-            twin = Twin(view, layer.module, values, own_buffers=True, deep=layer.adapted).module
+            twin = UnshardedClone(
+                view, layer.module, values, own_buffers=True, deep=layer.adapted
+            ).module
             device = next((value.device for value in values.values()), ranks.device)
             with torch.autocast(device.type, enabled=False):
                 twin = _fold(twin, layer.prefix)

@@ -15,7 +15,7 @@ from ..errors import FsdpFixError
 from ..planning.sizes import parse_budget
 from . import malloc, merging
 from .access import base, clone
-from .access.clone import Twin
+from .access.clone import UnshardedClone
 from .access.view import View
 from .formats import adapter_folder, folders
 from .formats.tensor_files import Files
@@ -35,23 +35,23 @@ def save_merged(
     """
     view, action = View(model), f"save the merged model to {path}"
     ranks = view.ranks()
-    with ranks.together(action):
+    with ranks.raise_on_all_ranks(action):
         folder = folders.as_path(path)
         outline = None if view.sharded else merging.make_outline(view)
     outline = outline or merging.make_outline(view)
     stage = folders.stage_of(folder, "model")
     with folders.discarding(stage, ranks.is_first):
-        with ranks.together(action):
+        with ranks.raise_on_all_ranks(action):
             if ranks.is_first:
                 writer = _Writer(view, outline, folder, stage, max_shard_size)
         for block in outline.blocks:
-            with ranks.together(action):
+            with ranks.raise_on_all_ranks(action):
                 merged = merging.merge_block(view, block) if view.sharded or ranks.is_first else {}
                 if ranks.is_first:
                     writer.put(merged)
                 del merged
                 malloc.trim()
-        with ranks.together(action):
+        with ranks.raise_on_all_ranks(action):
             if ranks.is_first:
                 writer.publish()
 
@@ -118,7 +118,7 @@ def _transformers_model(view: View) -> tuple[str, Any]:
     found = [layer for layer in base.layers(view.root) if base.is_pretrained(layer.module)]
     if not found or not all(layer.prefix.startswith(found[0].prefix) for layer in found):
         return "", None
-    return found[0].prefix, Twin(view, found[0].module).module
+    return found[0].prefix, UnshardedClone(view, found[0].module).module
 
 
 def _limit(size: Any, model: Any) -> float:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..compat import tensors
 from ..errors import FsdpFixError, listed
-from .access.local_shards import Part
+from .access.local_shards import LocalShard
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class State:
 
     groups: list[dict[str, Any]]  # the settings, with names in "params"
     values: dict[str, dict[str, Any]]  # by parameter: what is the same on every rank
-    pieces: dict[tuple[str, str], Part]  # by parameter and key: what is shaped like it
+    pieces: dict[tuple[str, str], LocalShard]  # by parameter and key: what is shaped like it
 
 
 def core(optimizer: Any) -> torch.optim.Optimizer:
@@ -37,9 +37,9 @@ def core(optimizer: Any) -> torch.optim.Optimizer:
     return optimizer
 
 
-def members(optimizer: Any, names: dict[Part, str]) -> list[list[list[Part]]]:
+def members(optimizer: Any, names: dict[LocalShard, str]) -> list[list[list[LocalShard]]]:
     """For each group, for each of its tensors, the parameters in it: FSDP1's hold several."""
-    held: dict[int, list[Part]] = defaultdict(list)
+    held: dict[int, list[LocalShard]] = defaultdict(list)
     for part in names:
         held[id(part.owner)].append(part)
     for group in optimizer.param_groups:
@@ -52,7 +52,7 @@ def members(optimizer: Any, names: dict[Part, str]) -> list[list[list[Part]]]:
     return [[held[id(param)] for param in group["params"]] for group in optimizer.param_groups]
 
 
-def read(optimizer: Any, names: dict[Part, str]) -> State:
+def read(optimizer: Any, names: dict[LocalShard, str]) -> State:
     state = State([], {}, {})
     for group, held in zip(optimizer.param_groups, members(optimizer, names), strict=True):
         parts = [part for each in held for part in each]
@@ -68,7 +68,7 @@ def read(optimizer: Any, names: dict[Part, str]) -> State:
     return state
 
 
-def _local(value: Any, part: Part, label: str) -> Tensor | None:
+def _local(value: Any, part: LocalShard, label: str) -> Tensor | None:
     """The piece of `value` that goes with `part`; None if it is not shaped like the parameter."""
     if not isinstance(value, Tensor) or (value.ndim == 0 and not tensors.is_dtensor(value)):
         return None
@@ -100,7 +100,7 @@ def match_groups(saved: list[dict[str, Any]], now: State, trained: set[str]) -> 
             )
 
 
-def state_dict(optimizer: Any, names: dict[Part, str], saved: State) -> dict[str, Any]:
+def state_dict(optimizer: Any, names: dict[LocalShard, str], saved: State) -> dict[str, Any]:
     """What `optimizer.load_state_dict` takes."""
     pieces: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for (name, key), piece in saved.pieces.items():
@@ -126,7 +126,7 @@ def state_dict(optimizer: Any, names: dict[Part, str], saved: State) -> dict[str
     return {"state": state, "param_groups": groups}
 
 
-def _place(entry: dict[str, Any], key: str, local: Tensor, part: Part) -> None:
+def _place(entry: dict[str, Any], key: str, local: Tensor, part: LocalShard) -> None:
     if tensors.is_dtensor(part.owner):
         entry[key] = part.as_dtensor(local)
     elif part.span is None:

@@ -58,7 +58,7 @@ def from_pretrained(
     if hasattr(config, "model_type") and hasattr(config, "save_pretrained"):
         hf_kwargs["config"], config = config, None
     token = ranks.gather(os.urandom(8).hex())[0]
-    with mapped_parameters(token), ranks.together("load the model"):
+    with mapped_parameters(token), ranks.raise_on_all_ranks("load the model"):
         parse_budget(resident)
         peft_config, saved = _read_adapter(adapter, hf_kwargs)
         with _loader_settings(quiet=not ranks.is_first):

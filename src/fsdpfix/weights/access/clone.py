@@ -16,30 +16,30 @@ from ...compat import fsdp2, modules
 from ...planning import tree
 from ...unwrap import unwrap
 from . import quantized
-from .local_shards import Part
+from .local_shards import LocalShard
 from .view import View, children
 
 _TORCH_OWN = set(vars(nn.Module()))
 
 
-class Twin:
+class UnshardedClone:
     def __init__(
         self,
         view: View,
         module: nn.Module,
-        values: Mapping[Part, Tensor] | None = None,
+        values: Mapping[LocalShard, Tensor] | None = None,
         *,
         own_buffers: bool = False,
         deep: bool = True,
     ) -> None:
         self._view, self._values, self._own_buffers = view, values or {}, own_buffers
         self._containers: dict[int, Any] = {}
-        self.params: dict[Part, nn.Parameter] = {}
+        self.params: dict[LocalShard, nn.Parameter] = {}
         self.buffers: dict[Tensor, Tensor] = {}  # the model's -> the twin's, if it has its own
         self.copies: dict[nn.Module, nn.Module] = {}
         self.module: Any = self._copy(module, deep)
 
-    def adapter_parts(self) -> list[Part]:
+    def adapter_parts(self) -> list[LocalShard]:
         """The parameters of every adapter, active or not."""
         ids = tree.adapter_ids(tree.build(self.module))
         return [part for part, param in self.params.items() if id(param) in ids]
@@ -67,7 +67,7 @@ class Twin:
         device = next((value.device for value in self._values.values()), buffer.device)
         return buffer.detach().to(device, copy=True)
 
-    def _param(self, module: nn.Module, part: Part) -> nn.Parameter:
+    def _param(self, module: nn.Module, part: LocalShard) -> nn.Parameter:
         if part not in self.params:
             value = self._values.get(part)
             if value is None:

@@ -15,7 +15,7 @@ Place = tuple[nn.Module, str]
 
 
 @dataclass(eq=False)
-class Part:
+class LocalShard:
     """This rank's part of one parameter."""
 
     shape: torch.Size  # of the whole
@@ -52,9 +52,9 @@ class Reader:
         self.flat_groups: list[Any] = []  # FSDP1's process groups; the one that shards is last
         self.summoned = False  # inside FSDP1's `summon_full_params`
         self._copies_count = copies_count  # gathered copies are newer than the shards
-        self._flat: dict[nn.Module, dict[str, Part]] = {}
+        self._flat: dict[nn.Module, dict[str, LocalShard]] = {}
         self._shards: dict[int, Any] = {}  # by the `id` of a gathered copy
-        self._known: dict[int, Part] = {}
+        self._known: dict[int, LocalShard] = {}
         self._axes: dict[tuple[int, int], Any] = {}
 
     def note_units(self, module: nn.Module) -> None:
@@ -76,7 +76,7 @@ class Reader:
                     shown = param._module_info.module._parameters.get(param._module_info.param_name)
                     self._shards[id(shown)] = param.sharded_param
 
-    def table(self, module: nn.Module, prefix: str) -> dict[str, Part]:
+    def table(self, module: nn.Module, prefix: str) -> dict[str, LocalShard]:
         """The parts of the module's own parameters."""
         flat = self._flat.get(module, {})
         found = {}
@@ -89,7 +89,7 @@ class Reader:
                 found[key] = self._known[id(param)]
         return found | flat
 
-    def _part(self, shown: Any, name: str) -> Part:
+    def _part(self, shown: Any, name: str) -> LocalShard:
         param = self._shards.get(id(shown), shown)
         if not tensors.is_dtensor(param):
             if fsdp1.is_flattened(param):
@@ -97,7 +97,7 @@ class Reader:
                     f"{name} belongs to an FSDP1 wrapper outside the module that was passed. "
                     "Pass the outermost wrapper."
                 )
-            return Part(param.shape, param.data.as_subclass(Tensor), param)
+            return LocalShard(param.shape, param.data.as_subclass(Tensor), param)
         mesh, shape, local = param.device_mesh, param.shape, param._local_tensor.detach()
         cuts = [(axis, at) for axis, at in enumerate(param.placements) if not at.is_replicate()]
         if len(cuts) > 1 or not all(at.is_shard() for _, at in cuts):
@@ -105,13 +105,15 @@ class Reader:
                 f"{name} is laid out as {param.placements}. Tensor parallelism is not supported."
             )
         if not cuts:
-            return Part(shape, local, param)
+            return LocalShard(shape, local, param)
         axis, dim = cuts[0][0], cuts[0][1].dim
         if (id(mesh), axis) not in self._axes:
             self._axes[id(mesh), axis] = mesh.get_group(axis)
         group = self._axes[id(mesh), axis]
         step = -(-shape[dim] // group.size())
-        part = Part(shape, local, param, group, _bounds(0, shape[dim], step, group.size()), dim)
+        part = LocalShard(
+            shape, local, param, group, _bounds(0, shape[dim], step, group.size()), dim
+        )
         if self._copies_count and shown is not param and shown.dtype == local.dtype:
             part.local = part.cut(shown.detach())
         return part
@@ -123,7 +125,7 @@ def _bounds(offset: int, size: int, step: int, count: int) -> tuple[tuple[int, i
     return tuple(pairwise(edges))
 
 
-def _flat_parts(handle: Any, summoned: bool) -> Iterator[tuple[Place, Part]]:
+def _flat_parts(handle: Any, summoned: bool) -> Iterator[tuple[Place, LocalShard]]:
     flat = handle.flat_param
     sharded = handle.uses_sharded_strategy
     at_rest = not sharded or flat.size() == flat._sharded_size
@@ -134,7 +136,7 @@ def _flat_parts(handle: Any, summoned: bool) -> Iterator[tuple[Place, Part]]:
     sizes = getattr(flat, "_numels_with_padding", flat._numels)
     padding = getattr(flat, "_is_padding_mask", [False] * len(sizes))
     originals = getattr(flat, "_params", None)
-    found: dict[Place, Part] = {}
+    found: dict[Place, LocalShard] = {}
     offset = 0
     for size, is_padding in zip(sizes, padding, strict=True):
         if not is_padding:
@@ -145,7 +147,7 @@ def _flat_parts(handle: Any, summoned: bool) -> Iterator[tuple[Place, Part]]:
             first = max(offset - rank * data.numel(), 0)
             span = slice(first, first + stop - start)
             group = handle.process_group if sharded else None
-            part = Part(shape, data[span], flat, group, bounds, None, span)
+            part = LocalShard(shape, data[span], flat, group, bounds, None, span)
             if originals:
                 part.owner, part.span = originals[index], None
                 shown = part.owner.data

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .local_shards import Part
+from .local_shards import LocalShard
 
 
 def is_quantized(module: nn.Module) -> bool:
@@ -15,7 +15,7 @@ def is_quantized(module: nn.Module) -> bool:
     )
 
 
-def unpack(module: Any, part: Part, whole: Tensor) -> Tensor:
+def unpack(module: Any, part: LocalShard, whole: Tensor) -> Tensor:
     """`whole`, decoded if it is the packed weight of `module`."""
     if len(part.shape) != 2 or not is_quantized(module):
         return whole

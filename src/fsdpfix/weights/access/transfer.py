@@ -10,20 +10,20 @@ from torch import Tensor
 
 from ...compat import tensors
 from ...distributed.ranks import Ranks
-from .local_shards import Part
+from .local_shards import LocalShard
 
 _K = TypeVar("_K")
 
 
 def gather(
-    parts: Iterable[Part], ranks: Ranks, device: torch.device | None = None
-) -> dict[Part, Tensor]:
+    parts: Iterable[LocalShard], ranks: Ranks, device: torch.device | None = None
+) -> dict[LocalShard, Tensor]:
     """A fresh, whole copy of each of `parts`, on `device` or else where the ranks compute."""
-    batches: dict[Any, list[Part]] = defaultdict(list)
+    batches: dict[Any, list[LocalShard]] = defaultdict(list)
     # Wide dtypes go first, so that every tensor in a buffer of bytes is aligned.
     for part in sorted(dict.fromkeys(parts), key=lambda part: -part.local.element_size()):
         batches[part.group].append(part)
-    wholes: dict[Part, Tensor] = {}
+    wholes: dict[LocalShard, Tensor] = {}
     with tensors.lasting_tensors():
         for group, batch in batches.items():
             if group is not None:
@@ -37,9 +37,9 @@ def gather(
     return wholes
 
 
-def in_batches(items: Mapping[_K, Part], limit: int) -> Iterator[dict[_K, Part]]:
+def in_batches(items: Mapping[_K, LocalShard], limit: int) -> Iterator[dict[_K, LocalShard]]:
     """Runs of at most `limit` bytes when whole. A larger parameter comes alone."""
-    batch: dict[_K, Part] = {}
+    batch: dict[_K, LocalShard] = {}
     used = 0
     for key, part in items.items():
         if batch and used + part.nbytes > limit:
@@ -51,7 +51,7 @@ def in_batches(items: Mapping[_K, Part], limit: int) -> Iterator[dict[_K, Part]]
         yield batch
 
 
-def _pack(batch: Sequence[Part], size: int, device: torch.device) -> Tensor:
+def _pack(batch: Sequence[LocalShard], size: int, device: torch.device) -> Tensor:
     pieces = [part.local.reshape(-1).view(torch.uint8) for part in batch if part.local.numel()]
     if len({piece.device for piece in pieces}) > 1:
         pieces = [piece.to(device) for piece in pieces]
@@ -60,14 +60,16 @@ def _pack(batch: Sequence[Part], size: int, device: torch.device) -> Tensor:
     return torch.cat([*pieces, padding]).to(device)
 
 
-def _from_first_rank(batch: Sequence[Part], ranks: Ranks, device: torch.device) -> list[Tensor]:
+def _from_first_rank(
+    batch: Sequence[LocalShard], ranks: Ranks, device: torch.device
+) -> list[Tensor]:
     sizes = [part.nbytes for part in batch]
     pieces = ranks.broadcast(_pack(batch, sum(sizes), ranks.device)).to(device).split(sizes)
     return [raw.view(part.local.dtype).clone() for part, raw in zip(batch, pieces, strict=True)]
 
 
 def _from_shards(
-    batch: Sequence[Part], group: Any, wire: torch.device, device: torch.device
+    batch: Sequence[LocalShard], group: Any, wire: torch.device, device: torch.device
 ) -> list[Tensor]:
     steps = [part.nbytes // max(part.bounds[-1][1], 1) for part in batch]  # bytes a row
     sizes = [

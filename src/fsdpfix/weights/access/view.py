@@ -14,7 +14,7 @@ from ...errors import FsdpFixError
 from ...fsdp2.step import steps_in
 from ...planning import tree
 from ...unwrap import unwrap
-from .local_shards import Part, Reader
+from .local_shards import LocalShard, Reader
 
 
 class View:
@@ -24,12 +24,12 @@ class View:
         if not isinstance(model, nn.Module):
             raise FsdpFixError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
         self.model = model
-        self.parts: dict[str, Part] = {}  # a shared parameter comes under each of its names
+        self.parts: dict[str, LocalShard] = {}  # a shared parameter comes under each of its names
         self.modules: dict[str, nn.Module] = {}  # by prefix: "" or "a.b."
-        self.tables: dict[nn.Module, dict[str, Part]] = {}
+        self.tables: dict[nn.Module, dict[str, LocalShard]] = {}
         self._steps = steps_in(model)
-        self._pinned = any(step.pinned for step in self._steps)
-        self._reader = Reader(self._pinned)
+        self._in_gathered = any(step.in_gathered for step in self._steps)
+        self._reader = Reader(self._in_gathered)
         self._replicas: Any = None  # DDP's process group
         self._read(model, "")
         self.root = self.modules[""]
@@ -71,14 +71,14 @@ class View:
             for key, buffer in modules.stored_buffers(module)
         }
 
-    def names(self) -> dict[Part, str]:
+    def names(self) -> dict[LocalShard, str]:
         """The first name of each parameter."""
-        first: dict[Part, str] = {}
+        first: dict[LocalShard, str] = {}
         for name, part in self.parts.items():
             first.setdefault(part, name)
         return first
 
-    def require_values(self, parts: Iterable[Part]) -> None:
+    def require_values(self, parts: Iterable[LocalShard]) -> None:
         if empty := [part for part in parts if part.local.is_meta]:
             raise FsdpFixError(
                 f"{self.names()[empty[0]]} is on the meta device, so it has no values. "
@@ -87,7 +87,7 @@ class View:
 
     def require_writable(self) -> None:
         """Refuse if what is written to the parts would not be what the model then computes with."""
-        if self._pinned or self._reader.summoned:
+        if self._in_gathered or self._reader.summoned:
             raise FsdpFixError(
                 "The model's weights are gathered, and what is loaded now could be lost. "
                 "Load outside gathered() and summon_full_params()."

@@ -22,7 +22,7 @@ from ...compat import dcp, tensors
 from ...distributed.ranks import Ranks
 from ...errors import FsdpFixError
 from ..access import transfer
-from ..access.local_shards import Part
+from ..access.local_shards import LocalShard
 from . import folders
 
 Entry = tuple[str, str]  # a parameter's name, and the optimizer's key or "" for the weight itself
@@ -46,28 +46,30 @@ def _entry(key: str) -> Entry:
     return (rest, "") if kind == "model" else rest.rpartition("/")[::2]
 
 
-def write(entries: dict[Entry, Part], notes: dict[str, Any], folder: Path, ranks: Ranks) -> None:
+def write(
+    entries: dict[Entry, LocalShard], notes: dict[str, Any], folder: Path, ranks: Ranks
+) -> None:
     action = f"save the checkpoint to {folder}"
     shares = _shares({_key(entry): part for entry, part in entries.items()}, ranks)
     stage = folders.stage_of(folder, "checkpoint")
     mark = stage / ranks.gather(os.urandom(8).hex())[0]
     with folders.discarding(stage, ranks.is_first):
-        with ranks.together(action):
+        with ranks.raise_on_all_ranks(action):
             if ranks.is_first:
                 torch.save(notes | {"format": _FORMAT}, raw := io.BytesIO())
                 shares["notes"] = torch.frombuffer(bytearray(raw.getvalue()), dtype=torch.uint8)
                 folders.begin(stage)
                 mark.mkdir()
-        with ranks.together(action):
+        with ranks.raise_on_all_ranks(action):
             if mark.name not in (os.listdir(stage) if stage.is_dir() else ()):
                 raise FsdpFixError(
                     f"This rank does not see what rank 0 wrote in {folder}. Pass the same folder "
                     "on every rank, on a file system that they share."
                 )
-        with ranks.together(action):
+        with ranks.raise_on_all_ranks(action):
             group = ranks.groups[0] if len(ranks.groups) == 1 else dist.group.WORLD
             dcp.save(shares, mark, group if ranks.size > 1 else None)
-        with ranks.together(action):
+        with ranks.raise_on_all_ranks(action):
             if ranks.is_first:
                 if lost := entries.keys() - open_newest(mark).entries.keys():
                     raise FsdpFixError(f"torch did not write {_key(min(lost))}. Upgrade torch.")
@@ -78,7 +80,7 @@ def write(entries: dict[Entry, Part], notes: dict[str, Any], folder: Path, ranks
                     _remove(old)
 
 
-def _shares(entries: dict[str, Part], ranks: Ranks) -> dict[str, Tensor]:
+def _shares(entries: dict[str, LocalShard], ranks: Ranks) -> dict[str, Tensor]:
     """What this rank is to write."""
     shares, flat = {}, {}
     for key, part in entries.items():
@@ -141,7 +143,7 @@ def open_newest(folder: Path) -> Saved:
     return Saved(save, {_entry(key): value for key, value in stored.items()}, notes)
 
 
-def read(saved: Saved, wanted: Mapping[Entry, Part]) -> dict[Entry, Part]:
+def read(saved: Saved, wanted: Mapping[Entry, LocalShard]) -> dict[Entry, LocalShard]:
     """This rank's piece of each entry, on CPU."""
     pieces = {}
     for entry, part in wanted.items():
