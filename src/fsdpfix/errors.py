@@ -8,12 +8,14 @@ class FsdpFixError(RuntimeError):
     """A refusal. The message names the parameter or module, the cause and the remedy."""
 
 
+BACKWARD_IN_GATHERED = (
+    "Backward ran through the unsharded parameters of gathered() or summon_full_params, so its "
+    "gradients would not be averaged. Generate and evaluate in that block, and train outside it."
+)
+
+
 def refuse_backward(*unused: object) -> NoReturn:
-    raise FsdpFixError(
-        "Backward ran through weights that gathered() or summon_full_params put on show, so its "
-        "gradients would not be averaged. Generate and evaluate in that block, and train outside "
-        "it."
-    )
+    raise FsdpFixError(BACKWARD_IN_GATHERED)
 
 
 def listed(names: Iterable[str]) -> str:

@@ -58,7 +58,7 @@ def test_the_step_is_refused_and_the_next_one_works():
 
 @pytest.mark.parametrize(
     ("blocks", "other"),
-    [([0, 2], "gathering base_model.model.blocks.2"), ([0], "gathering base_model.model.head")],
+    [([0, 2], "all-gathering base_model.model.blocks.2"), ([0], "gathering base_model.model.head")],
 )
 def test_debug_names_each_ranks_module(monkeypatch, blocks, other):
     monkeypatch.setenv("FSDPFIX_DEBUG", "1")
@@ -66,7 +66,7 @@ def test_debug_names_each_ranks_module(monkeypatch, blocks, other):
     def rank(index):
         model = build()
         loss(model, [0, 1, 2]).backward()
-        message = f"rank 0 is gathering base_model.model.blocks.1; rank 1 is {other}"
+        message = f"rank 0 is all-gathering base_model.model.blocks.1; rank 1 is {other}"
         with pytest.raises(FsdpFixError, match=message):
             loss(model, blocks if index else [0, 1])
 

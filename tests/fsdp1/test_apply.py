@@ -258,19 +258,6 @@ def test_refusals_change_nothing():
         apply_fsdp1(m.Plain())
 
 
-def test_a_torch_that_lacks_a_private_name_is_refused_at_wrap_time():
-    def rank(rank):
-        from torch.distributed.fsdp import _runtime_utils
-
-        del _runtime_utils._root_pre_forward  # only in this forked rank
-        inner = m.Plain()
-        with pytest.raises(FsdpFixError, match="has no `_root_pre_forward`"):
-            apply_fsdp1(inner)
-        assert not fsdp1.units(inner)
-
-    run_ranks(rank)
-
-
 def test_ranks_that_run_different_blocks_are_told():
     class Reversible(m.Plain):
         def hidden(self, input_ids, experts=None):

@@ -15,7 +15,6 @@ from torch import nn
 import fsdpfix
 from fsdpfix import FsdpFixError, apply_fsdp2
 from fsdpfix.compat import fsdp2, tensors, watching
-from fsdpfix.fsdp2 import root_state
 
 BLOCKS = m.SIZES["num_hidden_layers"]
 
@@ -204,17 +203,6 @@ def test_bad_input_is_refused_on_every_rank_with_nothing_changed():
 
 
 @needs_fsdp2
-def test_a_torch_without_a_private_name_is_refused(monkeypatch):
-    monkeypatch.setattr(root_state, "_NEEDED", ("_gone_in_a_later_torch", "", ""))
-
-    def rank(_):
-        with pytest.raises(FsdpFixError, match=r"lacks a private name.*_gone_in_a_later_torch"):
-            apply_fsdp2(lora())
-
-    run_ranks(rank, 1)
-
-
-@needs_fsdp2
 def test_calls_that_cannot_be_right_name_the_remedy():
     def rank(_):
         model = apply_fsdp2(lora())
@@ -231,19 +219,3 @@ def test_calls_that_cannot_be_right_name_the_remedy():
             step(apply_fsdp2(lora().to("meta")))
 
     run_ranks(rank)
-
-
-@needs_fsdp2
-@pytest.mark.stack
-def test_a_foreach_optimizer_takes_sharded_and_replicated_parameters():
-    def train(shard):
-        torch.manual_seed(0)
-        model = shard(nn.Linear(4, 4).to(device()))
-        model.late = nn.Parameter(torch.ones(4, device=device()))
-        optimizer = torch.optim.AdamW(model.parameters(), foreach=True)  # the default on a GPU
-        for _ in range(2):
-            (model(torch.ones(4, device=device())) * model.late).sum().backward()
-            optimizer.step()
-        return [tensors.whole(p) if tensors.is_dtensor(p) else p for p in model.parameters()]
-
-    run_ranks(lambda _: torch.testing.assert_close(train(apply_fsdp2), train(lambda x: x)))

@@ -31,6 +31,16 @@ class Arguments:
     def has_float(self) -> bool:
         return any(each.is_floating_point() for each in _tensors_in(self._values(), _items))
 
+    def get(self, position: int, name: str) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name)
+
+    def run(self, function: Callable[..., Any]) -> Any:
+        """Call `function`, and then `write_back`."""
+        try:
+            return function(*self.args, **self.kwargs)
+        finally:
+            self.write_back()
+
     def convert(self, convert: Convert, *, on: torch.device | None = None) -> None:
         """Call `convert` once with the distinct tensors, or those `on` a device, and put in what
         it returns."""

@@ -17,15 +17,15 @@ _FLAG = "_is_fsdp_managed_module"
 
 
 @contextmanager
-def lowered(model: nn.Module) -> Iterator[None]:
+def cleared(model: nn.Module) -> Iterator[None]:
     """Let ranks go their own ways for the length of the block."""
-    raised = [own for own in map(vars, modules.walk(model)) if own.get(_FLAG)]
-    for own in raised:
+    flagged = [own for own in map(vars, modules.walk(model)) if own.get(_FLAG)]
+    for own in flagged:
         own[_FLAG] = False
     try:
         yield
     finally:
-        for own in raised:
+        for own in flagged:
             own[_FLAG] = True
 
 

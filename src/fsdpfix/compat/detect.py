@@ -31,10 +31,10 @@ def fsdp_handles(module: nn.Module) -> list[Any]:
 
 
 def purge_fsdp(model: nn.Module) -> None:
-    """Drop every gathered copy, so that loaded, edited or EMA weights take effect.
+    """Free every unsharded parameter, so that loaded, edited or EMA weights take effect.
 
-    It runs no collective, but every rank must call it: a rank that kept its copy would not join
-    the others' next gather. On an unsharded model it does nothing.
+    It runs no collective, but every rank must call it: a rank that kept its own would not join
+    the others' next all-gather. On an unsharded model it does nothing.
     """
     if not isinstance(model, nn.Module):
         raise FsdpFixError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")

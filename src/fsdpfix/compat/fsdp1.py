@@ -3,13 +3,14 @@
 import functools
 import importlib
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..errors import FsdpFixError
-from . import modules, tensors
+from . import modules, private_names, tensors
 
 
 @functools.cache
@@ -30,33 +31,34 @@ def units(model: nn.Module) -> list[Any]:
     return list(filter(is_unit, modules.walk(model)))
 
 
-def lacks(name: str) -> FsdpFixError:
-    return FsdpFixError(
-        f"FSDP1 in torch {torch.__version__} has no `{name}`, which fsdpfix needs. "
-        "Upgrade fsdpfix, or use fsdpfix.apply_fsdp2."
-    )
-
-
-def private(name: str) -> Any:
-    """A function of FSDP1's runtime."""
-    try:
-        return getattr(importlib.import_module("torch.distributed.fsdp._runtime_utils"), name)
-    except (ImportError, AttributeError):
-        raise lacks(name) from None
+def runtime() -> Any:
+    return importlib.import_module("torch.distributed.fsdp._runtime_utils")
 
 
 def handles(unit: Any) -> list[Any]:
-    # FSDP1 forwards unknown attributes to what it wraps, so `hasattr` may answer for that.
-    own = vars(unit)
-    if "_handle" in own:
-        return [own["_handle"]] if own["_handle"] else []
-    if "_handles" in own:
-        return list(own["_handles"])
-    raise lacks("_handle")
+    """Every use of a flat parameter starts here, so this is where an unknown torch is refused."""
+    own = vars(unit)  # FSDP1 forwards unknown attributes to what it wraps
+    found = [each for each in own.get("_handles", [own.get("_handle")]) if each]
+    private_names.require_fsdp1(unit, found)
+    return found
+
+
+def process_groups(unit: Any) -> tuple[Any, ...]:
+    """Under hybrid sharding, the one that replicates. Then the one that shards."""
+    hybrid = "HYBRID" in unit.sharding_strategy.name
+    return (unit._inter_node_pg, unit.process_group) if hybrid else (unit.process_group,)
+
+
+def spans(flat: Any) -> list[slice]:
+    """Where each original parameter lies in the unsharded flat one."""
+    numels = getattr(flat, "_numels_with_padding", flat._numels)  # torch 2.0 does not pad
+    padding = getattr(flat, "_is_padding_mask", [False] * len(numels))
+    found = zip(accumulate(numels), numels, padding, strict=True)
+    return [slice(end - numel, end) for end, numel, is_padding in found if not is_padding]
 
 
 def is_summoned(handle: Any) -> bool:
-    """Whether `summon_full_params` or a state dict hook is showing the whole weights."""
+    """Whether `summon_full_params` or a state dict hook has unsharded the weights."""
     return handle._training_state.name == "SUMMON_FULL_PARAMS"
 
 
@@ -65,32 +67,32 @@ def is_busy(unit: Any) -> bool:
     return unit.training_state.name == "FORWARD_BACKWARD"
 
 
-def keeps_gathered(strategy: Any) -> bool:
-    """Whether a `ShardingStrategy` leaves weights gathered from forward to backward."""
+def skips_reshard_after_forward(strategy: Any) -> bool:
+    """Whether a `ShardingStrategy` leaves weights unsharded from forward to backward."""
     return getattr(strategy, "name", "") in ("SHARD_GRAD_OP", "_HYBRID_SHARD_ZERO2")
 
 
 def purge(unit: Any) -> None:
-    """Free the gathered copy of one unit, whether fsdpfix or plain torch wrapped it."""
+    """Free the unsharded weights of one unit, whether fsdpfix or plain torch wrapped it."""
     if ours := vars(unit).get("fsdpfix"):
         ours.purge()
         return
     for handle in handles(unit):
         if not handle.uses_sharded_strategy or not hasattr(handle.flat_param, "_local_shard"):
-            continue  # there is no copy under NO_SHARD, or before the first forward pass
+            continue  # nothing is unsharded under NO_SHARD, or before the first forward pass
         if is_busy(unit) or is_summoned(handle):
             raise FsdpFixError(
-                "purge_fsdp was called while FSDP1 is using the gathered weights: inside a forward "
-                "or backward pass, summon_full_params or gathered(). Call it afterwards."
+                "purge_fsdp was called while FSDP1 is using the unsharded weights: inside a "
+                "forward or backward pass, summon_full_params or gathered(). Call it afterwards."
             )
-        held = not handle.needs_unshard()  # torch 2.0 refuses to free twice
+        allocated = not handle.needs_unshard()  # torch 2.0 refuses to free twice
         # Resharding points the parameters back at the flat one, which would undo `p.data = new`.
         if handle._use_orig_params and not getattr(handle, "_skipped_use_sharded_views", False):
             handle._writeback_orig_params()
         if "_handle" in vars(unit):
-            private("_reshard")(unit, handle, held)
+            runtime()._reshard(unit, handle, allocated)
         else:
-            private("_reshard")(unit, [handle], [held])
+            runtime()._reshard(unit, [handle], [allocated])
 
 
 def disown_summoned(handle: Any) -> None:
@@ -109,7 +111,7 @@ def holders(handle: Any) -> list[nn.Parameter]:
 
 
 def is_flattened(param: torch.Tensor) -> bool:
-    """Whether `param` is a flat parameter or a piece of one."""
+    """Whether `param` is a flat parameter or a view of one."""
     return getattr(param, "_fsdp_flattened", False)
 
 
@@ -125,7 +127,8 @@ def clean(name: str) -> str:
 
 def after_state_dict(module: nn.Module, hook: Callable[[dict[str, Any], str], None]) -> None:
     """Call `hook(state_dict, prefix)` once the module and its children have been saved."""
-    module._register_state_dict_hook(lambda _, state, prefix, __: hook(state, prefix))
+    public = getattr(module, "register_state_dict_post_hook", None)  # from torch 2.5
+    (public or module._register_state_dict_hook)(lambda _, state, prefix, __: hook(state, prefix))
 
 
 def shows_flat_parameters(model: nn.Module) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..errors import FsdpFixError
-from . import modules
+from . import modules, private_names
 from .tensors import TORCH, copy_packing, dtensor_api
 
 _HOMES = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
@@ -51,22 +51,40 @@ def state_of(module: Any) -> Any:
     return module._get_fsdp_state()
 
 
-def groups_of(state: Any) -> list[Any]:
+def groups_of(module: nn.Module) -> list[Any]:
+    state = state_of(module)
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
     return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
-def is_ours(unit: nn.Module) -> bool:
-    return any(hasattr(group, "fsdpfix") for group in groups_of(state_of(unit)))
-
-
 def purge(module: Any) -> None:
-    """Free the gathered copy of one unit, whether fsdpfix or plain torch sharded it."""
+    """Free the unsharded parameters of one unit, whether fsdpfix or plain torch sharded it."""
     module.reshard()
-    for group in groups_of(state_of(module)):
+    for group in groups_of(module):
         if ours := getattr(group, "fsdpfix", None):
-            ours.drop()
+            ours.purge()
+
+
+@contextmanager
+def setting(target: Any, **values: Any) -> Iterator[None]:
+    """Replace attributes of one of FSDP2's objects for the length of the block."""
+    before = {name: getattr(target, name) for name in values}
+    vars(target).update(values)
+    try:
+        yield
+    finally:
+        vars(target).update(before)
+
+
+def probe(kwargs: dict[str, Any]) -> None:
+    """Shard a scrap module, so that bad arguments and an unknown torch fail before the model."""
+    scrap = nn.Linear(1, 1, bias=False, device="meta")
+    try:
+        api().fully_shard(scrap, **kwargs)
+    except (ValueError, TypeError, AssertionError, AttributeError, NotImplementedError) as error:
+        raise FsdpFixError(f"fully_shard rejects fsdp_kwargs: {error}. Correct them.") from error
+    private_names.require_fsdp2(scrap)
 
 
 def shard(
@@ -85,11 +103,9 @@ def shard(
         kwargs = {**kwargs, "shard_placement_fn": lambda param: placements[id(param)]}
     for table, name, param in before:
         table[name] = stand_ins[param]
-    given = set(map(id, stand_ins.values()))
     try:
-        # `ignored_params` is missing before torch 2.7. Hiding works everywhere.
-        with modules.showing_only(module, lambda p: id(p) in given), _matching_layout(type(module)):
-            api().fully_shard(module, **kwargs)
+        with _matching_layout(type(module)):
+            _fully_shard(module, set(stand_ins.values()), kwargs)
     except BaseException:
         for table, name, param in before:
             table[name] = param
@@ -97,6 +113,15 @@ def shard(
     for table, name, param in before:
         copy_packing(param, table[name])
     return {table[name]: param for table, name, param in before if stand_ins[param] is not param}
+
+
+def _fully_shard(module: nn.Module, params: set[nn.Parameter], kwargs: dict[str, Any]) -> None:
+    if "ignored_params" in keywords():  # from torch 2.7
+        others = {param for _, _, param in modules.places(module)} - params
+        api().fully_shard(module, ignored_params=others, **kwargs)
+        return
+    with modules.exposing_only(module, params.__contains__):
+        api().fully_shard(module, **kwargs)
 
 
 def _stand_in(param: nn.Parameter) -> nn.Parameter:
@@ -160,7 +185,7 @@ def shard_dim(shape: Sequence[int], shards: int) -> int:
     """The dimension along which a parameter of the root is cut, unless the user chooses.
 
     FSDP2 pads dimension 0 to a multiple of the ranks. On 512 ranks that would make a `lora_A` of
-    16 rows 32 times its size, in a unit that stays gathered all through the step.
+    16 rows 32 times its size, in a unit that stays unsharded all through the step.
     """
     return int(len(shape) > 1 and 2 * shape[0] <= shards and shape[1] % shards == 0)
 

@@ -97,7 +97,10 @@ def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
 
 def before_load(module: nn.Module, hook: Callable[[nn.Module, dict[str, Any], str], None]) -> None:
     """Call `hook(module, state_dict, prefix)` whenever a state dict is about to be loaded."""
-    module._register_load_state_dict_pre_hook(lambda *args: hook(*args[:3]), with_module=True)
+    if register := getattr(module, "register_load_state_dict_pre_hook", None):  # from torch 2.5
+        register(lambda *args: hook(*args[:3]))
+    else:
+        module._register_load_state_dict_pre_hook(lambda *args: hook(*args[:3]), with_module=True)
 
 
 def around(model: nn.Module, names: Iterable[str]) -> list[nn.Module]:
@@ -110,7 +113,9 @@ def around(model: nn.Module, names: Iterable[str]) -> list[nn.Module]:
     return found
 
 
-def spine(model: nn.Module, names: Iterable[str]) -> tuple[list[nn.Module], list[nn.Module]]:
+def above_and_beside(
+    model: nn.Module, names: Iterable[str]
+) -> tuple[list[nn.Module], list[nn.Module]]:
     """`model` and the modules above those called `names`; then their children that have weights."""
     paths = [name.split(".") for name in names]
     above = {".".join(path[:depth]) for path in paths for depth in range(len(path))} | {""}
@@ -134,7 +139,7 @@ def places(model: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
 
 
 @contextmanager
-def showing_only(model: nn.Module, wanted: Callable[[nn.Parameter], bool]) -> Iterator[None]:
+def exposing_only(model: nn.Module, wanted: Callable[[nn.Parameter], bool]) -> Iterator[None]:
     """Hide the other parameters for the length of the block. Their order is kept."""
     hidden = [place for place in places(model) if not wanted(place[2])]
     for table, name, _ in hidden:

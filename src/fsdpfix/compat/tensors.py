@@ -1,4 +1,4 @@
-"""Tensors, DTensors and the autograd engine, across torch versions."""
+"""Tensors and DTensors, across torch versions."""
 
 import functools
 import importlib
@@ -25,12 +25,16 @@ def dtensor_api() -> Any:
 
 
 def is_dtensor(tensor: object) -> bool:
-    return hasattr(tensor, "_local_tensor")
+    return hasattr(tensor, "placements")  # quicker than importing the class
 
 
-def local(tensor: Tensor) -> Tensor:
+def local(tensor: Any) -> Tensor:
     """This rank's part of a DTensor, or the tensor itself. It shares the storage."""
-    return getattr(tensor, "_local_tensor", tensor)
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def replace_local(dtensor: Any, other: Any) -> None:
+    dtensor._local_tensor, dtensor._spec = other._local_tensor.contiguous(), other._spec
 
 
 def local_slice(full: Tensor, like: Any) -> Tensor:
@@ -98,39 +102,23 @@ def version(tensor: Tensor) -> int:
 
 def eager(function: _F) -> _F:
     """Keep `torch.compile` out of `function`."""
-    return cast(_F, importlib.import_module("torch._dynamo").disable(function))
+    compiler = getattr(torch, "compiler", None) or importlib.import_module("torch._dynamo")
+    return cast(_F, compiler.disable(function))
+
+
+def mark_our_shard(param: Tensor) -> None:
+    vars(param)["_fsdpfix_shard"] = True
 
 
 def is_our_shard(param: Tensor | None) -> bool:
     return param is not None and "_fsdpfix_shard" in vars(param)
 
 
-def honour_data_assignment(shard: Tensor) -> None:
-    """Make `shard.data = other` take effect.
-
-    On a DTensor that statement swaps the metadata and keeps the old values, with no error. EMA
-    swaps are often written so. Only the tensors given here behave differently.
-    """
-    vars(shard)["_fsdpfix_shard"] = True
-    cls = dtensor_api().DTensor
-    if "data" in vars(cls):
-        return
-    original: Any = Tensor.data
-
-    def assign(self: Any, value: Any) -> None:
-        if "_fsdpfix_shard" in vars(self) and is_dtensor(value):
-            value = value.detach().redistribute(self.device_mesh, self.placements)
-            self._local_tensor, self._spec = value._local_tensor.contiguous(), value._spec
-        original.__set__(self, value)
-
-    cls.data = property(original.__get__, assign)
-
-
-def reduce_scatter(output: Tensor, full: Tensor, op: Any, group: Any) -> None:
+def reduce_scatter(output: Tensor, full: Tensor, op: Any, group: Any, *async_op: bool) -> Any:
     """`reduce_scatter_tensor`, which newer torch renames."""
     dist = torch.distributed
     call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-    call(output, full, op, group)
+    return call(output, full, op, group, *async_op)
 
 
 def whole(shard: Any) -> Tensor:

@@ -18,7 +18,7 @@ def watch(tensor: Tensor) -> Callable[[], Answer]:
     """Return a function that tells whether `tensor` may have been written to since now.
 
     Version counters miss writes through `.data` and NumPy. Copy-on-write storage misses none,
-    and costs nothing: with its only twin gone, the first write takes the buffer back uncopied.
+    and costs nothing: with its only clone gone, the first write takes the buffer back uncopied.
     Pinned, shared and mapped memory cannot be marked so, and some allocators' is copied instead.
     Such a tensor is read at each call.
     """

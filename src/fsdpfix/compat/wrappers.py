@@ -11,7 +11,7 @@ from . import fsdp1
 from .modules import IN_CHECKPOINT, IN_COMPILE, IN_FSDP1
 
 # By package and class name, so that nothing has to be imported to be recognised.
-_SLOTS = {
+_CHILD_NAMES = {
     ("torch", "DistributedDataParallel"): "module",
     ("torch", "DataParallel"): "module",
     ("torch", "FullyShardedDataParallel"): IN_FSDP1,
@@ -22,28 +22,28 @@ _SLOTS = {
 }
 
 
-def _slot(module: object) -> str | None:
+def _child_name(module: object) -> str | None:
     keys = ((cls.__module__.partition(".")[0], cls.__name__) for cls in type(module).__mro__)
-    return next((_SLOTS[key] for key in keys if key in _SLOTS), None)
+    return next((_CHILD_NAMES[key] for key in keys if key in _CHILD_NAMES), None)
 
 
 def layers(model: Any) -> list[Any]:
     """The wrappers around the user's model, the outermost first, and then that model."""
     found = [model]
-    while slot := _slot(found[-1]):
-        found.append(getattr(found[-1], slot))
+    while name := _child_name(found[-1]):
+        found.append(getattr(found[-1], name))
     return found
 
 
 def replays_forward(wrapper: nn.Module) -> bool:
     """Compile and checkpoint wrappers run `forward` again later, whatever was run through them."""
-    return _slot(wrapper) in (IN_COMPILE, IN_CHECKPOINT)
+    return _child_name(wrapper) in (IN_COMPILE, IN_CHECKPOINT)
 
 
 @contextmanager
 def holding(wrapper: nn.Module, inner: nn.Module) -> Iterator[None]:
     """Inside, `wrapper` calls `inner` in the place of what it wraps."""
-    with child_replaced(wrapper, str(_slot(wrapper)), inner):
+    with child_replaced(wrapper, str(_child_name(wrapper)), inner):
         yield
 
 
@@ -77,7 +77,7 @@ def forward_replaced(module: nn.Module, function: Any) -> Iterator[None]:
 
 @contextmanager
 def summoned_units_bypassed(model: nn.Module) -> Iterator[None]:
-    """Inside `summon_full_params`, FSDP1's forward pass would free the weights that are on show."""
+    """Inside `summon_full_params`, FSDP1's forward pass would free the unsharded weights."""
     with ExitStack() as stack:
         for unit in filter(fsdp1.in_summon, fsdp1.units(model)):
             stack.enter_context(forward_replaced(unit, functools.partial(_call_inner, unit)))

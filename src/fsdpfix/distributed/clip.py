@@ -15,10 +15,10 @@ from ..compat import fsdp1, tensors
 from ..errors import FsdpFixError
 from .ranks import current_device
 
-Spread = tuple[Any, ...]  # the device type to communicate on, then the groups that share a tensor
+Sharding = tuple[Any, ...]  # the device type to communicate on, then the groups that share a tensor
 
-# A piece of a flat parameter is a plain tensor, which does not know its process group.
-_FLAT_SPREADS = WeakIdKeyDictionary()
+# A view of a flat parameter is a plain tensor, which does not know its process group.
+_FLAT_SHARDINGS = WeakIdKeyDictionary()
 
 
 def remember(model: nn.Module) -> None:
@@ -27,7 +27,7 @@ def remember(model: nn.Module) -> None:
         for handle in fsdp1.handles(unit):
             groups = [unit.process_group] if handle.uses_sharded_strategy else []
             for param in fsdp1.holders(handle):
-                _FLAT_SPREADS[param] = (unit.compute_device.type, *groups)
+                _FLAT_SHARDINGS[param] = (unit.compute_device.type, *groups)
 
 
 @torch.no_grad()
@@ -47,20 +47,20 @@ def clip_grad_norm_(
         remember(parameters)
         parameters = parameters.parameters()
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    optimizer_hook.refuse_copies(params, "clip_grad_norm_")
+    optimizer_hook.refuse_unsharded(params, "clip_grad_norm_")
     norm_type = float(norm_type)
     if not norm_type > 0:
         raise FsdpFixError(f"norm_type is {norm_type}. Give a positive number, or inf.")
-    spread: dict[Spread, list[Tensor]] = defaultdict(list)
+    by_sharding: dict[Sharding, list[Tensor]] = defaultdict(list)
     for param in params:
         if fsdp1.is_flattened(param):
             # A rank that holds no part of any gradient must still join the others.
-            spread[_flat_spread(param)] += [] if param.grad is None else [param.grad]
+            by_sharding[_flat_sharding(param)] += [] if param.grad is None else [param.grad]
         elif param.grad is not None:
-            spread[_spread_of(param.grad)].append(tensors.local(param.grad))
-    if not spread:
+            by_sharding[_sharding_of(param.grad)].append(tensors.local(param.grad))
+    if not by_sharding:
         return torch.tensor(0.0)
-    norms = [_norm(grads, norm_type, *where) for where, grads in spread.items()]
+    norms = [_norm(grads, norm_type, *where) for where, grads in by_sharding.items()]
     total = _combine(norms, norm_type, norms[0].device)
     if error_if_nonfinite and not total.isfinite():
         raise FsdpFixError(
@@ -68,21 +68,21 @@ def clip_grad_norm_(
             "clipped. Skip this step, or pass error_if_nonfinite=False."
         )
     scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    for batch in _batches([grad for grads in spread.values() for grad in grads]):
+    for batch in _batches([grad for grads in by_sharding.values() for grad in grads]):
         tensors.multiply_(batch, scale.to(batch[0].device), foreach is not False)
     return total
 
 
-def _flat_spread(param: Tensor) -> Spread:
-    if param not in _FLAT_SPREADS:
+def _flat_sharding(param: Tensor) -> Sharding:
+    if param not in _FLAT_SHARDINGS:
         raise FsdpFixError(
             "clip_grad_norm_ was given shards of an FSDP1 model, which do not say what ranks hold "
             "the rest. Pass the wrapped model itself: clip_grad_norm_(model, max_norm)."
         )
-    return _FLAT_SPREADS[param]
+    return _FLAT_SHARDINGS[param]
 
 
-def _spread_of(grad: Any) -> Spread:
+def _sharding_of(grad: Any) -> Sharding:
     if not tensors.is_dtensor(grad):
         return (grad.device.type,)
     mesh = grad.device_mesh

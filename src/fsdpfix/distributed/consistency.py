@@ -1,4 +1,4 @@
-"""Making sure that all ranks start from the same model."""
+"""Making sure that all ranks have the same model, and were asked for the same thing."""
 
 import zlib
 from collections.abc import Callable, Iterable, Sequence

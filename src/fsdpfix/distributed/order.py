@@ -1,14 +1,13 @@
-"""Keeping ranks from gathering different units at the same time.
+"""The order check: all ranks must all-gather the same units in the same order.
 
-Blocks are of one size, so a mismatched gather does not fail: it returns half of one block and
-half of another. Every step therefore compares a digest of each rank's gathers. Announcing each
-gather beforehand costs a collective, so that is done only on request and inside `generate`.
+Blocks are of one size, so a mismatched all-gather does not fail: it returns half of one block and
+half of another. So each rank hashes the sequence of its all-gathers, and every step compares the
+hashes. Announcing each beforehand costs a collective, so only debugging and `generate` do that.
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, Protocol
 
 from torch import nn
@@ -28,38 +27,36 @@ _REMEDY = (
 class Gatherable(Protocol):
     """A unit of either generation of FSDP."""
 
-    before_gather: Callable[[], None]
-
     def join(self) -> None:
-        """Join another rank's gather of this unit, and leave it as it was."""
+        """Take part in another rank's all-gather of this unit, and leave it as it was."""
 
 
 class Order:
     def __init__(self, groups: Mapping[str, Gatherable], ranks: Ranks) -> None:
         self._groups = list(groups.values())
-        self._labels = [f"gathering {name or 'the root'}" for name in groups]
+        self._labels = [f"all-gathering {name or 'the root'}" for name in groups]
         self._labels += ["ending its forward pass", "ending its backward pass"]
         self._ranks = ranks
-        self._digest = 0
+        self._hash = 0
         self._noted: dict[int, int] = {}
-        self.pairs: dict[int, int] = {}  # those noted before the last digest that agreed
+        self.pairs: dict[int, int] = {}  # those noted before the last check that agreed
         self.is_joining = False
         self.debug = os.environ.get("FSDPFIX_DEBUG", "").lower() not in ("", "0", "false")
-        for index, group in enumerate(self._groups):
-            group.before_gather = partial(self._before_gather, index)
+        self._numbers = {group: index for index, group in enumerate(self._groups)}
 
     def note(self, value: int) -> None:
-        self._digest = (self._digest * 1_000_003 + value + 1) % _MODULUS
+        self._hash = (self._hash * 1_000_003 + value + 1) % _MODULUS
 
     def note_pair(self, first: int, second: int) -> None:
         self.note(first)
         self.note(second)
         self._noted[first] = second
 
-    def forget(self) -> None:
-        self._digest, self._noted = 0, {}
+    def reset(self) -> None:
+        self._hash, self._noted = 0, {}
 
-    def _before_gather(self, index: int) -> None:
+    def before_all_gather(self, group: Gatherable) -> None:
+        index = self._numbers[group]
         if self.is_joining:
             self._join_until(index)
             return
@@ -77,18 +74,18 @@ class Order:
             doing = [f"rank {r} is {self._labels[i]}" for r, i in enumerate(shards.gather(index))]
             raise FsdpFixError(f"The ranks are out of step: {'; '.join(doing)}. {_REMEDY}")
 
-    def check_with(self, flags: Sequence[int]) -> list[int]:
-        """Compare digests, and return the maximum of `flags` from the same all-reduce."""
-        ranks, digest, noted = self._ranks, self._digest, self._noted
-        self.forget()
+    def check_with(self, mask: Sequence[int]) -> list[int]:
+        """Compare the hashes, and return the maximum of `mask` from the same all-reduce."""
+        ranks, own_hash, noted = self._ranks, self._hash, self._noted
+        self.reset()
         # Only ranks that share shards need to agree, so each replica has its own pair of places.
         bounds = [-_MODULUS] * 2 * (ranks.size // ranks.shard_group.size())
-        bounds[2 * ranks.replica : 2 * ranks.replica + 2] = digest, -digest
-        result = ranks.maximum([*bounds, *flags])
+        bounds[2 * ranks.replica : 2 * ranks.replica + 2] = own_hash, -own_hash
+        result = ranks.maximum([*bounds, *mask])
         if any(result[at] != -result[at + 1] for at in range(0, len(bounds), 2)):
             raise FsdpFixError(
-                "The ranks gathered or trained different units, or edited different weights inside "
-                "gathered(), so this step's gradients are wrong; do not step the optimizer. "
+                "The ranks all-gathered or trained different units, or edited different weights "
+                "inside gathered(), so this step's gradients are wrong; do not step the optimizer. "
                 f"{_REMEDY} FSDPFIX_DEBUG=1 names the units."
             )
         self.pairs = noted
@@ -96,7 +93,7 @@ class Order:
 
     @contextmanager
     def joining(self) -> Iterator[None]:
-        """Let ranks run different units: each joins the others' gathers until all are done."""
+        """Let ranks run different units: each joins the others' all-gathers until all are done."""
         if self.is_joining or self._ranks.shard_group.size() == 1:
             yield
             return

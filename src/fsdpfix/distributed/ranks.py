@@ -1,4 +1,4 @@
-"""The small collectives that keep ranks in agreement."""
+"""The small collectives that keep ranks consistent."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -13,17 +13,15 @@ from torch import Tensor
 from ..errors import FsdpFixError
 from . import host_group
 
-_TAG = 0x46534450  # keeps our messages apart from the user's
-
 
 @dataclass(frozen=True)
 class Ranks:
     """The ranks that train one model."""
 
     groups: tuple[Any, ...]  # process groups that, taken in turn, span them all
-    shard_group: Any  # the ranks that hold the other shards of this rank's copy
+    shard_group: Any  # the ranks that hold the other shards of this rank's replica
     device: torch.device  # where a tensor must be to be sent
-    replica: int = 0  # which copy this rank belongs to, under hybrid sharding
+    replica: int = 0  # which replica this rank belongs to, under hybrid sharding
 
     @classmethod
     def of_group(cls, group: Any = None) -> "Ranks":
@@ -96,16 +94,6 @@ class Ranks:
         for group in self.groups:
             dist.broadcast(raw, dist.get_global_rank(group, 0), group)
         return value
-
-    def exchange(self, mine: Tensor, whole: Tensor) -> list[Any]:
-        """Start an all-gather of CPU shards with no staging buffer. Return what to wait for."""
-        group, works = self.shard_group, []
-        for rank, part in enumerate(whole.view(group.size(), -1)):
-            if rank != group.rank():
-                peer = dist.get_global_rank(group, rank)
-                works += [dist.irecv(part, peer, group, _TAG), dist.isend(mine, peer, group, _TAG)]
-        whole.view(group.size(), -1)[group.rank()].copy_(mine)
-        return works
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's `value`, the first rank's first. Values are pickled."""

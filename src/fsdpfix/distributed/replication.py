@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common import optimizer_hook
 from ..compat import tensors
 from ..errors import FsdpFixError
 from . import consistency
@@ -22,7 +21,7 @@ def sync_replicated(model: nn.Module, params: Sequence[nn.Parameter], ranks: Ran
     for name, param in named:
         if tensors.is_dtensor(param):
             raise FsdpFixError(
-                f"{name} is a copy of a sharded parameter, and no FSDP unit gathers it. Replace it "
+                f"{name} is a copy of a sharded parameter, and no FSDP unit owns it. Replace it "
                 "with nn.Parameter(it.full_tensor()), or add it before sharding."
             )
     move(params, ranks.device)
@@ -46,7 +45,6 @@ def average_grads(params: Sequence[nn.Parameter], ranks: Ranks) -> None:
     """One all-reduce for each dtype. A part that an earlier backward averaged stays as it is."""
     batches: dict[torch.dtype, list[Tensor]] = defaultdict(list)
     for param in params:
-        optimizer_hook.note_replicated(param)
         if param.grad is None:
             param.grad = torch.zeros_like(param)
         batches[param.grad.dtype].append(param.grad)

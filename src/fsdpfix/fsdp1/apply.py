@@ -13,10 +13,11 @@ from ..distributed import checks, clip, replication
 from ..distributed.ranks import Ranks, current_device, device_type_for, require_process_group
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
+from ..planning.backward import units_that_start_graph
 from ..planning.config import read_config
 from . import hooks, wrapping
+from .flat_group import FlatGroup
 from .flat_param import FlatParam
-from .flat_param_group import FlatParamGroup
 from .param_init import ParamInit
 from .policy import Policy
 from .schedule import Schedule
@@ -56,15 +57,15 @@ def apply_fsdp1(
     settings = [f"{key}={kwargs.get(key)}" for key in ("sharding_strategy", "use_orig_params")]
     settings += [f"{kwargs.get('mixed_precision')}", f"{read_config(config).forward_prefetch}"]
     checks.require_same_everywhere(model, plan, ", ".join(settings), ranks)
-    start = ParamInit(model, given.get("param_init_fn"), ranks)
+    init = ParamInit(model, given.get("param_init_fn"), ranks)
 
     above_units, beside = _outside_units(model, plan)
     unmarked = fsdp_flag.modules_to_unmark(model, plan)
-    units, replicated = _wrap(model, plan, kwargs, start, ignored, ranks)
+    units, replicated = _wrap(model, plan, kwargs, init, ignored, ranks)
     fsdp_flag.remove(unmarked)
     root = units[""].wrapper
-    schedule = Schedule(units, replicated, ranks, prefetches=root.backward_prefetch is not None)
-    wrapping.start(root, schedule.flats)
+    schedule = Schedule(units, replicated, ranks)
+    wrapping.lazy_init(root, schedule.flats)
     hooks.install(schedule, above_units, beside)
     clip.remember(root)
     return root
@@ -105,12 +106,10 @@ def _probe(model: nn.Module, given: dict[str, Any]) -> tuple[dict[str, Any], Ran
         group = group if isinstance(group, dist.ProcessGroup) else None  # FSDP1 objects below
         kind = getattr(mesh, "device_type", None) or device_type_for(model, group)
         kwargs["device_id"] = current_device(kind)
-    shards, replicas, device = wrapping.probe(kwargs)
-    if replicas is None:
-        return kwargs, Ranks((shards,), shards, device)
-    if "device_mesh" not in kwargs:
-        kwargs["process_group"] = shards, replicas
-    return kwargs, Ranks((replicas, shards), shards, device, replicas.rank())
+    groups, device = wrapping.probe(kwargs)
+    if len(groups) > 1 and "device_mesh" not in kwargs:
+        kwargs["process_group"] = groups[::-1]
+    return kwargs, Ranks(groups, groups[-1], device, groups[0].rank() if len(groups) > 1 else 0)
 
 
 def _ignored(model: nn.Module, given: dict[str, Any]) -> set[str]:
@@ -123,7 +122,7 @@ def _outside_units(model: nn.Module, plan: Plan) -> tuple[list[nn.Module], list[
     """The modules above the units, and their other children, which use the root's weights."""
     names = [unit.name for unit in plan.units[1:]]
     units = set(map(model.get_submodule, names))
-    above, children = modules.spine(model, names)
+    above, children = modules.above_and_beside(model, names)
     return (
         [module for module in above if module not in units],
         [child for child in children if child not in above and child not in units],
@@ -134,19 +133,19 @@ def _wrap(
     model: nn.Module,
     plan: Plan,
     kwargs: dict[str, Any],
-    start: ParamInit,
+    init: ParamInit,
     ignored: set[str],
     ranks: Ranks,
-) -> tuple[dict[str, FlatParamGroup], list[nn.Parameter]]:
+) -> tuple[dict[str, FlatGroup], list[nn.Parameter]]:
     """Wrap the innermost units first, so that a rank never holds more than one of them whole."""
     named = dict(modules.named_parameters(model))
     whole = {*plan.replicated, *ignored}
     whole |= {name for name, param in named.items() if not param.is_floating_point()}
     checks.warn_of_whole_integers(named[name] for name in whole - ignored)
-    may_train = _reached_by_backward(plan, named)
+    may_train = units_that_start_graph(model, plan)
     names = [name for name in named if name in whole]
     del named  # it would keep the unsharded weights alive
-    replicated = start.parameters(names)
+    replicated = init.parameters(names)
     replication.move(replicated, ranks.device)
     places = {unit.name: _places(model, model.get_submodule(unit.name)) for unit in plan.units}
     targets = {unit.name: model.get_submodule(unit.name) for unit in plan.units}
@@ -155,33 +154,21 @@ def _wrap(
         names = [name for name in entry.parameters if name not in whole]
         if not names and entry.name:
             continue
-        params = start.parameters(names)
+        params = init.parameters(names)
         exempt = [
-            wrapping.keeps_precision(start.module_of(name), kwargs.get("mixed_precision"))
+            wrapping.keeps_precision(init.module_of(name), kwargs.get("mixed_precision"))
             for name in names
         ]
         wrappers, flats = _stack(targets[entry.name], params, exempt, kwargs, ranks.device)
         stays = entry.kind == "head" or entry is plan.units[-1]
-        stays |= fsdp1.keeps_gathered(kwargs.get("sharding_strategy"))
-        unit = FlatParamGroup(entry.kind, wrappers[-1], flats, stays, entry.name in may_train)
+        stays |= fsdp1.skips_reshard_after_forward(kwargs.get("sharding_strategy"))
+        unit = FlatGroup(entry.kind, wrappers[-1], flats, stays, entry.name in may_train)
         for wrapper in wrappers:
             vars(wrapper)["fsdpfix"] = unit
         for parent, name in places[entry.name]:
             setattr(parent, name, unit.wrapper)
         units[entry.name] = unit
     return dict(reversed(units.items())), replicated
-
-
-def _reached_by_backward(plan: Plan, named: dict[str, nn.Parameter]) -> set[str]:
-    """The units that backward may reach on one rank and not on another."""
-    adapters = set(plan.adapters)
-    live = [name for name, param in named.items() if param.requires_grad or name in adapters]
-    prefixes = {name.rsplit(".", up)[0] for name in live for up in range(name.count(".") + 1)}
-    units = {unit.name for unit in plan.units[1:]}
-    # A tower, or the projector after it, is in the graph of only those ranks that had an image.
-    if plan.towers and any(not name.startswith(tuple(f"{u}." for u in units)) for name in live):
-        prefixes |= {unit.name for unit in plan.units if unit.kind == "block"}
-    return units & prefixes
 
 
 def _places(model: nn.Module, target: nn.Module) -> list[tuple[nn.Module, str]]:

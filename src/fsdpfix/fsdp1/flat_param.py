@@ -1,4 +1,4 @@
-"""One flat parameter of FSDP1: gathering it for a pass, and reducing its gradient.
+"""One flat parameter of FSDP1: unsharding it for a pass, and reducing its gradient.
 
 Why not FSDP1's own hooks. They give the modules views of the flat parameter, so autograd sees one
 tensor: nobody can tell which adapters a step used, a reentrant checkpoint reduces and frees the
@@ -9,13 +9,13 @@ dicts, `summon_full_params` and optimizer-state functions work at any time.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..common import zero_grad
 from ..compat import fsdp1, tensors
 from ..errors import FsdpFixError
 
@@ -25,13 +25,13 @@ class OrigParam:
     """One of the original parameters."""
 
     name: str
-    slots: list[tuple[nn.Module, str]]
-    whole: slice  # of the gathered flat parameter
+    places: list[tuple[nn.Module, str]]
+    whole: slice  # of the unsharded flat parameter
     mine: slice  # of this rank's shard; it may be empty
     source: Any  # what the optimizer sees: the original parameter, or else the flat one
     leaf: Any  # what the modules see during a pass
-    used: bool = False  # whether this rank computed a gradient that is not yet delivered
-    marker: tuple[Tensor, int] | None = None
+    used: bool = False  # whether this rank computed a gradient that is not yet in `.grad`
+    was_cleared: Callable[[Tensor], bool] | None = None  # while it accumulates without sync
 
 
 class FlatParam:
@@ -52,19 +52,15 @@ class FlatParam:
         self._reduced: Tensor | None = None
         self.origs = self._lay_out(unit.rank * flat.numel() if self._shards > 1 else 0)
         flat._fqns = tuple(orig.name for orig in self.origs)
-        for word in "param", "parameter":  # the second in torch 2.0
-            setattr(self._handle, f"{word}_module_names", self._all_names)
-            setattr(self._handle, f"shared_{word}_module_names", self._shared_names)
+        handle = self._handle  # torch 2.0 has the longer names
+        handle.param_module_names = handle.parameter_module_names = self._all_names
+        handle.shared_param_module_names = handle.shared_parameter_module_names = self._shared_names
 
     def _lay_out(self, first: int) -> list[OrigParam]:
         flat = self.param
-        numels = getattr(flat, "_numels_with_padding", flat._numels)  # torch 2.0 does not pad
-        padding = getattr(flat, "_is_padding_mask", [False] * len(numels))
-        spans = zip(accumulate(numels), numels, padding, strict=True)
-        wholes = [slice(end - numel, end) for end, numel, pad in spans if not pad]
         origs = {}
-        for index, (name, module, _) in enumerate(flat._param_infos):
-            whole = wholes[index]
+        for index, whole in enumerate(fsdp1.spans(flat)):
+            name, module, _ = flat._param_infos[index]
             ends = (min(max(at - first, 0), flat.numel()) for at in (whole.start, whole.stop))
             source = flat._params[index] if self.has_originals else flat
             leaf = nn.Parameter(flat.new_empty(0))
@@ -73,8 +69,8 @@ class FlatParam:
                 fqn, [(module, name)], whole, slice(*ends), source, leaf
             )
         for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
-            if (module, name) not in (slots := origs[first_module, first_name].slots):
-                slots.append((module, name))
+            if (module, name) not in (places := origs[first_module, first_name].places):
+                places.append((module, name))
         return list(origs.values())
 
     def _all_names(self) -> list[tuple[str, str]]:
@@ -130,14 +126,14 @@ class FlatParam:
             self._handle._use_sharded_views()
 
     def reset_sharded_params(self) -> None:
-        """Take in what was assigned to the originals since the last gather."""
+        """Take in what was assigned to the originals since the last all-gather."""
         self.reset_storage()
         if not self.has_originals:
             return
         shard = self.param.data
         base, width = shard.data_ptr(), shard.element_size()
         for index, orig in enumerate(self.origs):
-            module, name = orig.slots[0]
+            module, name = orig.places[0]
             now, mine = module._parameters.get(name), orig.mine
             if now is None or now is orig.leaf:
                 continue
@@ -160,12 +156,12 @@ class FlatParam:
         """FSDP1 would put a deleted parameter back at the next summon. Give it another home."""
         infos = list(self.param._param_infos)
         for index, orig in enumerate(self.origs):
-            if len(orig.slots) == 1 and not hasattr(*orig.slots[0]):
+            if len(orig.places) == 1 and not hasattr(*orig.places[0]):
                 infos[index] = infos[index]._replace(module=nn.Module())
         self.param._param_infos = tuple(infos)
 
-    def gather(self) -> None:
-        """Start the all-gather. `show` waits for it."""
+    def all_gather(self) -> None:
+        """Start the all-gather. `unshard` waits for it."""
         self.wait()
         with tensors.lasting_tensors():
             self.reset_sharded_params()
@@ -202,7 +198,7 @@ class FlatParam:
         self.wait()
         for orig in self.origs:
             orig.leaf.requires_grad = orig.source.requires_grad
-            for module, name in orig.slots:
+            for module, name in orig.places:
                 table = module._parameters if self.has_originals else vars(module)
                 if name in table:
                     self._swapped.append((table, name, table[name]))
@@ -238,8 +234,8 @@ class FlatParam:
             self._reducing = None, full, full
             return
         part = full.new_empty(self.param.numel())
-        call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        self._reducing = call(part, full, dist.ReduceOp.SUM, self._group, True), part, full
+        work = tensors.reduce_scatter(part, full, dist.ReduceOp.SUM, self._group, True)
+        self._reducing = work, part, full
 
     def finish_reduce(self, groups: Sequence[Any]) -> None:
         """Finish `reduce`. `groups` span all ranks, this flat parameter's own group included."""
@@ -255,12 +251,12 @@ class FlatParam:
         self._reduced = part if self._reduced is None else self._reduced.add_(part)
 
     def accumulate_grads(self, used: Sequence[int]) -> None:
-        """Add to `.grad` for the pieces that some rank used, and for no others."""
+        """Add to `.grad` for the originals that some rank used, and for no others."""
         reduced, self._reduced = self._reduced, None
         for orig in self.origs:
-            if orig.marker and not orig.source.numel():
+            if orig.was_cleared and not orig.source.numel():
                 orig.source.grad = None
-            orig.used, orig.marker = False, None
+            orig.used, orig.was_cleared = False, None
         if reduced is None or not any(used):
             return
         if not self.has_originals:
@@ -275,22 +271,16 @@ class FlatParam:
         mask = "_is_grad_none" if hasattr(self.param, "_is_grad_none") else "_is_grad_none_mask"
         setattr(self.param, mask, [False] * len(self.origs))
 
-    def mark_unsynced(self) -> None:
-        """`zero_grad()` cannot see the unreduced gradient. Leave zeros that it can clear."""
+    def watch_zero_grad(self) -> None:
         for orig in self.origs:
             if orig.used:
-                if orig.source.grad is None:
-                    orig.source.grad = torch.zeros_like(orig.source)
-                orig.marker = orig.source.grad, tensors.version(orig.source.grad)
+                orig.was_cleared = zero_grad.watch(orig.source)
 
     def obey_zero_grad(self) -> None:
         for orig in self.origs if self._unreduced is not None else ():
-            if orig.marker is None:
-                continue
-            (grad, version), now = orig.marker, orig.source.grad
-            if now is None or (now is grad and tensors.version(now) != version and not now.any()):
+            if orig.was_cleared and orig.was_cleared(orig.source):
                 self._flat_grad()[orig.whole].zero_()
-                orig.used, orig.marker = False, None
+                orig.used, orig.was_cleared = False, None
 
     def discard(self) -> None:
         """Drop what a failed backward pass left."""
@@ -298,7 +288,7 @@ class FlatParam:
             self._reducing[0].wait()
         self._reducing = self._unreduced = self._reduced = None
         for orig in self.origs:
-            orig.leaf.grad, orig.used, orig.marker = None, False, None
+            orig.leaf.grad, orig.used, orig.was_cleared = None, False, None
 
 
 def _accumulate(param: Tensor, grad: Tensor) -> None:

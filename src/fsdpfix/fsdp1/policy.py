@@ -47,7 +47,7 @@ class Policy:
             plan_sharding(model, config, False)  # a bad config is refused here, by the caller
         self._unplanned: nn.Module | None = model
         self._known: WeakSet[nn.Module] = WeakSet()
-        self._wraps: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()  # -> is it lent?
+        self._wraps: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()  # -> is it uncalled?
         self._rewrapping = False
 
     def __call__(self, module: nn.Module, recurse: bool, nonwrapped_numel: int = 0) -> bool:
@@ -78,8 +78,8 @@ def _kind(param: nn.Parameter) -> Kind:
 class _Layout:
     """Where FSDP1 must wrap for each flat parameter to be of one kind.
 
-    A wrapper takes every parameter under it that no inner wrapper took, and gathers them when it
-    is called. Parameters that cannot be served so are lent: see `lending`.
+    A wrapper takes every parameter under it that no inner wrapper took, and unshards them when it
+    is called. For the parameters that need more, see `uncalled`.
     """
 
     def __init__(self, model: nn.Module, plan: Plan, is_lora: bool) -> None:
@@ -139,9 +139,9 @@ class _Layout:
             taker, kind = node, _kind(max(single, key=lambda param: param.numel()))
         for name, param in own:
             if _kind(param) != kind or id(param) in self._crossing:
-                host = unit if self._paths[id(param)] > 1 else _callable_at(node)
-                slot = (node, name.rpartition(".")[2])
-                self._moved.setdefault((host.core, _kind(param)), []).append(slot)
+                caller = unit if self._paths[id(param)] > 1 else _callable_at(node)
+                place = (node, name.rpartition(".")[2])
+                self._moved.setdefault((caller.core, _kind(param)), []).append(place)
         for child in node.children:
             self._split(child, unit, taker, kind)
 
@@ -159,7 +159,7 @@ class _Layout:
             self._skippable.append(node.name)
 
     def install(self) -> list[nn.Module]:
-        """Arrange the lending, and return the modules that are lent."""
+        """Attach the uncalled units to their callers, and return those units."""
         if self._skippable:
             warnings.warn(
                 f"{self._skippable[0]} becomes an FSDP1 unit inside an expert or a tower. If some "
@@ -167,12 +167,12 @@ class _Layout:
                 "such limit.",
                 stacklevel=2,
             )
-        for host, node in self._attached:
+        for caller, node in self._attached:
             assert node.parent is not None
-            uncalled.unshard_during(host.core, node.parent.core, node.name.rpartition(".")[2])
+            uncalled.unshard_during(caller.core, node.parent.core, node.name.rpartition(".")[2])
         holders = [
-            uncalled.move_out(host, [(node.core, name) for node, name in slots])
-            for (host, _), slots in self._moved.items()
+            uncalled.move_out(caller, [(node.core, name) for node, name in places])
+            for (caller, _), places in self._moved.items()
         ]
         return [*(node.module for _, node in self._attached), *holders]
 

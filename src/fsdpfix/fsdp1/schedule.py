@@ -1,46 +1,46 @@
-"""When the units of `apply_fsdp1` are gathered, freed and reduced.
+"""When the units of `apply_fsdp1` are unsharded, freed and reduced.
 
-The root is gathered for the whole of a pass, and any other unit while it runs. Backward visits
+The root is unsharded for the whole of a pass, and any other unit while it runs. Backward visits
 the units in exactly the reverse order of forward, on every rank: a rank whose graph misses a unit
 (it used none of the adapters up to there) still joins that unit's collectives. One all-reduce at
 the end tells which weights some rank used, and only those get a gradient.
 """
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, islice
+from itertools import compress, count, islice
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..common import backward
+from ..common.arguments import Arguments
 from ..compat import fsdp1, modules, tensors
 from ..distributed import replication
 from ..distributed.order import Order
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError, refuse_backward
 from . import wrapping
+from .flat_group import FlatGroup
 from .flat_param import FlatParam
-from .flat_param_group import FlatParamGroup
 
 
 @dataclass(eq=False)
 class _Call:
     """One run of a unit with gradients on."""
 
-    unit: FlatParamGroup
+    unit: FlatGroup
     number: int
-    around: list[FlatParamGroup]  # the units that were running
+    around: list[FlatGroup]  # the units that were running
     expected: bool  # whether every rank visits it in backward
     visited: int = -1  # the last backward pass that did
 
 
 @dataclass(eq=False)
 class _Pass:
-    throughout: list[FlatParamGroup]  # gathered throughout
+    throughout: list[FlatGroup]  # unsharded until the pass ends
     expecting: bool = False
     calls: list[_Call] = field(default_factory=list)
 
@@ -49,30 +49,24 @@ class Schedule:
     """The schedule of one model. `units` has the root first."""
 
     def __init__(
-        self,
-        units: dict[str, FlatParamGroup],
-        known: list[nn.Parameter],
-        ranks: Ranks,
-        prefetches: bool,
+        self, units: dict[str, FlatGroup], known: list[nn.Parameter], ranks: Ranks
     ) -> None:
         self.units, self.root, self.ranks = list(units.values()), units[""], ranks
         self.flats = [flat for unit in self.units for flat in unit.flats]
         self.order = Order(units, ranks)
-        self._prefetches_backward = prefetches
+        self._prefetches_backward = self.root.wrapper.backward_prefetch is not None
         self._owners = {unit.wrapper: unit for unit in self.units}
         self._replicated = {id(param): param for param in known}
         self._numbers = count()
-        self._running: list[FlatParamGroup] = []
+        self._running: list[FlatGroup] = []
         self._pass = _Pass([])
-        self._after: dict[
-            FlatParamGroup, FlatParamGroup
-        ] = {}  # what was gathered next, the last time
-        self._latest: FlatParamGroup | None = None
+        self._after: dict[FlatGroup, FlatGroup] = {}  # what came next, the last time
+        self._latest: FlatGroup | None = None
         self._awaits_backward = False
         self._unhooked_output = False  # an output could not be hooked, so nothing may be freed
         self._backward: int | None = None
         self._passes: list[_Pass] = []  # those that the backward pass has reached
-        self._open: list[FlatParamGroup] = []
+        self._open: list[FlatGroup] = []
         self._reducing: FlatParam | None = None
         self.offloaded = ranks.device.type != "cpu" and self.root.wrapper.cpu_offload.offload_params
         # transformers takes the first parameter's device for the model's.
@@ -84,7 +78,7 @@ class Schedule:
             unit.inner = {self._owners[m] for m in unit.wrapper.modules() if m in self._owners}
         for flat in self.flats:
             flat.on_gradient(lambda grad: self._begin_backward())
-        backward.watch_backward()
+        backward.ENGINE.keep_for(self)
 
     @property
     def summoned(self) -> bool:
@@ -94,22 +88,20 @@ class Schedule:
     def running(self) -> bool:
         return bool(self._running) or self._backward is not None
 
-    def run(
-        self, unit: FlatParamGroup, function: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
+    def run(self, unit: FlatGroup, function: Callable[..., Any], call: Arguments) -> Any:
         if unit in self._running:
-            return function(*args, **kwargs)
+            return call.run(function)
         was_unsharded, output, failed = unit.is_unsharded, None, True
         try:
             self._enter(unit)
-            output = function(*args, **kwargs)
+            output = call.run(function)
             failed = False
         finally:
             self._leave(unit, was_unsharded, output, failed)
         return output
 
-    def keep_unsharded(self, unit: FlatParamGroup) -> bool:
-        """Keep `unit` gathered for the rest of this pass, and for its backward pass."""
+    def keep_unsharded(self, unit: FlatGroup) -> bool:
+        """Keep `unit` unsharded for the rest of this pass, and for its backward pass."""
         if not self._running or unit.is_unsharded or self.summoned:
             return False
         self._pass.throughout.append(unit)
@@ -117,26 +109,26 @@ class Schedule:
         return True
 
     def end_joining(self) -> None:
-        """Forget what only the ranks that ran a unit know, and not those that served them."""
+        """Forget what only the ranks that ran a unit know, and not those that joined them."""
         self._latest = None
         for unit in self.units:
             unit.cached &= unit.is_unsharded
 
-    def purge(self, unit: FlatParamGroup) -> None:
+    def purge(self, unit: FlatGroup) -> None:
         self._recover()
         if self.running:
             raise FsdpFixError(
-                "The gathered weights are in use by the model's own forward or backward pass. "
+                "The unsharded parameters are in use by the model's own forward or backward pass. "
                 "Call purge_fsdp and gathered() outside it."
             )
         self._release(unit)
 
-    def _release(self, unit: FlatParamGroup) -> None:
+    def _release(self, unit: FlatGroup) -> None:
         unit.to_sharded() if self._unhooked_output else unit.free()
 
     # Forward
 
-    def _on_entry(self, unit: FlatParamGroup) -> None:
+    def _on_entry(self, unit: FlatGroup) -> None:
         first = not self._running
         self._running.append(unit)
         if self.summoned:
@@ -156,12 +148,12 @@ class Schedule:
         latest = self._latest
         if latest and latest is not unit and latest.kind == "embedding" and not latest.is_unsharded:
             self._release(latest)
-        unit.gather()
+        unit.prefetch()
         if latest is not unit and not self.order.is_joining:
             if latest is not None:
                 self._after[latest] = unit
             if following := self._after.pop(unit, None):
-                following.gather()
+                following.prefetch()
         self._latest = unit
         unit.unshard()
 
@@ -173,7 +165,7 @@ class Schedule:
         for flat in self.flats:
             flat.obey_zero_grad()
         if not any(flat.summoned for flat in self.root.flats):
-            self.root.gather()
+            self.root.prefetch()
             self._find_replicated()
         for unit in self._pass.throughout:
             unit.unshard()
@@ -197,13 +189,10 @@ class Schedule:
             flat.reset_sharded_params()
         return fsdp1.is_flattened(param)
 
-    def _on_exit(
-        self, unit: FlatParamGroup, was_unsharded: bool, output: Any, failed: bool
-    ) -> None:
+    def _on_exit(self, unit: FlatGroup, was_unsharded: bool, output: Any, failed: bool) -> None:
         self._running.pop()
         if self.summoned:
-            for tensor in _in_graph(output):
-                tensor.register_hook(refuse_backward)
+            backward.forbid(output)
             return
         this, recomputing = self._pass, tensors.in_backward()
         if torch.is_grad_enabled() and not failed:
@@ -218,13 +207,13 @@ class Schedule:
             needed = self._awaits_backward and (each in this.throughout or each.stays)
             each.to_sharded() if needed else self._release(each)
         if failed:
-            self.order.forget()
+            self.order.reset()
         else:
             self.order.end_of_pass(backward=False)
 
-    def _expect_backward(self, unit: FlatParamGroup, output: Any, recomputing: bool) -> None:
+    def _expect_backward(self, unit: FlatGroup, output: Any, recomputing: bool) -> None:
         this, call = self._pass, None
-        outputs = _in_graph(output)
+        outputs = backward.in_graph(output)
         if unit is not self.root:
             follows = this.expecting and unit.kind != "embedding"
             trains = any(each.may_train for each in unit.inner)
@@ -238,7 +227,7 @@ class Schedule:
         for tensor in outputs:
             tensor.register_hook(partial(self._reached, this, call))
         if not recomputing:
-            opaque = next(_tensors_in(output), None) is None
+            opaque = next(backward.tensors_in(output), None) is None
             self._unhooked_output |= opaque and unit is not self.root
             self._awaits_backward |= bool(outputs) or opaque
 
@@ -249,8 +238,8 @@ class Schedule:
             return
         if any(flat.summoned for flat in self.flats):
             refuse_backward()
-        self._backward = number = next(self._numbers)
-        backward.when_backward_ends(self._end_backward, partial(self._abort, number))
+        self._backward = next(self._numbers)
+        backward.when_it_ends(self._end_backward, self._abort)
         for flat in self.flats:
             flat.obey_zero_grad()
         self.root.unshard()
@@ -282,12 +271,12 @@ class Schedule:
                 self._close(unit)
         if call.unit not in self._open:
             self._open.append(call.unit)
-        call.unit.gather()
+        call.unit.prefetch()
         for following in self._waiting()[:1] if self._prefetches_backward else ():
-            following.unit.gather()
+            following.unit.prefetch()
         call.unit.unshard()
 
-    def _close(self, unit: FlatParamGroup) -> None:
+    def _close(self, unit: FlatGroup) -> None:
         self._open.remove(unit)
         if unit not in self._running and all(unit not in this.throughout for this in self._passes):
             self._release(unit)
@@ -321,23 +310,23 @@ class Schedule:
                 self._reduce_all()
             else:
                 for flat in self.flats:
-                    flat.mark_unsynced()
+                    flat.watch_zero_grad()
         except BaseException:
             self._discard()
             raise
 
     def _reduce_all(self) -> None:
         replicated = list(self._replicated.values())
-        flags = [flat.grad_pending for flat in self.flats]
-        flags += [orig.used for flat in self.flats for orig in flat.origs]
-        flags += [param.grad is not None for param in replicated]
-        agreed = iter(self.order.check_with(flags))
+        mask = [flat.grad_pending for flat in self.flats]
+        mask += [orig.used for flat in self.flats for orig in flat.origs]
+        mask += [param.grad is not None for param in replicated]
+        agreed = iter(self.order.check_with(mask))
         pending = list(islice(agreed, len(self.flats)))
         used = {flat: list(islice(agreed, len(flat.origs))) for flat in self.flats}
-        for flat, mask in used.items():
-            if not flat.has_originals and any(mask) and not all(mask):
+        for flat, flags in used.items():
+            if not flat.has_originals and any(flags) and not all(flags):
                 raise FsdpFixError(
-                    f"No rank used {flat.origs[mask.index(0)].name} in this step. With "
+                    f"No rank used {flat.origs[flags.index(0)].name} in this step. With "
                     "use_orig_params=False it is one tensor with weights that were used, and the "
                     "optimizer would move it too. Pass use_orig_params=True."
                 )
@@ -345,11 +334,9 @@ class Schedule:
             if wanted:
                 self._reduce(flat)
         self._reduce(None)
-        for flat, mask in used.items():
-            flat.accumulate_grads(mask)
-        replication.average_grads(
-            [p for p, on in zip(replicated, agreed, strict=True) if on], self.ranks
-        )
+        for flat, flags in used.items():
+            flat.accumulate_grads(flags)
+        replication.average_grads(list(compress(replicated, agreed)), self.ranks)
 
     def _leave_backward(self) -> None:
         self._backward, self._passes, self._open = None, [], []
@@ -361,31 +348,16 @@ class Schedule:
 
     def _recover(self) -> None:
         if not tensors.in_backward():
-            self._abort(self._backward)
+            self._abort()
 
-    def _abort(self, number: int | None) -> None:
-        """If the backward pass `number` never ended, drop its half-done state."""
-        if number is not None and number == self._backward:
+    def _abort(self) -> None:
+        """If a backward pass began and never ended, drop its half-done state."""
+        if self._backward is not None:
             self._discard()
 
     def _discard(self) -> None:
         self._leave_backward()
         self._reducing = None
-        self.order.forget()
+        self.order.reset()
         for flat in self.flats:
             flat.discard()
-
-
-def _in_graph(output: Any) -> list[Tensor]:
-    return [tensor for tensor in _tensors_in(output) if tensor.grad_fn is not None]
-
-
-def _tensors_in(value: Any, outermost: bool = True) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple | set):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(part, False)
-    # An object inside a container is likely a cache, with every earlier block's tensors.
-    elif (outermost or dataclasses.is_dataclass(value)) and hasattr(value, "__dict__"):
-        yield from _tensors_in(vars(value), False)

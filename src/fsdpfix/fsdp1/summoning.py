@@ -31,12 +31,12 @@ def summoned(model: nn.Module) -> Iterator[None]:
             if not units:
                 yield
                 return
-            purge_fsdp(model)  # or FSDP1 would show a stale copy, and write it back
+            purge_fsdp(model)  # or FSDP1 would use stale unsharded weights, and write them back
             lasting = {id(param) for _, _, param in modules.places(model)}
             stack.enter_context(units[0].summon_full_params(model))
             stack.enter_context(_guarded(model, lasting))
         stack.enter_context(wrappers.summoned_units_bypassed(model))
-        stack.enter_context(fsdp_flag.lowered(model))
+        stack.enter_context(fsdp_flag.cleared(model))
         yield
 
 
@@ -57,13 +57,13 @@ def _require_root(model: nn.Module) -> None:
 def _guarded(model: nn.Module, lasting: set[int]) -> Iterator[None]:
     """FSDP1 writes back only what was edited in place, and lets backward corrupt `.grad`.
 
-    `lasting` has the `id` of each parameter that the model shows outside the block too.
+    `lasting` has the `id` of each parameter that the model holds outside the block too.
     """
     views = [(param, param.data) for param in model.parameters()]
     trained = [param for param, _ in views if param.requires_grad]
     hooks = [param.register_hook(refuse_backward) for param in trained]
     for param in trained:
-        optimizer_hook.note_copy(param)
+        optimizer_hook.HOOK.keep_for(param)
     try:
         yield
     finally:
@@ -73,7 +73,7 @@ def _guarded(model: nn.Module, lasting: set[int]) -> Iterator[None]:
             for handle in fsdp1.handles(unit):
                 fsdp1.disown_summoned(handle)
         for param in filter(lambda param: id(param) in lasting, trained):
-            optimizer_hook.forget_copy(param)
+            optimizer_hook.HOOK.release(param)
         with torch.no_grad():
             for param, view in views:
                 if param.data_ptr() != view.data_ptr() and param.shape == view.shape:

@@ -1,8 +1,8 @@
 """Units that nobody calls.
 
-FSDP1 gathers a unit when it is called. But LoRA on an embedding keeps its weights in a
+FSDP1 unshards a unit when it is called. But LoRA on an embedding keeps its weights in a
 `ParameterDict`, and a trainable bias sits in the same module as its frozen weight. Such a unit is
-lent to a host: the host's forward pass runs inside the unit's, so the weights are there throughout.
+attached to a caller, whose forward pass then runs inside the unit's, with the weights unsharded.
 """
 
 import functools
@@ -27,10 +27,10 @@ class _Function(nn.Module):
         return self.function(*args, **kwargs)
 
 
-def unshard_during(host: nn.Module, parent: nn.Module, name: str) -> None:
-    """Have the child `name` of `parent` gathered while `host` runs."""
-    attached = functools.partial(_run_inside, host.forward, parent, name)
-    vars(host)["forward"] = functools.update_wrapper(attached, host.forward, updated=())
+def unshard_during(caller: nn.Module, parent: nn.Module, name: str) -> None:
+    """Have the child `name` of `parent` unsharded while `caller` runs."""
+    attached = functools.partial(_run_inside, caller.forward, parent, name)
+    vars(caller)["forward"] = functools.update_wrapper(attached, caller.forward, updated=())
 
 
 def _run_inside(forward: Any, parent: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -52,21 +52,21 @@ def _run_inside(forward: Any, parent: nn.Module, name: str, /, *args: Any, **kwa
 
 
 class _Holder(nn.Module):
-    """Keeps parameters for the modules that use them. State dicts show them in their old places."""
+    """Keeps parameters for the modules that use them. State dicts have them in their old places."""
 
-    def __init__(self, host: nn.Module, name: str, slots: Sequence[Place]) -> None:
+    def __init__(self, caller: nn.Module, name: str, places: Sequence[Place]) -> None:
         super().__init__()
         self.name = name
         self.keys: dict[Place, str] = {}
         taken: dict[int, str] = {}
-        for module, attribute in dict.fromkeys(slots):
+        for module, attribute in dict.fromkeys(places):
             param = modules.own_parameters(module).pop(attribute)
             key = attribute if attribute not in self.keys.values() else f"{attribute}{len(taken)}"
             self.keys[module, attribute] = key = taken.setdefault(id(param), key)
             self.register_parameter(key, param)
         self.old_keys = {
             f"{path}.{attribute}".lstrip("."): key
-            for path, each in host.named_modules(remove_duplicate=False)
+            for path, each in caller.named_modules(remove_duplicate=False)
             for (module, attribute), key in self.keys.items()
             if module is each
         }
@@ -83,18 +83,18 @@ class _Holder(nn.Module):
             if key in values:
                 state[prefix + fsdp1.clean(old)] = values[key]
 
-    def loading(self, host: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    def loading(self, caller: nn.Module, state: dict[str, Any], prefix: str) -> None:
         for old, key in self.old_keys.items():
             if (full := prefix + fsdp1.clean(old)) in state:
                 state[f"{prefix}{self.name}.{key}"] = state.pop(full)
 
 
-def move_out(host: nn.Module, slots: Sequence[Place]) -> nn.Module:
-    """Move the parameters in `slots` to a new child of `host`, lend that, and return it."""
-    count = sum(isinstance(child, _Holder) for child in host.children())
-    holder = _Holder(host, f"fsdpfix_held{count}", slots)
-    host.add_module(holder.name, holder)
-    fsdp1.after_state_dict(host, holder.saved)
-    modules.before_load(host, holder.loading)
-    unshard_during(host, host, holder.name)
+def move_out(caller: nn.Module, places: Sequence[Place]) -> nn.Module:
+    """Move the parameters in `places` to a new child of `caller`, attach that, and return it."""
+    count = sum(isinstance(child, _Holder) for child in caller.children())
+    holder = _Holder(caller, f"fsdpfix_held{count}", places)
+    caller.add_module(holder.name, holder)
+    fsdp1.after_state_dict(caller, holder.saved)
+    modules.before_load(caller, holder.loading)
+    unshard_during(caller, caller, holder.name)
     return holder

@@ -3,8 +3,8 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -14,15 +14,6 @@ from ..common.arguments import Arguments
 from ..compat import fsdp1, modules, tensors
 from ..errors import FsdpFixError
 from .flat_param import FlatParam
-
-# Used only after wrapping, so the rehearsal would not meet them.
-_HANDLE_NAMES = (
-    "init_flat_param_attributes",
-    "_use_sharded_views",
-    "_training_state",
-    "flat_param_to",
-)
-_UNIT_NAMES = ("_sync_gradients", "_is_root", "training_state")
 
 
 def keywords() -> list[str]:
@@ -38,13 +29,10 @@ def _wrapper_class() -> Any:
         """FSDP1's wrapper. `fsdpfix` is the unit that it belongs to."""
 
         def forward(self, *args: Any, **kwargs: Any) -> Any:
-            if not (self._is_root or self.mixed_precision.cast_forward_inputs):
-                return self.fsdpfix.run(self._fsdp_wrapped_module, args, kwargs)
-            call = prepare_inputs(self, args, kwargs)
-            try:
-                return self.fsdpfix.run(self._fsdp_wrapped_module, call.args, call.kwargs)
-            finally:
-                call.write_back()
+            call = Arguments(args, kwargs)
+            if self._is_root or self.mixed_precision.cast_forward_inputs:
+                prepare_inputs(self, call)
+            return self.fsdpfix.run(self._fsdp_wrapped_module, call)
 
         def __getattr__(self, name: str) -> Any:
             value = super().__getattr__(name)
@@ -82,24 +70,21 @@ def _wrapper_class() -> Any:
     return FullyShardedDataParallel
 
 
-def _prepare_inputs(unit: Any, args: Any, kwargs: Any) -> Arguments:
+def _prepare_inputs(unit: Any, call: Arguments) -> None:
     """Move and cast the inputs as FSDP1 does."""
 
     def convert(found: Any) -> Any:
         # The None is for older torch, which cannot move an empty tuple.
-        found, _ = fsdp1.private("_root_pre_forward")(unit, unit, (*found, None), {})
+        found, _ = fsdp1.runtime()._root_pre_forward(unit, unit, (*found, None), {})
         if unit.mixed_precision.cast_forward_inputs:
-            found, _ = fsdp1.private("_cast_forward_inputs")(
-                unit.mixed_precision.param_dtype, *found
-            )
+            dtype = unit.mixed_precision.param_dtype
+            found, _ = fsdp1.runtime()._cast_forward_inputs(dtype, *found)
         return found[:-1]
 
-    call = Arguments(args, kwargs)
     moves = unit._is_root and unit.compute_device.type != "cpu"
     if moves:
         call.move(unit.compute_device)
     call.convert(convert, on=unit.compute_device if moves else None)
-    return call
 
 
 def wrap(
@@ -110,10 +95,10 @@ def wrap(
     with ExitStack() as stack:
         # A parameter that one wrapper is told to ignore is ignored by every wrapper around it too.
         stack.enter_context(
-            modules.showing_only(module, lambda p: id(p) in owned or fsdp1.is_flattened(p))
+            modules.exposing_only(module, lambda p: id(p) in owned or fsdp1.is_flattened(p))
         )
         stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")  # the rehearsal has given each of them once
+        warnings.simplefilter("ignore")  # `probe` has given each of them once
         if device.type != "cpu":
             # With `device_id`, FSDP1 moves whole weights, and inner wrappers' offloaded shards.
             kwargs = {**kwargs, "device_id": None}
@@ -127,9 +112,9 @@ def wrap(
     return unit
 
 
-def start(root: Any, flats: Collection[FlatParam]) -> None:
+def lazy_init(root: Any, flats: Collection[FlatParam]) -> None:
     """Run FSDP1's lazy init, or the first wrapper to be touched would take itself for the root."""
-    fsdp1.private("_lazy_init")(root, root)
+    fsdp1.runtime()._lazy_init(root, root)
     for flat in flats:
         flat.use_pinned_shard()
 
@@ -139,36 +124,20 @@ def syncs(unit: Any) -> bool:
     return bool(unit._sync_gradients)
 
 
-def probe(kwargs: dict[str, Any]) -> tuple[Any, Any, torch.device]:
+def probe(kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], torch.device]:
     """Wrap a scrap module, so that torch's objections come before the model is touched.
 
-    Returns the process group that shards, the one that replicates (or None), and the device.
+    Returns its process groups and its device.
     """
     scrap = nn.Module()
     scrap.weight = nn.Parameter(torch.zeros(8, device="cpu"))
-    with _explained():
+    try:
         # With a policy, FSDP1 makes the process groups of hybrid sharding itself.
         unit = _wrapper_class()(scrap, auto_wrap_policy=lambda *_, **__: False, **kwargs)
-        start(unit, [FlatParam(unit, True)])
-        for name in ("_root_pre_forward", "_cast_forward_inputs"):
-            fsdp1.private(name)
-        for owner, names in (unit, _UNIT_NAMES), (fsdp1.handles(unit)[0], _HANDLE_NAMES):
-            if missing := [name for name in names if not hasattr(owner, name)]:
-                raise fsdp1.lacks(missing[0])
-    return unit.process_group, vars(unit).get("_inter_node_pg"), unit.compute_device
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except FsdpFixError:
-        raise
     except Exception as error:
-        name = getattr(error, "name", None) if isinstance(error, AttributeError) else None
-        if name and name.startswith("_"):
-            raise fsdp1.lacks(name) from error
         raise FsdpFixError(f"FSDP1 rejects these fsdp_kwargs: {error!r}. Correct them.") from error
+    lazy_init(unit, [FlatParam(unit, True)])
+    return fsdp1.process_groups(unit), unit.compute_device
 
 
 def keeps_precision(module: nn.Module, policy: Any) -> bool:

@@ -1,7 +1,7 @@
 """`apply_fsdp2`."""
 
 import importlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -18,8 +18,7 @@ from ..planning import Plan, plan_sharding
 from ..planning.config import read_config
 from ..planning.sizes import parse_budget
 from . import hooks, peft_hooks
-from .group import Group, group_of
-from .root_state import rehearse
+from .param import Param
 from .step import Step
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -42,7 +41,7 @@ def apply_fsdp2(
             `reshard_after_forward` and `shard_placement_fn`. None means the default.
         config: verl's FSDP config (`wrap_policy`, `forward_prefetch`), or None.
         is_lora: as for `plan_sharding`.
-        resident: keep frozen weights gathered between steps: True for all of them, or a budget
+        resident: keep frozen weights unsharded between steps: True for all of them, or a budget
             for each rank, in bytes or as "8GiB".
 
     Raises:
@@ -67,15 +66,15 @@ def apply_fsdp2(
 
     consistency.start_from_first_rank([t for _, t in consistency.model_tensors(model)], ranks)
     unmarked = fsdp_flag.modules_to_unmark(model, plan)
-    groups, wholes = _shard(model, plan, kwargs, ranks)
-    _fill(groups.values(), wholes)
+    _fill(model, plan, _shard(model, plan, kwargs, ranks))
     ranks.host_barrier(long_timeout=True)  # reading the weights may take one rank much longer
     fsdp_flag.remove(unmarked)
-    step = Step(model, plan, groups, ranks, budget)
+    step = Step(model, plan, ranks, budget)
     hooks.install(step, plan, reshards=reshard is not False)
     peft_hooks.install(step)
-    if prefetch:
-        _prefetch_forward([group.module for group in step.by_kind["block"]])
+    for block, following in pairwise(step.block_numbers if prefetch else ()):
+        if set_prefetch := getattr(block, "set_modules_to_forward_prefetch", None):  # torch 2.5
+            set_prefetch([following])
     return model
 
 
@@ -109,7 +108,7 @@ def _read_kwargs(given: Any, supported: list[str], mesh: Any) -> dict[str, Any]:
     )
     choose = kwargs.pop("shard_placement_fn", None)
     kwargs["mesh"] = mesh
-    rehearse(kwargs)
+    fsdp2.probe(kwargs)
     if choose is not None:
         kwargs["shard_placement_fn"] = fsdp2.placement_with_fallback(choose, mesh.size(-1))
     return kwargs
@@ -128,14 +127,14 @@ def _check_model(model: nn.Module, kwargs: dict[str, Any]) -> None:
 
 def _shard(
     model: nn.Module, plan: Plan, kwargs: dict[str, Any], ranks: Ranks
-) -> tuple[dict[str, Group], dict[nn.Parameter, nn.Parameter]]:
+) -> dict[nn.Parameter, nn.Parameter]:
     """The root goes first, since `fully_shard` does not look inside units that exist."""
     params = dict(modules.named_parameters(model))
     replicated = [params[name] for name in plan.replicated]
     checks.warn_of_whole_integers(replicated)
     replication.move(replicated, ranks.device)
-    last = plan.units[-1] if _ends_in_root(plan) else None
-    groups: dict[str, Group] = {}
+    # If no head is unsharded after the last block, backward may as well find that block there.
+    last = plan.units[-1] if all(unit.kind != "head" for unit in plan.units) else None
     wholes: dict[nn.Parameter, nn.Parameter] = {}
     for unit in plan.units:
         module = model.get_submodule(unit.name)
@@ -146,24 +145,13 @@ def _shard(
             choose, shards = kwargs.get("shard_placement_fn"), ranks.shard_group.size()
             options["shard_placement_fn"] = fsdp2.placement_without_padding(choose, shards)
         wholes |= fsdp2.shard(module, {id(params[name]) for name in unit.parameters}, options)
-        if group := group_of(module):
-            groups[unit.name] = group
-    return groups, wholes
+    return wholes
 
 
-def _fill(groups: Iterable[Group], wholes: dict[nn.Parameter, nn.Parameter]) -> None:
+def _fill(model: nn.Module, plan: Plan, wholes: dict[nn.Parameter, nn.Parameter]) -> None:
     """The largest goes last: in a model that is already on the device, the rest has made room."""
-    slots = [slot for group in groups for slot in group.slots if slot.shard in wholes]
-    for slot in sorted(slots, key=lambda slot: slot.shard.numel()):
-        slot.fill(wholes.pop(slot.shard))
-
-
-def _ends_in_root(plan: Plan) -> bool:
-    """If no head is gathered after the last block, backward may as well find it still there."""
-    return all(unit.kind != "head" for unit in plan.units)
-
-
-def _prefetch_forward(blocks: list[Any]) -> None:
-    for block, following in pairwise(blocks):
-        if hasattr(block, "set_modules_to_forward_prefetch"):  # from torch 2.5
-            block.set_modules_to_forward_prefetch([following])
+    groups = [g for unit in plan.units for g in fsdp2.groups_of(model.get_submodule(unit.name))]
+    params = [Param(each) for group in groups for each in group.fsdp_params]
+    for param in sorted(params, key=lambda param: param.shard.numel()):
+        if param.shard in wholes:
+            param.fill(wholes.pop(param.shard))

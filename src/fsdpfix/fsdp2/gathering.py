@@ -1,22 +1,18 @@
-"""`gathered`: the whole model on every rank, for generation and evaluation."""
+"""The FSDP2 side of `gathered`: every unit unsharded at once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from itertools import compress
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..common import fsdp_flag
-from ..compat import fsdp2, modules, tensors, watching
+from ..common.arguments import Arguments
+from ..compat import fsdp2, modules, tensors
 from ..errors import FsdpFixError
-from .param import Slot
+from . import cpu, write_back
+from .phases import Event, Phase
 from .step import ATTRIBUTE, Step
-from .write_back import Loan
-
-_LARGE = 2**17  # bytes of a shard that is worth a message of its own
 
 
 def require_reachable(module: nn.Module) -> None:
@@ -28,7 +24,7 @@ def require_reachable(module: nn.Module) -> None:
             "gathered() was given a part of a sharded model. Pass the whole model; its parts can "
             "be called inside the block."
         )
-    if fsdp2.is_unit(module) and not fsdp2.is_ours(module):
+    if fsdp2.is_unit(module) and not any(hasattr(g, "fsdpfix") for g in fsdp2.groups_of(module)):
         raise FsdpFixError(
             "gathered() found FSDP2 units that fsdpfix did not make. Shard the model with "
             "fsdpfix.apply_fsdp2, or call unshard() on each unit yourself."
@@ -42,104 +38,38 @@ def gathered(step: Step) -> Iterator[None]:
     if step.in_gathered:
         yield
         return
-    if step.inside:
-        raise FsdpFixError(
-            "gathered() was entered in the middle of the model's own forward or backward pass. "
-            "Put it around the outermost call."
-        )
-    in_use = [group for group in step.groups if step.pending and group.parked]
-    step.prepare()
+    if not step.in_pass:
+        step.recover()
+    step.advance(Event.ENTER_GATHERED)
     with ExitStack() as stack:  # unwinds in reverse
+        stack.callback(step.advance, Event.EXIT_GATHERED)
+        needed = [group for group in step.groups if step.awaits_backward and group.is_cached]
+        step.catch_up()
         for group in step.groups:
-            if group not in in_use:
-                stack.callback(group.release)
-            for slot in group.slots:
-                stack.enter_context(slot.lent())
-            stack.callback(group.unpin)
-        _exchange_large(step)
+            if group not in needed:
+                stack.callback(group.free)
+            for param in group.params:
+                stack.enter_context(param.given_to_user())
+            stack.callback(group.to_sharded)
+        cpu.all_gather_large(step)
         for index, group in enumerate(step.groups):
-            for ahead in step.groups[index : index + 2]:  # the next travels while this is unpacked
-                ahead.send_for()
-            group.show()
-            group.in_gathered = True
-        with tensors.lasting_tensors():
-            loans = [Loan(s) for group in step.groups for s in group.slots if not s.packed]
-        step.in_gathered, step.check_copies = True, partial(_refuse_bypassed, step, loans)
-        try:
-            with fsdp_flag.lowered(step.model):
-                yield
-        finally:
-            step.in_gathered, step.check_copies = False, None
-            problem = _hand_back(step, loans)
-        if problem:
-            raise problem
+            for ahead in step.groups[index : index + 2]:  # the next travels during this copy-out
+                ahead.prefetch()
+            group.unshard()
+        with write_back.on_exit(step), fsdp_flag.cleared(step.model):
+            yield
 
 
-def _hand_back(step: Step, loans: list[Loan]) -> FsdpFixError | None:
-    problem = None
-    touched = watching.read([loan.slot.shown is not None and loan.touched() for loan in loans])
-    for index, loan in enumerate(loans):
-        slot = loan.slot
-        if slot.shown is None:  # a deleted adapter
-            continue
-        loan.hand_back_flags()
-        if loan.bypassed:
-            problem = problem or _bypassed(step, slot)
-        elif touched[index]:
-            if changed := loan.changed_as_a_whole():
-                step.order.note(index)  # no rank can tell here whether the others did the same
-            if changed or loan.differs_here():
-                slot.edited = lambda: True
-                if reason := loan.write_back():
-                    problem = problem or FsdpFixError(
-                        f"The edit of {_name(step, slot)} inside gathered() was dropped: {reason}."
-                    )
-        loan.end()
-    return problem
-
-
-def _refuse_bypassed(step: Step, loans: list[Loan]) -> None:
-    if step.ranks.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return  # nothing may wait for the device now; leaving the block checks too
-    trained = [one for one in loans if one.slot.shard.requires_grad and one.slot.shown is not None]
-    touched = watching.read([loan.shard_touched() for loan in trained])
-    for loan in compress(trained, touched):
-        if loan.bypassed:
-            raise _bypassed(step, loan.slot)
-
-
-def _bypassed(step: Step, slot: Slot) -> FsdpFixError:
-    return FsdpFixError(
-        f"The shard of {_name(step, slot)} was edited inside gathered(), where the model computes "
-        "with a copy that has the old values. Swap weights in and step the optimizer outside the "
-        "block, or edit what model.parameters() gives inside it."
-    )
-
-
-def _name(step: Step, slot: Slot) -> str:
-    return next(name for name, param in step.model.named_parameters() if param is slot.shown)
-
-
-def _exchange_large(step: Step) -> None:
-    """On CPU, send each large weight straight into its copy.
-
-    FSDP2 and gloo each pass an all-gather through a buffer of their own, and those copies take
-    longer than the sending.
-    """
-    if step.ranks.device.type != "cpu" or step.ranks.simulated:
-        return
-    least = _LARGE * step.ranks.shard_group.size()
-    under_way: list[Any] = []
-    with tensors.lasting_tensors():
-        for group in step.groups:
-            large = [s for s in group.slots if not s.held and s.copy_bytes >= least and s.is_plain]
-            if large:
-                group.before_gather()
-            earlier, under_way = under_way, []
-            for slot in large:
-                under_way += step.ranks.exchange(*slot.open_copy())
-                slot.held = True
-            for work in earlier:
-                work.wait()
-    for work in under_way:
-        work.wait()
+def run(step: Step, method: Callable[..., Any], call: Arguments) -> Any:
+    """Call a method of the model inside the block."""
+    if step.phase is Phase.FORWARD_IN_GATHERED:
+        return call.run(method)
+    step.advance(Event.FORWARD_BEGINS)
+    try:
+        write_back.refuse_edited_shards(step)
+        if any(group.offloaded for group in step.groups):
+            call.move(step.ranks.device)  # outside the block, `model.device` is the CPU
+        return call.run(method)
+    finally:
+        if step.phase is Phase.FORWARD_IN_GATHERED:  # threads may generate side by side
+            step.advance(Event.FORWARD_ENDS)

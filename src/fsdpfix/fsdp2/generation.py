@@ -12,9 +12,9 @@ from .step import Step
 
 
 def in_step(
-    step: Step, module: nn.Module, kwargs: dict[str, Any], opens: bool
+    step: Step, module: nn.Module, kwargs: dict[str, Any], is_root: bool
 ) -> AbstractContextManager[Any]:
-    """The context for one call under FSDP2. This may add to `kwargs`."""
+    """The context for one call, which may be the forward root. This may add to `kwargs`."""
     home = next((cls.__module__ for cls in type(module).__mro__ if "generate" in vars(cls)), "")
     if home.startswith("peft.") or step.order.is_joining:
         return nullcontext()  # PEFT hands over to the base model's, which is asked in turn
@@ -24,29 +24,22 @@ def in_step(
             kwargs["synced_gpus"] = step.ranks.size > 1
         if kwargs.get("synced_gpus"):
             return nullcontext()
-    return _joining(step, opens)
+    return _joining(step, is_root)
 
 
 @contextmanager
-def _joining(step: Step, opens: bool) -> Iterator[None]:
+def _joining(step: Step, is_root: bool) -> Iterator[None]:
     units = [group for groups in step.by_kind.values() for group in groups]
-    needed = [group for group in units if group.on_show and not opens]
-    prefetchable = {group: group.prefetchable for group in units}
-    for group in units:  # or backward would gather ahead in an order that differs between ranks
-        group.prefetchable = False
-        group.reshards_partly = False  # a rank that serves joins gathers on the whole group
-        if group.half_gathered:
-            group.distrust()
-    try:
-        with fsdp_flag.lowered(step.model), step.order.joining():
-            yield
-    finally:
-        for group in units:
-            group.prefetchable, group.reshards_partly = prefetchable[group], True
-    for group in units:  # a rank that ran a unit may hold it, and one that only served does not
-        group.distrust()
+    needed = [group for group in units if not (group.is_sharded or is_root)]
+    for group in units:
+        if group.is_sharded_post_forward:
+            group.invalidate()
+    with fsdp_flag.cleared(step.model), step.order.joining():
+        yield
+    for group in units:  # a rank that ran a unit may have cached it, and one that joined has not
+        group.invalidate()
     for group in needed:
-        group.show()
+        group.unshard()
 
 
 def _is_assisted(model: nn.Module, kwargs: Mapping[str, Any]) -> bool:

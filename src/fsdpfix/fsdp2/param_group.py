@@ -1,288 +1,332 @@
-"""One FSDP2 unit, taught to keep its gathered copies.
+"""The parameters of one FSDP2 unit: unsharding them, caching them and reducing their gradients.
 
 torch still runs every collective and owns every buffer. A few methods of its `FSDPParamGroup` are
 replaced, on our own instances alone, and each replacement calls the original.
 
-Note: parked copies
--------------------
-FSDP2 has two states: the module shows its shards and the copy is freed, or it shows the copy.
-The second is a trap between steps, since edits and `zero_grad()` reach the copy and vanish. So
-there is a third: the module shows its shards, and the copy stays in memory (`Slot.held`). To torch
-that is a sharded unit, so the worst it can do is gather again. A pending backward, `resident=`
-and `gathered` all rest on this.
+Note: cached parameters
+-----------------------
+In FSDP2 a module holds either its shards, with the unsharded parameters freed, or the unsharded
+parameters. Between steps the second is unsafe, since edits and `zero_grad()` never reach the
+shards. So there is a third state: the module holds its shards, and the unsharded parameters stay
+in memory (`Param.cached`). To torch that is a sharded unit, so at worst it all-gathers again.
+A pending backward, `resident=` and `gathered` all use this state.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from ..compat import tensors
-from .param import Slot
+from ..compat.fsdp2 import setting
+from .param import Param
+
+if TYPE_CHECKING:
+    from .step import Step
 
 
-@contextmanager
-def setting(target: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(target, name) for name in values}
-    vars(target).update(values)
-    try:
-        yield
-    finally:
-        vars(target).update(before)
+class ParamGroup:
+    """Wraps torch's `FSDPParamGroup`, which is `inner`."""
 
-
-class Copies:
-    """The parameters that one `fully_shard` call took."""
-
-    def __init__(self, module: nn.Module, inner: Any) -> None:
-        self.module = module
-        self.inner = inner
-        self.slots = [Slot(param) for param in inner.fsdp_params]
-        self.in_gathered = False  # the copy stays on show, whoever asks to reshard
-        self.reshards_partly = True  # as `reshard_after_forward=<int>` asks
-        self.prefetchable = True  # a later unit's backward may gather this one ahead
-        self.before_gather: Callable[[], None] = lambda: None
-        self.after_gather: Callable[[], None] = lambda: None
-        self.asynchronous = False  # a gather that FSDP2 starts is waited for only when needed
-        self.in_use: Callable[[], bool] = lambda: False  # a pass is under way
-        self._incoming: Sequence[Slot] = ()
-        self._half_gathered = False  # parked while `reshard_after_forward=<int>` held a part
+    def __init__(self, step: "Step", module: nn.Module, inner: Any) -> None:
+        self.module, self.inner, self._step = module, inner, step
+        self.params = [Param(each) for each in inner.fsdp_params]
+        self.prefetchable = True  # a later unit's backward may all-gather this one ahead
+        self._gathering: Sequence[Param] = ()  # their all-gather is in flight
+        self._post_forward_cached = False  # the larger shards of `reshard_after_forward=<int>` are
         self._torch = type(inner)
         vars(inner).update(
             fsdpfix=self,
             unshard=self._unshard,
-            wait_for_unshard=self._finish_gather,
+            wait_for_unshard=self._wait_for_unshard,
+            post_backward=tensors.eager(self._post_backward),
             _to_sharded=self.reshard,
-            _to_sharded_post_forward=self._reshard_partly,
-            _init_mp_dtypes=self._init_dtypes,
-            _record_post_forward=self._record_forward,
+            _to_sharded_post_forward=self._to_sharded_post_forward,
+            _init_mp_dtypes=self._init_mp_dtypes,
+            _record_post_forward=self._record_post_forward,
         )
         vars(module)["_apply"] = self._apply
 
     @property
-    def on_show(self) -> bool:
-        return not self.inner.is_sharded
+    def is_sharded(self) -> bool:
+        """Whether the module holds its shards."""
+        return self.inner.is_sharded
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether an unsharded parameter that is not resident is in memory."""
+        return any(param.allocated for param in self.params if not param.resident)
+
+    @property
+    def is_sharded_post_forward(self) -> bool:
+        """Whether the next all-gather needs only some of the ranks."""
+        return self._post_forward_cached or self.inner.is_sharded_post_forward
 
     @property
     def offloaded(self) -> bool:
-        return self.inner.device.type != "cpu" and any(s.inner.offload_to_cpu for s in self.slots)
+        return self.inner.device.type != "cpu" and any(p.inner.offload_to_cpu for p in self.params)
 
-    @property
-    def parked(self) -> bool:
-        """Whether a copy that is not kept is in memory."""
-        return any(slot.allocated for slot in self.slots if not slot.kept)
+    # Unsharding
 
-    @property
-    def half_gathered(self) -> bool:
-        """Whether the next gather needs only some of the ranks."""
-        return self._half_gathered or self.inner.is_sharded_post_forward
+    def unshard(self) -> None:
+        """Put the unsharded parameters on the module, all-gathering those that are not cached."""
+        self._start_unshard()
+        self._wait_for_unshard()
 
-    def show(self) -> None:
-        """Put the gathered copy on the module, gathering what is not held."""
-        self._start_gather()
-        self._finish_gather()
+    def prefetch(self) -> None:
+        """Start the all-gather that `unshard` will wait for."""
+        self._start_unshard(async_op=self.inner.device.type == "cpu")  # a device has streams
 
-    def send_for(self) -> None:
-        """Start what `show` will wait for."""
-        self._start_gather(async_op=self.inner.device.type == "cpu")  # a device has streams
+    def cache(self, params: Sequence[Param]) -> None:
+        """All-gather exactly `params`, cached already or not, and leave the unit sharded."""
+        self.to_sharded()
+        self._all_gather(params, False)
+        self._copy_out()
+        for param in params:
+            param.cached = True
+        self._register_shards()
 
-    def fetch(self, slots: Sequence[Slot]) -> None:
-        """Gather exactly `slots`, held or not, and park the unit."""
-        self.park()
-        self._launch(slots, False)
-        self._receive()
-        for slot in slots:
-            slot.held = True
-        self._hide()
+    def cache_with_flag(self, params: Sequence[Param], flag: bool) -> Tensor:
+        """Like `cache`, and tell at no extra cost whether any rank raised `flag`.
 
-    def fetch_with_flag(self, slots: Sequence[Slot], flag: bool) -> Tensor:
-        """Like `fetch`, and tell for free whether any rank raised `flag`.
-
-        Such a rank sends NaN in place of its first shard. The caller must gather again.
+        Such a rank sends NaN in place of its first shard. The caller must all-gather again.
         """
-        carrier = next(slot for slot in slots if slot.can_carry_flag).inner
+        carrier = next(param for param in params if param.can_carry_flag).inner
         data = carrier._sharded_param_data
         with setting(carrier, _sharded_param_data=data * torch.nan if flag else data):
-            self.fetch(slots)
+            self.cache(params)
         return carrier.all_gather_outputs[0].isnan().any()
 
     def join(self) -> None:
-        on_show = self.on_show
-        parked = self.parked  # a pending backward may read it
-        self.fetch([slot for slot in self.slots if not slot.kept])
-        if on_show:
-            self.show()
-        elif not parked:
-            self.release()
-
-    def distrust(self) -> None:
-        """Park the unit, and gather it when it is next needed, as ranks that lack it will."""
-        self.park()
-        self._half_gathered = False
-        for slot in self.slots:
-            slot.held &= slot.kept
-
-    def park(self) -> None:
-        """Show the shards, and leave the copy in memory."""
-        if self._incoming:
-            self._receive()
-        if self.inner.is_unsharded:
-            for slot in self.slots:
-                slot.held = True
-        self._half_gathered |= self.inner.is_sharded_post_forward
-        self._hide()
-
-    def unpin(self) -> None:
-        self.in_gathered = False
-        self.park()
-
-    def reshard(self) -> None:
-        """Show the shards, and free whatever is not kept."""
-        if self.in_gathered or not self.on_show:
-            return
-        self._hide()
-        self.release()
-
-    def release(self) -> None:
-        """Free the parked copies that are not kept."""
-        self._half_gathered = False
-        for slot in self.slots:
-            if not slot.kept:
-                slot.free()
-
-    def drop(self) -> None:
-        """Free every copy, kept or not."""
-        if not self.in_gathered:
-            self.park()
-            self._half_gathered = False
-            for slot in self.slots:
-                slot.free()
-
-    def follow(self) -> None:
-        """Catch up with what was done to the parked unit since it last ran."""
-        gone = [slot for slot in self.slots if not tensors.is_dtensor(slot.shown)]
-        if gone:  # a deleted adapter, which torch would put back
-            for slot in gone:
-                slot.inner._post_load_hook_handle.remove()
-            self.slots = [slot for slot in self.slots if slot not in gone]
-            self.inner.fsdp_params = [slot.inner for slot in self.slots]
-        cast = self._half_gathered = False
-        for slot in self.slots:
-            cast |= slot.follow()
-            slot.held &= slot.kept
-        if gone or cast:
-            self._init_dtypes()
-            getattr(self.inner, "_init_reduce_scatter_param_order", list)()
-
-    def _reshard_partly(self) -> None:
-        if not self.reshards_partly or any(slot.kept for slot in self.slots):
-            self.reshard()
-        else:
-            self._torch._to_sharded_post_forward(self.inner)
+        """Take part in another rank's all-gather of this unit, and leave the unit as it was."""
+        was_sharded, was_cached = self.is_sharded, self.is_cached
+        self.cache([param for param in self.params if not param.resident])
+        if not was_sharded:
+            self.unshard()
+        elif not was_cached:  # or a pending backward may read it
+            self.free()
 
     def _unshard(self, async_op: bool = False) -> None:
-        if not self.in_use() and not self.on_show:
-            # The user's own `unshard()`. Nobody has checked the held copies, and the user may
-            # edit the new ones.
-            self._half_gathered = False
-            for slot in self.slots:
-                slot.held = False
-            self._start_gather(async_op)
-            self._finish_gather()
-            for slot in self.slots:
-                slot.held, slot.edited = False, lambda: True
-        self._start_gather(async_op or self.asynchronous)
+        if not self._step.in_pass and self.is_sharded:
+            # The user's own `unshard()`. Nobody has checked what is cached, and the user may
+            # edit what is all-gathered now.
+            self._post_forward_cached = False
+            for param in self.params:
+                param.cached = False
+            self._start_unshard(async_op)
+            self._wait_for_unshard()
+            for param in self.params:
+                param.cached, param.edited = False, lambda: True
+        self._start_unshard(async_op or self in self._step.prefetcher)
 
-    def _start_gather(self, async_op: bool = False) -> None:
-        if self._incoming or self.inner.is_unsharded:
+    def _start_unshard(self, async_op: bool = False) -> None:
+        if self._gathering or self.inner.is_unsharded:
             return
-        if self._half_gathered:
-            self._half_gathered = False
-            self.inner._sharded_state = type(self.inner._sharded_state).SHARDED_POST_FORWARD
-            for slot in self.slots:
-                slot.resume_half_gathered()
-        if missing := [slot for slot in self.slots if not slot.held]:
-            self.before_gather()
-            self._launch(missing, async_op)
+        if self._post_forward_cached:
+            self._post_forward_cached = False
+            self._set_state("SHARDED_POST_FORWARD")
+        if missing := [param for param in self.params if not param.cached]:
+            self._step.order.before_all_gather(self)
+            self._all_gather(missing, async_op)
 
-    def _finish_gather(self) -> None:
-        arrived = set(self._incoming)
+    def _wait_for_unshard(self) -> None:
+        arrived = set(self._gathering)
         if arrived:
-            self._receive()
-        elif self.inner.is_unsharded or not all(slot.held for slot in self.slots):
+            self._copy_out()
+        elif self.inner.is_unsharded or not all(param.cached for param in self.params):
             return
-        for slot in self.slots:
-            if slot not in arrived:
-                slot.inner.to_unsharded()
+        for param in self.params:
+            if param not in arrived:
+                param.inner.to_unsharded()
         self.inner._sharded_state = type(self.inner._sharded_state).UNSHARDED
         if arrived:
-            self.after_gather()
+            self._step.prefetcher.after_all_gather(self)
+
+    def _all_gather(self, params: Sequence[Param], async_op: bool) -> None:
+        with self._narrowed_to(params), ExitStack() as stack:
+            for param in params:
+                if param.packed:
+                    stack.enter_context(setting(param.inner, **param.as_bytes()))
+            stack.enter_context(self._on_all_gather_streams())
+            self._torch.unshard(self.inner, async_op)
+        self._gathering = params
+
+    def _copy_out(self) -> None:
+        params, self._gathering = self._gathering, ()
+        if self.inner._all_gather_result is None:
+            return  # when backward ends, torch drops a prefetch that nothing needed
+        with self._narrowed_to(params):
+            self._torch.wait_for_unshard(self.inner)
+            for param in params:
+                if param.resident:
+                    param.cached = True
+                    param.watch_shard()
 
     @contextmanager
-    def _narrowed_to(self, slots: Sequence[Slot]) -> Iterator[None]:
-        params = [slot.inner for slot in slots]
-        with setting(self.inner, fsdp_params=params), tensors.lasting_tensors():
+    def _narrowed_to(self, params: Sequence[Param]) -> Iterator[None]:
+        with setting(self.inner, fsdp_params=[p.inner for p in params]), tensors.lasting_tensors():
             yield
 
-    def _launch(self, slots: Sequence[Slot], async_op: bool) -> None:
-        with self._narrowed_to(slots), ExitStack() as stack:
-            for slot in slots:
-                if slot.packed:
-                    stack.enter_context(setting(slot.inner, **slot.as_bytes()))
-            stack.enter_context(self._off_the_compute_stream())
-            self._torch.unshard(self.inner, async_op)
-        self._incoming = slots
-
-    def _off_the_compute_stream(self) -> AbstractContextManager[Any]:
+    def _on_all_gather_streams(self) -> AbstractContextManager[Any]:
         """FSDP2 uses its own streams only for a unit that is about to run."""
         inner, state = self.inner, self.inner._training_state
         stream = getattr(inner.comm_ctx, "all_gather_copy_in_stream", None)  # from the first pass
         if stream is None or inner.device.type == "cpu" or state.name != "IDLE":
             return nullcontext()
-        if not self.in_use():  # a pass begins with this wait for the optimizer
+        if not self._step.in_pass:  # a pass begins with this wait for the optimizer
             stream.wait_stream(getattr(torch, inner.device.type).current_stream())
         return inner.use_training_state(type(state).FORWARD)
 
-    def _receive(self) -> None:
-        slots, self._incoming = self._incoming, ()
-        if self.inner._all_gather_result is None:
-            return  # when backward ends, torch drops a prefetch that nothing needed
-        with self._narrowed_to(slots):
-            self._torch.wait_for_unshard(self.inner)
-            for slot in slots:
-                if slot.kept:
-                    slot.held = True
-                    slot.watch_shard()
-
-    def _hide(self) -> None:
-        if self.on_show:
-            for slot in self.slots:
-                slot.show_shard()
-            self.inner._sharded_state = type(self.inner._sharded_state).SHARDED
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        # Someone who moves a model off the GPU wants the kept copies gone too.
-        result = type(self.module)._apply(self.module, *args, **kwargs)
-        if not self.on_show and not self._incoming:
-            self.follow()
-        return result
-
-    def _record_forward(self) -> None:
-        if self.prefetchable:
+    def _record_post_forward(self) -> None:
+        # While ranks join each other, they run units in orders that backward must not follow.
+        if self.prefetchable and not self._step.order.is_joining:
             self._torch._record_post_forward(self.inner)
 
-    def _init_dtypes(self) -> None:
+    # Resharding
+
+    def to_sharded(self) -> None:
+        """Put the shards on the module, and leave the unsharded parameters cached."""
+        if self._gathering:
+            self._copy_out()
+        if self.inner.is_unsharded:
+            for param in self.params:
+                param.cached = True
+        self._post_forward_cached |= self.inner.is_sharded_post_forward
+        self._register_shards()
+
+    def reshard(self) -> None:
+        """Put the shards on the module, and free what is not resident."""
+        if not (self.is_sharded or self._step.in_gathered):
+            self._register_shards()
+            self.free()
+
+    def free(self, *, resident: bool = False) -> None:
+        """Free the cached parameters: the resident ones too, if asked."""
+        self._post_forward_cached = False
+        for param in self.params:
+            if resident or not param.resident:
+                param.free()
+
+    def purge(self) -> None:
+        if not self._step.in_gathered:
+            self.to_sharded()
+            self.free(resident=True)
+
+    def invalidate(self) -> None:
+        """All-gather the unit when it is next needed, as ranks that have not cached it will."""
+        self.to_sharded()
+        self._post_forward_cached = False
+        for param in self.params:
+            param.cached &= param.resident
+
+    def end_pass(self) -> None:
+        self.to_sharded()
+        self.inner._training_state = type(self.inner._training_state).IDLE
+
+    def _to_sharded_post_forward(self) -> None:
+        # A rank that joins takes part in all-gathers on the whole process group.
+        if self._step.order.is_joining or any(param.resident for param in self.params):
+            self.reshard()
+        else:
+            self._torch._to_sharded_post_forward(self.inner)
+
+    def _register_shards(self) -> None:
+        if not self.is_sharded:
+            for param in self.params:
+                param.inner._setattr_on_modules(param.shard)
+            self._set_state("SHARDED")
+
+    def _set_state(self, name: str) -> None:
+        self.inner._sharded_state = state = type(self.inner._sharded_state)[name]
+        for param in self.params:
+            param.inner.sharded_state = state
+
+    # Between passes
+
+    def reset_sharded_params(self) -> None:
+        """Catch up with what was done to the shards since the unit last ran."""
+        gone = [param for param in self.params if not tensors.is_dtensor(param.registered)]
+        if gone:  # a deleted adapter, which torch would put back
+            for param in gone:
+                param.inner._post_load_hook_handle.remove()
+            self.params = [param for param in self.params if param not in gone]
+            self.inner.fsdp_params = [param.inner for param in self.params]
+        cast = self._post_forward_cached = False
+        for param in self.params:
+            cast |= param.reset_sharded_param()
+            param.cached &= param.resident
+        if gone or cast:
+            self._init_mp_dtypes()
+            getattr(self.inner, "_init_reduce_scatter_param_order", list)()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        # Someone who moves a model off the GPU wants the resident parameters freed too.
+        result = type(self.module)._apply(self.module, *args, **kwargs)
+        if self.is_sharded and not self._gathering:
+            self.reset_sharded_params()
+        return result
+
+    def _init_mp_dtypes(self) -> None:
         # torch wants one dtype in a unit, and fixes it at the first forward. `reduce` sets it
         # for each batch of gradients instead.
         with suppress(AssertionError):
             self._torch._init_mp_dtypes(self.inner)
-        for slot in self.slots:
-            if slot.packed or not slot.shard.is_floating_point():
-                slot.inner.param_dtype = None
+        for param in self.params:
+            if param.packed or not param.shard.is_floating_point():
+                param.inner.param_dtype = None
 
-    def reset(self) -> None:
-        """Return to idle after a pass, finished or not."""
-        self.park()
-        self.inner._training_state = type(self.inner._training_state).IDLE
+    # Gradients
+
+    @property
+    def syncs(self) -> bool:
+        """False while the user accumulates gradients without communication."""
+        return self.inner.reduce_grads and self.inner.all_reduce_grads
+
+    @property
+    def reduces(self) -> bool:
+        """Whether the next `reduce` communicates. Hybrid sharding may do half of it."""
+        return self.inner.reduce_grads
+
+    @property
+    def has_divide_factor(self) -> bool:
+        return getattr(self.inner, "gradient_divide_factor", None) is not None
+
+    def reduce(self, *, all_or_nothing: bool = False) -> None:
+        """Finish this unit's backward, with one reduce-scatter for each dtype."""
+        batches: dict[Any, list[Param]] = defaultdict(list)
+        for param in self.params:
+            if param.has_grad():
+                batches[param.inner.orig_dtype, param.inner.reduce_dtype].append(param)
+        if not batches:
+            self._torch.post_backward(self.inner)
+        # torch keeps one buffer for a half-reduced gradient, and so assumes one layout.
+        elif not self.reduces or ((all_or_nothing or len(batches) > 1) and not self.syncs):
+            with setting(self.inner, reduce_grads=False):
+                self._run_post_backward()
+        else:
+            self._reduce_each(batches)
+
+    def _reduce_each(self, batches: dict[Any, list[Param]]) -> None:
+        grads: dict[Param, Any] = {p: p.take_grad() for batch in batches.values() for p in batch}
+        predivide = self._step.gradients.predivide
+        for (orig_dtype, reduce_dtype), batch in batches.items():
+            widest = max({grads[param].dtype for param in batch}, key=lambda dtype: dtype.itemsize)
+            for param in batch:
+                param.put_grad(predivide(grads.pop(param).to(widest), reduce_dtype or widest))
+            vars(self.inner).update(_orig_dtype=orig_dtype, _reduce_dtype=reduce_dtype)
+            self._run_post_backward()
+
+    def _run_post_backward(self) -> None:
+        # torch 2.4 reads gradients only off parameters that it takes to be unsharded.
+        with ExitStack() as stack:
+            for param in self.params if self.is_sharded else ():
+                unsharded = type(param.inner.sharded_state).UNSHARDED
+                stack.enter_context(setting(param.inner, sharded_state=unsharded))
+            self._torch.post_backward(self.inner)
+
+    def _post_backward(self, *unused: Any) -> None:
+        self._step.gradients.fill_missing(self)
+        self.reduce()

@@ -1,31 +1,38 @@
 """Plain PEFT and torch calls that change weights: merging, adding an adapter, loading."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from ..common import methods
+from ..common.arguments import Arguments
 from ..compat import modules, tensors
 from ..distributed import consistency
 from ..errors import FsdpFixError
 from ..planning.tree import adapter_ids, build, holds_adapters, is_adapter_layer
 from .step import ATTRIBUTE, Step
 
-# The method in which each of PEFT's tuners builds one layer's adapter.
-_CREATE = "_create_and_replace"
-_RESIZE = "resize_token_embeddings"
+_SAVE_MERGED = "Use fsdpfix.save_merged(model, path) or fsdpfix.iter_merged_weights(model)"
 
 
 def install(step: Step) -> None:
     for module in step.model.modules():
         if ATTRIBUTE in vars(module):
             modules.before_load(module, _fit_to_shards)
-            if hasattr(type(module), _RESIZE):
-                vars(module)[_RESIZE] = functools.partial(_resize, module)
-    _guard_peft(step)
+            methods.wrap(module, "resize_token_embeddings", _resize)
+    _wrap_peft(step)
+
+
+def _wrap_peft(step: Step) -> None:
+    """Wrap the PEFT layers that the model has now. Calling it again takes in new ones."""
+    for module in filter(holds_adapters, step.model.modules()):
+        for name, hook in (_LAYER_HOOKS if is_adapter_layer(module) else _MODEL_HOOKS).items():
+            if not methods.is_wrapped(module, name):
+                methods.wrap(module, name, partial(hook, step, name))
 
 
 def _fit_to_shards(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
@@ -35,8 +42,8 @@ def _fit_to_shards(module: nn.Module, state: dict[str, Any], prefix: str) -> Non
         value = state.get(prefix + name)
         if tensors.is_dtensor(value) and vars(module)[ATTRIBUTE].in_gathered:
             raise FsdpFixError(
-                f"The state dict has a shard for {name}, but inside gathered() the model is whole. "
-                "Load it outside the block."
+                f"The state dict has a shard for {name}, but inside gathered() the model is "
+                "unsharded. Load it outside the block."
             )
         if tensors.is_dtensor(param) and torch.is_tensor(value) and value.shape == param.shape:
             keys.setdefault(param, []).append(prefix + name)
@@ -49,93 +56,81 @@ def _fit_to_shards(module: nn.Module, state: dict[str, Any], prefix: str) -> Non
         state.update(dict.fromkeys(names, value))
 
 
-def _resize(model: Any, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> Any:
-    table = model.get_input_embeddings()
-    multiple = (args[0] if args else kwargs.get("pad_to_multiple_of")) or 1
-    rows = table.weight.size(0)
-    if -(-(new_num_tokens or rows) // multiple) * multiple != rows:
+def _resize(model: Any, method: Any, call: Arguments) -> Any:
+    embedding = model.get_input_embeddings()
+    rows = embedding.weight.size(0)
+    wanted, multiple = call.get(0, "new_num_tokens") or rows, call.get(1, "pad_to_multiple_of") or 1
+    if -(-wanted // multiple) * multiple != rows:
         raise FsdpFixError(
-            f"A sharded embedding cannot be resized. Call {_RESIZE} before sharding."
+            "A sharded embedding cannot be resized. Call resize_token_embeddings before sharding."
         )
-    return table
+    return embedding
 
 
-def _guard_peft(step: Step) -> None:
-    """Guard the PEFT layers that the model has now. Calling it again takes in new ones."""
-    for module in step.model.modules():
-        if not holds_adapters(module):
-            continue
-        for name in ("merge", "unmerge") if is_adapter_layer(module) else ():
-            if hasattr(type(module), name):
-                vars(module)[name] = functools.partial(_on_whole_weights, step, module, name)
-        for name in ("merge_and_unload", "unload"):
-            if hasattr(type(module), name):
-                vars(module)[name] = functools.partial(_refuse_unload, name)
-        if hasattr(type(module), _CREATE):
-            vars(module)[_CREATE] = functools.partial(_create, step, module)
-        if hasattr(type(module), "add_weighted_adapter"):
-            vars(module)["add_weighted_adapter"] = functools.partial(_combine, step, module)
-        for name in ("inject_adapter", "add_adapter"):
-            if hasattr(type(module), name):
-                vars(module)[name] = functools.partial(_add, step, module, name)
-
-
-def _create(step: Step, tuner: nn.Module, config: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+def _create(step: Step, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
     """A new adapter takes its shape from the base weight, and DoRA and PiSSA their values too."""
-    with _whole(args[0] if args else kwargs["target"], step):
-        return getattr(type(tuner), _CREATE)(tuner, config, name, *args, **kwargs)
+    with _unsharded(call.get(2, "target"), step):
+        return call.run(method)
 
 
-def _combine(step: Step, tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    step.survey()
-    with _whole(tuner, step, only=adapter_ids(build(tuner))):
-        return type(tuner).add_weighted_adapter(tuner, *args, **kwargs)
+def _combine(step: Step, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
+    step.find_params()
+    with _unsharded(tuner, step, only=adapter_ids(build(tuner))):
+        return call.run(method)
 
 
-def _add(step: Step, module: nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
+def _add(step: Step, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:
     if step.in_gathered:
         raise FsdpFixError(f"{name}() was called inside gathered(). Call it outside the block.")
-    result = getattr(type(module), name)(module, *args, **kwargs)
+    result = call.run(method)
     # `modules_to_save` makes deep copies, which are shards that no unit owns.
-    owned, copies = step.owned(), {}
+    owned, copies = step.shard_ids(), {}
     for table, key, param in modules.places(step.model):
         if tensors.is_dtensor(param) and id(param) not in owned:
             if param not in copies:
                 copies[param] = nn.Parameter(tensors.whole(param), param.requires_grad)
             table[key] = copies[param]
-    _guard_peft(step)
+    _wrap_peft(step)
     return result
 
 
-def _refuse_unload(name: str, *args: Any, **kwargs: Any) -> NoReturn:
+def _refuse_unload(step: Step, name: str, *unused: Any) -> NoReturn:
     raise FsdpFixError(
-        f"{name}() would take FSDP's units out of the sharded model. Use "
-        "fsdpfix.save_merged(model, path) or fsdpfix.iter_merged_weights(model); to go on with "
+        f"{name}() would take FSDP's units out of the sharded model. {_SAVE_MERGED}; to go on with "
         "this model, use merge_adapter() or disable_adapter()."
     )
 
 
-def _on_whole_weights(step: Step, layer: nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
-    method: Callable[..., Any] = getattr(type(layer), name)
-    if step.inside:
+def _merge(step: Step, name: str, layer: nn.Module, method: Any, call: Arguments) -> Any:
+    if step.in_pass:
         raise FsdpFixError(
             f"PEFT tried to {name} an adapter during a forward pass, as it does when a merged "
-            "adapter is disabled. That would change a copy of the weight, and be lost. Call "
-            "unmerge_adapter() before disable_adapter()."
+            "adapter is disabled. That would change the unsharded weight, and never reach the "
+            "shards. Call unmerge_adapter() before disable_adapter()."
         )
     if not step.in_gathered:
-        step.survey()  # an adapter added since the last step still differs between ranks
+        step.find_params()  # an adapter added since the last step still differs between ranks
     if any(tensors.is_dtensor(p) and tensors.is_packed(p) for p in layer.parameters()):
         raise FsdpFixError(
-            "An adapter cannot be merged into a sharded 4-bit weight in place. Use "
-            "fsdpfix.save_merged(model, path) or fsdpfix.iter_merged_weights(model)."
+            f"An adapter cannot be merged into a sharded 4-bit weight in place. {_SAVE_MERGED}."
         )
-    with _whole(layer, step):
-        return method(layer, *args, **kwargs)
+    with _unsharded(layer, step):
+        return call.run(method)
+
+
+_MODEL_HOOKS: dict[str, Any] = {
+    "_create_and_replace": _create,  # in which each of PEFT's tuners builds one layer's adapter
+    "add_weighted_adapter": _combine,
+    "inject_adapter": _add,
+    "add_adapter": _add,
+    "merge_and_unload": _refuse_unload,
+    "unload": _refuse_unload,
+}
+_LAYER_HOOKS = _MODEL_HOOKS | {"merge": _merge, "unmerge": _merge}
 
 
 @contextmanager
-def _whole(layer: nn.Module, step: Step, only: set[int] | None = None) -> Iterator[None]:
+def _unsharded(layer: nn.Module, step: Step, only: set[int] | None = None) -> Iterator[None]:
     """Put whole tensors in place of one layer's shards, and write them back afterwards."""
     places = [
         (table, name, param)

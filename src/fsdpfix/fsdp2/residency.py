@@ -1,71 +1,71 @@
-"""Keeping frozen weights gathered from step to step, within a budget."""
+"""Keeping frozen weights unsharded from step to step, within a budget."""
 
-from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ..compat import watching
-from ..distributed.ranks import Ranks
-from ..planning.sizes import within_budget
-from .group import Group
-from .param import Slot
+from ..planning.sizes import RESIDENT_ORDER, within_budget
+from .param import Param
+from .param_group import ParamGroup
+
+if TYPE_CHECKING:
+    from .step import Step
 
 
 class Residency:
-    """Fills the kept copies, and gathers one again on all ranks if any rank changed its shard."""
+    """All-gathers the resident parameters, and a unit's again if any rank changed a shard."""
 
-    def __init__(
-        self, frozen: dict[Group, list[Slot]], root: Group | None, budget: float, ranks: Ranks
-    ) -> None:
-        """`frozen` holds each unit's candidates, the units that save most traffic first."""
-        self._frozen, self._root, self._budget, self._ranks = frozen, root, budget, ranks.shards()
-        self._filled = False
+    def __init__(self, step: "Step", adapters: set[Param], budget: float) -> None:
+        self._root, self._blocks, self._budget = step.root, step.by_kind["block"], budget
+        self._ranks, self._filled = step.ranks.shards(), False
+        by_kind = step.by_kind | {"root": [step.root] if step.root else []}
+        self._frozen = {
+            group: [p for p in group.params if not (p.shard.requires_grad or p in adapters)]
+            for kind in RESIDENT_ORDER
+            for group in by_kind[kind]
+        }
 
     def refresh(self) -> None:
-        """Call with every unit parked and followed. The root's other parameters end up held."""
-        held = [slot for slots in self._frozen.values() for slot in slots if slot.held]
-        for slot, edited in zip(held, watching.read([s.edited() for s in held]), strict=True):
+        """Call it after `reset_sharded_params`. The root's other parameters may end up cached."""
+        cached = [param for params in self._frozen.values() for param in params if param.cached]
+        for param, edited in zip(cached, watching.read([p.edited() for p in cached]), strict=True):
             if edited:
-                slot.free()
+                param.free()
         if self._filled and not self._any_rank(bool(self._stale())):
             return
         self._filled = True
-        for group, slots in self._frozen.items():
-            slots[:] = [slot for slot in slots if slot in group.slots]
-        sizes = [sum(slot.copy_bytes for slot in slots) for slots in self._frozen.values()]
-        for slots, keep in zip(
-            self._frozen.values(), within_budget(sizes, self._budget), strict=True
-        ):
-            for slot in slots:
-                if slot.kept != keep:
-                    slot.kept = keep
-                    slot.free()
+        for group, params in self._frozen.items():
+            params[:] = [param for param in params if param in group.params]
+        sizes = [sum(param.unsharded_bytes for param in each) for each in self._frozen.values()]
+        chosen = within_budget(sizes, self._budget)
+        for params, resident in zip(self._frozen.values(), chosen, strict=True):
+            for param in params:
+                if param.resident != resident:
+                    param.resident = resident
+                    param.free()
         stale = self._stale()
-        agreed = self._ranks.maximum([group in stale for group in self._frozen])
-        for (group, slots), gather in zip(self._frozen.items(), agreed, strict=True):
-            if gather:
-                group.fetch(slots)
-        for slot in self._root.slots if self._root else ():
-            slot.held = slot.kept  # what `_any_rank` gathered may hold a flag
+        anywhere = self._ranks.maximum([group in stale for group in self._frozen])
+        for (group, params), is_stale in zip(self._frozen.items(), anywhere, strict=True):
+            if is_stale:
+                group.cache(params)
+        for param in self._root.params if self._root else ():
+            param.cached = param.resident  # what `_any_rank` all-gathered may hold a flag
 
-    def complete(self, groups: Sequence[Group]) -> set[Group]:
-        """Those of `groups` that leave FSDP2 nothing to gather or reduce."""
+    def whole_blocks(self) -> set[ParamGroup]:
+        """The blocks that leave FSDP2 nothing to all-gather or reduce."""
         return {
             group
-            for group in groups
-            if all(slot.kept and not slot.shard.requires_grad for slot in group.slots)
+            for group in self._blocks
+            if all(param.resident and not param.shard.requires_grad for param in group.params)
         }
 
-    def _stale(self) -> set[Group]:
-        return {
-            group
-            for group in self._frozen
-            if any(slot.kept and not slot.held for slot in group.slots)
-        }
+    def _stale(self) -> set[ParamGroup]:
+        return {g for g in self._frozen if any(p.resident and not p.cached for p in g.params)}
 
     def _any_rank(self, flag: bool) -> bool:
         root = self._root
-        live = [slot for slot in root.slots if not slot.kept] if root else []
+        others = [param for param in root.params if not param.resident] if root else []
         on_host = self._ranks.size == 1 or self._ranks.host_groups
-        if root is None or on_host or not any(slot.can_carry_flag for slot in live):
+        if root is None or on_host or not any(param.can_carry_flag for param in others):
             return bool(self._ranks.maximum([flag])[0])
-        raised = root.fetch_with_flag(live, flag)  # the step needs this gather anyway
+        raised = root.cache_with_flag(others, flag)  # the step needs this all-gather anyway
         return flag if self._ranks.simulated else bool(raised)

@@ -1,9 +1,9 @@
-"""The root of an FSDP2 model, driven by fsdpfix instead of by its own hooks."""
+"""FSDP2's own hooks, called by fsdpfix instead of by the modules and by autograd."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -11,57 +11,44 @@ from torch import Tensor, nn
 from ..common.arguments import Arguments, converted
 from ..compat import fsdp2, tensors
 from ..errors import FsdpFixError
-from .param_group import setting
+
+if TYPE_CHECKING:
+    from .step import Step
 
 
-class Root:
-    """Starts and ends FSDP2's forward and backward passes on request."""
+class RootState:
+    """Wraps the root's `FSDPState`, and those of the units under it."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        units: Sequence[nn.Module],
-        lookups: Sequence[nn.Module],
-        on_backward: Callable[[nn.Module], None],
-    ) -> None:
-        """`on_backward(unit)` runs whenever a gradient reaches the output of one of `units`.
-
-        Those in `lookups` are embeddings, whose backward needs no weights and gathers none.
-        """
-        self.model = model
-        self._state = state = fsdp2.state_of(model)
+    def __init__(self, step: "Step") -> None:
+        self._step, self._model = step, step.model
+        self._states = {unit: fsdp2.state_of(unit) for unit in (step.model, *step.by_module)}
+        self._state = state = self._states[step.model]
         self._torch = type(state)
-        self._states = {unit: fsdp2.state_of(unit) for unit in units}
-        self._groups = [g for each in self._states.values() for g in fsdp2.groups_of(each)]
-        # `register_fsdp_forward_method` calls these two. Our doors do its job.
+        # `register_fsdp_forward_method` calls these two. Our forward hooks do its job.
         state._pre_forward = lambda module, args, kwargs: (args, kwargs)
         state._post_forward = lambda module, args, output: output
-        for group in fsdp2.groups_of(state):
-            # The root reduces once, when backward ends, whether or not its inputs need gradients.
-            group._register_post_backward_hook = lambda args, kwargs: (args, kwargs)
+        if step.root:  # it reduces once, when backward ends, whether or not its inputs need grad
+            step.root.inner._register_post_backward_hook = lambda args, kwargs: (args, kwargs)
+        # An embedding's backward needs no weights.
+        no_unshard = {step.model, *(group.module for group in step.by_kind["embedding"])}
         for unit, each in self._states.items():
             each._pre_forward_hook_handle.remove()
             each._post_forward_hook_handle.remove()
-            gathers = unit is not model and unit not in lookups
-            each._pre_backward = self._backward_hook(unit, each if gathers else None, on_backward)
-            each._root_post_backward_final_callback = lambda: None  # see `end_backward`
+            each._pre_backward = self._backward_hook(unit, None if unit in no_unshard else each)
+            each._root_post_backward_final_callback = lambda: None  # see `final_callback`
 
-    def _backward_hook(self, unit: nn.Module, state: Any, notify: Any) -> Callable[[Tensor], Any]:
+    def _backward_hook(self, unit: nn.Module, state: Any) -> Callable[[Tensor], Any]:
         def hook(grad: Tensor) -> Any:
-            notify(unit)
+            self._step.pre_backward(unit)
             return grad if state is None else self._torch._pre_backward(state, grad)
 
         return tensors.eager(hook)
 
-    @property
-    def device(self) -> torch.device:
-        return self._state._device
-
-    def prepare(self) -> None:
+    def lazy_init(self) -> None:
         """FSDP2's set-up, which waits for first use because the model may start on meta."""
         if self._state._is_root is not None:
             return
-        for name, param in self.model.named_parameters():
+        for name, param in self._model.named_parameters():
             if param.is_meta:
                 raise FsdpFixError(
                     f"{name} is still on the meta device. Call model.to_empty(device=...) and "
@@ -69,10 +56,10 @@ class Root:
                 )
         self._state._lazy_init()
 
-    def begin_forward(self, unit: nn.Module, call: Arguments) -> None:
-        """FSDP2's hook before `unit`. It gathers, and moves, casts and hooks the inputs."""
+    def pre_forward(self, unit: nn.Module, call: Arguments) -> None:
+        """Unshard `unit`, and move, cast and hook its inputs."""
         hook = partial(self._torch._pre_forward, self._states[unit], unit)
-        if unit is self.model:
+        if unit is self._model:
             self.cast_inputs(unit, call)
             hook((None,), {})  # older torch cannot move an empty tuple
         elif call.has_float:
@@ -80,20 +67,20 @@ class Root:
         else:  # the input may be inside a class that torch knows as a pytree
             call.args, call.kwargs = hook(call.args, call.kwargs)
 
-    def end_forward(self, unit: nn.Module, output: Any) -> Any:
-        """FSDP2's hook after `unit`."""
+    def post_forward(self, unit: nn.Module, output: Any) -> Any:
         state = self._states[unit]
         if state._mp_policy.output_dtype is None:
             return self._torch._post_forward(state, unit, (), output)
-        # torch's cast would copy a cache.
-        with setting(state, _mp_policy=dataclasses.replace(state._mp_policy, output_dtype=None)):
+        # torch's cast would copy a key-value cache.
+        no_cast = dataclasses.replace(state._mp_policy, output_dtype=None)
+        with fsdp2.setting(state, _mp_policy=no_cast):
             return self.cast_output(unit, self._torch._post_forward(state, unit, (), output))
 
     def cast_inputs(self, module: nn.Module, call: Arguments) -> None:
         """Move and cast the inputs of `module` as FSDP2's hook would."""
-        policy = self._state._mp_policy
-        if module is self.model and self.device.type != "cpu":
-            call.move(self.device)
+        policy, device = self._state._mp_policy, self._state._device
+        if module is self._model and device.type != "cpu":
+            call.move(device)
         if policy.param_dtype and policy.cast_forward_inputs and module in self._states:
             call.convert(partial(_cast, policy.param_dtype))
 
@@ -102,41 +89,50 @@ class Root:
         casts = dtype and module in self._states
         return converted(partial(_cast, dtype), output) if casts else output
 
-    def begin_backward(self) -> None:
+    def pre_backward(self) -> None:
         self._torch._pre_backward(self._state, None)
 
-    def end_backward(self) -> None:
+    def final_callback(self) -> None:
         self._torch._root_post_backward_final_callback(self._state)
 
     def reset(self) -> None:
-        """Forget a pass that an exception cut short. The groups must be parked."""
+        """Forget a pass that an exception cut short. Every unit must be sharded.
+
+        torch's `reset_iter_state` would also drop what earlier micro-batches have accumulated.
+        """
         if not hasattr(self._state._comm_ctx, "post_forward_order"):
             return  # no pass has begun
         for state in self._states.values():
             state._training_state = type(state._training_state).IDLE
-        for group in self._groups:
-            group._post_forward_indices.clear()
+        for group in self._step.groups:
+            group.inner._post_forward_indices.clear()
         self._state._comm_ctx.post_forward_order.clear()
         self._state._state_ctx.iter_forward_root = None
         self._state._state_ctx.post_backward_final_callback_queued = False
-        self.free_gather_buffer()
+        self.free_all_gather_buffer()
 
-    def forget_half_reduced(self) -> None:
-        """After a failed backward. What the caller does to `.grad` must follow the reductions."""
-        comm = self._state._comm_ctx
-        if self.device.type != "cpu":
-            current = getattr(torch, self.device.type).current_stream()
+    def reset_after_backward(self) -> None:
+        """Also drop half-reduced gradients. What is done to `.grad` next follows the reductions."""
+        comm, device, groups = self._state._comm_ctx, self._state._device, self._step.groups
+        if device.type != "cpu":
             for stream in comm.reduce_scatter_stream, comm.all_reduce_stream:
-                current.wait_stream(stream)
-        for group in self._groups:
-            group.finalize_backward()  # waits for gradients on their way to the CPU
-            group._partial_reduce_output = None
-            getattr(group, "_partial_reduce_output_layout", {}).clear()
+                getattr(torch, device.type).current_stream().wait_stream(stream)
+        for group in groups:
+            group.inner.finalize_backward()  # waits for gradients on their way to the CPU
+        if reset_iter_state := getattr(self._model, "reset_iter_state", None):
+            grads = [(param.shard, param.shard.grad) for group in groups for param in group.params]
+            reset_iter_state()
+            for shard, grad in grads:  # from torch 2.16 it clears these, which are the user's
+                shard.grad = grad
+            return
+        self.reset()
+        for group in groups:
+            group.inner._partial_reduce_output = None
 
-    def free_gather_buffer(self) -> None:
-        """FSDP2 holds the last gather's buffer until it has made the next. Free it now."""
+    def free_all_gather_buffer(self) -> None:
+        """FSDP2 holds the last all-gather's buffer until it has made the next. Free it now."""
         comm = self._state._comm_ctx
-        if pending := getattr(comm, "all_gather_state", None):
+        if pending := comm.all_gather_state:
             if pending.event is not None:
                 comm.all_gather_copy_in_stream.wait_event(pending.event)
                 comm.all_gather_stream.wait_event(pending.event)
@@ -145,40 +141,3 @@ class Root:
 
 def _cast(dtype: torch.dtype, found: list[Tensor]) -> list[Tensor]:
     return [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in found]
-
-
-# What this package relies on, as attributes of a fresh unit's state, group and parameter.
-_NEEDED = (
-    "_pre_forward _post_forward _pre_backward _root_post_backward_final_callback _lazy_init "
-    "_pre_forward_hook_handle _post_forward_hook_handle _training_state _state_ctx _comm_ctx "
-    "_is_root _device _mp_policy",
-    "fsdp_params unshard wait_for_unshard post_backward _to_sharded _init_mp_dtypes "
-    "_record_post_forward _register_post_backward_hook _sharded_state _training_state "
-    "_post_forward_indices reduce_grads all_reduce_grads is_sharded is_unsharded "
-    "_all_gather_result finalize_backward use_training_state comm_ctx",
-    "sharded_param sharded_state padded_sharded_param_size all_gather_outputs to_unsharded "
-    "free_unsharded_param reset_sharded_param _module_info _setattr_on_modules "
-    "_sharded_param_data _post_load_hook_handle init_all_gather_outputs "
-    "alloc_all_gather_outputs init_unsharded_param offload_to_cpu sharded_size "
-    "to_sharded_dtensor",
-)
-
-
-def rehearse(kwargs: dict[str, Any]) -> None:
-    """Shard a scrap module, so that bad arguments and an unknown torch fail before the model."""
-    scrap = nn.Linear(1, 1, bias=False, device="meta")
-    try:
-        fsdp2.api().fully_shard(scrap, **kwargs)
-    except (ValueError, TypeError, AssertionError, AttributeError, NotImplementedError) as error:
-        raise FsdpFixError(f"fully_shard rejects fsdp_kwargs: {error}. Correct them.") from error
-    try:
-        state = fsdp2.state_of(scrap)
-        group = fsdp2.groups_of(state)[0]
-        for target, names in zip((state, group, group.fsdp_params[0]), _NEEDED, strict=True):
-            for name in names.split():
-                getattr(target, name)
-    except AttributeError as error:
-        raise FsdpFixError(
-            f"torch {torch.__version__} lacks a private name that fsdpfix needs: {error}. "
-            "Upgrade fsdpfix, or use a torch that its README lists."
-        ) from error

@@ -1,92 +1,146 @@
-"""Carrying over to the shards what the user does to the copies inside `gathered`."""
+"""Carrying over to the shards what the user does to the unsharded parameters in `gathered`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import compress
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from ..common import optimizer_hook
+from ..common import optimizer_hook, zero_grad
 from ..compat import tensors, watching
-from .param import Slot
+from ..errors import FsdpFixError
+from .param import Param
+
+if TYPE_CHECKING:
+    from .step import Step
 
 
-class Loan:
-    """One copy that is on show."""
+class WriteBack:
+    """Watches one unsharded parameter and its shard."""
 
-    def __init__(self, slot: Slot) -> None:
-        self.slot = slot
-        copy, self._local = slot.shown, tensors.local(slot.shard)
-        self._trains = slot.shard.requires_grad
-        self._changed = watching.compare(copy)
+    def __init__(self, param: Param) -> None:
+        self.param = param
+        unsharded, self._local = param.registered, tensors.local(param.shard)
+        self._trains = param.shard.requires_grad
+        self._changed = watching.compare(unsharded)
         # torch refuses a marked tensor while it captures a CUDA graph.
-        self._written = watching.watch(slot.buffer) if copy.is_cpu else None
+        self._written = watching.watch(param.buffer) if unsharded.is_cpu else None
         self._shard_written: Callable[[], watching.Answer] = lambda: False
-        self._grad: Tensor | None = None
+        self._pass_on_zero_grad = zero_grad.mirror(param.shard, unsharded) if self._trains else None
         if self._trains:
-            optimizer_hook.note_copy(copy)
+            optimizer_hook.HOOK.keep_for(unsharded)
             self._shard_written = watching.watch(self._local)
-            if slot.shard.grad is not None:  # something for `zero_grad()` to clear
-                self._grad = copy.new_full((), torch.nan, dtype=getattr(copy, "grad_dtype", None))
-                copy.grad = self._grad.expand(copy.shape)
-        elif not copy.is_cpu:
+        elif not unsharded.is_cpu:
             self._shard_written = watching.compare(self._local)
 
     def shard_touched(self) -> watching.Answer:
         """Some kernels ask for write access only to read, so this may be no edit."""
-        return tensors.local(self.slot.shard) is not self._local or self._shard_written()
+        return tensors.local(self.param.shard) is not self._local or self._shard_written()
 
     @property
-    def bypassed(self) -> bool:
+    def shard_edited(self) -> bool:
         """Whether a trained shard was edited, through a reference from before the block."""
         return self._trains and bool(self.shard_touched()) and bool(self.differs_here())
 
     def touched(self) -> watching.Answer:
-        """Whether the copy may have been edited."""
-        if self.slot.copy_replaced:
+        """Whether the unsharded parameter may have been edited."""
+        if not tensors.shares_storage(self.param.registered, self.param.buffer):  # `.data = ...`
             return True
         if self._written is not None:
             return self._written()
-        # Unless the shard was edited, any difference between the two is the copy's doing.
+        # Unless the shard was edited, any difference between the two is an edit of the other.
         shard_edited = torch.as_tensor(self.shard_touched())
         return self._changed() | (self.differs_here() & ~shard_edited)
 
     def changed_as_a_whole(self) -> bool:
         """The same on all ranks that made the same edit. It may miss a mere reordering."""
-        shown, slot = self.slot.shown, self.slot
-        if (shown.shape, shown.dtype) != (slot.shard.shape, slot.copy_dtype):
+        now, param = self.param.registered, self.param
+        if (now.shape, now.dtype) != (param.shard.shape, param.unsharded_dtype):
             return True
-        return bool(self._changed(shown.to(slot.buffer.device)))
+        return bool(self._changed(now.to(param.buffer.device)))
 
     def differs_here(self) -> Tensor:
-        shown, shard = self.slot.shown, self.slot.shard
-        mine = tensors.local_slice(shown.detach(), shard)
+        shard = self.param.shard
+        mine = tensors.local_slice(self.param.registered.detach(), shard)
         theirs = tensors.local(shard).to(mine.device, mine.dtype, non_blocking=not mine.is_cpu)
         return watching.differ(mine, theirs)
 
-    def write_back(self) -> str | None:
+    def copy_values(self) -> str | None:
         """Copy this rank's part into its shard, or else return why that cannot be done."""
-        shown, shard = self.slot.shown, self.slot.shard
-        if shown.shape != shard.shape:
+        now, shard = self.param.registered, self.param.shard
+        self.param.edited = lambda: True
+        if now.shape != shard.shape:
             return "a shard cannot change its shape. Resize the weight before sharding"
-        if shown.dtype != shard.dtype:
+        if now.dtype != shard.dtype:
             return (
-                f"it is a {shown.dtype} copy of a {shard.dtype} weight, which writing it back "
+                f"it is a {now.dtype} copy of a {shard.dtype} weight, which writing it back "
                 "would round. Make the edit outside the block"
             )
         with torch.no_grad():
-            tensors.local(shard).copy_(tensors.local_slice(shown, shard))
+            tensors.local(shard).copy_(tensors.local_slice(now, shard))
         return None
 
-    def end(self) -> None:
-        if self._trains and not self.slot.kept:  # or residency watches the shard too
+    def copy_flags(self) -> None:
+        self.param.shard.requires_grad_(self.param.registered.requires_grad)
+        if self._pass_on_zero_grad:
+            self._pass_on_zero_grad(self.param.registered)
+
+    def unwatch(self) -> None:
+        if self._trains and not self.param.resident:  # or residency watches the shard too
             watching.unwatch(self._local)
 
-    def hand_back_flags(self) -> None:
-        shown, shard = self.slot.shown, self.slot.shard
-        shard.requires_grad_(shown.requires_grad)
-        if self._grad is None or shard.grad is None:
-            return
-        if shown.grad is None:
-            shard.grad = None
-        elif self._grad == 0:
-            shard.grad.zero_()
+
+@contextmanager
+def on_exit(step: "Step") -> Iterator[None]:
+    """Enter it with every unit unsharded. The block's own exception comes before a refusal."""
+    with tensors.lasting_tensors():
+        params = (param for group in step.groups for param in group.params)
+        step.write_backs = [WriteBack(param) for param in params if not param.packed]
+    try:
+        yield
+    finally:
+        write_backs, step.write_backs = step.write_backs, []
+        problems = list(_write_all(step, write_backs))
+    if problems:
+        raise FsdpFixError(problems[0])
+
+
+def _write_all(step: "Step", write_backs: list[WriteBack]) -> Iterator[str]:
+    """Yield what was refused."""
+    present = {at: each for at, each in enumerate(write_backs) if each.param.registered is not None}
+    touched = watching.read([each.touched() for each in present.values()])
+    for (index, each), is_touched in zip(present.items(), touched, strict=True):
+        each.copy_flags()
+        if each.shard_edited:
+            yield _shard_edited(step, each.param)
+        elif is_touched:
+            if changed := each.changed_as_a_whole():
+                step.order.note(index)  # no rank can tell here whether the others did the same
+            if (changed or each.differs_here()) and (reason := each.copy_values()):
+                name = _name(step, each.param)
+                yield f"The edit of {name} inside gathered() was dropped: {reason}."
+        each.unwatch()
+
+
+def refuse_edited_shards(step: "Step") -> None:
+    if step.ranks.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return  # nothing may wait for the device now; leaving the block checks too
+    present = (each for each in step.write_backs if each.param.registered is not None)
+    trained = [each for each in present if each.param.shard.requires_grad]
+    for each in compress(trained, watching.read([each.shard_touched() for each in trained])):
+        if each.shard_edited:
+            raise FsdpFixError(_shard_edited(step, each.param))
+
+
+def _shard_edited(step: "Step", param: Param) -> str:
+    return (
+        f"The shard of {_name(step, param)} was edited inside gathered(), where the model computes "
+        "with an unsharded copy that has the old values. Swap weights in and step the optimizer "
+        "outside the block, or edit what model.parameters() gives inside it."
+    )
+
+
+def _name(step: "Step", param: Param) -> str:
+    return next(name for name, each in step.model.named_parameters() if each is param.registered)

@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from ..compat import fsdp2, modules
+from .backward import units_that_start_graph
 from .plan import Plan
-from .sizes import within_budget
+from .sizes import RESIDENT_ORDER, within_budget
 
 Params = Sequence[nn.Parameter]
 
@@ -22,7 +23,7 @@ Params = Sequence[nn.Parameter]
 @dataclass(frozen=True)
 class Job:
     world_size: int
-    shards: int  # ranks that share one copy of the model
+    shards: int  # ranks that share one replica of the model
     budget: float = 0  # bytes a rank for resident weights
     reshard: bool = True
     param_dtype: torch.dtype | None = None  # of a mixed-precision policy that reduces in float32
@@ -40,7 +41,7 @@ class Job:
         size = dtype and torch.finfo(dtype).bits // 8
         return self.shards * sum(self.shard_numel(p) * (size or p.element_size()) for p in params)
 
-    def copy_bytes(self, params: Iterable[nn.Parameter]) -> int:
+    def unsharded_bytes(self, params: Iterable[nn.Parameter]) -> int:
         return self.whole_bytes(params, self.param_dtype)
 
 
@@ -56,7 +57,7 @@ class Traffic:
             self.bytes[kind] += times * size
 
     def gather(self, params: Params, times: int = 1) -> None:
-        self.add("all_gather", self.job.copy_bytes(params), times)
+        self.add("all_gather", self.job.unsharded_bytes(params), times)
 
     def reduce(self, params: Params) -> None:
         job, trained = self.job, [param for param in params if param.requires_grad]
@@ -81,16 +82,18 @@ class Costs:
         self._adapters = {id(named[name]) for name in plan.adapters}
         self._blocks = [unit.name for unit in plan.units if unit.kind == "block"]
         self._numbers = {model.get_submodule(name): at for at, name in enumerate(self._blocks)}
-        self._kept = self._choose_resident()
+        starts = units_that_start_graph(model, plan)
+        reached = (at for at, name in enumerate(self._blocks) if name in starts)
+        self._first_reached = next(reached, len(self._blocks))  # by backward
+        self._resident = self._choose_resident()
 
     def _choose_resident(self) -> dict[str, Params]:
-        order = ("block", "head", "embedding", "root")
         frozen = {
             unit.name: [p for p in self._owned[unit.name] if not self._may_train(p)]
-            for unit in sorted(self._plan.units, key=lambda unit: order.index(unit.kind))
+            for unit in sorted(self._plan.units, key=lambda unit: RESIDENT_ORDER.index(unit.kind))
         }
         taken = within_budget(
-            [self._job.copy_bytes(each) for each in frozen.values()], self._job.budget
+            [self._job.unsharded_bytes(each) for each in frozen.values()], self._job.budget
         )
         return {name: frozen[name] for name, keep in zip(frozen, taken, strict=True) if keep}
 
@@ -98,50 +101,42 @@ class Costs:
         return param.requires_grad or id(param) in self._adapters
 
     def is_resident(self, unit: str) -> bool:
-        return unit in self._kept
+        return unit in self._resident
 
     def _live(self, unit: str) -> Params:
         """What the unit gathers in each pass."""
-        return [p for p in self._owned[unit] if unit not in self._kept or self._may_train(p)]
-
-    def _first_reached(self) -> int:
-        """The number of the earliest block that backward passes through."""
-        first, following = len(self._blocks), 0
-        for param, block in modules.parameters_by_owner(self._model, self._numbers):
-            following = following if block is None else block + 1
-            if self._may_train(param):
-                outside = 0 if self._plan.towers else following
-                first = min(first, outside if block is None else block)
-        return first
+        return [p for p in self._owned[unit] if unit not in self._resident or self._may_train(p)]
 
     def memory(self) -> dict[str, int]:
         """Bytes on the fullest rank, with AdamW. Activations are left out."""
         job = self._job
         sharded = [param for owned in self._owned.values() for param in owned]
 
-        def held(wanted: bool) -> int:
-            loose = [p for p in self._replicated if p.requires_grad or not wanted]
+        def stored(wanted: bool) -> int:
+            replicated = [p for p in self._replicated if p.requires_grad or not wanted]
             mine = job.shard_bytes(p for p in sharded if p.requires_grad or not wanted)
-            return mine + sum(param.numel() * param.element_size() for param in loose)
+            return mine + sum(param.numel() * param.element_size() for param in replicated)
 
         def in_use(unit: str) -> int:
             live = self._live(unit)
-            return job.copy_bytes(live) + job.copy_bytes(p for p in live if p.requires_grad)
+            return job.unsharded_bytes(live) + job.unsharded_bytes(
+                p for p in live if p.requires_grad
+            )
 
         # The root stays gathered. So do the unit that is running and the one being fetched.
         others = sorted((in_use(unit.name) for unit in self._plan.units[1:]), reverse=True)
         return {
-            "weights": held(False),
-            "gradients": held(True),
-            "optimizer": 2 * held(True),
-            "resident": sum(map(job.copy_bytes, self._kept.values())),
+            "weights": stored(False),
+            "gradients": stored(True),
+            "optimizer": 2 * stored(True),
+            "resident": sum(map(job.unsharded_bytes, self._resident.values())),
             "gathered": in_use("") + sum(others[:2] if job.reshard else others),
         }
 
     def ours(self) -> Traffic:
         job, traffic = self._job, Traffic(self._job)
         units = self._plan.units
-        again = set(self._blocks[self._first_reached() :] if job.reshard else ())
+        again = set(self._blocks[self._first_reached :] if job.reshard else ())
         paths = [name.split(".") for name in again]  # a block around one of those is reached too
         again |= {".".join(path[:end]) for path in paths for end in range(len(path))} & {
             *self._blocks
@@ -151,17 +146,17 @@ class Costs:
         for unit in units:
             traffic.gather(self._live(unit.name), 2 if unit.name in again else 1)
             traffic.reduce(self._owned[unit.name])
-        # One all-reduce of int64 tells which parameters some rank used, and compares the gathers.
+        # One all-reduce of int64 tells which parameters some rank used, and checks the order.
         flags = len(self._owned[""]) + len(self._replicated)
         if any(unit.trainable_numel for unit in units[1:]):
             flags += sum(len(unit.parameters) for unit in units[1:])
         traffic.add("all_reduce", 8 * (flags + 2 * job.world_size // job.shards))
         if job.budget and job.shards > 1 and not self._live(""):
             traffic.add("all_reduce", 8)  # has any rank edited a resident weight?
-        loose = [param for param in self._replicated if param.requires_grad]
-        for dtype in {param.dtype for param in loose}:
+        replicated = [param for param in self._replicated if param.requires_grad]
+        for dtype in {param.dtype for param in replicated}:
             size = torch.finfo(torch.promote_types(dtype, torch.float32)).bits // 8
-            traffic.add("all_reduce", size * sum(p.numel() for p in loose if p.dtype == dtype))
+            traffic.add("all_reduce", size * sum(p.numel() for p in replicated if p.dtype == dtype))
         return traffic
 
     def stock(self, per_matrix: bool) -> Traffic:
@@ -178,7 +173,7 @@ class Costs:
         for param in self._params:
             if param.ndim:
                 members.setdefault(homes[id(param)], []).append(param)
-        first, traffic = self._first_reached(), Traffic(self._stock_job)
+        first, traffic = self._first_reached, Traffic(self._stock_job)
         for owner, params in members.items():
             # Backward fetches one block ahead, even one that it never reaches.
             again = owner is not None and self._numbers.get(owner, first) >= first - 1

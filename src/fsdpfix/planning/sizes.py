@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ..errors import FsdpFixError
 
+RESIDENT_ORDER = ("block", "head", "embedding", "root")  # what saves most traffic comes first
 _UNITS = {"": 1, "b": 1}
 for _power, _prefix in enumerate("kmgt", 1):
     _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...compat import fsdp1, fsdp2, modules, tensors
+from ...compat import fsdp1, fsdp2, tensors
 from ...errors import FsdpFixError
 
 Place = tuple[nn.Module, str]
@@ -46,24 +46,21 @@ class LocalShard:
 
 
 class Reader:
-    """Finds the parts of a model. Show it each module, outermost first."""
+    """Finds the parts of a model. Give it each module, outermost first."""
 
-    def __init__(self, copies_count: bool) -> None:
+    def __init__(self, in_gathered: bool) -> None:
         self.flat_groups: list[Any] = []  # FSDP1's process groups; the one that shards is last
         self.summoned = False  # inside FSDP1's `summon_full_params`
-        self._copies_count = copies_count  # gathered copies are newer than the shards
+        self._in_gathered = in_gathered  # so the unsharded values are newer than the shards
         self._flat: dict[nn.Module, dict[str, LocalShard]] = {}
-        self._shards: dict[int, Any] = {}  # by the `id` of a gathered copy
+        self._shards: dict[int, Any] = {}  # by the `id` of an unsharded parameter
         self._known: dict[int, LocalShard] = {}
         self._axes: dict[tuple[int, int], Any] = {}
 
     def note_units(self, module: nn.Module) -> None:
         """Take in what `module` shards, if it is an FSDP1 wrapper or an FSDP2 unit."""
-        own = vars(module)
-        if modules.IN_FSDP1 in module._modules:
-            if not self.flat_groups:
-                groups = own.get("_inter_node_pg"), own["process_group"]
-                self.flat_groups = [group for group in groups if group is not None]
+        if fsdp1.is_unit(module):
+            self.flat_groups = self.flat_groups or [*fsdp1.process_groups(module)]
             for handle in fsdp1.handles(module):
                 summoned = fsdp1.is_summoned(handle)
                 self.summoned |= summoned
@@ -71,10 +68,10 @@ class Reader:
                     self._flat.setdefault(holder, {})[key] = part
                 self._shards[id(handle.flat_param)] = None
         elif fsdp2.is_unit(module):
-            for group in fsdp2.groups_of(fsdp2.state_of(module)):
+            for group in fsdp2.groups_of(module):
                 for param in () if group.is_sharded else group.fsdp_params:
-                    shown = param._module_info.module._parameters.get(param._module_info.param_name)
-                    self._shards[id(shown)] = param.sharded_param
+                    held = param._module_info.module._parameters.get(param._module_info.param_name)
+                    self._shards[id(held)] = param.sharded_param
 
     def table(self, module: nn.Module, prefix: str) -> dict[str, LocalShard]:
         """The parts of the module's own parameters."""
@@ -89,8 +86,8 @@ class Reader:
                 found[key] = self._known[id(param)]
         return found | flat
 
-    def _part(self, shown: Any, name: str) -> LocalShard:
-        param = self._shards.get(id(shown), shown)
+    def _part(self, held: Any, name: str) -> LocalShard:
+        param = self._shards.get(id(held), held)
         if not tensors.is_dtensor(param):
             if fsdp1.is_flattened(param):
                 raise FsdpFixError(
@@ -114,8 +111,8 @@ class Reader:
         part = LocalShard(
             shape, local, param, group, _bounds(0, shape[dim], step, group.size()), dim
         )
-        if self._copies_count and shown is not param and shown.dtype == local.dtype:
-            part.local = part.cut(shown.detach())
+        if self._in_gathered and held is not param and held.dtype == local.dtype:
+            part.local = part.cut(held.detach())
         return part
 
 
@@ -126,37 +123,29 @@ def _bounds(offset: int, size: int, step: int, count: int) -> tuple[tuple[int, i
 
 
 def _flat_parts(handle: Any, summoned: bool) -> Iterator[tuple[Place, LocalShard]]:
-    flat = handle.flat_param
-    sharded = handle.uses_sharded_strategy
-    at_rest = not sharded or flat.size() == flat._sharded_size
-    data = getattr(flat, "_local_shard", flat.data)
-    if at_rest and flat.dtype == data.dtype:
+    flat, sharded = handle.flat_param, handle.uses_sharded_strategy
+    resharded = not sharded or flat.size() == flat._sharded_size
+    data = getattr(flat, "_local_shard", flat.data)  # unset before the first pass
+    if resharded and flat.dtype == data.dtype:
         data = flat.data  # it may have been moved
     rank, count = (handle.rank, handle.world_size) if sharded else (0, 1)
-    sizes = getattr(flat, "_numels_with_padding", flat._numels)
-    padding = getattr(flat, "_is_padding_mask", [False] * len(sizes))
-    originals = getattr(flat, "_params", None)
+    group = handle.process_group if sharded else None
     found: dict[Place, LocalShard] = {}
-    offset = 0
-    for size, is_padding in zip(sizes, padding, strict=True):
-        if not is_padding:
-            index = len(found)
-            info, shape = flat._param_infos[index], flat._shapes[index]
-            bounds = _bounds(offset, size, data.numel(), count)
-            start, stop = bounds[rank]
-            first = max(offset - rank * data.numel(), 0)
-            span = slice(first, first + stop - start)
-            group = handle.process_group if sharded else None
-            part = LocalShard(shape, data[span], flat, group, bounds, None, span)
-            if originals:
-                part.owner, part.span = originals[index], None
-                shown = part.owner.data
-                if shown.dtype == data.dtype and at_rest and shown.numel() == stop - start:
-                    part.local = shown.view(-1)  # `.data = ...` reaches the flat one only later
-            if summoned and not at_rest and flat.dtype == data.dtype:
-                part.local = part.cut(getattr(info.module, info.param_name).detach())
-            found[info.module, info.param_name] = part
-        offset += size
+    for index, whole in enumerate(fsdp1.spans(flat)):
+        name, module, _ = flat._param_infos[index]
+        bounds = _bounds(whole.start, whole.stop - whole.start, data.numel(), count)
+        start, stop = bounds[rank]
+        first = max(whole.start - rank * data.numel(), 0)
+        span = slice(first, first + stop - start)
+        part = LocalShard(flat._shapes[index], data[span], flat, group, bounds, None, span)
+        if handle._use_orig_params:
+            part.owner, part.span = flat._params[index], None
+            now = part.owner.data
+            if now.dtype == data.dtype and resharded and now.numel() == stop - start:
+                part.local = now.view(-1)  # `.data = ...` reaches the flat one only later
+        if summoned and not resharded and flat.dtype == data.dtype:
+            part.local = part.cut(getattr(module, name).detach())
+        found[module, name] = part
     yield from found.items()
-    for info in flat._shared_param_infos:
-        yield (info.module, info.param_name), found[info.prim_module, info.prim_param_name]
+    for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
+        yield (module, name), found[first_module, first_name]

@@ -1,0 +1,31 @@
+"""Changes to torch that reach the whole process. Each lasts only while something needs it."""
+
+import weakref
+from collections.abc import Callable
+
+
+class Patch:
+    """`install` makes the change, and returns a function that undoes it."""
+
+    def __init__(self, install: Callable[[], Callable[[], None]]) -> None:
+        self._install = install
+        self._undo: Callable[[], None] | None = None
+        self._owners: dict[int, weakref.finalize] = {}  # by `id`, since tensors compare by value
+
+    def keep_for(self, owner: object) -> None:
+        """Keep the change until `owner` is released or collected."""
+        if id(owner) not in self._owners:
+            self._owners[id(owner)] = weakref.finalize(owner, self._forget, id(owner))
+            self._undo = self._undo or self._install()
+
+    def is_kept_for(self, owner: object) -> bool:
+        return id(owner) in self._owners
+
+    def release(self, owner: object) -> None:
+        self._owners[id(owner)]()
+
+    def _forget(self, key: int) -> None:
+        del self._owners[key]
+        if not self._owners and (undo := self._undo):
+            self._undo = None
+            undo()

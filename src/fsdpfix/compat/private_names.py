@@ -1,0 +1,178 @@
+"""Every private name of torch that fsdpfix uses, and the refusal of a torch that lacks one.
+
+Code that has passed these checks may read a name with a default: it is absent only in the versions
+or states in which that is expected. A test derives the same list from the source.
+"""
+
+import functools
+import importlib
+import inspect
+import pkgutil
+import re
+import sys
+import warnings
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import FsdpFixError
+
+NEWEST_TESTED = (2, 16)
+
+# By owner. "name>=2.8" is needed from that version on, and "name<2.5" only before it.
+NEEDED = {
+    "torch": "_foreach_norm _foreach_mul_",
+    "torch._C": "_is_alias_of _current_graph_task_id _ImperativeEngine",
+    "torch.autograd.Variable": "_execution_engine",
+    "torch.Tensor": "_version _has_grad_dtype_override>=2.15",
+    "torch.UntypedStorage": "_cdata",
+    "torch.nn.modules.batchnorm": "_BatchNorm",
+    "torch.distributed.ProcessGroup": "_get_backend",
+    "torch.distributed.distributed_c10d": "_get_default_store",
+    "CheckpointWrapper": "_checkpoint_wrapped_module",
+    "Module": """_parameters _buffers _modules _non_persistent_buffers_set _apply
+        _compiled_call_impl>=2.1 _register_load_state_dict_pre_hook<2.5
+        _register_state_dict_hook<2.5""",
+    # FSDP2
+    "DTensor": "_local_tensor _spec",
+    "FSDPModule": "_get_fsdp_state _is_fsdp_managed_module",
+    "FSDPState": """_comm_ctx _device _fsdp_param_group<2.12 _fsdp_param_groups>=2.12 _is_root
+        _lazy_init _mp_policy _post_forward _post_forward_hook_handle _pre_backward _pre_forward
+        _pre_forward_hook_handle _root_post_backward_final_callback _state_ctx _training_state""",
+    "FSDPStateContext": "iter_forward_root post_backward_final_callback_queued",
+    "FSDPCommContext": """all_gather_copy_in_stream all_gather_state all_gather_stream
+        all_reduce_stream lazy_init post_forward_order reduce_scatter_stream""",
+    "AllGatherState": "event",
+    "FSDPParamGroup": """_all_gather_result _init_mp_dtypes _init_reduce_scatter_param_order>=2.15
+        _orig_dtype<2.15 _partial_reduce_output<2.13 _post_forward_indices _record_post_forward
+        _reduce_dtype _register_post_backward_hook _sharded_state _to_sharded
+        _to_sharded_post_forward _training_state all_reduce_grads comm_ctx device finalize_backward
+        fsdp_params gradient_divide_factor>=2.8 is_sharded is_sharded_post_forward is_unsharded
+        post_backward reduce_grads unshard use_training_state wait_for_unshard""",
+    "FSDPParam": """_module_info _post_load_hook_handle _setattr_on_modules _sharded_param_data
+        _unsharded_param all_gather_inputs all_gather_outputs alloc_all_gather_outputs device
+        free_unsharded_param init_all_gather_outputs init_unsharded_param offload_to_cpu orig_dtype
+        padded_sharded_param_size param_dtype reduce_dtype reset_sharded_param sharded_param
+        sharded_size sharded_state to_sharded_dtensor to_unsharded
+        unsharded_accumulated_grad<2.15""",
+    "FSDPParam's annotations": """_sharded_post_forward_param _sharded_post_forward_param_data
+        _unsharded_inner_tensors""",
+    "ParamModuleInfo": "module param_name shared_modules shared_param_names",
+    "FSDP2's TrainingState": "IDLE FORWARD",
+    "ShardedState": "SHARDED SHARDED_POST_FORWARD UNSHARDED",
+    # FSDP1
+    "_runtime_utils": "_cast_forward_inputs _lazy_init _reshard _root_pre_forward",
+    "MixedPrecision": "_module_classes_to_ignore>=2.1",
+    "ShardingStrategy": "_HYBRID_SHARD_ZERO2",
+    "FullyShardedDataParallel": """_flat_param _fsdp_wrapped_module _handle>=2.1 _handles<2.1
+        _is_root _sync_gradients compute_device process_group rank training_state world_size""",
+    "a hybrid FullyShardedDataParallel": "_inter_node_pg",
+    "FSDP1's TrainingState": "FORWARD_BACKWARD SUMMON_FULL_PARAMS",
+    "FlatParamHandle": """_skipped_use_sharded_views>=2.1 _training_state _use_orig_params
+        _use_sharded_views _writeback_orig_params flat_param flat_param_to
+        init_flat_param_attributes needs_unshard param_module_names>=2.1 parameter_module_names<2.1
+        process_group rank shared_param_module_names>=2.1 shared_parameter_module_names<2.1
+        uses_sharded_strategy world_size""",
+    "HandleTrainingState": "SUMMON_FULL_PARAMS",
+    "FlatParameter": """_fqns _fsdp_flattened _is_grad_none<2.1 _is_grad_none_mask>=2.1
+        _is_padding_mask>=2.1 _numels _numels_with_padding>=2.1 _param_infos _params _shapes
+        _sharded_size _shared_param_infos""",
+    "FlatParameter's annotations": """_full_param_padded>=2.1 _full_prec_full_param_padded>=2.1
+        _local_shard>=2.1""",
+}
+# Without these, results are the same: edits are found by checksums, waits are longer, and a
+# compiled module is planned like any other.
+OPTIONAL = "_lazy_clone _is_cow_tensor _timeout _orig_mod"
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
+@functools.cache
+def needed(owner: str) -> list[str]:
+    """The names that this torch must have. A pre-release may lack what its version adds."""
+    entries = re.findall(r"(\w+)(?:>=([\d.]+))?(?:<([\d.]+))?", NEEDED[owner])
+    version = torch.__version__
+    return [
+        name
+        for name, since, until in entries
+        if version >= (since or "0") and _release(version) < _release(until or "99")
+    ]
+
+
+def _lacks(what: str) -> FsdpFixError:
+    return FsdpFixError(
+        f"torch {torch.__version__} lacks a private name that fsdpfix needs: {what}. "
+        "Upgrade fsdpfix, or use a torch that its docs list."
+    )
+
+
+def _require(owner: str, found: Any) -> None:
+    for name in needed(owner):
+        if not (hasattr(type(found), name) or hasattr(found, name)):  # a property is not run
+            raise _lacks(f"{owner} has no `{name}`")
+
+
+@functools.cache
+def _require_global(version: str) -> None:
+    """Once in a process."""
+    checkpoint = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
+    _require("CheckpointWrapper", importlib.import_module(checkpoint).checkpoint_wrapper(nn.ReLU()))
+    _require("Module", nn.Module())
+    for path in NEEDED:
+        if path.startswith("torch"):
+            _require(path, pkgutil.resolve_name(path))
+    if _release(version) > NEWEST_TESTED:
+        warnings.warn(
+            f"torch {version} is newer than {'.'.join(map(str, NEWEST_TESTED))}, the newest that "
+            "this fsdpfix was tested with. Upgrade fsdpfix, or run `fsdpfix check` on your model.",
+            stacklevel=2,
+        )
+
+
+def require_fsdp1(unit: Any, handles: Iterable[Any]) -> None:
+    _require_global(torch.__version__)
+    fsdp = importlib.import_module("torch.distributed.fsdp")
+    for name in "_runtime_utils", "MixedPrecision", "ShardingStrategy":
+        _require(name, getattr(fsdp, name, None))
+    _require("FullyShardedDataParallel", unit)
+    _require("FSDP1's TrainingState", type(unit.training_state))
+    if "HYBRID" in unit.sharding_strategy.name:
+        _require("a hybrid FullyShardedDataParallel", unit)
+    for handle in handles:
+        _require("FlatParamHandle", handle)
+        _require("HandleTrainingState", type(handle._training_state))
+        _require("FlatParameter", handle.flat_param)
+        declared = inspect.get_annotations(sys.modules[handle.__module__].FlatParameter)
+        _require("FlatParameter's annotations", SimpleNamespace(**declared))
+
+
+def require_fsdp2(scrap: Any) -> None:
+    """`scrap` is a unit with one weight, on meta. It is set up as far as needs no collective."""
+    _require_global(torch.__version__)
+    _require("FSDPModule", scrap)
+    _require("FSDPState", state := scrap._get_fsdp_state())
+    _require("FSDPStateContext", state._state_ctx)
+    _require("FSDP2's TrainingState", type(state._training_state))
+    try:
+        (group,) = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        group._init_mp_dtypes()
+        (param,) = group.fsdp_params
+        param.init_all_gather_outputs([1], [torch.float32], 1, torch.device("meta"))
+        param.init_unsharded_param()
+        if torch.__version__ >= "2.7":  # before, it needs CUDA
+            state._comm_ctx.lazy_init(torch.device("cpu"))
+            _require("FSDPCommContext", state._comm_ctx)
+        _require("AllGatherState", sys.modules[group.__module__].AllGatherState)
+    except AttributeError as error:
+        raise _lacks(str(error)) from error
+    _require("FSDPParamGroup", group)
+    _require("ShardedState", type(group._sharded_state))
+    _require("FSDPParam", param)
+    _require("FSDPParam's annotations", SimpleNamespace(**inspect.get_annotations(type(param))))
+    _require("ParamModuleInfo", param._module_info)
+    _require("DTensor", param.sharded_param)

@@ -1,0 +1,164 @@
+"""What fsdpfix changes in the process touches only its own tensors, and goes with the model."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from harness import device, needs_fsdp2, run_ranks
+from scenarios import models as m
+from torch import nn
+from torch.optim.optimizer import _global_optimizer_pre_hooks
+
+import fsdpfix
+from fsdpfix.compat import tensors
+
+pytestmark = [needs_fsdp2, pytest.mark.device]
+
+
+def changes():
+    engine = torch.autograd.Variable._execution_engine
+    return {
+        "engine": type(engine) is not torch._C._ImperativeEngine,
+        "setter": "data" in vars(tensors.dtensor_api().DTensor),
+        "hook": bool(_global_optimizer_pre_hooks),
+    }
+
+
+def changed():
+    return sorted(name for name, is_changed in changes().items() if is_changed)
+
+
+def step(model):
+    ids = torch.ones(1, 4, dtype=torch.long, device=device())
+    model(ids, ids).backward()
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_every_change_ends_with_the_last_model(resident):
+    def rank(_):
+        first, second = (
+            fsdpfix.apply_fsdp2(m.lora(m.Plain(), ["up"]), resident=resident) for _ in range(2)
+        )
+        step(first)
+        with fsdpfix.gathered(first):
+            assert changed() == ["engine", "hook", "setter"]
+        assert changed() == ["engine", "setter"]
+        first.late = nn.Parameter(torch.ones(4, device=device()))
+        step(first)
+        assert changed() == ["engine", "hook", "setter"]
+        del first
+        gc.collect()
+        assert changed() == ["engine", "setter"]
+        step(second)
+        del second
+        gc.collect()
+        assert changed() == []
+
+    run_ranks(rank)
+
+
+def test_fsdp1_changes_end_too():
+    def rank(_):
+        model = fsdpfix.apply_fsdp1(m.lora(m.Plain(), ["up"]))
+        step(model)
+        with fsdpfix.gathered(model):
+            assert changed() == ["engine", "hook"]
+        assert changed() == ["engine"]
+        del model
+        gc.collect()
+        assert changed() == []
+
+    run_ranks(rank)
+
+
+class Counting(torch.optim.SGD):
+    """It writes to its groups and to itself, as schedule-free optimizers do."""
+
+    def step(self, closure=None):
+        self.steps = vars(self).get("steps", 0) + 1
+        for group in self.param_groups:
+            group["lr"] *= 0.5
+        return super().step(closure)
+
+
+def mixed(shard):
+    torch.manual_seed(0)
+    model = shard(nn.Linear(4, 4).to(device()))
+    model.late = nn.Parameter(torch.ones(4, device=device()))
+    return model
+
+
+def backward(model):
+    (model(torch.ones(4, device=device())) * model.late).sum().backward()
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize(
+    ("cls", "options"),
+    [
+        (torch.optim.AdamW, {"foreach": True}),  # the default on a GPU
+        (torch.optim.AdamW, {}),
+        (Counting, {"foreach": True, "lr": 0.1, "momentum": 0.9}),
+    ],
+)
+def test_an_optimizer_takes_sharded_and_replicated_parameters_and_keeps_its_settings(cls, options):
+    def train(shard):
+        model = mixed(shard)
+        optimizer = cls(model.parameters(), **options)
+        for _ in range(2):
+            backward(model)
+            optimizer.step()
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        values = [tensors.whole(p) if tensors.is_dtensor(p) else p for p in model.parameters()]
+        return values, (optimizer.state_dict()["param_groups"], vars(optimizer).get("steps"))
+
+    def rank(_):
+        (ours, our_settings), (theirs, settings) = train(fsdpfix.apply_fsdp2), train(lambda x: x)
+        torch.testing.assert_close(ours, theirs)
+        assert our_settings == settings
+
+    run_ranks(rank)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="fused kernels for CPU shards")
+@pytest.mark.parametrize(
+    ("kind", "kernel"), [("foreach", "_foreach_addcdiv_"), ("fused", "_fused_adamw_")]
+)
+def test_the_kernels_that_the_user_chose_run_on_both_kinds(kind, kernel):
+    def rank(_):
+        model, calls, original = mixed(fsdpfix.apply_fsdp2), [], getattr(torch, kernel)
+        plain = copy.deepcopy(model.late)
+        backward(model)
+        plain.grad = model.late.grad.clone()
+        torch.optim.AdamW([plain]).step()
+
+        def counted(params, *args, **kwargs):
+            calls.append([tensors.is_dtensor(param) for param in params])
+            return original(params, *args, **kwargs)
+
+        setattr(torch, kernel, counted)
+        torch.optim.AdamW(model.parameters(), **{kind: True}).step()
+        torch.testing.assert_close(model.late, plain)
+        return calls
+
+    assert run_ranks(rank, backend="gloo") == [[[True, True], [False]]] * 2
+
+
+def test_other_dtensors_are_left_alone():
+    def rank(_):
+        model = mixed(fsdpfix.apply_fsdp2)
+        backward(model)
+        api = tensors.dtensor_api()
+        zeros = torch.zeros(4, device=device())
+        other = nn.Parameter(api.distribute_tensor(zeros, model.bias.device_mesh, [api.Shard(0)]))
+        local = tensors.local(other)
+        other.data = other.detach() + 1
+        assert tensors.local(other) is local  # as in stock torch
+        plain = nn.Parameter(zeros)
+        other.grad, plain.grad = torch.ones_like(other), torch.ones_like(plain)
+        with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
+            torch.optim.SGD([other, plain], foreach=True).step()
+
+    run_ranks(rank)
