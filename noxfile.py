@@ -24,12 +24,15 @@ class Stack:
     installer: str  # of torch
     torch: str
     packages: str
+    python: str = "3.11"
 
 
 STACKS = {
     "2.0": Stack("micromamba", "2.0.0", "transformers==4.31.0 peft==0.4.0 accelerate==0.21.0"),
     "2.1": Stack("micromamba", "2.1.2", "transformers==4.35.0 peft==0.6.2 accelerate==0.24.1"),
-    "2.4": Stack("micromamba", "2.4.1", "transformers==4.45.2 peft==0.13.2 accelerate==1.0.1"),
+    "2.4": Stack(
+        "micromamba", "2.4.1", "transformers==4.45.2 peft==0.13.2 accelerate==1.0.1", "3.10"
+    ),
     "2.6": Stack("micromamba", "2.6.0", "transformers==4.53.0 peft==0.13.2 accelerate==1.8.1"),
     "2.13": Stack("pip", "2.13.0", "transformers==5.27.1 peft==0.22.0 accelerate==1.16.0"),
     "newest": Stack("uv", "", ""),
@@ -44,16 +47,16 @@ def commands(stack: Stack, folder: Path) -> list[list[str]]:
     python, packages = str(folder / "bin/python"), [*stack.packages.split(), "-e", ".[test]"]
     if stack.installer == "uv":
         return [
-            ["uv", "venv", "-q", "--python", "3.11", str(folder)],
+            ["uv", "venv", "-q", "--python", stack.python, str(folder)],
             ["uv", "pip", "install", "-q", "--python", python, *packages],
         ]
     pip = [python, "-m", "pip", "install", "-q"]
     if stack.installer == "pip":
-        create = ["python3.11", "-m", "venv", str(folder)]
+        create = [f"python{stack.python}", "-m", "venv", str(folder)]
         return [create, [*pip, f"torch=={stack.torch}", *packages]]
     numpy = "numpy<2" if stack.torch < "2.3" else "numpy"
     create = ["micromamba", "create", "-q", "-y", "-p", str(folder), "-c", "conda-forge"]
-    create += ["python=3.11", "pip", f"pytorch-cpu={stack.torch}", numpy]
+    create += [f"python={stack.python}", "pip", f"pytorch-cpu={stack.torch}", numpy]
     return [create, [*pip, numpy, *packages]]
 
 

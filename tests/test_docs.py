@@ -17,7 +17,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 import fsdpfix
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCKS = [
     pytest.param(page, code, id=f"{page.relative_to(ROOT)}-{index}")
     for page in PAGES
@@ -78,3 +78,9 @@ def test_links(page):
 def test_the_reference_lists_every_public_name():
     reference = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in fsdpfix.__all__ if not re.search(rf"`{name}\b", reference)] == []
+
+
+def test_the_architecture_page_names_real_files():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    files = re.findall(r"`([\w/]+\.py)`", text)
+    assert files and [name for name in files if not (ROOT / "src/fsdpfix" / name).exists()] == []

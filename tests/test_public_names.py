@@ -6,6 +6,7 @@ import pytest
 
 import fsdpfix
 
+pytestmark = pytest.mark.stack
 RELEASED = {
     "fsdpfix.checking": "Gap Report verify",
     "fsdpfix.compat": "fsdp_handles fsdp_version purge_fsdp",

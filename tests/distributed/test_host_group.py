@@ -75,7 +75,7 @@ def test_a_step_never_waits_for_the_device_or_gathers_on_its_compute_stream(name
         model = fsdpfix.apply_fsdp2(build(), kwargs(), **options)
         syncs, streams, _ = third_step(model)
         assert not syncs and "0" not in streams
-        assert streams or name == "hybrid sub-mesh"  # which has one shard
+        assert bool(streams) == (name != "hybrid sub-mesh")  # which has one shard
         with fsdpfix.gathered(model):
             assert "0" not in gather_streams()
 
@@ -196,7 +196,7 @@ def test_a_slow_load_or_save_outlasts_the_timeout(tmp_path, owner, name, with_gl
     models.llama().save_pretrained(tmp_path)
     with nullcontext() if with_gloo else pytest.raises(RankError, match="Timed out"):
         run_ranks(case, backend="sim")
-    assert (tmp_path / "merged/model.safetensors").exists() or not with_gloo
+    assert (tmp_path / "merged/model.safetensors").exists() == with_gloo
 
 
 @needs_simulated

@@ -1,6 +1,5 @@
 """The two policies under stock FSDP1, and the faults of PEFT's own."""
 
-import re
 from importlib import metadata
 
 import pytest
@@ -92,10 +91,13 @@ def test_a_model_without_hints():
 
         return policy
 
-    try:
+    version = Version(metadata.version("peft"))
+    if version < Version("0.13"):
         assert frozen_units(unhinted(pefts_policy)) == 1
-    except RankError as error:
-        assert re.search("Could not find the transformer layer|TypeError", str(error))
+    else:
+        message = "Could not find the transformer" if version < Version("0.22") else "TypeError"
+        with pytest.raises(RankError, match=message):
+            frozen_units(unhinted(pefts_policy))
     assert frozen_units(unhinted(fsdp_auto_wrap_policy)) == 5
 
 

@@ -4,10 +4,12 @@ import functools
 from dataclasses import replace
 from types import SimpleNamespace
 
+import peft
 import pytest
 from harness import RankError
 from harness.fsdp1 import Fsdp1
 from harness.oracle import assert_equals_oracle
+from packaging.version import Version
 from scenarios import TABLE, halved, loops, plain, rows
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as checkpointing
 from torch.distributed.fsdp import CPUOffload, ShardingStrategy
@@ -68,16 +70,15 @@ def test_apply_fsdp1(name):
 
 
 @pytest.mark.slow
-def test_loading_over_an_adapter_is_right_or_refused_and_works_gathered():
+@pytest.mark.skipif(Version(peft.__version__) < Version("0.22"), reason="needs peft 0.22")
+def test_loading_over_an_adapter_is_refused_and_works_gathered():
     def load(run, step):
         with fsdpfix.gathered(run.model):
             loops.load_over_adapter(run, step)
 
     row = TABLE["load-over-adapter"]
-    try:
-        assert_equals_oracle(row, Fsdp1())
-    except RankError as error:  # newer PEFT reads the inner model's state dict first
-        assert "FsdpFixError: state_dict() was called on the model inside" in str(error)
+    with pytest.raises(RankError, match=r"state_dict\(\) was called on the model inside"):
+        assert_equals_oracle(row, Fsdp1())  # PEFT reads the inner model's state dict first
     assert_equals_oracle(replace(row, loop=loops.between_steps(load)), Fsdp1())
 
 

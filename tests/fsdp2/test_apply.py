@@ -165,7 +165,7 @@ BAD_INPUT = {
     "on rank 1.*'device_id'": lambda rank: {"fsdp_kwargs": {"device_id": 0} if rank else {}},
     "FSDP2's MixedPrecisionPolicy": lambda rank: {"fsdp_kwargs": {"mp_policy": torch.bfloat16}},
     "reshard_after_forward": lambda rank: {"fsdp_kwargs": {"reshard_after_forward": 5}},
-    "no rule for this one|no shard_placement_fn": lambda rank: {
+    "no rule for this one" if fsdp2.places_shards() else "no shard_placement_fn": lambda rank: {
         "fsdp_kwargs": {"shard_placement_fn": _fails}
     },
     "DeviceMesh": lambda rank: {"fsdp_kwargs": {"mesh": "cpu"}},

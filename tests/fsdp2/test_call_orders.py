@@ -1,4 +1,4 @@
-"""Seeded random programs, each run on a sharded model and on an unsharded twin side by side."""
+"""Seeded random programs, each run on a sharded model and on an unsharded whole side by side."""
 
 import contextlib
 import random
@@ -41,8 +41,8 @@ class Net(m.Plain):
                 x = checkpoint(block, x.requires_grad_(), use_reentrant=reentrant)
             if turn == 1 and fails == "forward":
                 fail()
-            if turn == 1 and fails == "backward" and x.requires_grad:
-                x.register_hook(fail)
+            if turn == 1 and fails == "backward":
+                x.requires_grad_().register_hook(fail)
         return self.head(x).square().mean()
 
 
@@ -96,9 +96,8 @@ def forward_alone(model, weight, ids, options):
 
 def retry(model, weight, ids, options):
     for where in "forward", "backward":
-        with contextlib.suppress(MemoryError):
-            if (loss := model(ids, **options, fails=where)).requires_grad:
-                loss.backward()
+        with pytest.raises(MemoryError):
+            model(ids, **options, fails=where).backward()
         model.zero_grad()
 
 
@@ -113,7 +112,7 @@ def close(got, want):
 def play(seed):
     draw, rank, world = random.Random(seed), dist.get_rank(), dist.get_world_size()
     tied, targets = draw.random() < 0.5, draw.choice([["up"], ["up"], ["blocks.2.up"], None])
-    model, twin = (
+    model, whole = (
         seeded(lambda: m.lora(Net(tied), targets) if targets else Net(tied)).to(device())
         for _ in range(2)
     )
@@ -141,13 +140,13 @@ def play(seed):
         action, block, chosen = draw.choice(actions), draw.randrange(4), options()
         got, want = (
             action(each, lambda x=each: x.blocks[block].down.weight, ids(step, rank), chosen)
-            for each in (model, twin)
+            for each in (model, whole)
         )
         close(got, want)
 
     for step in range(5):
         chosen = options()
-        losses = [twin(ids(step, each), **chosen) for each in range(world)]
+        losses = [whole(ids(step, each), **chosen) for each in range(world)]
         loss = model(ids(step, rank), **chosen)
         close(loss, losses[rank])
         if draw.random() < 0.5:
@@ -155,11 +154,11 @@ def play(seed):
         if losses[0].requires_grad:
             loss.backward()
             (sum(losses) / world).backward()
-        for param, same in zip(model.parameters(), twin.parameters(), strict=True):
+        for param, same in zip(model.parameters(), whole.parameters(), strict=True):
             assert (param.grad is None) == (same.grad is None)
             if same.grad is not None:
                 close(tensors.local(param.grad), tensors.local_slice(same.grad, param))
-        for each in model, twin:
+        for each in model, whole:
             torch.optim.SGD(each.parameters(), 0.1, foreach=False).step()
             each.zero_grad()
         act(BETWEEN_STEPS, step)

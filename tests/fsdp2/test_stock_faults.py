@@ -1,10 +1,15 @@
 """Each FSDP2 fault with stock code. `test_scenarios` runs the same rows with fsdpfix."""
 
+from functools import partial
+
 import pytest
 import torch
-from harness import BACKEND, RankError, needs_fsdp2, stock
+import torch.distributed as dist
+from harness import BACKEND, RankError, count_collectives, needs_fsdp2, run_alone, stock
 from harness.oracle import Fsdp2, assert_equals_oracle, distance
 from scenarios import TABLE, rows
+
+from fsdpfix import apply_fsdp2
 
 pytestmark = needs_fsdp2
 SUMS = BACKEND == "gloo" and torch.__version__ < (2, 9)
@@ -16,7 +21,7 @@ averages = pytest.mark.skipif(SUMS, reason="here stock FSDP2 gets every gradient
 def test_mixed_dtypes_stop_stock_fsdp2(name):
     if name != "bf16-biases" and torch.__version__ >= (2, 8):
         pytest.skip("torch 2.8 lets frozen parameters have another dtype")
-    with pytest.raises(RankError, match=r"uniform (original parameter|gradient) dtype"):
+    with pytest.raises(RankError, match="uniform original parameter dtype"):
         distance(TABLE[name], Fsdp2(stock.per_block))
 
 
@@ -65,6 +70,19 @@ def test_stock_fsdp2_crashes(name, layout, message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", rows(["backward-depth", "no-image"]))
-def test_stock_fsdp2_hangs_or_dies_when_ranks_differ(name):
-    with pytest.raises(RankError, match=r"Timed out|hung or died|Connection"):
-        distance(TABLE[name], Fsdp2(stock.per_block), timeout=4)
+@pytest.mark.parametrize(("shard", "same"), [(stock.per_block, False), (apply_fsdp2, True)])
+def test_stock_ranks_that_differ_start_different_collectives(name, shard, same):
+    """Real ranks would hang or die. On a fake process group each runs alone, to the end."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def collectives(rank):
+        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=2)
+        torch.manual_seed(0)
+        model = shard(TABLE[name].build())
+        with count_collectives() as counts:
+            output = model(**TABLE[name].batch(torch.Generator().manual_seed(0), 0, rank))
+            getattr(output, "loss", output).backward()
+        return counts.calls["allgather"]
+
+    first, second = (run_alone(partial(collectives, rank), backend="gloo") for rank in range(2))
+    assert first and (first == second) == same
