@@ -27,23 +27,24 @@ def _size(tensor: Tensor) -> int:
 
 
 def split(shapes: Mapping[str, Tensor], limit: float) -> dict[str, list[str]]:
-    """The names in each file, by transformers' rule: in order, and alone if over the limit."""
-    files: list[list[str]] = []
-    current: list[str] = []
-    used = 0
-    for name, tensor in shapes.items():
-        if _size(tensor) > limit:
-            files.append([name])
-            continue
-        if used + _size(tensor) > limit:
-            files.append(current)
-            current, used = [], 0
-        current.append(name)
-        used += _size(tensor)
-    files += [current] if current or not files else []
-    if len(files) == 1:
-        return {SINGLE: files[0]}
-    return {f"model-{at:05}-of-{len(files):05}.safetensors": f for at, f in enumerate(files, 1)}
+    """The names in each file, as transformers would divide them."""
+    if sum(map(_size, shapes.values())) <= limit:
+        return {SINGLE: list(shapes)}
+    try:
+        from huggingface_hub import split_state_dict_into_shards_factory
+
+        # Its torch variant goes by storage, but here each name is written out by itself.
+        return split_state_dict_into_shards_factory(
+            dict(shapes),
+            get_storage_size=_size,
+            filename_pattern="model{suffix}.safetensors",
+            max_shard_size=int(limit),
+        ).filename_to_tensors
+    except (ImportError, TypeError) as error:
+        raise FsdpFixError(
+            f"Dividing the weights into files needs huggingface_hub 0.24 or later ({error}). "
+            "Upgrade it, or pass a max_shard_size that the whole model fits in."
+        ) from error
 
 
 @functools.cache
