@@ -1,6 +1,7 @@
 """`adapter_state_dict` and `save_adapter`: an adapter's weights, whole, under PEFT's keys."""
 
 import copy
+import inspect
 import warnings
 import weakref
 from contextlib import nullcontext
@@ -201,7 +202,7 @@ def _active(owner: Any) -> list[str]:
 def peft_state(twin: nn.Module, name: str, embeddings: bool | str) -> dict[str, Tensor]:
     import peft
 
-    takes = "save_embedding_layers" in peft.get_peft_model_state_dict.__code__.co_varnames
+    takes = "save_embedding_layers" in inspect.signature(peft.get_peft_model_state_dict).parameters
     options = {"save_embedding_layers": embeddings} if takes else {}
     return peft.get_peft_model_state_dict(twin, twin.state_dict(keep_vars=True), name, **options)
 
