@@ -45,11 +45,11 @@ def peft_merged(model):
 def test_every_layout(layout):
     def on_rank(rank):
         model = seeded(lora_llama)
-        adapter, whole = peft_state(model), peft_merged(model)
+        adapter, full = peft_state(model), peft_merged(model)
         model = LAYOUTS[layout](model)
         for _ in range(2):  # a forward pass leaves some layouts half gathered
             assert_same(fsdpfix.adapter_state_dict(model), adapter)
-            assert_same(merged(model), whole, atol=1e-6)
+            assert_same(merged(model), full, atol=1e-6)
             if "compiled" not in layout:
                 logits(model)
 
@@ -104,13 +104,13 @@ def test_every_method_on_three_ranks(method):
         pytest.skip("SHiRA merges through a sparse tensor, and the simulated device has none")
 
     def on_rank(rank):
-        model, twin = seeded(METHODS[method]), seeded(METHODS[method])
+        model, reference = seeded(METHODS[method]), seeded(METHODS[method])
         fsdpfix.apply_fsdp2(model)
-        assert_same(fsdpfix.adapter_state_dict(model), peft_state(twin))
-        if twin.active_peft_config.is_prompt_learning:
+        assert_same(fsdpfix.adapter_state_dict(model), peft_state(reference))
+        if reference.active_peft_config.is_prompt_learning:
             assert "cannot be merged" in refusal(merged, model)
         else:
-            assert_same(merged(model), twin.merge_and_unload().state_dict(), atol=1e-6)
+            assert_same(merged(model), reference.merge_and_unload().state_dict(), atol=1e-6)
 
     run_ranks(on_rank, 3)
 
@@ -133,17 +133,20 @@ def test_export_takes_two_collectives_and_moves_only_the_adapter():
 @needs_fsdp2
 def test_exports_follow_training_and_are_copies():
     def on_rank(rank):
-        model, twin = fsdpfix.apply_fsdp2(seeded(lora_llama), resident=True), seeded(lora_llama)
-        twin.to(batch(0)["labels"].device)
-        for each in (model, twin):
+        model, reference = (
+            fsdpfix.apply_fsdp2(seeded(lora_llama), resident=True),
+            seeded(lora_llama),
+        )
+        reference.to(batch(0)["labels"].device)
+        for each in (model, reference):
             optimizer = torch.optim.SGD([p for p in each.parameters() if p.requires_grad], lr=0.5)
             loss = each(**batch(0)).loss
             for value in (*merged(each).values(), *fsdpfix.adapter_state_dict(each).values()):
                 value.zero_()
             loss.backward()
             optimizer.step()
-        assert_same(fsdpfix.adapter_state_dict(model), peft_state(twin), atol=1e-6)
-        assert_same(merged(model), peft_merged(twin), atol=1e-5)
+        assert_same(fsdpfix.adapter_state_dict(model), peft_state(reference), atol=1e-6)
+        assert_same(merged(model), peft_merged(reference), atol=1e-5)
 
     run_ranks(on_rank)
 
@@ -266,9 +269,9 @@ def test_a_merge_in_place_that_assigns_data_reaches_fsdp1():
         return peft.get_peft_model(models.llama(), config)
 
     def on_rank(rank):
-        model, twin = LAYOUTS["fsdp1"](seeded(build)), seeded(build)
+        model, reference = LAYOUTS["fsdp1"](seeded(build)), seeded(build)
         in_place.set_merged(model, True)
-        twin.merge_adapter()
-        assert_same(model.state_dict(), twin.state_dict())
+        reference.merge_adapter()
+        assert_same(model.state_dict(), reference.state_dict())
 
     run_ranks(on_rank)

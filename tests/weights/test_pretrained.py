@@ -267,7 +267,7 @@ def test_a_bad_source_is_refused_on_every_rank(tmp_path):
 
     def on_rank(rank):
         for source, words in [
-            (short, "model.safetensors is missing, cut off"),
+            (short, "model.safetensors is cut off"),
             (lacking, "lacks model.norm.weight"),
             (pickled, "pickle"),
             (tmp_path / "absent", "does not exist"),

@@ -3,8 +3,7 @@
 from .adapter_loading import load_adapter
 from .adapters import adapter_state_dict, save_adapter
 from .checkpoints import load_checkpoint, save_checkpoint
-from .merging import iter_merged_weights
-from .model_folder import save_merged
+from .merging import iter_merged_weights, save_merged
 from .pretrained import from_pretrained
 
 __all__ = [

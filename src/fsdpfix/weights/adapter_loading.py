@@ -1,7 +1,8 @@
-"""`load_adapter`. PEFT loads the file into a twin; only if that goes well is the model changed."""
+"""`load_adapter`. PEFT loads the file into a clone; the model changes only if that succeeds."""
 
 import copy
 import warnings
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -43,18 +44,12 @@ def load_adapter(
     def read() -> SavedAdapter:
         view.require_writable()
         saved = adapter_folder.read(adapter_folder.find(path, adapter_name))
-        owner = adapters.find_owner(view)
-        twin = UnshardedClone(view, owner, own_buffers=True).module
-        if adapter_name in owner.peft_config:
-            config = owner.peft_config[adapter_name]
-            fingerprint.require_settings(
-                fingerprint.settings(_as_applied(saved.config, twin)), config, adapter_name
-            )
+        clone = UnshardedClone(view, view.peft_model(), copy_buffers=True).module
+        if adapter_name in clone.peft_config:
+            _require_same_settings(clone, saved.config, adapter_name)
         else:
-            _require_addable(view, saved.config, adapter_name)
-            _add(twin, saved.config, adapter_name)
-            _require_inactive(twin, adapter_name)
-        _matched(twin, saved, adapter_name)  # names and shapes can be compared without values
+            _require_addable(view, clone, saved.config, adapter_name)
+        _checked_weights(clone, saved, adapter_name)  # names and shapes need no values
         return saved
 
     def describe(saved: SavedAdapter) -> list[str]:
@@ -62,195 +57,154 @@ def load_adapter(
         return [f"the adapter {adapter_name!r}", *sums]
 
     saved = agreed(ranks, "load the adapter", read, describe)
-    owner = adapters.find_owner(view)
+    peft_model, base_name = view.peft_model(), saved.config.base_model_name_or_path
     with ranks.raise_on_all_ranks(action):
-        if check_base:
-            _check_base(view, saved)
-    if adapter_name in owner.peft_config:
-        _fill(view, saved, adapter_name, action)
+        if check_base and saved.fingerprint:
+            fingerprint.require_same_base(view, saved.fingerprint, base_name)
+        elif check_base:
+            fingerprint.require_same_base_name(view, base_name)
+    if adapter_name in peft_model.peft_config:
+        _load_weights(view, saved, adapter_name, action)
         return
-    flags = [(param, param.requires_grad) for param in model.parameters()]
+    trainable = {param for param in model.parameters() if param.requires_grad}
     try:
         with ranks.raise_on_all_ranks(action):
-            _add(owner, saved.config, adapter_name)
-        _fill(View(model), saved, adapter_name, action)
+            _add(peft_model, saved.config, adapter_name)
+        _load_weights(View(model), saved, adapter_name, action)
     except FsdpFixError:
-        if adapter_name in owner.peft_config:
-            owner.delete_adapter(adapter_name)
+        if adapter_name in peft_model.peft_config:
+            peft_model.delete_adapter(adapter_name)
         raise
     finally:
-        before = dict(flags)
         for param in model.parameters():  # PEFT resets these when it adds an adapter
-            if param.requires_grad != before.get(param, False):
-                param.requires_grad_(not param.requires_grad)
+            if param.requires_grad != (param in trainable):
+                param.requires_grad_(param in trainable)
 
 
-def _as_applied(config: Any, twin: nn.Module) -> Any:
-    """PEFT rewrites the config of an adapter from before transformers 5 fused the experts."""
-    converted = copy.deepcopy(config)
-    try:
+def _require_same_settings(clone: Any, config: Any, name: str) -> None:
+    # PEFT rewrites the config of an adapter from before transformers 5 fused the experts.
+    with suppress(Exception):  # if it cannot, the comparison names what differs
         from peft.utils import transformers_weight_conversion as conversion
 
-        conversion.convert_peft_config_for_transformers(converted, base.without_peft(twin), None)
-    except Exception:  # nothing to convert with; the comparison then names what differs
-        return config
-    return converted
+        converted = copy.deepcopy(config)
+        conversion.convert_peft_config_for_transformers(converted, base.without_peft(clone), None)
+        config = converted
+    fingerprint.require_same_settings(fingerprint.settings(config), clone.peft_config[name], name)
 
 
-def _require_addable(view: View, config: Any, name: str) -> None:
-    known = list(adapters.find_owner(view).peft_config)
-    if view.flat and not any(summoning.ROOT in vars(m) for m in view.modules.values()):
+def _require_addable(view: View, clone: Any, config: Any, name: str) -> None:
+    """Try a new adapter on the clone, which keeps it."""
+    import peft
+
+    known = list(clone.peft_config)
+    if view.is_fsdp1 and not any(summoning.ROOT in vars(m) for m in view.modules.values()):
         raise FsdpFixError(
             f"The model has no adapter {name!r}, and plain FSDP1 cannot take in a new one. Add it "
             f"before sharding, or load into one of {known}."
         )
-    if start := fingerprint.rewrites_base(config):
+    if init := fingerprint.rewrites_base(config):
         raise FsdpFixError(
-            f"It was made with init_lora_weights={start!r}, which changes the base's weights, so "
+            f"It was made with init_lora_weights={init!r}, which changes the base's weights, so "
             "it cannot be added beside others. Use from_pretrained(source, adapter=path)."
         )
-
-
-def _add(owner: Any, config: Any, name: str) -> None:
-    import peft
-
-    config = copy.deepcopy(config)
-    config.inference_mode = True
-    if isinstance(owner, peft.PeftModel):
-        owner.add_adapter(name, config)
-        return
-    raise FsdpFixError(
-        f"The model has no adapter {name!r}, and is no PeftModel. Add the adapter first, or load "
-        f"into one of {list(owner.peft_config)}."
-    )
-
-
-def _require_inactive(twin: nn.Module, name: str) -> None:
-    for path, module in twin.named_modules():
+    if not isinstance(clone, peft.PeftModel):
+        raise FsdpFixError(
+            f"The model has no adapter {name!r}, and is no PeftModel. Add the adapter first, or "
+            f"load into one of {known}."
+        )
+    _add(clone, config, name)
+    for path, module in clone.named_modules():
         copies = dict(modules.children(module)).get("modules_to_save")
-        if copies is not None and base.kept(module) is getattr(copies, name, False):
+        if copies is not None and base.replacement(module) is getattr(copies, name, False):
             raise FsdpFixError(
                 f"This peft would switch {path} to the new adapter for good, as it is in its "
                 "modules_to_save. Upgrade peft, or add the adapter before sharding."
             )
 
 
-def _check_base(view: View, saved: SavedAdapter) -> None:
-    theirs, ours = saved.config.base_model_name_or_path, fingerprint.name_of(view)
-    if saved.sample:
-        if name := fingerprint.differing_weight(view, view.holders(), saved.sample):
-            raise fingerprint.refuse_base(f"{name} has other values here", theirs)
-    elif not fingerprint.same_name(theirs, ours):
-        raise fingerprint.refuse_base(f"this one is {ours}", theirs)
+def _add(peft_model: Any, config: Any, name: str) -> None:
+    config = copy.deepcopy(config)
+    config.inference_mode = True
+    peft_model.add_adapter(name, config)
 
 
-def _expected(twin: nn.Module, name: str, embeddings: bool) -> dict[str, Tensor] | None:
-    try:
-        return adapters.peft_state(twin, name, embeddings)
-    except Exception:  # the method needs values to tell, and the twin has none yet
-        return None
-
-
-def _matched(twin: Any, saved: SavedAdapter, name: str) -> dict[str, Tensor]:
+def _checked_weights(clone: Any, saved: SavedAdapter, name: str) -> dict[str, Tensor]:
     """The saved weights, if each has its place and none is missing. PEFT would skip the others."""
-    prefix = adapters.missing_prefix(twin)
+    prefix = adapters.missing_prefix(clone)
     given = {key.removeprefix(prefix): value for key, value in saved.weights.items()}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        needed, allowed = _expected(twin, name, False), _expected(twin, name, True)
-        if needed is None or allowed is None:
-            if all(param.is_meta for param in twin.parameters()):
+        try:
+            needed = adapters.peft_state(clone, name, False)
+            allowed = adapters.peft_state(clone, name, True)
+        except Exception:  # the method needs values to tell, and the clone may have none yet
+            if all(param.is_meta for param in clone.parameters()):
                 return given
-            needed = allowed = adapters.peft_state(twin, name, False)
-    _compare(
-        _converted(twin, given, name) if needed.keys() - given.keys() else given, needed, allowed
-    )
+            needed = allowed = adapters.peft_state(clone, name, False)
+    converted = given
+    if needed.keys() - given.keys():  # it may be from before transformers 5 renamed some weights
+        with suppress(Exception):  # if PEFT cannot convert it, the comparison names what is missing
+            from peft.utils import transformers_weight_conversion as conversion
+
+            config = clone.peft_config[name]
+            converted = conversion.convert_peft_adapter_state_dict_for_transformers(
+                model=clone, peft_config=config, adapter_state_dict=dict(given), adapter_name=name
+            )
+    remedy = "Load it into the model and adapter config that it was saved from."
+    if needed.keys().isdisjoint(converted):
+        has = f"has {listed(converted)}" if converted else "is empty"
+        raise FsdpFixError(f"No key matches: it {has}; the model wants {listed(needed)}. {remedy}")
+    shapes = {key: value.shape for key, value in converted.items()}
+    fingerprint.require_same_shapes(shapes, needed, allowed, remedy)
     return given
 
 
-def _load(twin: Any, saved: SavedAdapter, name: str) -> None:
+def _load_weights(view: View, saved: SavedAdapter, name: str, action: str) -> None:
+    """Have PEFT load into a clone, then copy what it wrote there to the local shards."""
     import peft
 
-    for key in ("peft_version", "_peft_version_missing"):  # PEFT converts older files
-        if key in vars(saved.config):
-            vars(twin.peft_config[name])[key] = vars(saved.config)[key]
-    peft.set_peft_model_state_dict(twin, _matched(twin, saved, name), name)
-
-
-def _converted(twin: Any, given: dict[str, Tensor], name: str) -> dict[str, Tensor]:
-    """The keys of an adapter from before transformers 5 renamed and fused some weights."""
-    try:
-        from peft.utils import transformers_weight_conversion as conversion
-
-        config = twin.peft_config[name]
-        return conversion.convert_peft_adapter_state_dict_for_transformers(
-            model=twin, peft_config=config, adapter_state_dict=dict(given), adapter_name=name
-        )
-    except Exception:  # nothing to convert with; the comparison then names what is missing
-        return given
-
-
-def _compare(
-    given: dict[str, Tensor], needed: dict[str, Tensor], allowed: dict[str, Tensor]
-) -> None:
-    missing, extra = needed.keys() - given.keys(), given.keys() - allowed.keys()
-    remedy = "Load it into the model and adapter config that it was saved from."
-    if missing == needed.keys():
-        has = f"has {listed(given)}" if given else "is empty"
-        raise FsdpFixError(f"No key matches: it {has}; the model wants {listed(needed)}. {remedy}")
-    if missing:
-        raise FsdpFixError(f"It lacks {listed(missing)}. {remedy}")
-    if extra:
-        raise FsdpFixError(f"It has {listed(extra)}, for which the model has no place. {remedy}")
-    for key, value in given.items():
-        if value.shape != allowed[key].shape:
-            raise FsdpFixError(
-                f"{key} has the shape {tuple(value.shape)}, where the model has "
-                f"{tuple(allowed[key].shape)}. {remedy}"
-            )
-
-
-def _fill(view: View, saved: SavedAdapter, name: str, action: str) -> None:
-    owner, ranks = adapters.find_owner(view), view.ranks()
+    peft_model, ranks = view.peft_model(), view.ranks()
 
     def choose() -> list[str]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            keys = adapters.find_keys(view, owner, name, True)
+            keys = adapters.find_keys(view, peft_model, name, True)
         # An embedding is as large as it gets, and only some files hold one.
-        small = set(adapters.find_keys(view, owner, name, False).needed)
-        prefix = adapters.missing_prefix(owner)
-        held = {source for key, source in keys.direct.items() if prefix + key in saved.weights}
-        chosen = [each for each in keys.needed if each in small or each in held]
+        small = set(adapters.find_keys(view, peft_model, name, False).needed)
+        prefix = adapters.missing_prefix(peft_model)
+        in_file = {source for key, source in keys.direct.items() if prefix + key in saved.weights}
+        chosen = [each for each in keys.needed if each in small or each in in_file]
         view.require_values(view.parts[each] for each in chosen)
         return chosen
 
-    parts = [view.parts[each] for each in agreed(ranks, action, choose, list)]
-    wholes = transfer.gather(parts, view.holders(), adapters.CPU)
+    shards = [view.parts[each] for each in agreed(ranks, action, choose, list)]
+    full = transfer.all_gather(shards, view.holders(), transfer.CPU)
     with ranks.raise_on_all_ranks(action), tensors.lasting_tensors():
-        twin = UnshardedClone(view, owner, wholes, own_buffers=True)
-        every = [*twin.params.values(), *twin.buffers.values()]
-        versions = {tensor: tensors.version(tensor) for tensor in every}
-        _load(twin.module, saved, name)
-        _require_faithful(twin, saved, name)
-        written = {tensor for tensor in every if tensors.version(tensor) != versions[tensor]}
-        values = [
-            (p.local, p.cut(twin.params[p].data)) for p in wholes if twin.params[p] in written
-        ]
-        values += [(real, ours) for real, ours in twin.buffers.items() if ours in written]
+        clone = UnshardedClone(view, peft_model, full, copy_buffers=True)
+        params, buffers = clone.params, clone.buffers
+        versions = {each: tensors.version(each) for each in (*params.values(), *buffers.values())}
+        for key in ("peft_version", "_peft_version_missing"):  # PEFT converts older files
+            if key in vars(saved.config):
+                vars(clone.module.peft_config[name])[key] = vars(saved.config)[key]
+        weights = _checked_weights(clone.module, saved, name)
+        peft.set_peft_model_state_dict(clone.module, weights, name)
+        _require_faithful(clone, saved, name)
+        written = {each for each, version in versions.items() if tensors.version(each) != version}
+        values = [(s.local, s.cut(params[s].data)) for s in full if params[s] in written]
+        values += [(buffer, copied) for buffer, copied in buffers.items() if copied in written]
     view.write(values)
-    _copy_loose_tensors(twin, name)
+    _copy_unregistered_tensors(clone, name)
 
 
-def _require_faithful(twin: UnshardedClone, saved: SavedAdapter, name: str) -> None:
-    known = set(twin.params.values())
-    if new := [key for key, param in modules.named_parameters(twin.module) if param not in known]:
+def _require_faithful(clone: UnshardedClone, saved: SavedAdapter, name: str) -> None:
+    known = set(clone.params.values())
+    if new := [key for key, param in modules.named_parameters(clone.module) if param not in known]:
         raise FsdpFixError(
             f"PEFT replaces {listed(new)} when it loads this adapter, which would undo their "
             "sharding. Load it with PEFT before sharding."
         )
     if (prompt := saved.weights.get("prompt_embeddings")) is not None:
-        ours = adapters.peft_state(twin.module, name, False)["prompt_embeddings"]
+        ours = adapters.peft_state(clone.module, name, False)["prompt_embeddings"]
         if not ours.equal(prompt.to(ours)):
             raise FsdpFixError(
                 "The file holds only the output of the prompt encoder, not the network that the "
@@ -259,11 +213,14 @@ def _require_faithful(twin: UnshardedClone, saved: SavedAdapter, name: str) -> N
             )
 
 
-def _copy_loose_tensors(twin: UnshardedClone, name: str) -> None:
+def _copy_unregistered_tensors(clone: UnshardedClone, name: str) -> None:
     """Some methods keep a tensor, such as a mask's indices, in a plain dict."""
-    for module, double in twin.copies.items():
-        for key, table in vars(double).items() if tree.holds_adapters(module) else ():
-            loose = type(table) is dict and not key.startswith("_")
-            if loose and type(table.get(name)) is Tensor:
+    for module, cloned in clone.modules.items():
+        for key, loaded in vars(cloned).items() if tree.holds_adapters(module) else ():
+            if (
+                type(loaded) is dict
+                and not key.startswith("_")
+                and type(loaded.get(name)) is Tensor
+            ):
                 ours = vars(module)[key]
-                ours[name] = table[name].to(ours[name].device)
+                ours[name] = loaded[name].to(ours[name].device)

@@ -1,4 +1,4 @@
-"""`adapter_state_dict` and `save_adapter`: an adapter's weights, whole, under PEFT's keys."""
+"""`adapter_state_dict` and `save_adapter`: an adapter's full weights under PEFT's keys."""
 
 import copy
 import inspect
@@ -6,6 +6,7 @@ import warnings
 import weakref
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,17 +15,15 @@ from torch import Tensor, nn
 from ..distributed.consistency import agreed
 from ..errors import FsdpFixError, listed
 from . import fingerprint
-from .access import base, clone, transfer
-from .access.clone import UnshardedClone
+from .access import base, transfer
+from .access.clone import UnshardedClone, own_class
 from .access.view import View, children
 from .formats import adapter_folder, folders
-
-CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Keys:
-    """What PEFT makes of one adapter."""
+    """How the keys of one adapter's state dict relate to the model's parameters."""
 
     direct: dict[str, str]  # PEFT's key -> the name of the parameter that it is
     needed: tuple[str, ...]  # the parameters to gather
@@ -32,8 +31,8 @@ class Keys:
 
 
 # PEFT's search for keys is quadratic and may ask the hub, and RL loops export every step.
-_KNOWN: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[Any, Keys]]]
-_KNOWN = weakref.WeakKeyDictionary()
+_KEYS_CACHE: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[Any, Keys]]]
+_KEYS_CACHE = weakref.WeakKeyDictionary()
 
 
 def adapter_state_dict(
@@ -48,7 +47,7 @@ def adapter_state_dict(
         adapter_name: by default, the active adapter.
         save_embedding_layers: as in PEFT, where "auto" adds resized or adapted embeddings.
     """
-    return export(View(model), adapter_name, save_embedding_layers)[0]
+    return _export(View(model), adapter_name, save_embedding_layers)[0]
 
 
 def save_adapter(
@@ -71,120 +70,91 @@ def save_adapter(
 
     def prepare() -> list[str]:
         folders.as_path(path)
-        owner = find_owner(view)
-        return list(owner.peft_config) if adapter_name is None else [choose(owner, adapter_name)]
+        peft_model = view.peft_model()
+        every = list(peft_model.peft_config)
+        return every if adapter_name is None else [_choose(peft_model, adapter_name)]
 
-    names = agreed(ranks, "save the adapter", prepare, list)
-    owner, folder = find_owner(view), folders.as_path(path)
-    for name in names:
+    for name in agreed(ranks, "save the adapter", prepare, list):
         with nullcontext() if view.sharded else ranks.raise_on_all_ranks(action):
-            state, keys = export(view, name, save_embedding_layers)
+            state, keys = _export(view, name, save_embedding_layers)
         with ranks.raise_on_all_ranks(action):
-            saved = {view.parts[each] for each in keys.needed}
-            sample = fingerprint.sample(view, view.holders(), saved)
+            of_base = fingerprint.compute(view, skip={view.parts[each] for each in keys.needed})
             if ranks.is_first:
-                target = folder if name == "default" else folder / name
-                _write(view, owner, name, target, state, sample)
+                _write(view, name, folders.as_path(path), state, of_base)
     with ranks.raise_on_all_ranks(action):  # in case warnings are errors
         if ranks.is_first:
-            _warn_of_unsaved(view, owner)
+            _warn_of_unsaved(view)
 
 
-def _write(
-    view: View, owner: Any, name: str, folder: Any, state: dict[str, Tensor], sample: Any
-) -> None:
-    config, inside = copy.deepcopy(owner.peft_config[name]), base.without_peft(owner)
-    config.base_model_name_or_path = (
-        config.base_model_name_or_path or fingerprint.name_of(view) or None
+def _write(view: View, name: str, folder: Path, state: dict[str, Tensor], of_base: Any) -> None:
+    peft_model = view.peft_model()
+    config, cls = (
+        copy.deepcopy(peft_model.peft_config[name]),
+        own_class(base.without_peft(peft_model)),
     )
-    cls = clone.own_class(inside)
-    mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
-    weights = {missing_prefix(owner) + key: value for key, value in state.items()}
-    saved = adapter_folder.SavedAdapter(config, weights, sample)
-    adapter_folder.write(folder, saved, None if config.task_type else mapping)
+    config.inference_mode = True
+    config.base_model_name_or_path = (
+        config.base_model_name_or_path or fingerprint.base_name(view) or None
+    )
+    auto_mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
+    weights = {missing_prefix(peft_model) + key: value for key, value in state.items()}
+    saved = adapter_folder.SavedAdapter(config, weights, of_base)
+    target = folder if name == "default" else folder / name
+    adapter_folder.write(target, saved, None if config.task_type else auto_mapping)
 
 
-def _warn_of_unsaved(view: View, owner: Any) -> None:
-    covered = {view.parts[name] for _, keys in _KNOWN[owner].values() for name in keys.needed}
-    trained = {p: name for p, name in view.names().items() if p.owner.requires_grad}
-    if rest := trained.keys() - covered:
-        rest -= set(UnshardedClone(view, owner).adapter_parts())
+def _warn_of_unsaved(view: View) -> None:
+    peft_model = view.peft_model()
+    saved = {
+        view.parts[name] for _, keys in _KEYS_CACHE[peft_model].values() for name in keys.needed
+    }
+    trained = {shard: name for shard, name in view.names().items() if shard.owner.requires_grad}
+    if rest := trained.keys() - saved:
+        rest -= set(UnshardedClone(view, peft_model).adapter_shards())
     if rest:
         warnings.warn(
-            f"{listed(trained[part] for part in rest)}: trainable, but no part of an adapter, and "
-            "so not saved. Name them in modules_to_save, or use save_checkpoint.",
+            f"{listed(trained[shard] for shard in rest)}: trainable, but no part of an adapter, "
+            "and so not saved. Name them in modules_to_save, or use save_checkpoint.",
             stacklevel=3,
         )
 
 
-def export(view: View, name: str | None, embeddings: bool | str) -> tuple[dict[str, Tensor], Keys]:
+def _export(view: View, name: str | None, embeddings: bool | str) -> tuple[dict[str, Tensor], Keys]:
     def prepare() -> tuple[nn.Module, str, Keys]:
-        owner = find_owner(view)
-        chosen = choose(owner, name)
-        keys = keys_of(view, owner, chosen, embeddings)
+        peft_model = view.peft_model()
+        chosen = _choose(peft_model, name)
+        keys = _cached_keys(view, peft_model, chosen, embeddings)
         view.require_values(view.parts[each] for each in keys.needed)
-        return owner, chosen, keys
+        return peft_model, chosen, keys
 
     ranks, action = view.holders(), "export the adapter"
-    owner, name, keys = agreed(ranks, action, prepare, lambda found: [*found[2].needed])
-    wholes = transfer.gather([view.parts[each] for each in keys.needed], ranks, CPU)
-    if keys.complete:
-        state = {key: wholes[view.parts[source]] for key, source in keys.direct.items()}
-    else:
+    peft_model, name, keys = agreed(ranks, action, prepare, lambda found: [*found[2].needed])
+    full = transfer.all_gather([view.parts[each] for each in keys.needed], ranks, transfer.CPU)
+    if not keys.complete:
         with ranks.raise_on_all_ranks(action), torch.no_grad():
-            state = peft_state(
-                UnshardedClone(view, owner, wholes, own_buffers=True).module, name, embeddings
-            )
-            state = {
-                key: value.detach().to(CPU).contiguous().clone() for key, value in state.items()
-            }
-    seen: set[int] = set()
-    for key, value in state.items():  # safetensors refuses tensors that share memory
-        state[key] = value.clone() if id(value) in seen else value
-        seen.add(id(value))
+            clone = UnshardedClone(view, peft_model, full, copy_buffers=True)
+            state = peft_state(clone.module, name, embeddings)
+            state = {key: value.detach().cpu().contiguous().clone() for key, value in state.items()}
+        return state, keys
+    state, seen = {}, set()
+    for key, source in keys.direct.items():  # safetensors refuses tensors that share memory
+        shard = view.parts[source]
+        state[key] = full[shard].clone() if shard in seen else full[shard]
+        seen.add(shard)
     return state, keys
 
 
-def owners(view: View) -> dict[str, Any]:
-    """By prefix, the outermost modules that have a `peft_config`."""
-    found: dict[str, nn.Module] = {}
-    last = None
-    for prefix, module in view.modules.items():
-        if last is not None and prefix.startswith(last):
-            continue
-        if "peft_config" in vars(module) or hasattr(type(module), "peft_config"):
-            last = prefix
-            if module not in found.values():
-                found[prefix] = module
-    return found
-
-
-def find_owner(view: View) -> Any:
-    found = owners(view)
-    if not found:
-        raise FsdpFixError(
-            f"The {type(view.root).__name__} has no PEFT adapter. Add one before sharding, or use "
-            "save_checkpoint and load_checkpoint, which take whatever is trainable."
-        )
-    if len(found) > 1:
-        raise FsdpFixError(
-            f"The model holds several PEFT models ({listed(key[:-1] for key in found)}). "
-            "Pass the one that you mean."
-        )
-    return next(iter(found.values()))
-
-
-def missing_prefix(owner: nn.Module) -> str:
-    """What a PeftModel's keys, and so a folder's, have in front of those of `owner`."""
-    if base.without_peft(owner) is owner:  # the adapter was put straight into the user's model
+def missing_prefix(peft_model: nn.Module) -> str:
+    """What a PeftModel's keys, and so a folder's, have in front of those of `peft_model`."""
+    if base.without_peft(peft_model) is peft_model:  # injected into the user's own model
         return "base_model.model."
-    return "" if "base_model" in dict(children(owner)) else "base_model."
+    return "" if "base_model" in dict(children(peft_model)) else "base_model."
 
 
-def choose(owner: Any, name: str | None) -> str:
-    known = list(owner.peft_config)
+def _choose(peft_model: Any, name: str | None) -> str:
+    known = list(peft_model.peft_config)
     if name is None:
-        names = known if len(known) == 1 else _active(owner)
+        names = known if len(known) == 1 else _active(peft_model)
         if len(names) != 1:
             raise FsdpFixError(f"The active adapters are {names}. Pass one as adapter_name.")
         return names[0]
@@ -193,40 +163,40 @@ def choose(owner: Any, name: str | None) -> str:
     return name
 
 
-def _active(owner: Any) -> list[str]:
-    names = getattr(owner, "active_adapters", None) or getattr(owner, "active_adapter", None)
+def _active(model: Any) -> list[str]:
+    names = getattr(model, "active_adapters", None) or getattr(model, "active_adapter", None)
     names = names() if callable(names) else names
-    return [names] if isinstance(names, str) else list(names or owner.peft_config)
+    return [names] if isinstance(names, str) else list(names or model.peft_config)
 
 
-def peft_state(twin: nn.Module, name: str, embeddings: bool | str) -> dict[str, Tensor]:
-    import peft
+def peft_state(clone: nn.Module, name: str, embeddings: bool | str) -> dict[str, Tensor]:
+    from peft import get_peft_model_state_dict
 
-    takes = "save_embedding_layers" in inspect.signature(peft.get_peft_model_state_dict).parameters
+    takes = "save_embedding_layers" in inspect.signature(get_peft_model_state_dict).parameters
     options = {"save_embedding_layers": embeddings} if takes else {}
-    return peft.get_peft_model_state_dict(twin, twin.state_dict(keep_vars=True), name, **options)
+    return get_peft_model_state_dict(clone, clone.state_dict(keep_vars=True), name, **options)
 
 
-def keys_of(view: View, owner: Any, name: str, embeddings: bool | str) -> Keys:
-    shapes = [(key, part.shape) for key, part in view.parts.items()]
-    signature = shapes, repr(owner.peft_config[name]), embeddings
-    known = _KNOWN.setdefault(owner, {})
-    if name not in known or known[name][0] != signature:
-        known[name] = signature, find_keys(view, owner, name, embeddings)
-    return known[name][1]
+def _cached_keys(view: View, peft_model: Any, name: str, embeddings: bool | str) -> Keys:
+    shapes = [(key, shard.shape) for key, shard in view.parts.items()]
+    inputs = shapes, repr(peft_model.peft_config[name]), embeddings
+    cache = _KEYS_CACHE.setdefault(peft_model, {})
+    if name not in cache or cache[name][0] != inputs:
+        cache[name] = inputs, find_keys(view, peft_model, name, embeddings)
+    return cache[name][1]
 
 
-def find_keys(view: View, owner: nn.Module, name: str, embeddings: bool | str) -> Keys:
-    twin, names = UnshardedClone(view, owner), view.names()
-    sources = {id(param): names[part] for part, param in twin.params.items()}
+def find_keys(view: View, peft_model: nn.Module, name: str, embeddings: bool | str) -> Keys:
+    clone, names = UnshardedClone(view, peft_model), view.names()
+    sources = {id(param): names[shard] for shard, param in clone.params.items()}
     try:
-        state = peft_state(twin.module, name, embeddings)
-    except Exception:  # it wants values, which the twin lacks; a true fault comes up again later
+        state = peft_state(clone.module, name, embeddings)
+    except Exception:  # it wants values, which the clone lacks; a true fault comes up again later
         state = {}
     direct = {key: sources[id(value)] for key, value in state.items() if id(value) in sources}
     complete = 0 < len(direct) == len(state)
     needed = list(direct.values())
     if not complete:
-        trained = [part for part in twin.params if part.owner.requires_grad]
-        needed += [names[part] for part in (*twin.adapter_parts(), *trained)]
+        trained = [shard for shard in clone.params if shard.owner.requires_grad]
+        needed += [names[shard] for shard in (*clone.adapter_shards(), *trained)]
     return Keys(direct, tuple(dict.fromkeys(needed)), complete)

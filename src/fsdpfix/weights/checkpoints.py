@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from ..compat import purge_fsdp, tensors
 from ..distributed.consistency import agreed
 from ..distributed.ranks import Ranks
-from ..errors import FsdpFixError, listed
-from . import adapters, fingerprint, optimizer_state
+from ..errors import FsdpFixError
+from . import fingerprint, optimizer_state
 from .access.clone import UnshardedClone
-from .access.local_shards import LocalShard
 from .access.view import View
 from .formats import checkpoint_folder, folders
-from .formats.checkpoint_folder import Saved
+from .formats.checkpoint_folder import SavedCheckpoint
+from .optimizer_state import State
 
-_LARGEST_BUFFER = 2**20  # elements; running statistics are small, and masks and tables are not
+_LARGEST_BUFFER = 2**20  # elements; running statistics are small, and masks and caches are not
 
 
 def save_checkpoint(
@@ -39,36 +39,33 @@ def save_checkpoint(
     view = View(model)
     ranks, names = view.ranks(), view.names()
 
-    def prepare() -> tuple[Path, optimizer_state.State, list[LocalShard]]:
+    def prepare() -> tuple[Path, State, list[str]]:
         if len(ranks.groups) > 1 and ranks.size != dist.get_world_size():
             raise FsdpFixError("The 2-D mesh covers only some ranks. Use save_adapter.")
-        state = _optimizer_state(optimizer, names)
-        kept = _changing(view)
-        view.require_values(kept)
-        return folders.as_path(path), state, kept
+        state, required = optimizer_state.read(optimizer, names), _required(view)
+        view.require_values(view.parts[name] for name in required)
+        return folders.as_path(path), state, required
 
-    folder, state, kept = agreed(
-        ranks, "save the checkpoint", prepare, lambda found: [names[p] for p in found[2]]
-    )
-    mine = {entry: piece.local.dtype for entry, piece in state.pieces.items()}
-    reports = ranks.gather((mine, state.values, _random_state(ranks)))
+    folder, state, required = agreed(ranks, "save the checkpoint", prepare, lambda found: found[2])
+    mine = {entry: shard.local.dtype for entry, shard in state.sharded.items()}
+    reports = ranks.gather((mine, state.replicated, _random_state(ranks)))
     dtypes = {entry: dtype for found, _, _ in reports for entry, dtype in found.items()}
-    values = {name: each for _, found, _ in reversed(reports) for name, each in found.items()}
+    replicated = {name: each for _, found, _ in reversed(reports) for name, each in found.items()}
     # What the optimizer has stepped was trained, even if it is frozen now.
-    trained = sorted({*(names[part] for part in kept), *values, *(name for name, _ in dtypes)})
+    trained = sorted({*required, *replicated, *(name for name, _ in dtypes)})
     entries = {(name, ""): view.parts[name] for name in trained}
     for entry, dtype in sorted(dtypes.items()):
-        part = view.parts[entry[0]]
-        entries[entry] = state.pieces.get(entry) or dataclasses.replace(
-            part, local=torch.zeros_like(part.local, dtype=dtype)
+        shard = view.parts[entry[0]]
+        entries[entry] = state.sharded.get(entry) or dataclasses.replace(
+            shard, local=torch.zeros_like(shard.local, dtype=dtype)
         )
     notes = {
-        "base": fingerprint.name_of(view),
-        "sample": fingerprint.sample(view, view.holders(), set(entries.values())),
-        "settings": {key: fingerprint.settings(config) for key, config in _configs(view).items()},
-        "optimizer": optimizer and type(optimizer_state.core(optimizer)).__name__,
+        "base": fingerprint.base_name(view),
+        "sample": fingerprint.compute(view, skip=set(entries.values())),
+        "settings": {key: fingerprint.settings(each) for key, each in view.peft_configs().items()},
+        "optimizer": state.kind,
         "groups": state.groups,
-        "values": values,
+        "values": replicated,
         "buffers": {k: v.cpu() for k, v in view.buffers().items() if v.numel() <= _LARGEST_BUFFER},
         "random": [random for _, _, random in reports],
         "extra": extra,
@@ -76,21 +73,10 @@ def save_checkpoint(
     checkpoint_folder.write(entries, notes, folder, ranks)
 
 
-def _optimizer_state(optimizer: Any, names: dict[LocalShard, str]) -> optimizer_state.State:
-    if optimizer is None:
-        return optimizer_state.State([], {}, {})
-    return optimizer_state.read(optimizer_state.core(optimizer), names)
-
-
-def _changing(view: View) -> list[LocalShard]:
-    """An adapter counts even while it is frozen, as it may have been trained before."""
-    adapted = set(UnshardedClone(view, view.root).adapter_parts())
-    return [part for part in view.names() if part.owner.requires_grad or part in adapted]
-
-
-def _configs(view: View) -> dict[str, Any]:
-    owners = adapters.owners(view).items()
-    return {at + name: config for at, o in owners for name, config in o.peft_config.items()}
+def _required(view: View) -> list[str]:
+    """The parameters to save. An adapter counts while frozen too, as it may have been trained."""
+    adapted = set(UnshardedClone(view, view.root).adapter_shards())
+    return [name for s, name in view.names().items() if s.owner.requires_grad or s in adapted]
 
 
 def _random_state(ranks: Ranks) -> dict[str, Tensor]:
@@ -123,34 +109,38 @@ def load_checkpoint(
     view, action = View(model), f"load the checkpoint from {path}"
     ranks, names = view.ranks(), view.names()
 
-    def inspect() -> Saved:
+    def open_and_check() -> SavedCheckpoint:
         view.require_writable()
         saved = checkpoint_folder.open_newest(folders.as_path(path))
-        _check_weights(view, saved)
+        for name, config in view.peft_configs().items():
+            fingerprint.require_same_settings(saved.notes["settings"].get(name, {}), config, name)
+        shapes = {name: shape for (name, key), (shape, _) in saved.entries.items() if not key}
+        remedy = "Build the model and its adapters as they were for the save."
+        fingerprint.require_same_shapes(shapes, _required(view), view.parts, remedy)
+        view.require_values(view.parts[name] for name in shapes)
         if optimizer is not None:
-            _check_optimizer(optimizer, names, saved.notes)
+            kind, groups = saved.notes["optimizer"], saved.notes["groups"]
+            optimizer_state.require_match(optimizer, names, kind, groups)
         return saved
 
-    saved = agreed(ranks, "load the checkpoint", inspect, lambda found: [found.folder.name])
+    saved = agreed(ranks, "load the checkpoint", open_and_check, lambda found: [found.folder.name])
     notes = saved.notes
     with ranks.raise_on_all_ranks(action):
-        if check_base and (
-            odd := fingerprint.differing_weight(view, view.holders(), notes["sample"])
-        ):
-            raise fingerprint.refuse_base(f"{odd} has other values here", notes["base"])
+        if check_base:
+            fingerprint.require_same_base(view, notes["sample"], notes["base"])
     with ranks.raise_on_all_ranks(action), tensors.lasting_tensors():
         wanted = [entry for entry in saved.entries if optimizer is not None or not entry[1]]
-        pieces = checkpoint_folder.read(saved, {entry: view.parts[entry[0]] for entry in wanted})
-        weights = {name: pieces.pop((name, key)).local for name, key in wanted if not key}
+        shards = checkpoint_folder.read(saved, {entry: view.parts[entry[0]] for entry in wanted})
+        values = [(view.parts[n].local, shards.pop((n, key)).local) for n, key in wanted if not key]
         if optimizer is not None:
-            if view.flat:
+            if view.is_fsdp1:
                 purge_fsdp(model)  # a flat parameter must have the size of its shard
-            state = optimizer_state.State(notes["groups"], notes["values"], pieces)
-            state_dict = optimizer_state.state_dict(optimizer_state.core(optimizer), names, state)
+            optimizer = optimizer_state.unwrap_optimizer(optimizer)
+            state = State(notes["optimizer"], notes["groups"], notes["values"], shards)
+            state_dict = optimizer_state.state_dict(optimizer, names, state)
     with ranks.raise_on_all_ranks(action):
         if optimizer is not None:
-            optimizer_state.core(optimizer).load_state_dict(state_dict)
-    values = [(view.parts[name].local, value) for name, value in weights.items()]
+            optimizer.load_state_dict(state_dict)
     for name, buffer in view.buffers().items():
         if name in notes["buffers"] and notes["buffers"][name].shape == buffer.shape:
             values.append((buffer, notes["buffers"][name]))
@@ -158,34 +148,6 @@ def load_checkpoint(
     if optimizer is not None and len(notes["random"]) == ranks.size:
         _restore_random(notes["random"], ranks)
     return notes["extra"]
-
-
-def _check_weights(view: View, saved: Saved) -> None:
-    for name, config in _configs(view).items():
-        fingerprint.require_settings(saved.notes["settings"].get(name, {}), config, name)
-    names, remedy = view.names(), "Build the model and its adapters as they were for the save."
-    shapes = {name: shape for (name, key), (shape, _) in saved.entries.items() if not key}
-    if extra := shapes.keys() - view.parts.keys():
-        raise FsdpFixError(f"It has {listed(extra)}, for which the model has no place. {remedy}")
-    if missing := {names[part] for part in _changing(view)} - shapes.keys():
-        raise FsdpFixError(f"It lacks {listed(missing)}. {remedy}")
-    for name, shape in shapes.items():
-        if shape != view.parts[name].shape:
-            raise FsdpFixError(
-                f"{name} has the shape {tuple(shape)}, where the model has "
-                f"{tuple(view.parts[name].shape)}. {remedy}"
-            )
-    view.require_values(view.parts[name] for name in shapes)
-
-
-def _check_optimizer(optimizer: Any, names: dict[LocalShard, str], notes: dict[str, Any]) -> None:
-    if (kind := type(optimizer_state.core(optimizer)).__name__) != notes["optimizer"]:
-        raise FsdpFixError(
-            f"It holds the state of {notes['optimizer'] or 'no optimizer'}, not of {kind}. "
-            "Pass optimizer=None to load the weights alone."
-        )
-    trained = {name for part, name in names.items() if part.owner.requires_grad}
-    optimizer_state.match_groups(notes["groups"], _optimizer_state(optimizer, names), trained)
 
 
 def _restore_random(states: list[dict[str, Tensor]], ranks: Ranks) -> None:

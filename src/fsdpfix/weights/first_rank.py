@@ -13,9 +13,9 @@ from ..distributed.ranks import Ranks
 
 @contextmanager
 def weights_from_first_rank(model: nn.Module, ranks: Ranks, offload: bool) -> Iterator[None]:
-    """Shard `model` inside this block. Other ranks never hold more than one whole tensor."""
+    """Shard `model` inside this block. Other ranks never hold more than one full tensor."""
     # Detached, because sharding moves buffers and replicated parameters to the device.
-    whole = {name: tensor.detach() for name, tensor in model_tensors(model) if ranks.is_first}
+    full = {name: tensor.detach() for name, tensor in model_tensors(model) if ranks.is_first}
     if not ranks.is_first:
         _drop_frozen_weights(model)
     yield
@@ -26,7 +26,7 @@ def weights_from_first_rank(model: nn.Module, ranks: Ranks, offload: bool) -> It
     modules.allocate(model, device_of)
     with torch.no_grad():
         for name, tensor in model_tensors(model):
-            value = ranks.broadcast(whole.pop(name) if ranks.is_first else tensor)
+            value = ranks.broadcast(full.pop(name) if ranks.is_first else tensor)
             if tensors.is_dtensor(tensor):
                 value = tensors.local_slice(value, tensor)
             tensors.local(tensor).copy_(value)

@@ -16,17 +16,17 @@ from .access.view import View
 
 
 def unmerged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Each whole tensor on CPU, under the base model's names. One layer is gathered at a time."""
+    """Each full tensor on CPU, under the base model's names. One layer is gathered at a time."""
     view = View(model)
     for layer in base.layers(view.root):
-        parts = UnshardedClone(view, layer.module, deep=layer.adapted).params
-        wholes = transfer.gather(parts, view.holders(), torch.device("cpu"))
-        twin = UnshardedClone(view, layer.module, wholes, own_buffers=True, deep=layer.adapted)
-        for name, tensor in base.weights(twin.module, layer.prefix, layer.adapted):
+        shards = UnshardedClone(view, layer.module, deep=layer.adapted).params
+        full = transfer.all_gather(shards, view.holders(), transfer.CPU)
+        clone = UnshardedClone(view, layer.module, full, copy_buffers=True, deep=layer.adapted)
+        for name, tensor in base.named_tensors(clone.module, layer.prefix):
             yield name, tensor.detach().cpu()
 
 
-def _layers(model: nn.Module) -> list[Any]:
+def _mergeable_layers(model: nn.Module) -> list[Any]:
     return [m for m in model.modules() if is_adapter_layer(m) and hasattr(type(m), "merge")]
 
 
@@ -35,7 +35,7 @@ def set_merged(model: nn.Module, merge: bool) -> None:
     purge_fsdp(model)
     # Under `apply_fsdp2`, each layer gathers its own weights to merge.
     with summoning.summoned(model):
-        for layer in _layers(model):
+        for layer in _mergeable_layers(model):
             if layer.merged != merge:
                 layer.merge() if merge else layer.unmerge()
 
@@ -45,7 +45,7 @@ def merged(model: nn.Module) -> Iterator[None]:
     """Restore from a copy on CPU, since subtracting the adapter again would leave rounding."""
     purge_fsdp(model)
     backup = [tensors.local(param).detach().to("cpu", copy=True) for param in model.parameters()]
-    before = {layer: list(layer.merged_adapters) for layer in _layers(model)}
+    before = {layer: list(layer.merged_adapters) for layer in _mergeable_layers(model)}
 
     def state_dict(*args: Any, **kwargs: Any) -> dict[str, Any]:
         # verl 0.7 and 0.8 read these tensors after the block, when the shards are unmerged again.

@@ -1,7 +1,7 @@
 """Keeping a model that is being loaded out of each rank's own memory.
 
 transformers maps the weights that it can use as they are, and the ranks of a machine share those
-pages. But what it casts or fuses, every rank would hold whole. So each such tensor is moved to a
+pages. But what it casts or fuses, every rank would hold in full. So each such tensor is moved to a
 scratch file as it arrives, once for each machine, and mapped from there.
 """
 
@@ -20,16 +20,16 @@ from torch import Tensor, nn
 from ..compat import modules, watching
 from . import malloc
 
-_LEAST = 2**16  # bytes; a smaller tensor is not worth a file
+_MIN_BYTES = 2**16  # a smaller tensor is not worth a file
 
 
 @contextmanager
-def mapped_parameters(token: str) -> Iterator[None]:
+def mapped_parameters(load_id: str) -> Iterator[None]:
     """Inside, a parameter that replaces one on meta is mapped from a file.
 
-    Ranks that pass the same `token` share the files, and must leave at the same time.
+    Ranks that pass the same `load_id` share the files, and must leave at the same time.
     """
-    folder = Path(tempfile.gettempdir(), f"fsdpfix-{token}")
+    folder = Path(tempfile.gettempdir(), f"fsdpfix-{load_id}")
     failures: list[OSError] = []
 
     def on_parameter(module: nn.Module, name: str, param: Any) -> None:
@@ -60,7 +60,7 @@ def _is_private(param: Any) -> bool:
         return False
     storage = param.untyped_storage()
     allocated = getattr(storage, "resizable", lambda: True)()  # a mapped one is not
-    return allocated and param.numel() * param.element_size() >= _LEAST
+    return allocated and param.numel() * param.element_size() >= _MIN_BYTES
 
 
 def _through_file(tensor: Tensor, folder: Path) -> Tensor:

@@ -15,14 +15,15 @@ from .access.local_shards import LocalShard
 
 @dataclass(frozen=True)
 class State:
-    """One rank's share. Under FSDP1 a rank has no state for a parameter that it holds none of."""
+    """One rank's state. Under FSDP1 a rank has no state for a parameter that it holds none of."""
 
+    kind: str | None  # the name of the optimizer's class
     groups: list[dict[str, Any]]  # the settings, with names in "params"
-    values: dict[str, dict[str, Any]]  # by parameter: what is the same on every rank
-    pieces: dict[tuple[str, str], LocalShard]  # by parameter and key: what is shaped like it
+    replicated: dict[str, dict[str, Any]]  # by parameter: what is the same on every rank
+    sharded: dict[tuple[str, str], LocalShard]  # by parameter and key: what is shaped like it
 
 
-def core(optimizer: Any) -> torch.optim.Optimizer:
+def unwrap_optimizer(optimizer: Any) -> torch.optim.Optimizer:
     """The optimizer inside accelerate's wrapper."""
     while isinstance(vars(optimizer).get("optimizer"), torch.optim.Optimizer):
         optimizer = optimizer.optimizer
@@ -37,11 +38,11 @@ def core(optimizer: Any) -> torch.optim.Optimizer:
     return optimizer
 
 
-def members(optimizer: Any, names: dict[LocalShard, str]) -> list[list[list[LocalShard]]]:
+def _shards_by_group(optimizer: Any, names: dict[LocalShard, str]) -> list[list[list[LocalShard]]]:
     """For each group, for each of its tensors, the parameters in it: FSDP1's hold several."""
     held: dict[int, list[LocalShard]] = defaultdict(list)
-    for part in names:
-        held[id(part.owner)].append(part)
+    for shard in names:
+        held[id(shard.owner)].append(shard)
     for group in optimizer.param_groups:
         for param in group["params"]:
             if id(param) not in held:
@@ -53,32 +54,35 @@ def members(optimizer: Any, names: dict[LocalShard, str]) -> list[list[list[Loca
 
 
 def read(optimizer: Any, names: dict[LocalShard, str]) -> State:
-    state = State([], {}, {})
-    for group, held in zip(optimizer.param_groups, members(optimizer, names), strict=True):
-        parts = [part for each in held for part in each]
+    if optimizer is None:
+        return State(None, [], {}, {})
+    optimizer = unwrap_optimizer(optimizer)
+    state = State(type(optimizer).__name__, [], {}, {})
+    for group, held in zip(optimizer.param_groups, _shards_by_group(optimizer, names), strict=True):
+        shards = [shard for each in held for shard in each]
         options = {key: value for key, value in group.items() if key != "param_names"}
-        state.groups.append(options | {"params": [names[part] for part in parts]})
-        for part in parts:
-            for key, value in optimizer.state.get(part.owner, {}).items():
-                if (local := _local(value, part, f"{key} of {names[part]}")) is not None:
-                    state.pieces[names[part], key] = dataclasses.replace(part, local=local)
+        state.groups.append(options | {"params": [names[shard] for shard in shards]})
+        for shard in shards:
+            for key, value in optimizer.state.get(shard.owner, {}).items():
+                if (local := _local(value, shard, f"{key} of {names[shard]}")) is not None:
+                    state.sharded[names[shard], key] = dataclasses.replace(shard, local=local)
                 else:
                     value = value.cpu() if isinstance(value, Tensor) else value
-                    state.values.setdefault(names[part], {})[key] = value
+                    state.replicated.setdefault(names[shard], {})[key] = value
     return state
 
 
-def _local(value: Any, part: LocalShard, label: str) -> Tensor | None:
-    """The piece of `value` that goes with `part`; None if it is not shaped like the parameter."""
+def _local(value: Any, shard: LocalShard, label: str) -> Tensor | None:
+    """The slice of `value` that goes with `shard`; None if it is not shaped like the parameter."""
     if not isinstance(value, Tensor) or (value.ndim == 0 and not tensors.is_dtensor(value)):
         return None
     local = tensors.local(value).detach()
-    local = local[part.span] if part.span and local.ndim == 1 else local
-    plain = type(local) is Tensor and local.is_floating_point() == part.local.is_floating_point()
-    fits = value.shape == part.shape or not tensors.is_dtensor(value)
-    if plain and fits and local.numel() == part.local.numel():
-        return local.reshape(part.local.shape)
-    if part.group is None and not tensors.is_dtensor(value):
+    local = local[shard.span] if shard.span and local.ndim == 1 else local
+    plain = type(local) is Tensor and local.is_floating_point() == shard.local.is_floating_point()
+    fits = value.shape == shard.shape or not tensors.is_dtensor(value)
+    if plain and fits and local.numel() == shard.local.numel():
+        return local.reshape(shard.local.shape)
+    if shard.group is None and not tensors.is_dtensor(value):
         return None
     raise FsdpFixError(
         f"The optimizer's {label} is factored or quantised, so it cannot be divided among other "
@@ -86,52 +90,62 @@ def _local(value: Any, part: LocalShard, label: str) -> Tensor | None:
     )
 
 
-def match_groups(saved: list[dict[str, Any]], now: State, trained: set[str]) -> None:
-    if len(saved) != len(now.groups):
+def require_match(
+    optimizer: Any, names: dict[LocalShard, str], kind: str, saved: list[Any]
+) -> None:
+    """Refuse an optimizer that is not of the class `kind`, with the `saved` parameter groups."""
+    if (found := type(unwrap_optimizer(optimizer)).__name__) != kind:
         raise FsdpFixError(
-            f"It has {len(saved)} parameter groups, and the optimizer has {len(now.groups)}. "
-            "Build the optimizer as it was, or pass optimizer=None to load the weights alone."
+            f"It holds the state of {kind or 'no optimizer'}, not of {found}. "
+            "Pass optimizer=None to load the weights alone."
         )
-    for index, (before, ours) in enumerate(zip(saved, now.groups, strict=True)):
+    groups = read(optimizer, names).groups
+    remedy = "Build the optimizer as it was, or pass optimizer=None to load the weights alone."
+    if len(saved) != len(groups):
+        raise FsdpFixError(
+            f"It has {len(saved)} parameter groups, and the optimizer has {len(groups)}. {remedy}"
+        )
+    trained = {name for shard, name in names.items() if shard.owner.requires_grad}
+    for index, (before, ours) in enumerate(zip(saved, groups, strict=True)):
         if odd := (set(before["params"]) ^ set(ours["params"])) & trained:
             raise FsdpFixError(
                 f"The optimizer's group {index} differs from the saved one in {listed(odd)}. "
-                "Build the optimizer as it was, or pass optimizer=None to load the weights alone."
+                f"{remedy}"
             )
 
 
 def state_dict(optimizer: Any, names: dict[LocalShard, str], saved: State) -> dict[str, Any]:
     """What `optimizer.load_state_dict` takes."""
-    pieces: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for (name, key), piece in saved.pieces.items():
-        pieces[name][key] = piece.local
+    sharded: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for (name, key), shard in saved.sharded.items():
+        sharded[name][key] = shard.local
     state: dict[int, dict[str, Any]] = {}
     groups, index = [], 0
-    for options, held in zip(saved.groups, members(optimizer, names), strict=True):
+    for options, held in zip(saved.groups, _shards_by_group(optimizer, names), strict=True):
         groups.append(options | {"params": list(range(index, index + len(held)))})
-        for parts in held:
+        for shards in held:
             entry: dict[str, Any] = {}
-            for part in parts:
-                for key, value in saved.values.get(names[part], {}).items():
-                    if part.group is not None and isinstance(value, Tensor) and value.ndim:
+            for shard in shards:
+                for key, value in saved.replicated.get(names[shard], {}).items():
+                    if shard.group is not None and isinstance(value, Tensor) and value.ndim:
                         raise FsdpFixError(
-                            f"The saved {key} of {names[part]} cannot be sharded. Pass "
+                            f"The saved {key} of {names[shard]} cannot be sharded. Pass "
                             "optimizer=None to load the weights alone."
                         )
                     entry[key] = value.clone() if isinstance(value, Tensor) else value
-                for key, local in pieces[names[part]].items():
-                    _place(entry, key, local, part)
+                for key, local in sharded[names[shard]].items():
+                    _place(entry, key, local, shard)
             state |= {index: entry} if entry else {}
             index += 1
     return {"state": state, "param_groups": groups}
 
 
-def _place(entry: dict[str, Any], key: str, local: Tensor, part: LocalShard) -> None:
-    if tensors.is_dtensor(part.owner):
-        entry[key] = part.as_dtensor(local)
-    elif part.span is None:
-        entry[key] = local if part.group else local.reshape(part.owner.shape)
+def _place(entry: dict[str, Any], key: str, local: Tensor, shard: LocalShard) -> None:
+    if tensors.is_dtensor(shard.owner):
+        entry[key] = shard.as_dtensor(local)
+    elif shard.span is None:
+        entry[key] = local if shard.group else local.reshape(shard.owner.shape)
     else:
         if key not in entry:
-            entry[key] = local.new_zeros(part.owner.shape)
-        entry[key][part.span] = local
+            entry[key] = local.new_zeros(shard.owner.shape)
+        entry[key][shard.span] = local

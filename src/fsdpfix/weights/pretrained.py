@@ -1,7 +1,6 @@
-"""`from_pretrained`: from a checkpoint to a sharded model that is ready to train."""
+"""`from_pretrained`: from transformers' files to a sharded model that is ready to train."""
 
 import copy
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -15,13 +14,13 @@ from ..errors import FsdpFixError, listed
 from ..planning.sizes import parse_budget
 from ..wrap import apply_fsdp2
 from .adapter_loading import load_adapter
-from .formats import adapter_folder, folders, tensor_files
+from .formats import adapter_folder, folders, model_folder
 from .mmap import mapped_parameters
 
 _HUB = ("cache_dir", "token", "local_files_only")
 _LOCATION = (*_HUB, "revision", "subfolder", "force_download", "proxies", "trust_remote_code")
 _ENVIRONMENT = {
-    "HF_DEACTIVATE_ASYNC_LOAD": "1",  # its threads would cast the whole model ahead of time
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",  # its threads would cast the entire model ahead of time
     "FSDP_CPU_RAM_EFFICIENT_LOADING": "False",  # it would leave all ranks but the first empty
 }
 
@@ -44,9 +43,9 @@ def from_pretrained(
         adapter: a PEFT config, or the folder or hub name of a saved adapter to train further.
         fsdp_kwargs, config, resident: as for `apply_fsdp2`. A transformers config may be given
             as `config` instead, and goes to transformers.
-        model_class: such as `AutoModelForSequenceClassification`. By default, the checkpoint's.
+        model_class: such as `AutoModelForSequenceClassification`. By default, the source's.
         check_base: as for `load_adapter`.
-        hf_kwargs: for transformers' `from_pretrained`. `dtype` is the checkpoint's by default.
+        hf_kwargs: for transformers' `from_pretrained`. `dtype` is the source's by default.
 
     Returns:
         The model in training mode: a `PeftModel` if there is an adapter.
@@ -57,8 +56,8 @@ def from_pretrained(
     ranks = Ranks.of_mesh(mesh) if hasattr(mesh, "get_group") else Ranks.of_group()
     if hasattr(config, "model_type") and hasattr(config, "save_pretrained"):
         hf_kwargs["config"], config = config, None
-    token = ranks.gather(os.urandom(8).hex())[0]
-    with mapped_parameters(token), ranks.raise_on_all_ranks("load the model"):
+    load_id = ranks.gather(os.urandom(8).hex())[0]
+    with mapped_parameters(load_id), ranks.raise_on_all_ranks("load the model"):
         parse_budget(resident)
         peft_config, saved = _read_adapter(adapter, hf_kwargs)
         with _loader_settings(quiet=not ranks.is_first):
@@ -112,7 +111,7 @@ def _load(source: folders.StrPath, model_class: Any, given: dict[str, Any], rank
     local = folder.is_dir() or not isinstance(source, str) or source.startswith(("/", ".", "~"))
     name = str(folder) if local else str(source)
     if local:
-        _check_folder(folder / given.get("subfolder", ""))
+        model_folder.require_loadable(folder / given.get("subfolder", ""))
     options = _options(given, ranks)
     cls = model_class or _class_of(name, options)
     cls = getattr(transformers, cls) if isinstance(cls, str) else cls
@@ -121,7 +120,7 @@ def _load(source: folders.StrPath, model_class: Any, given: dict[str, Any], rank
     missing = [k for k in report["missing_keys"] if not model_class or _in_block(model, k)]
     if missing:
         raise FsdpFixError(
-            f"The checkpoint lacks {listed(missing)}, which would start from random values. "
+            f"The source lacks {listed(missing)}, which would start from random values. "
             "Restore its files; for a model with a new head, pass model_class."
         )
     return model
@@ -153,40 +152,6 @@ def _options(given: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
         "low_cpu_mem_usage": True,
         "output_loading_info": True,
     }
-
-
-def _check_folder(folder: Path) -> None:
-    """Name the file that is at fault, which transformers does not, and let no pickle through."""
-    from safetensors import safe_open
-
-    if not folder.is_dir():
-        raise FsdpFixError(
-            f"The folder {folder} does not exist. Every rank must be able to read it."
-        )
-    if (folder / adapter_folder.CONFIG).exists():
-        raise FsdpFixError(
-            f"{folder} holds an adapter, which transformers would load by itself. Pass the base "
-            "model as source, and the adapter's own folder as adapter=."
-        )
-    files = [tensor_files.SINGLE] if (folder / tensor_files.SINGLE).exists() else []
-    if not files and (index := folder / tensor_files.INDEX).exists():
-        try:
-            files = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        except (ValueError, KeyError) as error:
-            raise FsdpFixError(f"{index} is cut off or damaged. Restore it.") from error
-    if not any(folder.glob("*.safetensors")) or any(not f.endswith(".safetensors") for f in files):
-        raise FsdpFixError(
-            f"{folder} has no safetensors weights, and a pickle (.bin) can run code. If you trust "
-            "one, load it with transformers and save it again."
-        )
-    for file in files:
-        try:
-            with safe_open(str(folder / file), "pt"):
-                pass
-        except Exception as error:
-            raise FsdpFixError(
-                f"{folder / file} is missing, cut off or damaged ({error}). Restore it."
-            ) from error
 
 
 def _class_of(name: str, options: dict[str, Any]) -> Any:

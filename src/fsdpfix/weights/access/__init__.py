@@ -1,1 +1,1 @@
-"""Reading and writing a model's weights, whatever sharded or wrapped it."""
+"""Reading and writing a model's local shards, whatever sharded or wrapped it."""

@@ -48,7 +48,7 @@ def layers(module: nn.Module, prefix: str = "") -> Iterator[Layer]:
         yield from layers(child, f"{prefix}{key}.")
 
 
-def kept(layer: Any) -> nn.Module | None:
+def replacement(layer: Any) -> nn.Module | None:
     """The module that takes a PEFT layer's place in a merge. Early PEFT's layers have none."""
     if "modules_to_save" in modules.own_children(layer):
         active = getattr(layer, "active_adapters", None) or layer.active_adapter
@@ -69,24 +69,23 @@ def _inside(layer: nn.Module) -> nn.Module | None:
     return next((own[key] for key in _INSIDE if key in own), None)
 
 
-def weights(module: nn.Module, prefix: str, deep: bool) -> Iterator[tuple[str, Tensor]]:
-    """The tensors of a twin that belong to the base model, under its names."""
-    if is_peft_layer(module):
-        if (inside := kept(module)) is not None:
-            yield from weights(inside, prefix, deep)
-            return
-        deep = False
+def named_tensors(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    """The tensors of a layer's clone that belong to the base model, under its names."""
+    adapted = is_peft_layer(module)
+    if adapted and (inside := replacement(module)) is not None:
+        yield from named_tensors(inside, prefix)
+        return
     for key, tensor in (*modules.own_parameters(module).items(), *modules.stored_buffers(module)):
         if tensor is not None:
             yield prefix + key, tensor
-    for key, child in children(module) if deep else ():
-        yield from weights(child, f"{prefix}{key}.", deep)
+    for key, child in () if adapted else children(module):
+        yield from named_tensors(child, f"{prefix}{key}.")
 
 
-def is_pretrained(module: nn.Module) -> bool:
+def is_transformers_model(module: nn.Module) -> bool:
     return hasattr(type(module), "config_class") and hasattr(type(module), "save_pretrained")
 
 
-def pretrained(view: View) -> Any:
-    """The outermost transformers model, or None."""
-    return next(filter(is_pretrained, view.modules.values()), None)
+def transformers_model(view: View) -> Any:
+    """The outermost one, or None."""
+    return next(filter(is_transformers_model, view.modules.values()), None)

@@ -1,8 +1,8 @@
-"""An unsharded stand-in for a model or a layer, on which PEFT's own code can run.
+"""An unsharded clone of a model or a layer, on which PEFT's own code can run.
 
 PEFT knows each method's keys and how to merge it, but only on plain modules, and it merges in
-place. So it is given a twin: the same classes and settings, without wrappers and hooks, holding
-gathered copies where values matter and meta tensors elsewhere. The real model is never touched.
+place. So it is given a clone: the same classes and settings, without wrappers and hooks, holding
+full tensors where values matter and meta tensors elsewhere. The real model is never touched.
 """
 
 import copy
@@ -19,68 +19,67 @@ from . import quantized
 from .local_shards import LocalShard
 from .view import View, children
 
-_TORCH_OWN = set(vars(nn.Module()))
+_MODULE_STATE = set(vars(nn.Module()))
+_NOT_CLONED = {*_MODULE_STATE, "_flat_param", "_compiled_call_impl", "_hf_hook"} - {"training"}
 
 
 class UnshardedClone:
+    """`values` are the full tensors to hold. Without `deep`, the children are left out."""
+
     def __init__(
         self,
         view: View,
         module: nn.Module,
         values: Mapping[LocalShard, Tensor] | None = None,
         *,
-        own_buffers: bool = False,
+        copy_buffers: bool = False,
         deep: bool = True,
     ) -> None:
-        self._view, self._values, self._own_buffers = view, values or {}, own_buffers
+        self._view, self._values, self._copy_buffers = view, values or {}, copy_buffers
         self._containers: dict[int, Any] = {}
         self.params: dict[LocalShard, nn.Parameter] = {}
-        self.buffers: dict[Tensor, Tensor] = {}  # the model's -> the twin's, if it has its own
-        self.copies: dict[nn.Module, nn.Module] = {}
+        self.buffers: dict[Tensor, Tensor] = {}  # the model's -> the clone's, with `copy_buffers`
+        self.modules: dict[nn.Module, nn.Module] = {}  # the model's -> the clone's
         self.module: Any = self._copy(module, deep)
 
-    def adapter_parts(self) -> list[LocalShard]:
+    def adapter_shards(self) -> list[LocalShard]:
         """The parameters of every adapter, active or not."""
         ids = tree.adapter_ids(tree.build(self.module))
-        return [part for part, param in self.params.items() if id(param) in ids]
+        return [shard for shard, param in self.params.items() if id(param) in ids]
 
     def _copy(self, module: nn.Module, deep: bool = True) -> nn.Module:
-        if module in self.copies:
-            return self.copies[module]
-        table = self._view.tables[module]
-        params = {key: self._param(module, part) for key, part in table.items()}
-        self.copies[module] = twin = hollow(module, params)
-        if self._own_buffers:
-            own = modules.own_buffers(twin)
-            for key, buffer in own.items():
-                if buffer is not None:
-                    own[key] = self.buffers.setdefault(buffer, self._clone(buffer))
+        if module in self.modules:
+            return self.modules[module]
+        own = self._view.own_shards[module]
+        params = {key: self._param(module, shard) for key, shard in own.items()}
+        self.modules[module] = clone = _shallow_copy(module, params)
+        for key, buffer in modules.own_buffers(module).items() if self._copy_buffers else ():
+            if buffer is not None:
+                device = next((value.device for value in self._values.values()), buffer.device)
+                copied = buffer.detach().to(device, copy=True)
+                modules.own_buffers(clone)[key] = self.buffers.setdefault(buffer, copied)
         if deep:
-            modules.own_children(twin).update((key, self._copy(c)) for key, c in children(module))
-        for key, value in vars(twin).items():
-            if key not in _TORCH_OWN:
-                vars(twin)[key] = self._attribute(value, tree.holds_adapters(module))
-        quantized.make_plain(module, twin)
-        return twin
+            modules.own_children(clone).update((key, self._copy(c)) for key, c in children(module))
+        for key, value in vars(clone).items():
+            if key not in _MODULE_STATE:
+                vars(clone)[key] = self._attribute(value, tree.holds_adapters(module))
+        quantized.make_plain(module, clone)
+        return clone
 
-    def _clone(self, buffer: Tensor) -> Tensor:
-        device = next((value.device for value in self._values.values()), buffer.device)
-        return buffer.detach().to(device, copy=True)
-
-    def _param(self, module: nn.Module, part: LocalShard) -> nn.Parameter:
-        if part not in self.params:
-            value = self._values.get(part)
+    def _param(self, module: nn.Module, shard: LocalShard) -> nn.Parameter:
+        if shard not in self.params:
+            value = self._values.get(shard)
             if value is None:
-                value = torch.empty(part.shape, dtype=part.local.dtype, device="meta")
-            value = quantized.unpack(module, part, value)
-            trains = part.owner.requires_grad and value.is_floating_point()
-            self.params[part] = nn.Parameter(value, trains)
-        return self.params[part]
+                value = torch.empty(shard.shape, dtype=shard.local.dtype, device="meta")
+            value = quantized.dequantize(module, shard, value)
+            trains = shard.owner.requires_grad and value.is_floating_point()
+            self.params[shard] = nn.Parameter(value, trains)
+        return self.params[shard]
 
     def _attribute(self, value: Any, in_peft: bool) -> Any:
         """PEFT keeps its state in lists, dicts and configs, and some modules out of the tree."""
         if isinstance(value, nn.Module):
-            known = in_peft and unwrap(value) in self._view.tables
+            known = in_peft and unwrap(value) in self._view.own_shards
             return self._copy(unwrap(value)) if known else value
         if id(value) not in self._containers:
             if type(value) is dict:
@@ -95,29 +94,26 @@ class UnshardedClone:
         return self._containers[id(value)]
 
 
-_BOOKKEEPING = {*vars(nn.Module()), "_flat_param", "_compiled_call_impl", "_hf_hook"} - {"training"}
-
-
 def own_class(module: nn.Module) -> Any:
     """The class that the module had before `fully_shard` replaced it."""
     return type(module).__bases__[-1] if fsdp2.is_unit(module) else type(module)
 
 
-def hollow(module: nn.Module, params: dict[str, nn.Parameter]) -> nn.Module:
+def _shallow_copy(module: nn.Module, params: dict[str, nn.Parameter]) -> nn.Module:
     """A copy that holds `params`, shares buffers and attributes, and has no children or hooks."""
     cls = own_class(module)
-    twin = object.__new__(cls)
-    nn.Module.__init__(twin)
-    vars(twin).update(
+    clone = object.__new__(cls)
+    nn.Module.__init__(clone)
+    vars(clone).update(
         (key, value)
         for key, value in vars(module).items()
-        if key not in _BOOKKEEPING
+        if key not in _NOT_CLONED
         and key not in params  # FSDP1 leaves views there
         and not key.startswith("_fsdpfix")
         and not (callable(value) and callable(getattr(cls, key, None)))  # bound to the original
     )
-    twin._parameters.update({key: None for key, p in module._parameters.items() if p is None})
-    twin._parameters.update(params)
-    twin._buffers.update(module._buffers)
-    twin._non_persistent_buffers_set.update(module._non_persistent_buffers_set)
-    return twin
+    clone._parameters.update({key: None for key, p in module._parameters.items() if p is None})
+    clone._parameters.update(params)
+    clone._buffers.update(module._buffers)
+    clone._non_persistent_buffers_set.update(module._non_persistent_buffers_set)
+    return clone

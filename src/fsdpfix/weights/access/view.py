@@ -1,4 +1,4 @@
-"""A model under the names that it had before sharding and wrapping."""
+"""A model's modules and local shards, under the names they had before sharding and wrapping."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...compat import modules, purge_fsdp, tensors, wrappers
 from ...distributed.consistency import ALONE
 from ...distributed.ranks import Ranks
-from ...errors import FsdpFixError
+from ...errors import FsdpFixError, listed
 from ...fsdp2.step import steps_in
 from ...planning import tree
 from ...unwrap import unwrap
@@ -26,15 +26,17 @@ class View:
         self.model = model
         self.parts: dict[str, LocalShard] = {}  # a shared parameter comes under each of its names
         self.modules: dict[str, nn.Module] = {}  # by prefix: "" or "a.b."
-        self.tables: dict[nn.Module, dict[str, LocalShard]] = {}
+        self.own_shards: dict[nn.Module, dict[str, LocalShard]] = {}
         self._steps = steps_in(model)
         self._in_gathered = any(step.in_gathered for step in self._steps)
         self._reader = Reader(self._in_gathered)
         self._replicas: Any = None  # DDP's process group
         self._read(model, "")
         self.root = self.modules[""]
-        self.flat = bool(self._reader.flat_groups)  # whether FSDP1 shards it
-        self.sharded = self.flat or any(tensors.is_dtensor(p.owner) for p in self.parts.values())
+        self.is_fsdp1 = bool(self._reader.flat_groups)
+        self.sharded = self.is_fsdp1 or any(
+            tensors.is_dtensor(s.owner) for s in self.parts.values()
+        )
 
     def _read(self, outer: nn.Module, prefix: str) -> None:
         for module in wrappers.layers(outer):
@@ -42,9 +44,8 @@ class View:
             if isinstance(module, nn.parallel.DistributedDataParallel):
                 self._replicas = module.process_group
         self.modules[prefix] = module
-        self.tables[module] = table = self._reader.table(module, prefix)
-        for key, part in table.items():
-            self.parts[prefix + key] = part
+        self.own_shards[module] = own = self._reader.table(module, prefix)
+        self.parts |= {prefix + key: shard for key, shard in own.items()}
         for key, child in modules.children(module):
             self._read(child, f"{prefix}{key}.")
 
@@ -54,9 +55,9 @@ class View:
             return self._steps[0].ranks
         if groups := self._reader.flat_groups:
             return Ranks(tuple(groups), groups[-1], Ranks.of_group(groups[-1]).device)
-        for part in self.parts.values():
-            if tensors.is_dtensor(part.owner):
-                return Ranks.of_mesh(part.owner.device_mesh)
+        for shard in self.parts.values():
+            if tensors.is_dtensor(shard.owner):
+                return Ranks.of_mesh(shard.owner.device_mesh)
         grouped = dist.is_available() and dist.is_initialized()
         return Ranks.of_group(self._replicas) if grouped else ALONE
 
@@ -74,19 +75,52 @@ class View:
     def names(self) -> dict[LocalShard, str]:
         """The first name of each parameter."""
         first: dict[LocalShard, str] = {}
-        for name, part in self.parts.items():
-            first.setdefault(part, name)
+        for name, shard in self.parts.items():
+            first.setdefault(shard, name)
         return first
 
-    def require_values(self, parts: Iterable[LocalShard]) -> None:
-        if empty := [part for part in parts if part.local.is_meta]:
+    def peft_models(self) -> dict[str, Any]:
+        """By prefix, the outermost modules that have a `peft_config`."""
+        found: dict[str, nn.Module] = {}
+        last = None
+        for prefix, module in self.modules.items():
+            if last is not None and prefix.startswith(last):
+                continue
+            if "peft_config" in vars(module) or hasattr(type(module), "peft_config"):
+                last = prefix
+                if module not in found.values():
+                    found[prefix] = module
+        return found
+
+    def peft_model(self) -> Any:
+        """The only one of `peft_models`."""
+        found = self.peft_models()
+        if not found:
+            raise FsdpFixError(
+                f"The {type(self.root).__name__} has no PEFT adapter. Add one before sharding, or "
+                "use save_checkpoint and load_checkpoint, which take whatever is trainable."
+            )
+        if len(found) > 1:
+            raise FsdpFixError(
+                f"The model holds several PEFT models ({listed(key[:-1] for key in found)}). "
+                "Pass the one that you mean."
+            )
+        return next(iter(found.values()))
+
+    def peft_configs(self) -> dict[str, Any]:
+        """Every adapter's config, under its PEFT model's prefix and its own name."""
+        models = self.peft_models().items()
+        return {at + name: config for at, m in models for name, config in m.peft_config.items()}
+
+    def require_values(self, shards: Iterable[LocalShard]) -> None:
+        if empty := [shard for shard in shards if shard.local.is_meta]:
             raise FsdpFixError(
                 f"{self.names()[empty[0]]} is on the meta device, so it has no values. "
                 "Load the model's weights first."
             )
 
     def require_writable(self) -> None:
-        """Refuse if what is written to the parts would not be what the model then computes with."""
+        """Refuse if the model would not compute with what is written to the shards."""
         if self._in_gathered or self._reader.summoned:
             raise FsdpFixError(
                 "The model's weights are gathered, and what is loaded now could be lost. "
@@ -100,7 +134,7 @@ class View:
                 )
 
     def write(self, values: list[tuple[Tensor, Tensor]]) -> None:
-        """Copy each (target, value), where a target is a part's `local` or a buffer."""
+        """Copy each (target, value), where a target is a shard's `local` or a buffer."""
         if not self._steps:  # apply_fsdp2's models notice by themselves, and keep resident weights
             purge_fsdp(self.model)
         with torch.no_grad():

@@ -1,9 +1,8 @@
 """PEFT's folder format: `adapter_config.json` beside `adapter_model.safetensors`."""
 
-import copy
 import json
-import os
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,49 +10,49 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import FsdpFixError
-from ..fingerprint import Sample
+from ..fingerprint import Fingerprint
 from . import folders
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_SAMPLE = "fsdpfix_base_sample"  # in the metadata of the weights, which PEFT ignores
+_FINGERPRINT = "fsdpfix_base_sample"  # in the metadata of the weights, which PEFT ignores
+# Entries of a config that an older peft may drop without computing anything else.
+_OPTIONAL = ("peft_version", "auto_mapping", "revision", "megatron_core", "qalora_group_size")
 
 
 @dataclass(frozen=True)
 class SavedAdapter:
     config: Any
     weights: dict[str, Tensor]
-    sample: Sample | None  # of the base that it was trained on
+    fingerprint: Fingerprint | None  # of the base that it was trained on
 
 
 def write(folder: Path, saved: SavedAdapter, auto_mapping: dict[str, str] | None) -> None:
     from safetensors.torch import save_file
 
-    stage = folders.stage_of(folder, "adapter")
-    if (current := _config_file(folder)).parent == stage:
+    staging = folders.staging_path(folder, "adapter")
+    if (current := _config_file(folder)).parent == staging:
         folders.publish(current, folder / CONFIG)
-    (stage / CONFIG).unlink(missing_ok=True)  # first, or it would pass for a finished save's
-    folders.begin(stage)
+    (staging / CONFIG).unlink(missing_ok=True)  # first, or it would pass for a finished save's
+    folders.make_empty(staging)
     try:
-        metadata = {"format": "pt", _SAMPLE: json.dumps(saved.sample)}
-        save_file(saved.weights, str(stage / WEIGHTS), metadata)
-        config = copy.deepcopy(saved.config)
-        config.inference_mode = True
-        config.save_pretrained(str(stage), auto_mapping_dict=auto_mapping)
-        folders.flush(stage / CONFIG)
-        folders.publish(stage / WEIGHTS, folder / WEIGHTS)
+        metadata = {"format": "pt", _FINGERPRINT: json.dumps(saved.fingerprint)}
+        save_file(saved.weights, str(staging / WEIGHTS), metadata)
+        saved.config.save_pretrained(str(staging), auto_mapping_dict=auto_mapping)
+        folders.flush(staging / CONFIG)
+        folders.publish(staging / WEIGHTS, folder / WEIGHTS)
     except Exception:
-        (stage / CONFIG).unlink(missing_ok=True)
-        folders.discard(stage)
+        (staging / CONFIG).unlink(missing_ok=True)
+        shutil.rmtree(staging, ignore_errors=True)
         raise
-    folders.publish(stage / CONFIG, folder / CONFIG)
-    folders.discard(stage)
+    folders.publish(staging / CONFIG, folder / CONFIG)
+    shutil.rmtree(staging, ignore_errors=True)
 
 
 def _config_file(folder: Path) -> Path:
-    """A save that was killed between its two renames left the weights' own config on the stage."""
-    stage = folders.stage_of(folder, "adapter")
-    between = (stage / CONFIG).is_file() and not (stage / WEIGHTS).exists()
-    return (stage if between else folder) / CONFIG
+    """After a save killed between its two renames, the weights' config is in the staging folder."""
+    staging = folders.staging_path(folder, "adapter")
+    between = (staging / CONFIG).is_file() and not (staging / WEIGHTS).exists()
+    return (staging if between else folder) / CONFIG
 
 
 def find(path: folders.StrPath, name: str, **hub_options: Any) -> Path:
@@ -71,10 +70,7 @@ def find(path: folders.StrPath, name: str, **hub_options: Any) -> Path:
                 f"{path} is no folder, and the hub did not give it ({type(error).__name__}). "
                 "Check the name."
             ) from error
-    if not folder.is_dir():
-        raise FsdpFixError(
-            f"The folder {folder} does not exist. Every rank must be able to read it."
-        )
+    folders.require_folder(folder)
     for candidate in (folder / name, folder):
         if _config_file(candidate).is_file():
             return candidate
@@ -85,7 +81,7 @@ def find(path: folders.StrPath, name: str, **hub_options: Any) -> Path:
     raise FsdpFixError(f"{folder} has no {CONFIG}. {remedy}")
 
 
-def read_config(folder: Path) -> Any:
+def _read_config(folder: Path) -> Any:
     import peft
 
     file = _config_file(folder)
@@ -104,7 +100,7 @@ def read_config(folder: Path) -> Any:
     entries.pop("runtime_config", None)
     # PEFT drops what it does not know, and then computes something else with the weights.
     for key, value in entries.items():
-        if key not in fields and value and key not in _INERT:
+        if key not in fields and value and key not in _OPTIONAL:
             raise FsdpFixError(
                 f"{file} sets {key}={value!r}, which peft {peft.__version__} does not know. "
                 "Upgrade peft, or remove the entry if it does not matter."
@@ -120,13 +116,10 @@ def read_config(folder: Path) -> Any:
     return config
 
 
-_INERT = ("peft_version", "auto_mapping", "revision", "megatron_core", "qalora_group_size")
-
-
 def read(folder: Path) -> SavedAdapter:
     from safetensors import safe_open
 
-    config, file = read_config(folder), folder / WEIGHTS
+    config, file = _read_config(folder), folder / WEIGHTS
     if not file.is_file():
         pickled = (folder / "adapter_model.bin").exists()
         raise FsdpFixError(
@@ -138,10 +131,7 @@ def read(folder: Path) -> SavedAdapter:
                 else "Copy it there, or save the adapter again."
             )
         )
-    try:
-        with safe_open(os.fspath(file), "pt") as source:
-            weights = {key: source.get_tensor(key) for key in source.keys()}  # noqa: SIM118
-            sample = json.loads((source.metadata() or {}).get(_SAMPLE, "null"))
-    except Exception as error:
-        raise FsdpFixError(f"{file} is cut off or damaged ({error}). Restore it.") from error
-    return SavedAdapter(config, weights, sample)
+    with folders.reading(file), safe_open(str(file), "pt") as source:
+        weights = {key: source.get_tensor(key) for key in source.keys()}  # noqa: SIM118
+        fingerprint = json.loads((source.metadata() or {}).get(_FINGERPRINT, "null"))
+    return SavedAdapter(config, weights, fingerprint)

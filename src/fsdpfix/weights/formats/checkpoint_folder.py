@@ -1,8 +1,8 @@
-"""A checkpoint on disk.
+"""Writing and reading a checkpoint's folder.
 
 It is a subfolder `fsdpfix-checkpoint-N` in `torch.distributed.checkpoint`'s format, and gets that
-name by one rename, once it is whole. Its entries are `model/NAME`, `optimizer/NAME/KEY` for state
-that is shaped like the parameter, and `notes` for the rest, as the bytes of `torch.save`.
+name by one rename, once it is complete. Its entries are `model/NAME`, `optimizer/NAME/KEY` for
+state that is shaped like the parameter, and `notes` for the rest, as the bytes of `torch.save`.
 """
 
 import dataclasses
@@ -27,11 +27,11 @@ from . import folders
 
 Entry = tuple[str, str]  # a parameter's name, and the optimizer's key or "" for the weight itself
 _NAME, _FORMAT = "fsdpfix-checkpoint-", 1
-_BATCH = 2**28  # bytes that are whole at a time, under FSDP1
+_BATCH = 2**28  # bytes that are unsharded at a time, under FSDP1
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedCheckpoint:
     folder: Path
     entries: dict[Entry, tuple[torch.Size, torch.dtype]]
     notes: dict[str, Any]
@@ -50,53 +50,52 @@ def write(
     entries: dict[Entry, LocalShard], notes: dict[str, Any], folder: Path, ranks: Ranks
 ) -> None:
     action = f"save the checkpoint to {folder}"
-    shares = _shares({_key(entry): part for entry, part in entries.items()}, ranks)
-    stage = folders.stage_of(folder, "checkpoint")
-    mark = stage / ranks.gather(os.urandom(8).hex())[0]
-    with folders.discarding(stage, ranks.is_first):
+    state = _local_state({_key(entry): shard for entry, shard in entries.items()}, ranks)
+    with folders.temporary_staging(folder, "checkpoint", ranks.is_first) as staging:
+        new = staging / ranks.gather(os.urandom(8).hex())[0]
         with ranks.raise_on_all_ranks(action):
             if ranks.is_first:
                 torch.save(notes | {"format": _FORMAT}, raw := io.BytesIO())
-                shares["notes"] = torch.frombuffer(bytearray(raw.getvalue()), dtype=torch.uint8)
-                folders.begin(stage)
-                mark.mkdir()
+                state["notes"] = torch.frombuffer(bytearray(raw.getvalue()), dtype=torch.uint8)
+                folders.make_empty(staging)
+                new.mkdir()
         with ranks.raise_on_all_ranks(action):
-            if mark.name not in (os.listdir(stage) if stage.is_dir() else ()):
+            if new.name not in (os.listdir(staging) if staging.is_dir() else ()):
                 raise FsdpFixError(
                     f"This rank does not see what rank 0 wrote in {folder}. Pass the same folder "
                     "on every rank, on a file system that they share."
                 )
         with ranks.raise_on_all_ranks(action):
             group = ranks.groups[0] if len(ranks.groups) == 1 else dist.group.WORLD
-            dcp.save(shares, mark, group if ranks.size > 1 else None)
+            dcp.save(state, new, group if ranks.size > 1 else None)
         with ranks.raise_on_all_ranks(action):
             if ranks.is_first:
-                if lost := entries.keys() - open_newest(mark).entries.keys():
+                if lost := entries.keys() - open_newest(new).entries.keys():
                     raise FsdpFixError(f"torch did not write {_key(min(lost))}. Upgrade torch.")
                 previous = _saves(folder)
-                folders.flush(mark / ".metadata")
-                folders.publish(mark, folder / f"{_NAME}{max(previous, default=0) + 1}")
+                folders.flush(new / ".metadata")
+                folders.publish(new, folder / f"{_NAME}{max(previous, default=0) + 1}")
                 for old in previous.values():
                     _remove(old)
 
 
-def _shares(entries: dict[str, LocalShard], ranks: Ranks) -> dict[str, Tensor]:
+def _local_state(entries: dict[str, LocalShard], ranks: Ranks) -> dict[str, Tensor]:
     """What this rank is to write."""
-    shares, flat = {}, {}
-    for key, part in entries.items():
-        if tensors.is_dtensor(part.owner):
-            shares[key] = part.as_dtensor(part.local)
-        elif part.group is not None:
-            flat[key] = part
+    state, flat = {}, {}
+    for key, shard in entries.items():
+        if tensors.is_dtensor(shard.owner):
+            state[key] = shard.as_dtensor(shard.local)
+        elif shard.group is not None:
+            flat[key] = shard
         elif ranks.is_first:
-            shares[key] = part.local.reshape(part.shape).contiguous()
-    # The format has no place for a slice of a flat parameter, so the ranks take whole ones in turn.
-    turns = {key: at % part.group.size() for at, (key, part) in enumerate(flat.items())}
+            state[key] = shard.local.reshape(shard.shape).contiguous()
+    # The format has no place for a slice of a flat parameter, so the ranks take full ones in turn.
+    turns = {key: at % shard.group.size() for at, (key, shard) in enumerate(flat.items())}
     writes = all(group.rank() == 0 for group in ranks.groups[:-1])
     for batch in transfer.in_batches(flat, _BATCH):
-        wholes = transfer.gather(batch.values(), ranks, torch.device("cpu"))
-        shares |= {k: wholes[p] for k, p in batch.items() if writes and turns[k] == p.group.rank()}
-    return shares
+        full = transfer.all_gather(batch.values(), ranks, transfer.CPU)
+        state |= {k: full[s] for k, s in batch.items() if writes and turns[k] == s.group.rank()}
+    return state
 
 
 def _saves(folder: Path) -> dict[int, Path]:
@@ -122,14 +121,10 @@ def _newest(folder: Path) -> Path:
     return saves[max(saves)]
 
 
-def open_newest(folder: Path) -> Saved:
+def open_newest(folder: Path) -> SavedCheckpoint:
     save = _newest(folder)
-    try:
+    with folders.reading(save / ".metadata"):
         stored, sizes = dcp.contents(save)
-    except Exception as error:
-        raise FsdpFixError(
-            f"{save / '.metadata'} is missing, cut off or damaged ({error}). Restore it."
-        ) from error
     for file, size in sizes.items():
         if not (save / file).is_file() or (save / file).stat().st_size < size:
             raise FsdpFixError(f"{save / file} is missing or cut off. Restore it.")
@@ -140,22 +135,22 @@ def open_newest(folder: Path) -> Saved:
     notes = torch.load(io.BytesIO(raw.numpy().tobytes()), "cpu", weights_only=False)
     if notes["format"] > _FORMAT:
         raise FsdpFixError(f"A later fsdpfix wrote {save}. Upgrade fsdpfix.")
-    return Saved(save, {_entry(key): value for key, value in stored.items()}, notes)
+    return SavedCheckpoint(save, {_entry(key): value for key, value in stored.items()}, notes)
 
 
-def read(saved: Saved, wanted: Mapping[Entry, LocalShard]) -> dict[Entry, LocalShard]:
-    """This rank's piece of each entry, on CPU."""
-    pieces = {}
-    for entry, part in wanted.items():
-        local = torch.empty(part.local.shape, dtype=saved.entries[entry][1])
-        pieces[_key(entry)] = dataclasses.replace(part, local=local)
-    direct = {k: p.as_dtensor(p.local) for k, p in pieces.items() if tensors.is_dtensor(p.owner)}
+def read(saved: SavedCheckpoint, wanted: Mapping[Entry, LocalShard]) -> dict[Entry, LocalShard]:
+    """This rank's shard of each entry, on CPU."""
+    shards = {}
+    for entry, shard in wanted.items():
+        local = torch.empty(shard.local.shape, dtype=saved.entries[entry][1])
+        shards[_key(entry)] = dataclasses.replace(shard, local=local)
+    direct = {k: s.as_dtensor(s.local) for k, s in shards.items() if tensors.is_dtensor(s.owner)}
     if direct:
         dcp.load(direct, saved.folder)
-    rest = {key: p for key, p in pieces.items() if key not in direct and p.local.numel()}
+    rest = {key: s for key, s in shards.items() if key not in direct and s.local.numel()}
     for batch in transfer.in_batches(rest, _BATCH):
-        wholes = {key: torch.empty(p.shape, dtype=p.local.dtype) for key, p in batch.items()}
-        dcp.load(wholes, saved.folder)
-        for key, piece in batch.items():
-            piece.local.copy_(piece.cut(wholes[key]))
-    return {entry: pieces[_key(entry)] for entry in wanted}
+        full = {key: torch.empty(s.shape, dtype=s.local.dtype) for key, s in batch.items()}
+        dcp.load(full, saved.folder)
+        for key, shard in batch.items():
+            shard.local.copy_(shard.cut(full[key]))
+    return {entry: shards[_key(entry)] for entry in wanted}

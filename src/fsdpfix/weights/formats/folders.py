@@ -1,7 +1,7 @@
 """Writing into a folder so that a failure at any point leaves the previous save whole.
 
-Everything is first written to a hidden folder inside the target, flushed, and then renamed into
-place. Nothing is deleted but that folder and the files of the previous save.
+Everything is first written to a hidden staging folder inside the target, flushed, and then renamed
+into place. Nothing is deleted but that folder and the files of the previous save.
 """
 
 import os
@@ -26,28 +26,41 @@ def as_path(path: StrPath) -> Path:
     return folder
 
 
-def stage_of(folder: Path, kind: str) -> Path:
-    return folder / f".fsdpfix-partial-{kind}"
-
-
-def begin(stage: Path) -> None:
-    """Make an empty stage, dropping what a killed save left there."""
-    discard(stage)
-    stage.mkdir(parents=True)
-
-
-def discard(stage: Path) -> None:
-    shutil.rmtree(stage, ignore_errors=True)
+def require_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        raise FsdpFixError(
+            f"The folder {folder} does not exist. Every rank must be able to read it."
+        )
 
 
 @contextmanager
-def discarding(stage: Path, mine: bool) -> Iterator[None]:
-    """Remove the stage afterwards, if it is this rank's to remove."""
+def reading(file: Path) -> Iterator[None]:
+    """Name `file` in any error that is raised inside."""
     try:
         yield
+    except Exception as error:
+        fault = "cut off or damaged" if file.exists() else "missing"
+        raise FsdpFixError(f"{file} is {fault} ({error}). Restore it.") from error
+
+
+def staging_path(folder: Path, kind: str) -> Path:
+    return folder / f".fsdpfix-partial-{kind}"
+
+
+def make_empty(staging: Path) -> None:
+    """Create a staging folder, without what a killed save left there."""
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+
+
+@contextmanager
+def temporary_staging(folder: Path, kind: str, clean_up: bool) -> Iterator[Path]:
+    """The path of a staging folder, which the rank that passes `clean_up` removes afterwards."""
+    try:
+        yield staging_path(folder, kind)
     finally:
-        if mine:
-            discard(stage)
+        if clean_up:
+            shutil.rmtree(staging_path(folder, kind), ignore_errors=True)
 
 
 def flush(path: Path) -> None:

@@ -1,6 +1,6 @@
 """A model's safetensors files, filled one tensor at a time.
 
-`safetensors.save_file` wants a whole file's tensors in memory, and by default transformers puts
+`safetensors.save_file` wants all of a file's tensors in memory, and by default transformers puts
 up to 50 GB in a file. The header needs only shapes, so each file is laid out first instead.
 """
 
@@ -8,7 +8,6 @@ import functools
 import json
 import os
 import re
-import struct
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from ...errors import FsdpFixError
 from . import folders
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-_OURS = re.compile(r"(fsdpfix-[0-9a-f]{8}-)?model-\d{5}-of-\d{5}\.safetensors")
+_SHARD_FILE = re.compile(r"(fsdpfix-[0-9a-f]{8}-)?model-\d{5}-of-\d{5}\.safetensors")
 
 
 def _size(tensor: Tensor) -> int:
@@ -49,17 +48,17 @@ def split(shapes: Mapping[str, Tensor], limit: float) -> dict[str, list[str]]:
 
 @functools.cache
 def _dtype_name(dtype: torch.dtype) -> str:
+    from safetensors import deserialize
     from safetensors.torch import save
 
-    raw = save({"x": torch.empty(1, dtype=dtype)})
-    return json.loads(raw[8 : 8 + struct.unpack("<Q", raw[:8])[0]])["x"]["dtype"]
+    return dict(deserialize(save({"x": torch.empty(1, dtype=dtype)})))["x"]["dtype"]
 
 
 class Files:
-    """Files on a stage, with a place for each of `shapes`."""
+    """Files in a staging folder, with a place for each of `shapes`."""
 
-    def __init__(self, stage: Path, shapes: Mapping[str, Tensor], limit: float) -> None:
-        self._stage, self._shapes, self._files = stage, shapes, split(shapes, limit)
+    def __init__(self, staging: Path, shapes: Mapping[str, Tensor], limit: float) -> None:
+        self._staging, self._shapes, self._files = staging, shapes, split(shapes, limit)
         self._places: dict[str, tuple[str, int]] = {}  # of what is yet to be written
         for file, names in self._files.items():
             header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -74,7 +73,7 @@ class Files:
                 }
             text = json.dumps(header, separators=(",", ":")).encode()
             text += b" " * (-len(text) % 8)
-            (stage / file).write_bytes(struct.pack("<Q", len(text)) + text)
+            (staging / file).write_bytes(len(text).to_bytes(8, "little") + text)
             self._places |= {name: (file, 8 + len(text) + at) for name, at in starts.items()}
 
     def put(self, name: str, tensor: Tensor) -> None:
@@ -85,7 +84,7 @@ class Files:
             )
         file, offset = self._places.pop(name)
         data = tensor.to("cpu", self._shapes[name].dtype).contiguous().view(-1)
-        with open(self._stage / file, "r+b") as out:
+        with open(self._staging / file, "r+b") as out:
             out.seek(offset)
             out.write(data.view(torch.uint8).numpy().data if data.numel() else b"")
 
@@ -94,17 +93,22 @@ class Files:
         if self._places:
             raise FsdpFixError(f"The merge gave no {next(iter(self._places))}. Use save_adapter.")
         for file in self._files:
-            folders.flush(self._stage / file)
-        previous = _indexed(folder)
+            folders.flush(self._staging / file)
+        try:
+            previous = indexed(folder)
+        except FsdpFixError:  # there is no index, or a damaged one
+            previous = set()
         if SINGLE in self._files:
-            folders.publish(self._stage / SINGLE, folder / SINGLE)  # it comes before an index
+            folders.publish(self._staging / SINGLE, folder / SINGLE)  # it comes before an index
             (folder / INDEX).unlink(missing_ok=True)
+            current = set()
         else:
             self._publish_many(folder, previous)
             (folder / SINGLE).unlink(missing_ok=True)
+            current = indexed(folder)
         spare = {file.name for file in folder.glob("fsdpfix-*-model-*")}
-        for file in (previous | spare) - _indexed(folder):
-            if _OURS.fullmatch(file):
+        for file in (previous | spare) - current:
+            if _SHARD_FILE.fullmatch(file):
                 (folder / file).unlink(missing_ok=True)
 
     def _publish_many(self, folder: Path, previous: set[str]) -> None:
@@ -114,7 +118,7 @@ class Files:
         if not previous.isdisjoint(self._files):
             try:
                 for file in self._files:
-                    os.link(self._stage / file, folder / (prefix + file))
+                    os.link(self._staging / file, folder / (prefix + file))
             except OSError:  # this file system has no hard links, so those names have to stay
                 return self._publish_as(folder, prefix)
             self._publish_index(folder, prefix)
@@ -122,7 +126,7 @@ class Files:
 
     def _publish_as(self, folder: Path, prefix: str) -> None:
         for file in self._files:
-            folders.publish(self._stage / file, folder / (prefix + file))
+            folders.publish(self._staging / file, folder / (prefix + file))
         self._publish_index(folder, prefix)
 
     def _publish_index(self, folder: Path, prefix: str) -> None:
@@ -130,12 +134,11 @@ class Files:
             "metadata": {"total_size": sum(map(_size, self._shapes.values()))},
             "weight_map": {n: prefix + file for file, names in self._files.items() for n in names},
         }
-        (self._stage / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-        folders.publish(self._stage / INDEX, folder / INDEX)
+        (self._staging / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        folders.publish(self._staging / INDEX, folder / INDEX)
 
 
-def _indexed(folder: Path) -> set[str]:
-    try:
+def indexed(folder: Path) -> set[str]:
+    """The files that the folder's index names."""
+    with folders.reading(folder / INDEX):
         return set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
-    except (OSError, ValueError, KeyError):
-        return set()

@@ -1,0 +1,165 @@
+"""transformers' folder format: `config.json` beside safetensors files."""
+
+import copy
+import inspect
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import FsdpFixError
+from ...planning.sizes import parse_budget
+from ..access import base
+from ..access.clone import UnshardedClone, own_class
+from ..access.view import View
+from . import adapter_folder, folders
+from .tensor_files import INDEX, SINGLE, Files, indexed
+
+
+def require_loadable(folder: Path) -> None:
+    """Name the file that is at fault, which transformers does not, and let no pickle through."""
+    from safetensors import safe_open
+
+    folders.require_folder(folder)
+    if (folder / adapter_folder.CONFIG).exists():
+        raise FsdpFixError(
+            f"{folder} holds an adapter, which transformers would load by itself. Pass the base "
+            "model as source, and the adapter's own folder as adapter=."
+        )
+    files = [SINGLE] if (folder / SINGLE).exists() else []
+    if not files and (folder / INDEX).exists():
+        files = sorted(indexed(folder))
+    if not any(folder.glob("*.safetensors")) or any(not f.endswith(".safetensors") for f in files):
+        raise FsdpFixError(
+            f"{folder} has no safetensors weights, and a pickle (.bin) can run code. If you trust "
+            "one, load it with transformers and save it again."
+        )
+    for file in files:
+        with folders.reading(folder / file), safe_open(str(folder / file), "pt"):
+            pass
+
+
+class Writer:
+    """Fills `staging` with tensors like `shapes`, then moves the files to the folder above it."""
+
+    def __init__(
+        self, view: View, shapes: Mapping[str, Tensor], untied: bool, staging: Path, size: Any
+    ) -> None:
+        self._folder = staging.parent
+        if (self._folder / adapter_folder.CONFIG).exists():
+            raise FsdpFixError(
+                f"The folder holds an {adapter_folder.CONFIG}, so transformers would apply that "
+                "adapter again on top of the merged weights. Choose another folder."
+            )
+        self._prefix, model = _only_transformers_model(view)
+        self._dropped: set[str] = set()  # tied weights, which are stored under one name
+        self._as_stored: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
+        limit, shapes = _limit(size, model), self._wanted(shapes)
+        folders.make_empty(staging)
+        if model is not None:
+            tied, uses = _declared_tied(model, shapes), Counter(shapes.values())
+            untied = untied or any(uses[shapes[name]] == 1 for name in tied)
+            _save_configs(model, shapes, untied, staging)
+            for name in () if untied else reversed(tied):
+                uses[shapes[name]] -= 1
+                if uses[shapes[name]]:
+                    self._dropped.add(name)
+                    del shapes[name]
+            # transformers 5 renames and fuses weights as it loads, and other tools want them as
+            # before. Where a conversion has no inverse, transformers reads its own names too.
+            with suppress(Exception):
+                from transformers.modeling_utils import revert_weight_conversion
+
+                shapes = revert_weight_conversion(model, shapes)
+                self._as_stored = partial(revert_weight_conversion, model)
+        self._configs = list(staging.iterdir())
+        self._files = Files(staging, shapes, limit)
+
+    def _wanted(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        named = {name.removeprefix(self._prefix): value for name, value in tensors.items()}
+        return {name: value for name, value in named.items() if name not in self._dropped}
+
+    def put(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in self._as_stored(self._wanted(tensors)).items():
+            self._files.put(name, tensor)
+
+    def publish(self) -> None:
+        for file in self._configs:
+            folders.flush(file)
+        self._files.publish(self._folder)
+        for file in self._configs:
+            folders.publish(file, self._folder / file.name)
+
+
+def _only_transformers_model(view: View) -> tuple[str, Any]:
+    """Its prefix and a clone of it; the clone is None if there are none or several."""
+    found = [layer for layer in base.layers(view.root) if base.is_transformers_model(layer.module)]
+    if not found or not all(layer.prefix.startswith(found[0].prefix) for layer in found):
+        return "", None
+    return found[0].prefix, UnshardedClone(view, found[0].module).module
+
+
+def _limit(size: Any, model: Any) -> float:
+    if size is None:
+        known = inspect.signature(model.save_pretrained).parameters if model is not None else {}
+        size = known["max_shard_size"].default if "max_shard_size" in known else "5GB"
+    try:
+        limit = parse_budget(size)
+    except FsdpFixError:
+        limit = 0
+    if not limit:
+        raise FsdpFixError(f"max_shard_size is {size!r}. Give bytes, or a size such as '5GB'.")
+    return limit
+
+
+def _declared_tied(model: Any, shapes: Mapping[str, Tensor]) -> list[str]:
+    """The names that transformers fills from another weight when it loads."""
+    patterns = [
+        re.escape(f"{prefix}." if prefix else "") + f"(.*\\.)?{key}"
+        for prefix, module in model.named_modules()
+        if base.is_transformers_model(module)
+        and getattr(module.config, "tie_word_embeddings", False)
+        for key in getattr(module, "_tied_weights_keys", None) or ()
+    ]
+    return [name for name in shapes if any(re.match(pattern, name) for pattern in patterns)]
+
+
+def _save_configs(model: Any, shapes: Mapping[str, Tensor], untied: bool, staging: Path) -> None:
+    config = copy.deepcopy(model.config)
+    for key in ("quantization_config", "_pre_quantization_dtype"):
+        vars(config).pop(key, None)
+    config.architectures = [own_class(model).__name__]
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in shapes.values():
+        sizes[tensor.dtype] += tensor.numel() * tensor.is_floating_point()
+    key = "dtype" if hasattr(config, "dtype") else "torch_dtype"
+    setattr(config, key, sizes.most_common(1)[0][0])
+    if untied:
+        _untie(config)
+    config.save_pretrained(str(staging))
+    if getattr(model, "_auto_class", None):  # code that came with the model's files
+        from transformers.dynamic_module_utils import custom_object_save
+
+        custom_object_save(model, str(staging), config=config)
+    if model.can_generate() and model.generation_config is not None:
+        model.generation_config.save_pretrained(str(staging))
+
+
+def _untie(config: Any) -> None:
+    # In T5 and its kin, the same flag also scales the decoder's output.
+    scales = hasattr(config, "d_kv") and not hasattr(config, "scale_decoder_outputs")
+    if scales and config.is_encoder_decoder and getattr(config, "tie_word_embeddings", False):
+        raise FsdpFixError(
+            "The adapter unties the embedding from the head, and this model computes something "
+            "else with tie_word_embeddings=False. Use save_adapter."
+        )
+    config.tie_word_embeddings = False
+    for value in vars(config).values():
+        if hasattr(value, "tie_word_embeddings"):
+            value.tie_word_embeddings = False
