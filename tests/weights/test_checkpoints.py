@@ -35,7 +35,7 @@ def train(model, optimizer, steps):
     """Each step takes the same 12 rows, however many ranks share them."""
     rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     for step in steps:
-        rows = torch.cat([batch(step, part)["input_ids"] for part in range(6)]).chunk(world)[rank]
+        rows = torch.cat([batch(step, index)["input_ids"] for index in range(6)]).chunk(world)[rank]
         model(input_ids=rows, labels=rows).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -104,7 +104,7 @@ def test_dropout_goes_on_as_it_would_have(tmp_path):
 
     check_resuming(tmp_path, ("fsdp2", 2), ("fsdp2", 2), build=build)
     stored, _ = dcp.contents(tmp_path / "fsdpfix-checkpoint-1")
-    assert all("lora_" in key or key == "notes" for key in stored)
+    assert [key for key in stored if "lora_" not in key] == ["notes"]
 
 
 @needs_fsdp2

@@ -1,10 +1,11 @@
-"""Saves that are killed or run out of room leave the previous one whole."""
+"""Saves that are killed or run out of room leave the previous one intact."""
 
 import itertools
 import os
 import resource
 import shutil
 import signal
+import sys
 
 import peft
 import pytest
@@ -64,51 +65,71 @@ KINDS = {
 }
 
 
-def killed_at(count, call):
-    """Run `call` in a process that dies at its `count`th change to a folder. Did it die?"""
+# The change to the folder that puts the second save in the place of the first.
+COMMITS = {
+    "adapter": "os.rename adapter_model.safetensors",
+    "checkpoint": "os.rename fsdpfix-checkpoint-2",
+    "merged": "os.rename model.safetensors.index.json",
+    "merged-one-to-many": "os.remove model.safetensors",
+    "merged-many-to-one": "os.rename model.safetensors",
+}
+# Python's audit events that change a folder, and which of their arguments is the name changed.
+EVENTS = {"os.rename": 1, "os.link": 1, "os.remove": 0, "os.rmdir": 0}
+
+
+def run_until(count, save, model, path):
+    """Save in a process that is killed just before its change number `count` to a folder.
+
+    Return its exit code and the changes that it made.
+    """
+    reader, writer = os.pipe()
     if (child := os.fork()) == 0:
-        calls = itertools.count()
+        numbers = itertools.count()
 
-        def deadly(original):
-            def wrapper(*args, **kwargs):
-                if next(calls) == count:
+        def before_change(event, args):
+            if event in EVENTS:
+                if next(numbers) == count:
                     os.kill(os.getpid(), signal.SIGKILL)
-                return original(*args, **kwargs)
+                os.write(writer, f"{event} {os.path.basename(args[EVENTS[event]])}\n".encode())
 
-            return wrapper
-
-        for name in ("replace", "link", "unlink", "rmdir"):
-            setattr(os, name, deadly(getattr(os, name)))
+        sys.addaudithook(before_change)
         try:
-            call()
+            save(model, path)
             os._exit(0)
         finally:
             os._exit(1)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert status in (0, -signal.SIGKILL)
-    return status != 0
+    os.close(writer)
+    with open(reader) as log:
+        changes = log.read().splitlines()
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), changes
 
 
 @pytest.mark.parametrize("kind", [pytest.param(k, marks=[slow] * (k != "adapter")) for k in KINDS])
 def test_killed_at_every_step(kind, tmp_path):
     first, second, load = KINDS[kind]
 
+    def copy_of_old(name):
+        return shutil.copytree(tmp_path / "old", tmp_path / name)
+
     def check():
         old, new = version(1), version(2, alpha=12 if kind == "adapter" else 6)
-        wanted, seen = [logits(old), logits(new)], []
+        old_logits, new_logits = logits(old), logits(new)
+        assert not torch.allclose(old_logits, new_logits, atol=1e-2)
         first(old, tmp_path / "old")
         (tmp_path / "old" / "notes.txt").write_text("mine")
-        for count in itertools.count():
-            path = shutil.copytree(tmp_path / "old", tmp_path / str(count))
-            died = killed_at(count, lambda: second(new, path))  # noqa: B023
-            got = logits(load(path))
-            seen.append([torch.allclose(got, want, atol=1e-4) for want in wanted].index(True))
+        code, changes = run_until(None, second, new, path := copy_of_old("finished"))
+        assert code == 0
+        torch.testing.assert_close(logits(load(path)), new_logits, atol=1e-4, rtol=0)
+        commit = changes.index(COMMITS[kind])
+        assert commit + 1 < len(changes)  # so that some kills come after it
+        for count in range(len(changes)):
+            code, made = run_until(count, second, new, path := copy_of_old(str(count)))
+            assert (code, len(made)) == (-signal.SIGKILL, count)
+            want = old_logits if count <= commit else new_logits
+            torch.testing.assert_close(logits(load(path)), want, atol=1e-4, rtol=0, msg=str(made))
             second(new, path)  # the next save clears up
             assert not list(path.glob(".fsdpfix*")) and not list(path.glob("fsdpfix-*-model*"))
             assert (path / "notes.txt").read_text() == "mine"
-            if not died:
-                break
-        assert seen == sorted(seen) and set(seen) == {0, 1}
 
     run_alone(check)
 
