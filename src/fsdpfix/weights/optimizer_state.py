@@ -40,17 +40,17 @@ def unwrap_optimizer(optimizer: Any) -> torch.optim.Optimizer:
 
 def _shards_by_group(optimizer: Any, names: dict[LocalShard, str]) -> list[list[list[LocalShard]]]:
     """For each group, for each of its tensors, the parameters in it: FSDP1's hold several."""
-    held: dict[int, list[LocalShard]] = defaultdict(list)
+    by_owner: dict[int, list[LocalShard]] = defaultdict(list)
     for shard in names:
-        held[id(shard.owner)].append(shard)
+        by_owner[id(shard.owner)].append(shard)
     for group in optimizer.param_groups:
         for param in group["params"]:
-            if id(param) not in held:
+            if id(param) not in by_owner:
                 raise FsdpFixError(
                     f"The optimizer has a parameter of shape {tuple(param.shape)} that the model "
                     "does not. Build the optimizer after sharding, from the model that you pass."
                 )
-    return [[held[id(param)] for param in group["params"]] for group in optimizer.param_groups]
+    return [[by_owner[id(param)] for param in group["params"]] for group in optimizer.param_groups]
 
 
 def read(optimizer: Any, names: dict[LocalShard, str]) -> State:
@@ -58,8 +58,10 @@ def read(optimizer: Any, names: dict[LocalShard, str]) -> State:
         return State(None, [], {}, {})
     optimizer = unwrap_optimizer(optimizer)
     state = State(type(optimizer).__name__, [], {}, {})
-    for group, held in zip(optimizer.param_groups, _shards_by_group(optimizer, names), strict=True):
-        shards = [shard for each in held for shard in each]
+    for group, owned in zip(
+        optimizer.param_groups, _shards_by_group(optimizer, names), strict=True
+    ):
+        shards = [shard for each in owned for shard in each]
         options = {key: value for key, value in group.items() if key != "param_names"}
         state.groups.append(options | {"params": [names[shard] for shard in shards]})
         for shard in shards:
@@ -121,9 +123,9 @@ def state_dict(optimizer: Any, names: dict[LocalShard, str], saved: State) -> di
         sharded[name][key] = shard.local
     state: dict[int, dict[str, Any]] = {}
     groups, index = [], 0
-    for options, held in zip(saved.groups, _shards_by_group(optimizer, names), strict=True):
-        groups.append(options | {"params": list(range(index, index + len(held)))})
-        for shards in held:
+    for options, owned in zip(saved.groups, _shards_by_group(optimizer, names), strict=True):
+        groups.append(options | {"params": list(range(index, index + len(owned)))})
+        for shards in owned:
             entry: dict[str, Any] = {}
             for shard in shards:
                 for key, value in saved.replicated.get(names[shard], {}).items():

@@ -1,4 +1,4 @@
-"""Writing into a folder so that a failure at any point leaves the previous save whole.
+"""Writing into a folder so that a failure at any point leaves the previous save intact.
 
 Everything is first written to a hidden staging folder inside the target, flushed, and then renamed
 into place. Nothing is deleted but that folder and the files of the previous save.
