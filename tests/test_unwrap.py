@@ -139,18 +139,18 @@ def test_ddp(between):
 def test_fsdp1():
     def rank(rank):
         model, ids = wrap(Hydra(), use_orig_params=True), torch.tensor([rank], device=device())
-        twin = Hydra().to(device())
+        reference = Hydra().to(device())
         with pytest.raises(RuntimeError, match="'weight' must be 2-D"):
             model.forward_hydra(ids)
         call_method(model, "forward_hydra", ids).sum().backward()
         with model.summon_full_params(model, with_grads=True):
             torch.testing.assert_close(unwrap(model).module.weight.grad.cpu(), _mean_gradient())
         with model.summon_full_params(model), torch.no_grad():
-            assert torch.equal(call_method(model, "twice", ids), twin.twice(ids))
+            assert torch.equal(call_method(model, "twice", ids), reference.twice(ids))
         with torch.no_grad():
-            assert torch.equal(call_method(model, "total"), twin.total())
+            assert torch.equal(call_method(model, "total"), reference.total())
         ours = fsdpfix.apply_fsdp1(Hydra())
-        assert torch.equal(call_method(ours, "twice", ids), twin.twice(ids))
+        assert torch.equal(call_method(ours, "twice", ids), reference.twice(ids))
 
     run_ranks(rank)
 

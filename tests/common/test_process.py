@@ -8,7 +8,7 @@ import torch
 from harness import device, needs_fsdp2, run_ranks
 from scenarios import models as m
 from torch import nn
-from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 
 import fsdpfix
 from fsdpfix.compat import tensors
@@ -79,6 +79,7 @@ class Counting(torch.optim.SGD):
         self.steps = vars(self).get("steps", 0) + 1
         for group in self.param_groups:
             group["lr"] *= 0.5
+            group.setdefault("count", torch.zeros(())).add_(1)
         return super().step(closure)
 
 
@@ -106,9 +107,14 @@ def test_an_optimizer_takes_sharded_and_replicated_parameters_and_keeps_its_sett
     def train(shard):
         model = mixed(shard)
         optimizer = cls(model.parameters(), **options)
-        for _ in range(2):
+
+        def closure():
+            optimizer.param_groups[0]["lr"] *= 3  # the step must see it
             backward(model)
-            optimizer.step()
+
+        backward(model)
+        optimizer.step()
+        optimizer.step(closure)
         with pytest.raises(ZeroDivisionError):
             optimizer.step(lambda: 1 / 0)
         values = [tensors.whole(p) if tensors.is_dtensor(p) else p for p in model.parameters()]
@@ -144,6 +150,30 @@ def test_the_kernels_that_the_user_chose_run_on_both_kinds(kind, kernel):
         return calls
 
     assert run_ranks(rank, backend="gloo") == [[[True, True], [False]]] * 2
+
+
+def test_beside_another_global_hook_ours_stays_and_is_not_added_again():
+    def rank(_):
+        register_optimizer_step_pre_hook(lambda *args: [gc.collect(), None][1])
+        gc.disable()
+        for _ in range(2):
+            backward(mixed(fsdpfix.apply_fsdp2))
+            torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()  # the model is collected in it
+        return len(_global_optimizer_pre_hooks), changed()
+
+    assert run_ranks(rank) == [(2, ["hook"])] * 2
+
+
+def test_two_gathered_fsdp1_models_may_share_a_replicated_parameter():
+    def rank(_):
+        models, scale = [m.Plain(), m.Plain()], nn.Parameter(torch.ones((), device=device()))
+        models[0].scale = models[1].scale = scale
+        first, second = map(fsdpfix.apply_fsdp1, models)
+        with fsdpfix.gathered(first), fsdpfix.gathered(second):
+            pass
+        assert changed() == ["engine"]
+
+    run_ranks(rank)
 
 
 def test_other_dtensors_are_left_alone():

@@ -99,7 +99,7 @@ def test_the_next_block_travels_early_and_follows_a_changed_order():
             return x
 
     def rank(_):
-        model, twin = apply_fsdp2(seeded(Chain)), seeded(Chain)
+        model, reference = apply_fsdp2(seeded(Chain)), seeded(Chain)
         seen = []
         for block in model.blocks:
             block.norm.register_forward_hook(lambda *_: seen.append(counts.total))
@@ -107,7 +107,7 @@ def test_the_next_block_travels_early_and_follows_a_changed_order():
         for order in [0, 1, 2, 3], [0, 1, 2, 3], [2, 0], [2, 0], [0, 2], [0, 2]:
             with count_collectives() as counts:
                 output = model(order)
-            assert torch.equal(output, twin(order))
+            assert torch.equal(output, reference(order))
             rows.append(seen[-len(order) :])
             output.sum().backward()
         return rows

@@ -109,20 +109,20 @@ def test_fsdp1s_own_checkpoints_resume_exactly(use_orig_params):
         return loss(model, rank).item()
 
     def rank(rank):
-        (model, optimizer), (twin, twins_optimizer) = fresh(), fresh()
+        (model, optimizer), (other, other_optimizer) = fresh(), fresh()
         step(model, optimizer, rank)
         weights = model.state_dict()
         assert set(weights) == set(build().state_dict())
-        twin.load_state_dict(weights)
+        other.load_state_dict(weights)
         state = optimizer.state_dict()
         if torch.__version__ >= (2, 2):  # before, FSDP1 gathers optimizer state only on CUDA
             whole = FSDP.optim_state_dict(model, optimizer)
             assert set(whole["state"]) == {name for name in weights if "lora_" in name}
             # With original parameters on CPU it returns wrong moments, under stock FSDP1 too.
             if not use_orig_params:
-                state = FSDP.optim_state_dict_to_load(twin, twins_optimizer, whole)
-        twins_optimizer.load_state_dict(copy.deepcopy(state))
-        assert step(twin, twins_optimizer, rank) == step(model, optimizer, rank)
+                state = FSDP.optim_state_dict_to_load(other, other_optimizer, whole)
+        other_optimizer.load_state_dict(copy.deepcopy(state))
+        assert step(other, other_optimizer, rank) == step(model, optimizer, rank)
 
     run_ranks(rank)
 
@@ -134,12 +134,12 @@ def test_sharded_state_dict_and_device_mesh():
 
     def rank(rank):
         kwargs = {"device_mesh": init_device_mesh(device().type, (2,))}
-        model, twin = apply_fsdp1(build(), kwargs), apply_fsdp1(TABLE["lora"].build(), kwargs)
-        assert loss(model).item() != loss(twin).item()
-        for each in model, twin:
+        model, other = apply_fsdp1(build(), kwargs), apply_fsdp1(TABLE["lora"].build(), kwargs)
+        assert loss(model).item() != loss(other).item()
+        for each in model, other:
             FSDP.set_state_dict_type(each, StateDictType.SHARDED_STATE_DICT)
-        twin.load_state_dict(model.state_dict())
-        assert loss(model).item() == loss(twin).item()
+        other.load_state_dict(model.state_dict())
+        assert loss(model).item() == loss(other).item()
 
     run_ranks(rank)
 
@@ -152,11 +152,11 @@ def test_distributed_checkpoints_state_dict(use_orig_params):
 
     def rank(rank):
         kwargs, options = {"use_orig_params": use_orig_params}, dcp.StateDictOptions(True)
-        model, twin = apply_fsdp1(build(), kwargs), apply_fsdp1(TABLE["lora"].build(), kwargs)
+        model, other = apply_fsdp1(build(), kwargs), apply_fsdp1(TABLE["lora"].build(), kwargs)
         state = dcp.get_model_state_dict(model, options=options)
         assert set(state) == set(build().state_dict())
-        dcp.set_model_state_dict(twin, state, options=options)
-        assert loss(model).item() == loss(twin).item()
+        dcp.set_model_state_dict(other, state, options=options)
+        assert loss(model).item() == loss(other).item()
 
     run_ranks(rank)
 

@@ -115,20 +115,20 @@ def test_an_unsharded_model_is_left_alone():
 @pytest.mark.parametrize("shard", [by_hand, fsdpfix.apply_fsdp1])
 def test_gathered(shard):
     def rank(rank):
-        twin, model, ids = plain().to(device()), shard(plain()), IDS.to(device())
+        other, model, ids = plain().to(device()), shard(plain()), IDS.to(device())
         evaluate(model)
-        halve(model), halve(twin)  # under stock FSDP1 the root's copy is now stale
+        halve(model), halve(other)  # under stock FSDP1 the root's copy is now stale
         with gathered(model), gathered(model), count_collectives() as counted:
-            assert torch.equal(model.generate(ids, 3 * rank), twin.generate(ids, 3 * rank))
-            assert torch.equal(model.embed(ids), twin.embed(ids))
-            assert evaluate(model) == pytest.approx(evaluate(twin))
+            assert torch.equal(model.generate(ids, 3 * rank), other.generate(ids, 3 * rank))
+            assert torch.equal(model.embed(ids), other.embed(ids))
+            assert evaluate(model) == pytest.approx(evaluate(other))
             with pytest.raises(FsdpFixError, match="Backward ran through"):
                 model(ids, ids).backward()
         assert counted.total == 0
         with pytest.raises(KeyError), gathered(model):
             halve(model, assign=True)
             raise KeyError
-        assert evaluate(model) == pytest.approx(evaluate(halve(twin)))
+        assert evaluate(model) == pytest.approx(evaluate(halve(other)))
         model(ids, ids).backward()
 
     run_ranks(rank)

@@ -61,6 +61,7 @@ def test_the_model_looks_as_it_did(name):
         step(model)
         assert outline(model) == before
         assert all(map(fsdp2.is_unit, [model, *model.get_base_model().model.layers]))
+        assert all(module._is_fsdp_managed_module for module in model.modules())
         adapters = [p for n, p in model.named_parameters() if "q_proj.lora_" in n]
         assert adapters
         assert all(tensors.is_dtensor(p) and tensors.is_dtensor(p.grad) for p in adapters)

@@ -18,15 +18,17 @@ pytestmark = [needs_fsdp2, pytest.mark.device(extra=True)]
 @pytest.mark.parametrize("resident", [False, True])
 def test_nothing_is_sent_inside_gathered(resident):
     def rank(index):
-        model, twin = apply_fsdp2(lora(tied=False), resident=resident), lora(tied=False)
+        model, reference = apply_fsdp2(lora(tied=False), resident=resident), lora(tied=False)
         step(model)
         usual = counted(step, model).calls
         options = {"input_ids": ids(), "max_new_tokens": 3, "do_sample": False}
         with track_memory() as memory:
             with gathered(model), gathered(model), count_collectives() as counts:
                 if index == 0:
-                    assert torch.equal(model.generate(**options), twin.generate(**options))
-                    part, same = (x.get_base_model().model.layers[2].mlp for x in (model, twin))
+                    assert torch.equal(model.generate(**options), reference.generate(**options))
+                    part, same = (
+                        x.get_base_model().model.layers[2].mlp for x in (model, reference)
+                    )
                     x = torch.ones(m.WIDTH, device=device())
                     assert torch.equal(part(x), same(x))
                     del x
@@ -46,9 +48,9 @@ def test_gathered_restores_after_an_exception_and_refuses_backward():
         with gathered(model), torch.no_grad():  # between a forward pass and its backward
             model(ids())
         loss.backward()
-        twin = lora()
-        twin(input_ids=ids(), labels=ids()).loss.backward()
-        for param, expected in zip(model.parameters(), twin.parameters(), strict=True):
+        reference = lora()
+        reference(input_ids=ids(), labels=ids()).loss.backward()
+        for param, expected in zip(model.parameters(), reference.parameters(), strict=True):
             if expected.requires_grad:
                 assert torch.allclose(tensors.whole(param.grad), expected.grad, atol=1e-6)
 
@@ -80,11 +82,11 @@ def test_weights_assigned_from_one_vector_are_kept():
         torch.nn.utils.vector_to_parameters(torch.cat([vector[:1], vector])[1:], params)
 
     def rank(index):
-        model, twin = apply_fsdp2(lora()), lora()
+        model, reference = apply_fsdp2(lora()), lora()
         with gathered(model):
             assign(model)
-        assign(twin)
-        for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        assign(reference)
+        for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
             assert torch.equal(tensors.whole(ours).cpu(), theirs.cpu())
 
     run_ranks(rank)
@@ -105,21 +107,23 @@ def large():
 
 
 def check_large(model, dtype=torch.float32):
-    twin = large()
-    for param in twin.parameters():
+    reference = large()
+    for param in reference.parameters():
         param.data = param.data.to(dtype)
     loss = model(input_ids=ids(), labels=ids()).loss
     for _ in range(2):  # before and after a backward pass
         with count_collectives() as counts, gathered(model):
-            for got, want in zip(model.parameters(), twin.parameters(), strict=True):
+            for got, want in zip(model.parameters(), reference.parameters(), strict=True):
                 assert got.dtype == dtype and torch.equal(got, want)
         if loss is not None:
             loss = loss.backward()
-    twin(input_ids=ids(), labels=ids()).loss.backward()
-    for got, want in zip(model.parameters(), twin.parameters(), strict=True):
+    reference(input_ids=ids(), labels=ids()).loss.backward()
+    for got, want in zip(model.parameters(), reference.parameters(), strict=True):
         if want.requires_grad:
             torch.testing.assert_close(tensors.whole(got.grad).to(want), want.grad)
-    return counts.bytes["allgather"] / sum(p.numel() * p.element_size() for p in twin.parameters())
+    return counts.bytes["allgather"] / sum(
+        p.numel() * p.element_size() for p in reference.parameters()
+    )
 
 
 FSDP2 = ["fsdp2", "fsdp2-resident", "fsdp2-hybrid", "fsdp2-offloaded", "fsdp2-by-column"]
@@ -147,11 +151,14 @@ def test_4_bit_weights_stored_as_floats_travel_as_bytes(reshard):
         return m.lora(m.quantized(m.llama().bfloat16(), torch.bfloat16)).to(device())
 
     def rank(_):
-        model, twin = apply_fsdp2(seeded(build), {"reshard_after_forward": reshard}), seeded(build)
+        model, reference = (
+            apply_fsdp2(seeded(build), {"reshard_after_forward": reshard}),
+            seeded(build),
+        )
         with count_collectives() as counts:
             step(model)
         assert counts.dtypes.count(torch.bfloat16) == 2  # the embedding and the head
-        assert torch.equal(model(ids()).logits, twin(ids()).logits)
+        assert torch.equal(model(ids()).logits, reference(ids()).logits)
 
     run_ranks(rank, 2 if reshard is True else 4)
 
@@ -159,12 +166,12 @@ def test_4_bit_weights_stored_as_floats_travel_as_bytes(reshard):
 @pytest.mark.stack
 def test_packed_weights_travel_as_bytes_without_bitsandbytes_too():
     def rank(_):
-        model, twin = lora().bfloat16(), lora().bfloat16()
+        model, reference = lora().bfloat16(), lora().bfloat16()
         for block in model.get_base_model().model.layers:
             block.mlp.up_proj.weight.bnb_quantized = True
         apply_fsdp2(model)
         with count_collectives() as counts:
-            assert torch.equal(model(ids()).logits, twin(ids()).logits)
+            assert torch.equal(model(ids()).logits, reference(ids()).logits)
         assert counts.dtypes == [torch.bfloat16, *[torch.uint8] * 4]
 
     run_ranks(rank)

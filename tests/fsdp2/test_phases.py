@@ -60,5 +60,5 @@ def test_a_model_goes_through_the_phases():
         note()
         return seen
 
-    phases = "FORWARD IDLE BACKWARD IDLE GATHERED FORWARD_IN_GATHERED FORWARD IDLE"
+    phases = "FORWARD IDLE BACKWARD IDLE GATHERED GATHERED FORWARD IDLE"
     assert run_ranks(rank) == [phases.split()] * 2

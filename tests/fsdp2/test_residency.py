@@ -101,7 +101,7 @@ def test_traffic_falls_with_the_budget_and_memory_stays_within_it():
 @pytest.mark.parametrize("pinned", [False, True])
 def test_an_edit_on_one_rank_regathers_that_unit_on_all(pinned):
     def rank(index):
-        model, twin = apply_fsdp2(lora(), resident=True), lora()
+        model, reference = apply_fsdp2(lora(), resident=True), lora()
         name = "base_model.model.model.layers.1.mlp.up_proj.weight"
         shard = tensors.local(model.get_parameter(name))
         if pinned:  # like pinned memory, shared memory cannot be marked copy-on-write
@@ -109,10 +109,10 @@ def test_an_edit_on_one_rank_regathers_that_unit_on_all(pinned):
         step(model)
         if index == 1:
             shard.data[-1] = 3.0
-        twin.get_parameter(name).data[-1] = 3.0
+        reference.get_parameter(name).data[-1] = 3.0
         with torch.no_grad(), count_collectives() as counts:
             logits = model(ids()).logits
-        assert torch.allclose(logits, twin(ids()).logits)
+        assert torch.allclose(logits, reference(ids()).logits)
         assert counts.calls["allgather"] == 3  # the adapters with the flag, the block, the adapters
         assert counted(step, model).total == 3
 
@@ -122,13 +122,13 @@ def test_an_edit_on_one_rank_regathers_that_unit_on_all(pinned):
 @pytest.mark.stack
 def test_a_replaced_shard_is_gathered_again():
     def rank(_):
-        model, twin = apply_fsdp2(lora(), resident=True), lora()
+        model, reference = apply_fsdp2(lora(), resident=True), lora()
         for param in model.parameters():  # as if pinned
             tensors.local(param).share_memory_()
         step(model)
-        for each in model, twin:
+        for each in model, reference:
             each.load_state_dict({k: 1.5 * v for k, v in each.state_dict().items()}, assign=True)
-        torch.testing.assert_close(model(ids()).logits, twin(ids()).logits)
+        torch.testing.assert_close(model(ids()).logits, reference(ids()).logits)
 
     run_ranks(rank)
 

@@ -22,7 +22,7 @@ def trained(model):
 @everywhere
 def test_tensors_taken_inside_outlive_the_block(layout):
     def rank(_):
-        model, twin = LAYOUTS[layout](lora()), lora()
+        model, reference = LAYOUTS[layout](lora()), lora()
         step(model)
         with gathered(model):
             taken = [param.detach() for param in model.parameters()]
@@ -31,8 +31,8 @@ def test_tensors_taken_inside_outlive_the_block(layout):
         fsdpfix.purge_fsdp(model)
         step(model)
         assert all(each.untyped_storage().size() for each in (*taken, table))
-        assert_same(dict(enumerate(taken)), dict(enumerate(twin.parameters())))
-        assert torch.equal(table, twin.get_input_embeddings().weight)
+        assert_same(dict(enumerate(taken)), dict(enumerate(reference.parameters())))
+        assert torch.equal(table, reference.get_input_embeddings().weight)
 
     run_ranks(rank)
 

@@ -21,28 +21,28 @@ def shard(device, model, resident=False, param_dtype=None, **fsdp_kwargs):
     return fsdpfix.apply_fsdp2(model, {"mesh": device.mesh(), **fsdp_kwargs}, resident=resident)
 
 
-def require_equal(device, model, twin, dtype=torch.float32, param_dtype=None):
+def require_equal(device, model, reference, dtype=torch.float32, param_dtype=None):
     """Train the sharded `model` and its unsharded `twin`. Return the distance between them.
 
     `dtype` is what they compute in, and `param_dtype` that of `model`'s mixed-precision policy.
     """
-    twin.to(device.where)
-    start = [param.detach().clone() for param in models.trainable(twin)]
+    reference.to(device.where)
+    start = [param.detach().clone() for param in models.trainable(reference)]
 
     def unsharded(**batch):
-        cast = {name: p.to(param_dtype) for name, p in twin.named_parameters() if param_dtype}
-        return torch.func.functional_call(twin, cast, (), batch)
+        cast = {name: p.to(param_dtype) for name, p in reference.named_parameters() if param_dtype}
+        return torch.func.functional_call(reference, cast, (), batch)
 
     everyone = range(dist.get_world_size())
     norms = _train(device, model, model, [dist.get_rank()], fsdpfix.clip_grad_norm_)
-    expected = _train(device, twin, unsharded, everyone, torch.nn.utils.clip_grad_norm_)
+    expected = _train(device, reference, unsharded, everyone, torch.nn.utils.clip_grad_norm_)
 
     # Clipping and AdamW both hide gradients that are all too large. Their norms show it.
     gap = _length(norms - expected) / _length(expected)
     require(
         gap <= TOLERANCE[dtype], f"gradient norms are {norms.tolist()}, not {expected.tolist()}"
     )
-    pairs = list(zip(models.trainable(model), models.trainable(twin), start, strict=True))
+    pairs = list(zip(models.trainable(model), models.trainable(reference), start, strict=True))
     moved = _length(*(_own_part(want - before, got) for got, want, before in pairs))
     require(moved > 0, "the unsharded model did not train")
     gap = _length(*(got.to_local().cpu() - _own_part(want, got) for got, want, _ in pairs)) / moved

@@ -325,6 +325,7 @@ TABLE = {
     "three-ranks": replace(llama(*ENDS), world=3, loop=loops.clipped),
     "three-ranks-experts": replace(EXPERTS, world=3),
     "hybrid": replace(EXPERTS, world=4, replicas=2, loop=loops.clipped, needs={"torch": "2.9"}),
+    "hybrid-one-shard": replace(LORA, replicas=2, needs={"torch": "2.9"}),
     "hybrid-own-seed": replace(LORA, world=4, replicas=2, start="own seed", needs={"torch": "2.9"}),
     "no-reshard": replace(LORA, fsdp_kwargs=lambda: {"reshard_after_forward": False}),
     "reshard-to-two": replace(

@@ -3,7 +3,8 @@
 import huggingface_hub
 import pytest
 import torch
-from harness.layouts import assert_same, refusal
+from harness.layouts import assert_same
+from packaging.version import Version
 from safetensors.torch import load_file
 
 from fsdpfix.weights.formats.tensor_files import SINGLE, Files, split
@@ -21,6 +22,7 @@ def on_meta(tensors):
     return {name: tensor.to("meta") for name, tensor in tensors.items()}
 
 
+@pytest.mark.skipif(Version(huggingface_hub.__version__) < Version("0.24"), reason="an older hub")
 @pytest.mark.parametrize("limit", [1, 32, 40, 200, 201])
 def test_meta_tensors_are_divided_as_transformers_divides_real_ones(limit, tmp_path):
     real = weights()
@@ -38,11 +40,10 @@ def test_each_name_of_a_tied_weight_takes_room():
     assert list(split(tied, 40).values()) == [["embedding"], ["head"]]
 
 
-def test_only_several_files_need_a_recent_huggingface_hub(monkeypatch):
-    def before_0_24(state_dict, *, get_tensor_size, filename_pattern, max_shard_size):
-        raise AssertionError
-
-    monkeypatch.setattr(huggingface_hub, "split_state_dict_into_shards_factory", before_0_24)
-    assert split({}, 1) == {SINGLE: []}
-    assert split(weights(), float("inf")) == {SINGLE: list(weights())}
-    assert "huggingface_hub 0.24" in refusal(split, weights(), 40)
+def test_weights_of_one_size_are_not_taken_for_tied_ones():
+    alike = {name: torch.empty(8, device="meta") for name in "abc"}
+    assert split(alike, 64.0) == {
+        "model-00001-of-00002.safetensors": ["a", "b"],
+        "model-00002-of-00002.safetensors": ["c"],
+    }
+    assert split(alike, float("inf")) == {SINGLE: ["a", "b", "c"]}

@@ -4,7 +4,9 @@ Keep `HOOK` for each unsharded parameter that `gathered` gives out, and for each
 replicated parameters. An optimizer that holds none of fsdpfix's tensors is left alone.
 """
 
-from collections.abc import Iterable
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator
+from itertools import filterfalse
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +16,20 @@ from ..compat import tensors
 from ..errors import FsdpFixError
 from .process import Patch
 
-HOOK = Patch(lambda: register_optimizer_step_pre_hook(_before_step).remove)
+
+def _install() -> Callable[[], bool]:
+    handle: Any = register_optimizer_step_pre_hook(_before_step)
+
+    def remove() -> bool:
+        # The garbage collector may call this while torch is looping over other libraries' hooks.
+        if alone := len(handle.hooks_dict_ref()) <= 1:
+            handle.remove()
+        return alone
+
+    return remove
+
+
+HOOK = Patch(_install)
 
 
 def refuse_unsharded(params: Iterable[Tensor], user: str) -> None:
@@ -28,37 +43,40 @@ def refuse_unsharded(params: Iterable[Tensor], user: str) -> None:
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
     """`foreach` and fused kernels refuse plain tensors among DTensors.
 
-    So the step runs on a stand-in that has each kind in a group of its own, and shares all else.
+    So the step runs on a stand-in that sees other groups, and shares all else with the optimizer.
     """
-    groups = []
     for group in optimizer.param_groups:
         refuse_unsharded(group["params"], "The optimizer")
-        groups += _by_kind(group)
-    if len(groups) == len(optimizer.param_groups):
+    if not any(map(_is_mixed, optimizer.param_groups)):
         return None
     cls = type(optimizer)
-    split: Any = type(cls.__name__, (cls,), {"param_groups": property(lambda _: groups)})
-    stand_in = object.__new__(split)
+    groups = property(lambda _: list(_unmixed_groups(optimizer)))
+    subclass: Any = type(cls.__name__, (cls,), {"param_groups": groups})
+    stand_in = object.__new__(subclass)
     stand_in.__dict__ = vars(optimizer)
     return (stand_in, *args[1:]), kwargs
 
 
-def _by_kind(group: dict[str, Any]) -> list[dict[str, Any]]:
-    batched = group.get("foreach", False) is not False or group.get("fused")
-    if not batched or not any(map(tensors.is_our_shard, group["params"])):
-        return [group]
-    plain = [param for param in group["params"] if not tensors.is_dtensor(param)]
-    sharded = [param for param in group["params"] if tensors.is_dtensor(param)]
-    return [_Subgroup(group, sharded), _Subgroup(group, plain)] if plain else [group]
+def _is_mixed(group: Any) -> bool:
+    params = (
+        group["params"] if group.get("foreach", False) is not False or group.get("fused") else ()
+    )
+    return any(map(tensors.is_our_shard, params)) and not all(map(tensors.is_dtensor, params))
 
 
-class _Subgroup(dict[str, Any]):
-    """Some optimizers keep counters in a group. Both halves count alike, and the group follows."""
+def _unmixed_groups(optimizer: Any) -> Iterator[Any]:
+    for group in optimizer.param_groups:
+        if not _is_mixed(group):
+            yield group
+        elif type(optimizer).step.__module__.startswith("torch.optim"):
+            yield _GroupView({"params": [*filter(tensors.is_dtensor, group["params"])]}, group)
+            yield _GroupView({"params": [*filterfalse(tensors.is_dtensor, group["params"])]}, group)
+        else:  # it may keep a count or a norm for each group, so the group stays in one piece
+            yield _GroupView({"foreach": False}, group)
 
-    def __init__(self, group: dict[str, Any], params: list[Tensor]) -> None:
-        super().__init__(group, params=params)
-        self._group = group
+
+class _GroupView(ChainMap[str, Any]):
+    """A group, read with some entries replaced. Writes reach the group."""
 
     def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, value)
-        self._group[key] = value
+        self.maps[-1][key] = value

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 
 class Patch:
-    """`install` makes the change, and returns a function that undoes it."""
+    """`install` makes the change, and returns a function that undoes it or returns False."""
 
-    def __init__(self, install: Callable[[], Callable[[], None]]) -> None:
+    def __init__(self, install: Callable[[], Callable[[], bool | None]]) -> None:
         self._install = install
-        self._undo: Callable[[], None] | None = None
+        self._undo: Callable[[], bool | None] | None = None
         self._owners: dict[int, weakref.finalize] = {}  # by `id`, since tensors compare by value
 
     def keep_for(self, owner: object) -> None:
@@ -22,10 +22,10 @@ class Patch:
         return id(owner) in self._owners
 
     def release(self, owner: object) -> None:
-        self._owners[id(owner)]()
+        if finalize := self._owners.get(id(owner)):
+            finalize()
 
     def _forget(self, key: int) -> None:
         del self._owners[key]
-        if not self._owners and (undo := self._undo):
+        if not self._owners and self._undo and self._undo() is not False:
             self._undo = None
-            undo()

@@ -45,8 +45,8 @@ def handles(unit: Any) -> list[Any]:
 
 def process_groups(unit: Any) -> tuple[Any, ...]:
     """Under hybrid sharding, the one that replicates. Then the one that shards."""
-    hybrid = "HYBRID" in unit.sharding_strategy.name
-    return (unit._inter_node_pg, unit.process_group) if hybrid else (unit.process_group,)
+    replicas = vars(unit).get("_inter_node_pg")  # with one shard, the strategy reads NO_SHARD
+    return (unit.process_group,) if replicas is None else (replicas, unit.process_group)
 
 
 def spans(flat: Any) -> list[slice]:

@@ -119,6 +119,9 @@ def _fully_shard(module: nn.Module, params: set[nn.Parameter], kwargs: dict[str,
     if "ignored_params" in keywords():  # from torch 2.7
         others = {param for _, _, param in modules.places(module)} - params
         api().fully_shard(module, ignored_params=others, **kwargs)
+        # torch leaves these off modules that own nothing. transformers and dynamo read them.
+        for each in modules.walk(module):
+            vars(each).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
         return
     with modules.exposing_only(module, params.__contains__):
         api().fully_shard(module, **kwargs)

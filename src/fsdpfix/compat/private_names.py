@@ -38,7 +38,7 @@ NEEDED = {
         _register_state_dict_hook<2.5""",
     # FSDP2
     "DTensor": "_local_tensor _spec",
-    "FSDPModule": "_get_fsdp_state _is_fsdp_managed_module",
+    "FSDPModule": "_get_fsdp_state _is_fsdp_managed_module _fsdp_use_orig_params",
     "FSDPState": """_comm_ctx _device _fsdp_param_group<2.12 _fsdp_param_groups>=2.12 _is_root
         _lazy_init _mp_policy _post_forward _post_forward_hook_handle _pre_backward _pre_forward
         _pre_forward_hook_handle _root_post_backward_final_callback _state_ctx _training_state""",
@@ -141,14 +141,18 @@ def require_fsdp1(unit: Any, handles: Iterable[Any]) -> None:
         _require(name, getattr(fsdp, name, None))
     _require("FullyShardedDataParallel", unit)
     _require("FSDP1's TrainingState", type(unit.training_state))
-    if "HYBRID" in unit.sharding_strategy.name:
-        _require("a hybrid FullyShardedDataParallel", unit)
+    require_hybrid(unit, unit.sharding_strategy)
     for handle in handles:
         _require("FlatParamHandle", handle)
         _require("HandleTrainingState", type(handle._training_state))
         _require("FlatParameter", handle.flat_param)
-        declared = inspect.get_annotations(sys.modules[handle.__module__].FlatParameter)
+        declared = inspect.get_annotations(fsdp.FlatParameter)
         _require("FlatParameter's annotations", SimpleNamespace(**declared))
+
+
+def require_hybrid(unit: Any, strategy: Any) -> None:
+    if "HYBRID" in str(strategy):
+        _require("a hybrid FullyShardedDataParallel", unit)
 
 
 def require_fsdp2(scrap: Any) -> None:

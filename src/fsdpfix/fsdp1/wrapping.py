@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..common.arguments import Arguments
-from ..compat import fsdp1, modules, tensors
+from ..compat import fsdp1, modules, private_names, tensors
 from ..errors import FsdpFixError
 from .flat_param import FlatParam
 
@@ -134,9 +134,12 @@ def probe(kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], torch.device]:
     try:
         # With a policy, FSDP1 makes the process groups of hybrid sharding itself.
         unit = _wrapper_class()(scrap, auto_wrap_policy=lambda *_, **__: False, **kwargs)
+        lazy_init(unit, [FlatParam(unit, True)])
+    except FsdpFixError:
+        raise
     except Exception as error:
         raise FsdpFixError(f"FSDP1 rejects these fsdp_kwargs: {error!r}. Correct them.") from error
-    lazy_init(unit, [FlatParam(unit, True)])
+    private_names.require_hybrid(unit, kwargs.get("sharding_strategy"))
     return fsdp1.process_groups(unit), unit.compute_device
 
 

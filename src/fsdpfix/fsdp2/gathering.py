@@ -1,5 +1,6 @@
 """The FSDP2 side of `gathered`: every unit unsharded at once."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,8 +12,10 @@ from ..common.arguments import Arguments
 from ..compat import fsdp2, modules, tensors
 from ..errors import FsdpFixError
 from . import cpu, write_back
-from .phases import Event, Phase
+from .phases import Event
 from .step import ATTRIBUTE, Step
+
+_thread = threading.local()
 
 
 def require_reachable(module: nn.Module) -> None:
@@ -62,14 +65,14 @@ def gathered(step: Step) -> Iterator[None]:
 
 def run(step: Step, method: Callable[..., Any], call: Arguments) -> Any:
     """Call a method of the model inside the block."""
-    if step.phase is Phase.FORWARD_IN_GATHERED:
+    running = getattr(_thread, "running", ())
+    if step in running:
         return call.run(method)
-    step.advance(Event.FORWARD_BEGINS)
+    write_back.refuse_edited_shards(step)
+    if any(group.offloaded for group in step.groups):
+        call.move(step.ranks.device)  # outside the block, `model.device` is the CPU
+    _thread.running = (*running, step)
     try:
-        write_back.refuse_edited_shards(step)
-        if any(group.offloaded for group in step.groups):
-            call.move(step.ranks.device)  # outside the block, `model.device` is the CPU
         return call.run(method)
     finally:
-        if step.phase is Phase.FORWARD_IN_GATHERED:  # threads may generate side by side
-            step.advance(Event.FORWARD_ENDS)
+        _thread.running = running

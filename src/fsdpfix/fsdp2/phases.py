@@ -10,8 +10,7 @@ class Phase(Enum):
     FORWARD = auto()
     BACKWARD = auto()  # a recomputation belongs to it
     BACKWARD_IN_FORWARD = auto()  # the forward pass takes a gradient of its own
-    GATHERED = auto()
-    FORWARD_IN_GATHERED = auto()
+    GATHERED = auto()  # calls in it are no events, so threads may generate side by side
 
 
 class Event(Enum):
@@ -44,12 +43,8 @@ TRANSITIONS: dict[tuple[Phase, Event], Phase | str] = {
     (Phase.BACKWARD_IN_FORWARD, Event.BACKWARD_ENDS): Phase.FORWARD,
     (Phase.BACKWARD_IN_FORWARD, Event.BACKWARD_FAILS): Phase.IDLE,
     (Phase.BACKWARD_IN_FORWARD, Event.ENTER_GATHERED): _GATHERED_IN_PASS,
-    (Phase.GATHERED, Event.FORWARD_BEGINS): Phase.FORWARD_IN_GATHERED,
     (Phase.GATHERED, Event.BACKWARD_BEGINS): BACKWARD_IN_GATHERED,
     (Phase.GATHERED, Event.EXIT_GATHERED): Phase.IDLE,
-    (Phase.FORWARD_IN_GATHERED, Event.FORWARD_ENDS): Phase.GATHERED,
-    (Phase.FORWARD_IN_GATHERED, Event.BACKWARD_BEGINS): BACKWARD_IN_GATHERED,
-    (Phase.FORWARD_IN_GATHERED, Event.EXIT_GATHERED): Phase.IDLE,  # another thread's call
 }
 
 

@@ -92,7 +92,7 @@ class Step:
 
     @property
     def in_gathered(self) -> bool:
-        return self.phase in (Phase.GATHERED, Phase.FORWARD_IN_GATHERED)
+        return self.phase is Phase.GATHERED
 
     @property
     def _in_backward(self) -> bool:

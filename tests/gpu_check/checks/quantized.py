@@ -24,10 +24,10 @@ def bytes_after_a_gather(device):
     def build():
         return models.lora(_quantized(bnb, models.llama(width=128).bfloat16(), device))
 
-    model, twin = oracle.shard(device, build()), build()
+    model, reference = oracle.shard(device, build()), build()
     packed = {
         name: layer.weight.data.clone()
-        for name, layer in twin.named_modules()
+        for name, layer in reference.named_modules()
         if isinstance(layer, bnb.nn.Linear4bit)
     }
     at_risk = sum(weight.isnan().sum().item() for weight in packed.values())
@@ -43,7 +43,7 @@ def bytes_after_a_gather(device):
             seen.add(name)
 
         model.get_submodule(name).register_forward_pre_hook(compare)
-    gap = oracle.require_equal(device, model, twin, torch.bfloat16)
+    gap = oracle.require_equal(device, model, reference, torch.bfloat16)
     require(seen == set(packed), "some 4-bit layers never ran")
     return (
         f"{len(seen)} weights arrive unchanged, with {at_risk} words that look like NaN; "

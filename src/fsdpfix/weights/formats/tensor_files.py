@@ -39,11 +39,13 @@ def split(shapes: Mapping[str, Tensor], limit: float) -> dict[str, list[str]]:
             filename_pattern="model{suffix}.safetensors",
             max_shard_size=int(limit),
         ).filename_to_tensors
-    except (ImportError, TypeError) as error:
-        raise FsdpFixError(
-            f"Dividing the weights into files needs huggingface_hub 0.24 or later ({error}). "
-            "Upgrade it, or pass a max_shard_size that the whole model fits in."
-        ) from error
+    except (ImportError, TypeError):  # before huggingface_hub 0.24, transformers had the function
+        from transformers.modeling_utils import shard_checkpoint
+
+        # It would take meta tensors of one size for tied weights.
+        apart = {k: torch.empty(1, dtype=v.dtype).expand(v.shape) for k, v in shapes.items()}
+        files, _ = shard_checkpoint(apart, int(limit), SINGLE)
+        return {file: [*held] for file, held in files.items()}
 
 
 @functools.cache
