@@ -7,10 +7,12 @@ import sys
 
 import pytest
 import transformers as hf
+from accelerate.utils.constants import FSDP_SHARDING_STRATEGY
 from scenarios import models as m
 
 import fsdpfix
 from fsdpfix.cli import main
+from fsdpfix.cli.config_file import load_settings
 from fsdpfix.compat import devices
 
 LLAMA_70B = {
@@ -146,8 +148,11 @@ def small(**changes):
 
 BROKEN_MODELS = {
     "not valid JSON at line 2": '{"model_type":\n llama}',
+    "Start a comment with //": "{ # ours\n}",
+    "line 1, where it has '```json": "```json\n{}\n```",
+    "Invalid escape": r'{"pattern": "\d+"}',
     "holds a list": "[]",
-    "not a text file": b"\x00\x01",
+    "not a text file": b"\x89PNG\x00\x01",
     "not valid JSON": "[" * 100_000,
     "no model_type": "{}",
     "did you mean 'llama'": small(model_type="lllama"),
@@ -167,11 +172,16 @@ def test_broken_model_configs(cli, message):
     assert_refused(cli("plan", "model", "--world-size", "2"), message)
 
 
-def test_a_model_config_as_windows_saves_it(cli):
-    expected = planned(cli)
-    body = json.dumps({**SMALL, "url": "http://a/*b*/#c,}"}, indent=1)[1:-2]
-    write("model/config.json", f"\ufeff{{ // ours\n{body}, /* end */\n}}".replace("\n", "\r\n"))
-    assert planned(cli) == expected
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_model_and_adapter_configs_as_windows_saves_them(cli, encoding):
+    adapter = {"peft_type": "LORA", "r": 3, "target_modules": ["q_proj"]}
+    write("model/adapter_config.json", json.dumps(adapter))
+    expected = planned(cli, "--adapter", "model")
+    for name, values in ("", {**SMALL, "url": "http://a/*b*/#c,}"}), ("adapter_", adapter):
+        body = json.dumps(values, indent="\t")[1:-2]
+        text = f"{{ // é\n{body}, /* end */\n}}".replace("\n", "\r\n")
+        write(f"model/{name}config.json", text.encode(encoding))
+    assert planned(cli, "--adapter", "model") == expected
 
 
 REMOTE_CODE = """
@@ -219,7 +229,12 @@ WRAP_CONFIGS = {
     "whole": WHOLE,
     "accelerate": "fsdp_config:\n  fsdp_transformer_layer_cls_to_wrap: LlamaMLP",
     "mark and crlf": "\ufeff---\r\n" + POLICY.replace("\n", "\r\n"),
-    "pasted": "```yaml\n" + POLICY.replace(": ", ":\xa0") + "```\n",
+    "flow style": "{wrap_policy: {transformer_layer_cls_to_wrap: [LlamaMLP]}}",
+    "no-break space in a comment": "# note\xa0: ours\n" + POLICY,
+    "unrelated interpolations": POLICY + "a: ${missing}\nb: '${'\nmodel: ${oc.env:ABSENT}",
+    "interpolated item": "day: 2024-01-02\nk: MLP\ntransformer_layer_cls_to_wrap: ['Llama${k}']",
+    "interpolated section": "fsdp_config: ${ours}\nours:\n  k: LlamaMLP\n  a: ${missing}\n"
+    "  wrap_policy: {transformer_layer_cls_to_wrap: '${..k}'}",
     "utf-16": POLICY.encode("utf-16"),
     "cp1252": POLICY.encode("cp1252"),
     "json": '// ours\n{\n\t"wrap_policy": {"transformer_layer_cls_to_wrap": ["LlamaMLP",]}}',
@@ -246,10 +261,61 @@ def test_a_verl_config_that_leaves_fsdp_at_its_defaults(cli):
     assert planned(cli, "--config", "wrap.yaml") == planned(cli)
 
 
+ACCELERATE = "distributed_type: FSDP\nnum_machines: 2\nnum_processes: 4\nfsdp_config:\n"
+
+
+@pytest.mark.parametrize("key", ["fsdp_reshard_after_forward", "fsdp_sharding_strategy"])
+@pytest.mark.parametrize(
+    ("number", "name", "reshard", "fsdp_size"),
+    [
+        (1, "FULL_SHARD", True, None),
+        (2, "SHARD_GRAD_OP", False, None),
+        (3, "NO_SHARD", True, 1),
+        (4, "HYBRID_SHARD", True, 2),
+        (5, "HYBRID_SHARD_ZERO2", False, 2),
+    ],
+)
+def test_each_spelling_of_each_fsdp1_strategy(tmp_path, key, number, name, reshard, fsdp_size):
+    assert FSDP_SHARDING_STRATEGY[number - 1] == name
+    for spelling in name, name.lower(), number, f"'{number}'":
+        write(tmp_path / "a.yaml", f"{ACCELERATE}  {key}: {spelling}")
+        settings = load_settings(tmp_path / "a.yaml")
+        assert (settings.reshard, settings.fsdp_size) == (reshard, fsdp_size)
+
+
+@pytest.mark.parametrize(("version", "reshard"), [(1, False), (2, True)])
+def test_the_older_key_wins_under_fsdp1_alone(tmp_path, version, reshard):
+    both = "  fsdp_sharding_strategy: SHARD_GRAD_OP\n  fsdp_reshard_after_forward: true\n"
+    write(tmp_path / "a.yaml", f"{ACCELERATE}{both}  fsdp_version: {version}")
+    assert load_settings(tmp_path / "a.yaml").reshard is reshard
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("FULL_SHARD", 4), ("HYBRID_SHARD", 2), ("NO_SHARD", 1)]
+)
+def test_an_fsdp1_strategy_is_planned_as_its_fsdp_size(cli, name, size):
+    write("wrap.yaml", f"{ACCELERATE}  fsdp_reshard_after_forward: {name}\n  fsdp_version: 1")
+    assert planned(cli, "--config", "wrap.yaml") == planned(cli, "--fsdp-size", str(size))
+
+
 ALIASES = "a0: &a0 [x]\n" + "".join(
     f"a{at + 1}: &a{at + 1} [{', '.join([f'*a{at}'] * 9)}]\n" for at in range(12)
 )
+REFERENCES = "min_num_params: ${a12}\na0: x\n" + "".join(
+    f"a{at + 1}: {f'${{a{at}}}' * 9}\n" for at in range(12)
+)
 BROKEN_WRAPS = {
+    "line 1: found character '`'": f"```yaml\n{POLICY}```\n",
+    "no-break space at line 2": "actor_rollout_ref:\n\xa0\xa0model: {lora_rank: 2}",
+    "not UTF-8 at line 2": "actor_rollout_ref:\n\xa0\xa0model: {lora_rank: 2}".encode("cp1252"),
+    "distributed_type is DEEPSPEED": "distributed_type: DEEPSPEED",
+    "Give true or false, or one of FULL_SHARD": "fsdp_reshard_after_forward: FULL",
+    "sharding_strategy is 6": "fsdp_sharding_strategy: 6",
+    "reshard_after_forward is 2": "reshard_after_forward: 2",
+    "as --fsdp-size": "fsdp_sharding_strategy: HYBRID_SHARD",
+    "min_num_params is ${min_num_params}": "min_num_params: ${min_num_params}",
+    "fsdp_config is ${absent}": "fsdp_config: ${absent}",
+    "20,000 values": REFERENCES,
     "not tabs": "wrap_policy:\n\tdisable: true",
     "is empty": "# nothing",
     "no FSDP settings": "trainer: {epochs: 1}",
@@ -258,7 +324,7 @@ BROKEN_WRAPS = {
     "not in the file": "min_num_params: ${size}",
     "nearest are LlamaMLP": "transformer_layer_cls_to_wrap: LlamaMPL",
     "constructor": "min_num_params: !!python/name:os.getcwd",
-    "values": ALIASES,
+    "1,000,000 values": ALIASES + "min_num_params: ${a12}",
     "256 KiB": "#" * 2**19,
 }
 

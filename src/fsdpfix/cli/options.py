@@ -90,5 +90,5 @@ def _add_shared(command: argparse.ArgumentParser, dtype: str) -> None:
     add("--param-dtype", type=_dtype, metavar="DTYPE", help=policy)
     budget = "keep frozen weights gathered: all of them, or up to a size such as 8GiB"
     add("--resident", nargs="?", const="true", default="false", metavar="BUDGET", help=budget)
-    config = "a wrap config in YAML or JSON: verl's whole config, or its FSDP part"
+    config = "a wrap config in YAML or JSON: verl's or accelerate's, or its FSDP part"
     add("--config", "--wrap-config", type=Path, metavar="FILE", help=config)

@@ -35,6 +35,11 @@ def run(args: argparse.Namespace) -> int:
 def _survey(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
     request = read_request(args)
     recipe, settings, world = request.recipe, request.settings, args.world_size
+    if settings.hybrid and not (args.fsdp_size or settings.fsdp_size):
+        raise FsdpFixError(
+            f"{args.config} asks for hybrid sharding, and has no num_processes and num_machines. "
+            "Give the ranks of one machine as --fsdp-size."
+        )
     shards = args.fsdp_size or min(settings.fsdp_size or world, world)
     if world % shards:
         raise FsdpFixError(f"An FSDP size of {shards} does not divide the world size, {world}.")

@@ -8,9 +8,9 @@ import torch
 from ..errors import FsdpFixError
 from ..planning.sizes import parse_budget
 from . import models, sources
+from .config_file import Settings, load_settings
 from .models import Recipe
 from .options import DEFAULT_RANK
-from .verl import Settings, load_settings
 
 
 @dataclass(frozen=True)

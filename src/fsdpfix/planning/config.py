@@ -76,9 +76,9 @@ def _count(value: Any) -> int:
     return count
 
 
-def read_flag(config: Any, key: str) -> bool:
+def read_flag(config: Any, key: str, other_choices: str = "") -> bool:
     value = _get(config, key)
     text = str(value).strip().lower()
     if text not in ("true", "false", "1", "0", "none"):
-        raise FsdpFixError(f"{key} is {value!r}. Give true or false.")
+        raise FsdpFixError(f"{key} is {value!r}. Give true or false{other_choices}.")
     return text in ("true", "1")
