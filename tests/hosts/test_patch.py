@@ -117,10 +117,14 @@ def test_an_inherited_method_is_inherited_again(write):
     assert vars(trainer) == before
 
 
-def test_a_host_without_the_fault_is_left_alone(write):
-    host = write("audiocraft.optim.fsdp", "def purge_fsdp(model):\n    return model._handle")()
-    assert list(fsdpfix.patch("audiocraft").not_needed) == ["audiocraft"]
-    assert not is_ours(host.purge_fsdp)
+@pytest.mark.parametrize(
+    ("version", "has_fault"), [("1.2.0", True), ("1.3.0", False), ("1.10.0a1", False)]
+)
+def test_a_host_without_the_fault_is_left_alone(write, version, has_fault):
+    host = write("audiocraft.optim.fsdp", PURGE)()
+    sys.modules["audiocraft"].__version__ = version
+    assert list(fsdpfix.patch("audiocraft").not_needed) == ([] if has_fault else ["audiocraft"])
+    assert is_ours(host.purge_fsdp) is has_fault
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def train(method, folder, fsdp):
     trainer.save_model()
     if torch.distributed.is_initialized():
         assert {fsdpfix.fsdp_version(unit) for unit in units(trainer.model)} == {fsdp}
-        assert fsdp == 1 or steps_in(trainer.model)
+        assert bool(steps_in(trainer.model)) == (fsdp == 2)
     return trainables(trainer.model), start, hf.grad_norms(trainer)
 
 

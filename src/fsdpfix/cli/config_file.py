@@ -22,7 +22,7 @@ _FSDP = (*_POLICY, "wrap_policy", _RESHARD, _STRATEGY, "forward_prefetch", "fsdp
 _ALIASES = {f"fsdp_{key}": key for key in _FSDP}  # accelerate's names for the same settings
 # FSDP1's ShardingStrategy, which accelerate also numbers from 1 in this order.
 _STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2")
-_MOST_INTERPOLATED = 20_000  # a whole verl config has under 1,000 values
+_MOST_INTERPOLATED = 20_000  # a whole verl config has about 1,100 values
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,8 @@ class _Document:
                 return None  # in most configs that is a path, and not a section
             cause = str(error).partition("\n")[0]
             raise FsdpFixError(
-                f"{keys[-1]} is {written}, which is not in the file ({cause}). Fill it in."
+                f"{keys[-1]} is {written}, which is not in the file or cannot be resolved. Fill it "
+                f"in. OmegaConf says of {getattr(error, 'full_key', '') or 'the file'}: {cause}"
             ) from error
 
     @functools.cached_property

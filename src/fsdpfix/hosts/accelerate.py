@@ -6,7 +6,6 @@ Activation checkpointing, compiling and the remapping of the optimizer happen ar
 
 import inspect
 import warnings
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat import fsdp2, fsdp_version, tensors
+from ..compat import fsdp2, fsdp_version, tensors, versions
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
 from ..fsdp2.step import steps_in
@@ -24,12 +23,10 @@ from ..runtime import clip_grad_norm_
 from ..weights.first_rank import weights_from_first_rank
 from ..wrap import apply_fsdp2
 from . import settings
-from .edits import Edit, Host, NotNeeded
+from .edits import Edit, Host, NotNeeded, Original
 
 
-def _prepare_model(
-    original: Callable[..., nn.Module], accelerator: Any, model: nn.Module
-) -> nn.Module:
+def _prepare_model(original: Original, accelerator: Any, model: nn.Module) -> nn.Module:
     if fsdp_version(model) or not tree.adapter_ids(tree.build(model)):
         return original(accelerator, model)
     if obstacle := _obstacle(accelerator, model):
@@ -87,7 +84,7 @@ def _config(plugin: Any, model: nn.Module) -> dict[str, Any]:
     return {} if names in (hints, hints & present) else {CLASSES: names}
 
 
-def _prepare_again(original: Callable[..., Any], accelerator: Any, *objects: Any) -> Any:
+def _prepare_again(original: Original, accelerator: Any, *objects: Any) -> Any:
     """Leave a model that is already sharded, and its optimizer, as they are.
 
     accelerate 1.8 matches parameters by `data_ptr()`, which is 0 for every shard. A second
@@ -97,8 +94,8 @@ def _prepare_again(original: Callable[..., Any], accelerator: Any, *objects: Any
     if model is None or not steps_in(model):
         return original(accelerator, *objects)
     optimizers = [each for each in objects if isinstance(each, torch.optim.Optimizer)]
-    held = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
-    if not held <= set(map(id, model.parameters())):
+    stepped = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
+    if not stepped <= set(map(id, model.parameters())):
         return original(accelerator, *objects)
     if model not in _models(accelerator):
         _models(accelerator).append(model)
@@ -110,7 +107,7 @@ def _models(accelerator: Any) -> list[nn.Module]:
     return accelerator._models  # noqa: SLF001
 
 
-def _clip(original: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+def _clip(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     """Older accelerate reports one rank's part of the norm, and fails on replicated parameters."""
     if not any(map(steps_in, _models(accelerator))):
         return original(accelerator, *args, **kwargs)
@@ -133,7 +130,7 @@ def _is_whole_adapter(model: nn.Module, options: dict[str, Any]) -> bool:
     return bool(full and options.get("adapter_only") and steps_in(model))
 
 
-def _get_state(original: Callable[..., Any], model: nn.Module, *args: Any, **options: Any) -> Any:
+def _get_state(original: Original, model: nn.Module, *args: Any, **options: Any) -> Any:
     """accelerate 1.10 writes only rank 0's shards to a "full" checkpoint of an adapter."""
     if _is_whole_adapter(model, options):
         options = {"sd_options": replace(options["sd_options"], ignore_frozen_params=True)}
@@ -141,7 +138,7 @@ def _get_state(original: Callable[..., Any], model: nn.Module, *args: Any, **opt
 
 
 def _set_state(
-    original: Callable[..., Any], model: nn.Module, state_dict: Any, *args: Any, **options: Any
+    original: Original, model: nn.Module, state_dict: Any, *args: Any, **options: Any
 ) -> Any:
     if _is_whole_adapter(model, options):
         with steps_in(model)[0].ranks.raise_on_all_ranks("resume"):
@@ -154,60 +151,48 @@ def _set_state(
     return original(model, state_dict, *args, **options)
 
 
-def _load_optimizer(
-    original: Callable[..., Any],
-    fsdp_plugin: Any,
-    accelerator: Any,
-    optimizer: Any,
-    model: nn.Module,
-    *args: Any,
-    **options: Any,
-) -> Any:
+def _load_optimizer(original: Original, *args: Any, **options: Any) -> Any:
     """Older accelerate reads only the state that the fresh optimizer has, which is none."""
     from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
-    cured = get_optimizer_state_dict.__name__ in inspect.unwrap(original).__code__.co_names
-    if cured or fsdp_version(model) != 2 or fsdp_plugin.state_dict_type.name == "FULL_STATE_DICT":
-        return original(fsdp_plugin, accelerator, optimizer, model, *args, **options)
+    plugin, _, optimizer, model, *_ = _in_order(original, args, options)
+    is_sharded = fsdp_version(model) == 2 and plugin.state_dict_type.name != "FULL_STATE_DICT"
+    if not is_sharded or versions.accelerate_loads_optimizer_state():
+        return original(*args, **options)
     wanted = get_optimizer_state_dict(model, optimizer)
     vars(optimizer)["state_dict"] = lambda: wanted
     try:
-        return original(fsdp_plugin, accelerator, optimizer, model, *args, **options)
+        return original(*args, **options)
     finally:
         del vars(optimizer)["state_dict"]
+
+
+def _in_order(original: Original, args: Any, options: dict[str, Any]) -> tuple[Any, ...]:
+    """The arguments of a call by position, even if they were passed by name."""
+    return inspect.signature(original).bind(*args, **options).args
 
 
 def _checkpoints(module: Any) -> list[Edit]:
     if not hasattr(module, "_prepare_sd_options"):
         return []  # it came with FSDP2's full checkpoints
 
-    def load(
-        original: Callable[..., Any],
-        fsdp_plugin: Any,
-        accelerator: Any,
-        model: nn.Module,
-        *args: Any,
-        **options: Any,
-    ) -> Any:
+    def load(original: Original, *args: Any, **options: Any) -> Any:
         """In accelerate 1.8 the other ranks return early, and rank 0 broadcasts to nobody."""
-        result = original(fsdp_plugin, accelerator, model, *args, **options)
+        plugin, accelerator, model, *_ = _in_order(original, args, options)
+        result = original(*args, **options)
         if result is not None or accelerator.is_main_process or not steps_in(model):
             return result
         return module._set_model_state_dict(  # noqa: SLF001
             model,
             {},
             adapter_only=options.get("adapter_only", False),
-            sd_options=module._prepare_sd_options(fsdp_plugin),  # noqa: SLF001
+            sd_options=module._prepare_sd_options(plugin),  # noqa: SLF001
         )
 
+    shared = "fsdp_plugin accelerator"
     return [
-        Edit("load_fsdp_model", "fsdp_plugin accelerator model ...", load, around=True),
-        Edit(
-            "load_fsdp_optimizer",
-            "fsdp_plugin accelerator optimizer model ...",
-            _load_optimizer,
-            around=True,
-        ),
+        Edit("load_fsdp_model", f"{shared} model ...", load, around=True),
+        Edit("load_fsdp_optimizer", f"{shared} optimizer model ...", _load_optimizer, around=True),
         Edit("_get_model_state_dict", "model ...", _get_state, around=True),
         Edit("_set_model_state_dict", "model state_dict ...", _set_state, around=True),
     ]

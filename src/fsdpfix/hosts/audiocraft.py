@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from ..compat import purge_fsdp
+from ..compat import purge_fsdp, versions
 from .edits import Edit, Host, NotNeeded
 
 
 def _edits(module: Any) -> list[Edit]:
-    code = getattr(getattr(module, "purge_fsdp", None), "__code__", None)
-    if code is not None and "_handle" in code.co_names:  # from audiocraft 1.3.0
+    if versions.audiocraft_reads_handle():
         raise NotNeeded("its purge_fsdp already handles torch 2.1 and later")
     return [Edit("purge_fsdp", "model", purge_fsdp)]
 

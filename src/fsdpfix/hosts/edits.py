@@ -4,9 +4,12 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
+
+Original = Callable[..., Any]  # the host's own function
 
 
 class Unrecognised(Exception):
@@ -28,6 +31,34 @@ class Edit:
     optional: bool = False  # only some versions have the name
     everywhere: bool = True  # also where other modules have imported it by name
 
+    def apply(self, module: ModuleType, undo: ExitStack) -> bool:
+        """Replace the name until `undo` is closed. Return whether this version has it."""
+        parent, _, attribute = self.name.rpartition(".")
+        owner = getattr(module, parent, None) if parent else module
+        original = getattr(owner, attribute, None)
+        if owner is None or not callable(original):
+            if self.optional:
+                return False
+            raise Unrecognised(f"{module.__name__} has no {self.name}")
+        found = ", ".join(inspect.signature(original).parameters)
+        expected = ", ".join(self.parameters.split())
+        is_open = expected.endswith("...")
+        if not (f"{found}, ".startswith(expected[:-3]) if is_open else found == expected):
+            raise Unrecognised(f"{module.__name__}.{self.name} takes ({found}), not ({expected})")
+        target = functools.partial(self.function, original) if self.around else self.function
+
+        # A new object each time, so that undoing never rebinds a name imported from fsdpfix.
+        @functools.wraps(original if self.around else self.function)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return target(*args, **kwargs)
+
+        undo.callback(_restore, owner, attribute, replacement, vars(owner).get(attribute))
+        setattr(owner, attribute, replacement)
+        if self.everywhere and not parent:
+            _rebind(original, replacement)
+            undo.callback(_rebind, replacement, original)
+        return True
+
 
 @dataclass(frozen=True)
 class Host:
@@ -37,77 +68,21 @@ class Host:
     runs_on: tuple[str, ...] = ()  # hosts that are patched along with it
 
 
-@dataclass(frozen=True)
-class Change:
-    """An `Edit` that has been checked against the host's code."""
-
-    edit: Edit
-    owner: Any  # a module or a class
-    attribute: str
-    original: Any
-    replacement: Any
-    inherited: bool
-
-    def make(self) -> None:
-        setattr(self.owner, self.attribute, self.replacement)
-        self._rebind(self.original, self.replacement)
-
-    def undo(self) -> None:
-        # A patch that someone else has made on top of ours is theirs to undo.
-        if vars(self.owner).get(self.attribute) is self.replacement:
-            if self.inherited:
-                delattr(self.owner, self.attribute)
-            else:
-                setattr(self.owner, self.attribute, self.original)
-        self._rebind(self.replacement, self.original)
-
-    def _rebind(self, old: Any, new: Any) -> None:
-        if not (self.edit.everywhere and isinstance(self.owner, ModuleType)):
-            return
-        for module in list(sys.modules.values()):
-            # Going around `getattr` and `isinstance` leaves lazy modules asleep.
-            if issubclass(type(module), ModuleType):
-                names = object.__getattribute__(module, "__dict__")
-                names.update({name: new for name, value in list(names.items()) if value is old})
-
-
-def prepare(module: ModuleType, edits: Sequence[Edit]) -> list[Change]:
-    """Check all of `edits` and change nothing."""
-    changes = []
-    for edit in edits:
-        parent, _, attribute = edit.name.rpartition(".")
-        owner = getattr(module, parent, None) if parent else module
-        original = getattr(owner, attribute, None)
-        if owner is None or not callable(original):
-            if edit.optional:
-                continue
-            raise Unrecognised(f"{module.__name__} has no {edit.name}")
-        _require_parameters(f"{module.__name__}.{edit.name}", original, edit.parameters.split())
-        inherited = attribute not in vars(owner)
-        replacement = _replacement(edit, original)
-        changes.append(Change(edit, owner, attribute, original, replacement, inherited))
-    return changes
-
-
-def _require_parameters(name: str, function: Callable[..., Any], expected: list[str]) -> None:
-    found = list(inspect.signature(function).parameters)
-    if expected[-1:] == ["..."]:
-        matches = found[: len(expected) - 1] == expected[:-1]
+def _restore(owner: Any, attribute: str, replacement: Any, own: Any) -> None:
+    if vars(owner).get(attribute) is not replacement:
+        return  # a patch that someone else has made on top of ours is theirs to undo
+    if own is None:  # it was inherited
+        delattr(owner, attribute)
     else:
-        matches = found == expected
-    if not matches:
-        raise Unrecognised(f"{name} takes ({', '.join(found)}), not ({', '.join(expected)})")
+        setattr(owner, attribute, own)
 
 
-def _replacement(edit: Edit, original: Callable[..., Any]) -> Callable[..., Any]:
-    """A new object each time, so that undoing never rebinds a name imported from fsdpfix."""
-    target = functools.partial(edit.function, original) if edit.around else edit.function
-
-    @functools.wraps(original if edit.around else edit.function)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        return target(*args, **kwargs)
-
-    return replacement
+def _rebind(old: Any, new: Any) -> None:
+    for module in list(sys.modules.values()):
+        # `getattr` and `isinstance` would make a lazy module load.
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")
+            names.update({name: new for name, value in list(names.items()) if value is old})
 
 
 def require(module: ModuleType, names: str) -> None:

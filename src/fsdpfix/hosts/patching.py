@@ -5,13 +5,14 @@ import functools
 import logging
 import sys
 import warnings
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import ModuleType
 
 from ..errors import FsdpFixError
 from ..planning.sizes import parse_budget
 from . import accelerate, audiocraft, peft, settings, transformers, trl, trlx, verl
-from .edits import Change, NotNeeded, Unrecognised, prepare
+from .edits import NotNeeded, Unrecognised
 
 _HOSTS = {
     module.__name__.rpartition(".")[2]: module.HOST
@@ -43,13 +44,10 @@ class _State:
     """What has been done to one host since it was asked for."""
 
     seen: list[ModuleType] = field(default_factory=list)
-    changes: list[Change] = field(default_factory=list)
+    replaced: list[str] = field(default_factory=list)
+    undo: ExitStack = field(default_factory=ExitStack)
     not_needed: str = ""
     failure: str = ""
-
-    def undo(self) -> None:
-        while self.changes:
-            self.changes.pop().undo()
 
 
 _states: dict[str, _State] = {}
@@ -86,7 +84,7 @@ def patch(*hosts: str, resident: bool | int | str | None = None) -> Report:
 def unpatch() -> None:
     """Give every host its own helpers back. Models that are already sharded stay as they are."""
     while _states:
-        _states.popitem()[1].undo()
+        _states.popitem()[1].undo.close()
     settings.chosen.clear()
 
 
@@ -118,21 +116,18 @@ def _edit(name: str, path: str, module: ModuleType) -> bool:
         return False
     state.seen.append(module)
     try:
-        changes = prepare(module, _HOSTS[name].modules[path](module))
+        edits = _HOSTS[name].modules[path](module)
+        state.replaced += [edit.name for edit in edits if edit.apply(module, state.undo)]
     except NotNeeded as reason:
         state.not_needed = str(reason)
     except Unrecognised as reason:
-        state.undo()  # its other modules too: the replacements only work together
+        state.undo.close()  # its other modules too: the replacements only work together
         state.failure = str(reason)
         warnings.warn(
             f"fsdpfix left {name} unpatched, as its code is not as expected: {reason}. "
             f"Upgrade fsdpfix, or use a version of {name} that fsdpfix's docs list.",
             stacklevel=3,
         )
-    else:
-        for change in changes:
-            change.make()
-            state.changes.append(change)
     return True
 
 
@@ -142,8 +137,8 @@ def _report(names: list[str]) -> Report:
         host, state = _HOSTS[name], _states[name]
         if state.failure:
             report.failed[name] = state.failure
-        elif state.changes:
-            report.patched[name] = ", ".join(change.edit.name for change in state.changes)
+        elif state.replaced:
+            report.patched[name] = ", ".join(state.replaced)
         elif state.not_needed:
             report.not_needed[name] = state.not_needed
         else:

@@ -1,6 +1,6 @@
 """PEFT: its FSDP1 wrap policy, and its loading of an adapter into an FSDP1 wrapper."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import nn
 from ..compat import fsdp_version, modules
 from ..weights.access.view import View
 from ..wrap import fsdp_auto_wrap_policy
-from .edits import Edit, Host
+from .edits import Edit, Host, Original
 
 
 class _WithPlainNames:
@@ -32,7 +32,7 @@ class _WithPlainNames:
         return empty | view.buffers()
 
 
-def _load(original: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _load(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """peft 0.22 renames the keys to suit the names that the wrapper gives, and then loads none.
 
     Trainer resumes through this function, so it would go on from a fresh adapter with no error.

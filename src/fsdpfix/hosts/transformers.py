@@ -4,14 +4,13 @@ FSDP2 shards in place, so there it is enough to patch accelerate.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from ..compat import fsdp_version
 from ..unwrap import call_method, has_attr
-from .edits import Edit, Host, require
+from .edits import Edit, Host, Original, require
 
 
 def _is_wrapped(model: nn.Module) -> bool:
@@ -27,53 +26,41 @@ def _uses_fsdp1(trainer: Any) -> bool:
     )
 
 
-def _wrap_model(
-    set_policy: Callable[[Any], None],
-    original: Callable[..., nn.Module],
-    trainer: Any,
-    model: nn.Module,
-    *args: Any,
-    **kwargs: Any,
-) -> nn.Module:
+def _wrap_model(host: Any, original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """Both `train` and `evaluate` start here, and run the model that it returns.
 
     Left alone, `evaluate` wraps without PEFT's policy, and 4.53.0's `train` drops the wrapper.
     """
-    model = original(trainer, model, *args, **kwargs)
+    model = original(trainer, *args, **kwargs)
     if model is not trainer.model or not _uses_fsdp1(trainer):
         return model
     if not _is_wrapped(model):
-        set_policy(trainer)
+        _set_policy(host, trainer)
         model = trainer.model = trainer.model_wrapped = trainer.accelerator.prepare(model)
     if has_attr(model, "generate"):  # FSDP hands the call inward with the root still in shards
         vars(model)["generate"] = functools.partial(call_method, model, "generate")
     return model
 
 
-def _unwrap_model(
-    original: Callable[..., nn.Module], model: nn.Module, *args: Any, **kwargs: Any
-) -> nn.Module:
-    """Before version 5, `train` tears every unit out of a wrapped model, leaving bare shards."""
+def _unwrap_model(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    """Before version 5, `train` unwraps every unit of a wrapped model, leaving only shards."""
     if kwargs.get("recursive") and _is_wrapped(model):
         return model
     return original(model, *args, **kwargs)
 
 
-def _policy_setter(module: Any) -> Callable[[Any], None]:
+def _set_policy(host: Any, trainer: Any) -> None:
     """Trainer's own step that chooses PEFT's policy and QLoRA's dtype."""
-    if hasattr(getattr(module, "Trainer", None), "_fsdp_qlora_plugin_updates"):
-        return lambda trainer: trainer._fsdp_qlora_plugin_updates()  # noqa: SLF001
-    require(module, "update_fsdp_plugin_peft _is_peft_model")
-
-    def set_policy(trainer: Any) -> None:
-        if module._is_peft_model(trainer.model):  # noqa: SLF001
-            module.update_fsdp_plugin_peft(trainer.model, trainer.accelerator)
-
-    return set_policy
+    if hasattr(host.Trainer, "_fsdp_qlora_plugin_updates"):
+        trainer._fsdp_qlora_plugin_updates()  # noqa: SLF001
+    elif host._is_peft_model(trainer.model):  # noqa: SLF001
+        host.update_fsdp_plugin_peft(trainer.model, trainer.accelerator)
 
 
 def _edits(module: Any) -> list[Edit]:
-    wrap_model = functools.partial(_wrap_model, _policy_setter(module))
+    if not hasattr(getattr(module, "Trainer", None), "_fsdp_qlora_plugin_updates"):
+        require(module, "update_fsdp_plugin_peft _is_peft_model")
+    wrap_model = functools.partial(_wrap_model, module)
     return [
         Edit("Trainer._wrap_model", "self model ...", wrap_model, around=True),
         Edit(

@@ -5,13 +5,12 @@ access follows within `__init__`.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from ..unwrap import call_method, get_attr, has_attr, unwrap
-from .edits import Edit, Host
+from .edits import Edit, Host, Original
 
 
 def _has_reference_head(model: nn.Module) -> bool:
@@ -20,19 +19,19 @@ def _has_reference_head(model: nn.Module) -> bool:
     return head is not None and get_attr(model, "num_layers_unfrozen", 1) > 0
 
 
-def _set_attribute(original: Callable[..., None], trainer: Any, name: str, value: Any) -> None:
+def _set_attribute(original: Original, trainer: Any, name: str, value: Any) -> None:
     if name == "model" and isinstance(value, nn.Module) and unwrap(value) is not value:
         # Written to the instance dict, so that the head does not become the wrapper's child too.
-        shown = vars(value)
-        shown["peft_type"] = get_attr(value, "peft_type", None)
+        attributes = vars(value)
+        attributes["peft_type"] = get_attr(value, "peft_type", None)
         if has_attr(value, "forward_hydra"):
-            shown["forward_hydra"] = functools.partial(call_method, value, "forward_hydra")
+            attributes["forward_hydra"] = functools.partial(call_method, value, "forward_hydra")
         if _has_reference_head(value):
-            shown["frozen_head"] = get_attr(value, "frozen_head")
+            attributes["frozen_head"] = get_attr(value, "frozen_head")
     original(trainer, name, value)
 
 
-def _init(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+def _init(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
     original(trainer, *args, **kwargs)
     model = trainer.model
     if hasattr(model, "frozen_head") and not (model.peft_type or _has_reference_head(model)):

@@ -5,7 +5,7 @@ The public functions have verl's names and signatures, so they can be imported i
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..runtime import clip_grad_norm_ as fsdp2_clip_grad_norm_
 from ..unwrap import has_attr, unwrap
 from ..weights import in_place
 from . import settings
-from .edits import Edit, Host, require
+from .edits import Edit, Host, Original, require
 
 Weights = OrderedDict[str, Tensor]
 
@@ -32,7 +32,7 @@ def apply_fsdp2(model: nn.Module, fsdp_kwargs: Any, config: Any) -> nn.Module:
     """`fsdpfix.apply_fsdp2`, with the residency of `patch` or `FSDPFIX_RESIDENT`."""
     kwargs = dict(fsdp_kwargs or {})
     if fsdp2.places_shards() and not kwargs.get("shard_placement_fn"):
-        # verl's checkpoints hold each rank's shards as they are, so cut them as verl does.
+        # verl's checkpoints hold each rank's shards as they are, so shard them as verl does.
         kwargs["shard_placement_fn"] = lambda param: tensors.dtensor_api().Shard(0)
     return wrap.apply_fsdp2(model, kwargs, config, resident=settings.resident())
 
@@ -76,7 +76,7 @@ def merged_lora_context(actor: nn.Module, backup_adapters: bool = False) -> Iter
         yield
 
 
-def _offload(original: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
+def _offload(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> None:
     purge_fsdp(model)  # resident copies would stay on the device that the rollout needs
     original(model, *args, **kwargs)
 
@@ -96,9 +96,7 @@ def _helpers(module: Any) -> list[Edit]:
     ]
 
 
-def _keep_adapters_fp32(
-    original: Callable[..., nn.Module], engine: Any, module: nn.Module
-) -> nn.Module:
+def _keep_adapters_fp32(original: Original, engine: Any, module: nn.Module) -> nn.Module:
     """Undo 0.9's cast to the base dtype. PEFT drew the values in that dtype, so none is lost."""
     model = original(engine, module)
     config = engine.engine_config
@@ -125,7 +123,7 @@ def _engine(verl: Any) -> list[Edit]:
             if engine.is_param_offload_enabled:
                 verl.offload_fsdp_model_to_cpu(model)
 
-    def sync(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    def sync(original: Original, engine: Any, *args: Any, **kwargs: Any) -> Any:
         """Merge one tensor at a time, where verl backs the model up and merges all of it."""
         merges = engine.model_config.lora.get("merge") and has_attr(engine.module, "peft_config")
         if merges and not getattr(engine, "_qat_enabled", False):
