@@ -13,9 +13,8 @@ from .training import Trace
 def distance(got: Tensor | None, want: Tensor) -> float:
     if got is None or got.shape != want.shape:
         return math.inf
-    if want.is_complex():
-        return _finite((got - want).norm().item())
-    return _finite((got.double() - want.double()).norm().item())
+    difference = got - want if want.is_complex() else got.double() - want.double()
+    return _finite(difference.norm().item())
 
 
 def _finite(value: float) -> float:

@@ -1,5 +1,7 @@
 """Starting local processes, and ending them whatever happens."""
 
+import importlib
+import math
 import multiprocessing
 import os
 import pickle
@@ -14,6 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from importlib.util import find_spec
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -23,7 +26,7 @@ import torch.distributed as dist
 
 from ..errors import FsdpFixError
 
-Job = Callable[[int, Path], Any]  # (rank, a folder that all ranks share) -> result
+Task = Callable[[int, Path], Any]  # (rank, a folder that all ranks share) -> result
 
 
 class Stopped(Exception):
@@ -39,17 +42,10 @@ class Launcher:
     device: str  # "cpu" or "cuda"
     method: str  # "fork" or "spawn"
 
-    def alone(self, job: Job) -> Any:
-        """Run `job` in one process with no process group."""
-        return self.run(job, 1, float("inf"))[0]
-
-    def ranks(self, job: Job, count: int, timeout: float, deadline: float) -> list[Any]:
-        """Run `job` on `count` ranks. `timeout` limits one collective and `deadline` the whole."""
-        return self.run(partial(_as_rank, job, self.device, count, timeout), count, deadline)
-
-    def run(self, job: Job, count: int, deadline: float) -> list[Any]:
+    def run(self, task: Task, count: int = 1, deadline: float = math.inf) -> list[Any]:
+        """Run `task` in `count` processes, for at most `deadline` seconds."""
         # multiprocessing's own pickler would put the weights in memory that the ranks share.
-        payload = job if self.method == "fork" else _pickled(job)
+        payload = task if self.method == "fork" else _pickled(task)
         context: Any = multiprocessing.get_context(self.method)
         sys.stdout.flush()
         with tempfile.TemporaryDirectory(prefix="fsdpfix-") as name:
@@ -82,24 +78,20 @@ def choose_launcher(count: int, device: str | None, method: str | None) -> Launc
     device = device or ("cuda" if gpus >= count else "cpu")
     if method is None and sys.platform == "linux":
         with suppress(Stopped):  # CUDA and autograd's threads, once started, do not survive a fork
-            Launcher(device, "fork").run(partial(_try_backward, device), 1, 60)
+            Launcher(device, "fork").run(partial(_try_backward, device), deadline=60)
             method = "fork"
     return Launcher(device, method or "spawn")
 
 
+@torch.enable_grad()
 def _try_backward(device: str, rank: int, folder: Path) -> None:
-    with torch.enable_grad():
-        torch.ones(1, device=device, requires_grad=True).sum().backward()
+    torch.ones(1, device=device, requires_grad=True).sum().backward()
 
 
-def _pickled(job: Job) -> bytes:
-    pickler: Any = pickle
-    with suppress(ImportError):
-        import cloudpickle
-
-        pickler = cloudpickle
+def _pickled(task: Task) -> bytes:
+    pickler = importlib.import_module("cloudpickle") if find_spec("cloudpickle") else pickle
     try:
-        return pickler.dumps(job)
+        return pickler.dumps(task)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise FsdpFixError(
             f"The ranks are new processes here, and the arguments cannot be sent to them: {error}. "
@@ -107,7 +99,7 @@ def _pickled(job: Job) -> bytes:
         ) from error
 
 
-def _main(payload: Job | bytes, launcher: Launcher, rank: int, folder: Path) -> None:
+def _main(payload: Task | bytes, launcher: Launcher, rank: int, folder: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the ranks
     code = 0
     try:
@@ -115,8 +107,8 @@ def _main(payload: Job | bytes, launcher: Launcher, rank: int, folder: Path) -> 
         if launcher.device == "cuda":
             torch.cuda.set_device(rank)
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-        job = pickle.loads(payload) if isinstance(payload, bytes) else payload
-        (folder / f"{rank}.result").write_bytes(pickle.dumps(job(rank, folder)))
+        task = pickle.loads(payload) if isinstance(payload, bytes) else payload
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(task(rank, folder)))
     except BaseException as error:
         report = time.time(), rank, f"{type(error).__name__}: {error}", traceback.format_exc()
         (folder / f"{rank}.part").write_bytes(pickle.dumps(report))
@@ -126,31 +118,27 @@ def _main(payload: Job | bytes, launcher: Launcher, rank: int, folder: Path) -> 
     os._exit(code)  # a clean exit would wait for collectives that a failure left open
 
 
-def _as_rank(job: Job, device: str, count: int, timeout: float, rank: int, folder: Path) -> Any:
+def as_rank(task: Task, device: str, count: int, timeout: float, rank: int, folder: Path) -> Any:
+    """Run `task` in a process group of `count` ranks. `timeout` limits one collective."""
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
     if loopback:
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
     os.environ.setdefault("FSDPFIX_DEBUG", "1")  # an error that names the units, and not a hang
-    backend, store = (
-        "nccl" if device == "cuda" else "gloo",
-        dist.FileStore(f"{folder}/store", count),
-    )
-    limit = timedelta(seconds=timeout)
+    backend = "nccl" if device == "cuda" else "gloo"
+    store, limit = dist.FileStore(f"{folder}/store", count), timedelta(seconds=timeout)
     dist.init_process_group(backend, store=store, timeout=limit, world_size=count, rank=rank)
-    result = job(rank, folder)
+    result = task(rank, folder)
     store.set(f"done {rank}", "")  # the others' last collective may still need this rank's sockets
     store.wait([f"done {other}" for other in range(count)], limit)
     return result
 
 
 def _await(processes: Sequence[Any], deadline: float) -> None:
-    while (
-        alive := [each for each in processes if each.is_alive()]
-    ) and time.monotonic() < deadline:
+    while time.monotonic() < deadline and any(each.is_alive() for each in processes):
         if any(each.exitcode for each in processes):
             deadline = min(deadline, time.monotonic() + 0.5)  # time for the others to report
-        wait([each.sentinel for each in alive], 0.1)
+        wait([each.sentinel for each in processes if each.is_alive()], 0.1)
 
 
 def _explain(folder: Path, codes: Sequence[int | None], deadline: float) -> Stopped:

@@ -23,11 +23,10 @@ def gradients(outer: nn.Module, inner: nn.Module, names: set[str]) -> Tensors | 
     if fsdp1.shows_flat_parameters(outer):
         return None
     with _summoned(outer, with_grads=True):
-        params = {plain_name(name): param for name, param in inner.named_parameters()}
         return {
-            name: _whole(torch.zeros_like(param) if param.grad is None else param.grad)
-            for name, param in params.items()
-            if name in names
+            plain_name(name): _whole(torch.zeros_like(param) if param.grad is None else param.grad)
+            for name, param in inner.named_parameters()
+            if plain_name(name) in names
         }
 
 

@@ -57,10 +57,8 @@ class Report:
         if self.error is not None:
             return f"FAIL: {self.error}"
         ranks = f"{self.ranks} {self.device} rank{'s' * (self.ranks > 1)}"
-        verdict = (
-            f"PASS: {ranks} and one process " if self.ok else f"FAIL: {ranks} and one process "
-        )
-        verdict += "agree" if self.ok else "differ"
-        return f"{verdict}. Worst: {self.worst}; the limit is {self.tolerance:g}."
+        verdict, relation = ("PASS", "agree") if self.ok else ("FAIL", "differ")
+        worst = f"Worst: {self.worst}; the limit is {self.tolerance:g}."
+        return f"{verdict}: {ranks} and one process {relation}. {worst}"
 
     __repr__ = __str__  # so that `assert verify(...)` shows the verdict

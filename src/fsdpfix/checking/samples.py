@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..errors import FsdpFixError
 from .shrinking import parts_of
 
-_ROWS, _WORDS = 2, 8
+_ROWS, _TOKENS = 2, 8
 _MEDIA_INPUTS = {
     "image": re.compile(r"\w*pixel_values|\w+_patches"),
     "audio": re.compile(r"(audio_)?input_(values|features)"),
@@ -28,35 +28,34 @@ class Sample:
     kind: str  # "text", "image" or "audio"
     noise: dict[str, Shape] = field(default_factory=dict)  # inputs that are drawn at random
     fixed: dict[str, Any] = field(default_factory=dict)
-    words: tuple[str, ...] = ()  # inputs that are tokens
-    lead: tuple[int, ...] = ()  # tokens that stand in the text for the image or the sound
+    token_inputs: tuple[str, ...] = ()  # inputs that are tokens
+    media_ids: tuple[int, ...] = ()  # tokens that stand in the text for the image or the sound
     marks: tuple[str, ...] = ()  # inputs that mark those tokens
     end: int | None = None  # a token that must close the text
-    labels: str | None = None  # "words", "classes" or "pairs"
+    labels: str | None = None  # "tokens", "classes" or "pairs"
 
     def draw(self, seed: int, tokens: Tensor, dtype: torch.dtype) -> dict[str, Any]:
         generator = torch.Generator().manual_seed(seed)
         batch = dict(self.fixed)
         for name, shape in self.noise.items():
             batch[name] = torch.randn(shape, generator=generator).to(dtype)
-        text = tokens[torch.randint(len(tokens), (_ROWS, _WORDS), generator=generator)]
+        text = tokens[torch.randint(len(tokens), (_ROWS, _TOKENS), generator=generator)]
         if self.end is not None:
             text[:, -1] = self.end
-        batch |= dict.fromkeys(self.words, text)
+        batch |= dict.fromkeys(self.token_inputs, text)
         labels = text
         if "input_ids" in batch:
-            lead = torch.tensor(self.lead, dtype=torch.long).expand(_ROWS, -1)
-            ids = batch["input_ids"] = torch.cat([text[:, :1], lead, text[:, 1:]], 1)
-            stand_ins = ids == (self.lead[-1] if self.lead else -1)
-            batch |= dict.fromkeys(self.marks, stand_ins.long())
+            media_ids = torch.tensor(self.media_ids, dtype=torch.long).expand(_ROWS, -1)
+            ids = batch["input_ids"] = torch.cat([text[:, :1], media_ids, text[:, 1:]], 1)
+            placeholders = ids == (self.media_ids[-1] if self.media_ids else -1)
+            batch |= dict.fromkeys(self.marks, placeholders.long())
             batch["attention_mask"] = torch.ones_like(ids)
-            labels = text if "decoder_input_ids" in batch else ids.masked_fill(stand_ins, -100)
-        extras: dict[str, dict[str, Any]] = {
-            "words": {"labels": labels},
-            "classes": {"labels": text[:, 0] % 2},
-            "pairs": {"return_loss": True},
-        }
-        return batch | extras.get(self.labels or "", {})
+            labels = text if "decoder_input_ids" in batch else ids.masked_fill(placeholders, -100)
+        if self.labels == "pairs":
+            batch["return_loss"] = True
+        elif self.labels:
+            batch["labels"] = labels if self.labels == "tokens" else text[:, 0] % 2
+        return batch
 
 
 @dataclass(frozen=True)
@@ -110,17 +109,17 @@ def make_batches(model: Any) -> Batches:
         return errors[-1]
 
     inputs = set(inspect.signature(model.forward).parameters)
-    text = _text(model, inputs)
+    text = _text(parts, inputs)
     found = {
-        kind: _first_that_runs(_with_media(text, kind, media(parts, inputs), model), attempt, parts)
+        kind: _first_that_runs(_with_media(text, kind, media(parts, inputs), parts), attempt, parts)
         for kind, media in (("image", _images), ("audio", _sounds))
         if any(_MEDIA_INPUTS[kind].fullmatch(name) for name in inputs)
     }
     missed = [kind for kind, sample in found.items() if sample is None]
-    if "input_ids" in text.words:
+    if "input_ids" in text.token_inputs:
         end = _setting(parts, "eos_token_id")
         texts = [text, replace(text, end=end)] if isinstance(end, int) else [text]
-        found["text"] = _first_that_runs(iter(texts), attempt, parts)
+        found["text"] = _first_that_runs(texts, attempt, parts)
     samples = [_labelled(sample, inputs, attempt) for sample in found.values() if sample]
     if not samples:
         why = errors[0] if errors else "it takes no text, image or sound"
@@ -131,13 +130,13 @@ def make_batches(model: Any) -> Batches:
     return Batches(samples, missed, tokens, model.dtype)
 
 
-def _text(model: Any, inputs: set[str]) -> Sample:
-    words = tuple(name for name in ("input_ids", "decoder_input_ids") if name in inputs)
-    if "input_ids" in words and not getattr(model.config, "is_encoder_decoder", False):
-        words = ("input_ids",)
-    multimodal = _stand_in(model.config, "image") is not None
+def _text(parts: list[Any], inputs: set[str]) -> Sample:
+    token_inputs = tuple(name for name in ("input_ids", "decoder_input_ids") if name in inputs)
+    if "input_ids" in token_inputs and not getattr(parts[0], "is_encoder_decoder", False):
+        token_inputs = ("input_ids",)
+    multimodal = _placeholder(parts, "image") is not None
     marks = tuple(inputs & {"token_type_ids", "mm_token_type_ids"}) if multimodal else ()
-    return Sample("text", words=words, marks=marks)
+    return Sample("text", token_inputs=token_inputs, marks=marks)
 
 
 def _setting(parts: list[Any], *names: str) -> Any:
@@ -145,8 +144,8 @@ def _setting(parts: list[Any], *names: str) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-def _stand_in(config: Any, kind: str) -> int | None:
-    return _setting(list(parts_of(config)), f"{kind}_token_id", f"{kind}_token_index")
+def _placeholder(parts: list[Any], kind: str) -> int | None:
+    return _setting(parts, f"{kind}_token_id", f"{kind}_token_index")
 
 
 Media = Iterator[tuple[dict[str, Shape], dict[str, Any]]]
@@ -197,36 +196,37 @@ def _sounds(parts: list[Any], inputs: set[str]) -> Media:
             yield {"input_features": (_ROWS, frames, bins)}, ones
 
 
-def _with_media(text: Sample, kind: str, media: Media, model: Any) -> Iterator[Sample]:
-    token = _stand_in(model.config, kind)
-    opening = getattr(model.config, "vision_start_token_id", None) if kind == "image" else None
-    lead = () if token is None else (token,) if opening is None else (opening, token)
+def _with_media(text: Sample, kind: str, media: Media, parts: list[Any]) -> Iterator[Sample]:
+    token = _placeholder(parts, kind)
+    opening = getattr(parts[0], "vision_start_token_id", None) if kind == "image" else None
+    media_ids = () if token is None else (token,) if opening is None else (opening, token)
+    marks = text.marks if kind == "image" else ()
     for noise, fixed in media:
-        marks = text.marks if kind == "image" else ()
-        yield replace(text, kind=kind, noise=noise, fixed=fixed, lead=lead, marks=marks)
+        yield replace(text, kind=kind, noise=noise, fixed=fixed, media_ids=media_ids, marks=marks)
 
 
 def _first_that_runs(
-    samples: Iterator[Sample], attempt: Callable[[Sample], str | None], parts: list[Any]
+    samples: Iterable[Sample], attempt: Callable[[Sample], str | None], parts: list[Any]
 ) -> Sample | None:
-    """How many tokens stand for an image differs by model, and its complaint tells."""
+    """How many tokens stand for an image differs by model, and its error message tells."""
     widths = {1, *(size for part in parts if type(size := getattr(part, "hidden_size", 0)) is int)}
     for sample in samples:
-        if (complaint := attempt(sample)) is None:
+        if (message := attempt(sample)) is None:
             return sample
-        numbers = map(int, re.findall(r"\d+", complaint) if sample.lead else ())
+        ids = sample.media_ids
+        numbers = map(int, re.findall(r"\d+", message) if ids else ())
         shares = (
             n / rows / (w or 1) for n, rows, w in itertools.product(numbers, (_ROWS, 1), widths)
         )
         counts = [int(share) for share in shares if share % 1 == 0 and 1 < share <= 4096]
         for count in list(dict.fromkeys(counts))[:6]:
-            longer = replace(sample, lead=sample.lead + sample.lead[-1:] * (count - 1))
+            longer = replace(sample, media_ids=ids + ids[-1:] * (count - 1))
             if attempt(longer) is None:
                 return longer
     return None
 
 
 def _labelled(sample: Sample, inputs: set[str], attempt: Callable[[Sample], str | None]) -> Sample:
-    kinds = ["words", "classes"] * ("labels" in inputs) + ["pairs"] * ("return_loss" in inputs)
+    kinds = ["tokens", "classes"] * ("labels" in inputs) + ["pairs"] * ("return_loss" in inputs)
     options = (replace(sample, labels=kind) for kind in kinds)
     return next((option for option in options if attempt(option) is None), sample)

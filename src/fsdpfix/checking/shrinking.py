@@ -2,7 +2,7 @@
 
 Heads keep their size and become fewer, so whatever is sized by the head (rotary sections, latent
 attention, state-space heads) still fits. These rules go by the names that transformers' configs
-commonly use. The caller tries each result, and falls back on a gentler one.
+commonly use. The caller tries each result, and falls back on a larger one.
 """
 
 import copy
@@ -49,7 +49,7 @@ def candidates(config: Any) -> Iterator[Any]:
             for part in parts:
                 _fewer_layers(part)
             if cap:
-                _smaller_tables(parts)
+                _cap_counts(parts)
             if narrow:
                 _narrower(parts)
             yield type(config).from_dict(values)
@@ -75,7 +75,7 @@ def _fewer_layers(part: Values) -> None:
     depths = {key: value for key, value in _counts(part).items() if _DEPTH.fullmatch(key)}
     if not depths or "depths" in part:
         return
-    if "stage_names" in part:  # a backbone's taps, which default to its last layer
+    if "stage_names" in part:  # a backbone's outputs, which default to its last layer
         for key in "stage_names", "out_features", "out_indices", "_out_features", "_out_indices":
             part.pop(key, None)
     for key, value in _counts(part).items():
@@ -100,12 +100,8 @@ def _keep_each_kind(part: Values, depth: int) -> int:
         if not isinstance(value, list | str) or not value or key.startswith("conv_"):
             continue
         whole = all(type(each) is int and 0 <= each < depth for each in value)
-        if (
-            whole
-            and _LAYER_NUMBERS.search(key)
-            and len({*value}) == len(value)
-            and "token" not in key
-        ):
+        distinct = whole and len({*value}) == len(value)
+        if distinct and _LAYER_NUMBERS.search(key) and "token" not in key:
             numbered[key] = value
         elif len(value) == depth > 2 and (isinstance(value, list) or key.endswith("pattern")):
             per_layer[key] = value
@@ -130,8 +126,8 @@ def _keep_each_kind(part: Values, depth: int) -> int:
     return len(kept)
 
 
-def _smaller_tables(parts: list[Values]) -> None:
-    """Fewer words, experts and image patches."""
+def _cap_counts(parts: list[Values]) -> None:
+    """Fewer tokens, experts and image patches."""
     moved: dict[int, int] = {}
 
     def token(value: Any) -> Any:
@@ -140,16 +136,15 @@ def _smaller_tables(parts: list[Values]) -> None:
         large = type(value) is int and value >= _VOCABULARY // 2
         return moved.setdefault(value, _VOCABULARY - 1 - len(moved)) if large else value
 
-    pools = any("mm_tokens_per_image" in part for part in parts)
+    tiled = any("image_grid_pinpoints" in part for part in parts)
     for part in parts:
         part.update({key: token(value) for key, value in part.items() if _TOKEN.search(key)})
         counts = _counts(part)
         for key, value in counts.items():
             part[key] = min([value, *(cap for pattern, cap in _CAPS if pattern.fullmatch(key))])
-        tiled = any("image_grid_pinpoints" in each for each in parts)
         if {"image_size", "patch_size"} <= {*counts} and "depths" not in part and not tiled:
             part["image_size"] = min(part["image_size"], 4 * part["patch_size"])
-        if pools and "mm_tokens_per_image" in part:
+        if "mm_tokens_per_image" in part:
             part["mm_tokens_per_image"] = 4
 
 

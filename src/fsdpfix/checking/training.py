@@ -3,8 +3,8 @@
 import copy
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,9 @@ class Trace:
     gradients: list[Tensors | None] = field(default_factory=list)  # by step
     weights: Tensors = field(default_factory=dict)
     low_precision: bool = False  # some layer computed in 16 bits
+
+    def note_precision(self, module: nn.Module, args: Any, output: Any) -> None:
+        self.low_precision |= getattr(output, "dtype", None) in (torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,13 @@ class Trial:
         """Train on the batches of `ranks`: one rank's own, or all of them in the one process."""
         trace = Trace()
         optimizer = self.optimizer([param for param in outer.parameters() if param.requires_grad])
+        leaves = [module for module in inner.modules() if next(module.children(), None) is None]
         for step, batches in enumerate(self.batches):
             for rank in ranks:
                 seed(1 + step * len(batches) + rank)  # dropout draws the same in both runs
-                with _watching_precision(inner, trace):
+                with ExitStack() as hooks:
+                    for leaf in leaves:
+                        hooks.enter_context(leaf.register_forward_hook(trace.note_precision))
                     loss = self.loss(outer, _moved(batches[rank], self.device))
                 (loss / len(ranks)).backward()
                 trace.losses[step, rank] = loss.item()
@@ -103,18 +109,3 @@ def _moved(value: Any, device: str) -> Any:
     if type(value) in (tuple, list):
         return type(value)(_moved(each, device) for each in value)
     return value
-
-
-@contextmanager
-def _watching_precision(model: nn.Module, trace: Trace) -> Iterator[None]:
-    def note(module: nn.Module, args: Any, output: Any) -> None:
-        if getattr(output, "dtype", None) in (torch.bfloat16, torch.float16):
-            trace.low_precision = True
-
-    layers = [module for module in model.modules() if next(module.children(), None) is None]
-    hooks = [layer.register_forward_hook(note) for layer in layers]
-    try:
-        yield
-    finally:
-        for hook in hooks:
-            hook.remove()

@@ -22,13 +22,12 @@ from ..weights import load_adapter, save_adapter
 from ..wrap import apply_fsdp2
 from . import reading
 from .comparing import compare, compare_runs, distance
-from .launch import Stopped, choose_launcher
+from .launch import Stopped, as_rank, choose_launcher
 from .report import STAGES, Gap, Report
 from .training import Trace, Trial, adamw, own_loss
 
 Shard = Callable[[nn.Module], Any]
 MOST_RANKS = 64
-_NO_BLOCKS = {"disable": True}
 # Summing in another order moves a tensor by about 1e-6 in float32, and by 1e-2 in 16 bits.
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-3, 0.1
 
@@ -54,7 +53,7 @@ def verify(
 
     Args:
         model: an unsharded module, or a function that builds one. Each rank holds it whole.
-        batches: dealt to the ranks in turn, and used again if they run out; or a function of
+        batches: given to the ranks in turn, and used again if they run out; or a function of
             (step, rank). A dict is the model's keyword arguments, and a tuple its arguments.
         shard: takes the model, and shards it in place or returns a wrapper. `apply_fsdp2` if None.
         loss: a function of (model, batch). By default, the loss that the model returns.
@@ -75,27 +74,28 @@ def verify(
     for name, function in ("shard", shard), ("loss", loss), ("optimizer", optimizer):
         if function is not None and not callable(function):
             raise FsdpFixError(f"{name} is a {type(function).__name__}. Pass a function, or None.")
-    dealt = _deal(batches, steps, ranks)
+    by_step = _by_step_and_rank(batches, steps, ranks)
     launcher = choose_launcher(ranks, device, start_method)
-    trial = Trial(model, dealt, loss or own_loss, optimizer or adamw, launcher.device)
+    trial = Trial(model, by_step, loss or own_loss, optimizer or adamw, launcher.device)
 
     began = time.monotonic()
     try:
-        oracle = launcher.alone(partial(_run_alone, trial))
+        (reference,) = launcher.run(partial(_run_alone, trial))
     except Stopped as stop:
         error = FsdpFixError(f"The model does not train even in one unsharded process. {stop}")
         raise error from RuntimeError(stop.details)
     deadline = 3 * timeout + 10 * ranks * (time.monotonic() - began)
 
     report = partial(Report, ranks, launcher.device, steps)
-    job = partial(_run_sharded, trial, shard or apply_fsdp2, oracle, adapter)
+    task = partial(_run_sharded, trial, shard or apply_fsdp2, reference, adapter)
+    task = partial(as_rank, task, trial.device, ranks, timeout)
     try:
-        results = launcher.ranks(job, ranks, timeout, deadline)
+        results = launcher.run(task, ranks, deadline)
     except Stopped as stop:
         limit = _TOLERANCE if tolerance is None else tolerance
         return report(limit, error=str(stop), traceback=stop.details)
     default = _LOW_PRECISION_TOLERANCE if any(low for _, low in results) else _TOLERANCE
-    worst = _worst_of_each_stage(gap for gaps, _ in results for gap in gaps)
+    worst = _worst_of_each_stage([gap for gaps, _ in results for gap in gaps])
     return report(default if tolerance is None else tolerance, worst)
 
 
@@ -121,7 +121,7 @@ def _check_arguments(model: Any, ranks: Any, steps: Any, tolerance: Any, timeout
         raise FsdpFixError(f"timeout is {timeout!r}. Give a number of seconds, above 0.")
 
 
-def _deal(batches: Any, steps: int, ranks: int) -> list[list[Any]]:
+def _by_step_and_rank(batches: Any, steps: int, ranks: int) -> list[list[Any]]:
     if callable(batches):
         return [[batches(step, rank) for rank in range(ranks)] for step in range(steps)]
     if not isinstance(batches, Iterable) or isinstance(batches, Mapping | Tensor | str):
@@ -129,25 +129,25 @@ def _deal(batches: Any, steps: int, ranks: int) -> list[list[Any]]:
             f"batches is a {type(batches).__name__}. Pass a list of batches, or a function of "
             "(step, rank)."
         )
-    deck = list(itertools.islice(batches, steps * ranks))
-    if len(deck) < ranks:
+    first = list(itertools.islice(batches, steps * ranks))
+    if len(first) < ranks:
         raise FsdpFixError(
-            f"batches holds {len(deck)}, for {ranks} ranks. Give each rank a batch of its own: "
+            f"batches holds {len(first)}, for {ranks} ranks. Give each rank a batch of its own: "
             "ranks that see the same data agree even if no gradient is reduced."
         )
-    cards = itertools.cycle(deck)
-    return [[next(cards) for _ in range(ranks)] for _ in range(steps)]
+    repeated = itertools.cycle(first)
+    return [[next(repeated) for _ in range(ranks)] for _ in range(steps)]
 
 
 @dataclass(frozen=True)
-class _Oracle:
+class _Reference:
     trace: Trace
     trained: set[str]
     adapters: set[str]  # those of `trained` that belong to an adapter
     updates: dict[str, float]  # how far each weight moved
 
 
-def _run_alone(trial: Trial, rank: int, folder: Path) -> _Oracle:
+def _run_alone(trial: Trial, rank: int, folder: Path) -> _Reference:
     model = trial.build().to(trial.device)
     trained = {plain_name(n) for n, param in model.named_parameters() if param.requires_grad}
     if not trained:
@@ -160,8 +160,8 @@ def _run_alone(trial: Trial, rank: int, folder: Path) -> _Oracle:
     learned = any(grad.any() for step in trace.gradients for grad in (step or {}).values())
     if not learned or not any(updates.values()):
         raise FsdpFixError("No weight learned anything, so a comparison would prove nothing.")
-    adapters = trained & {*map(plain_name, plan_sharding(model, _NO_BLOCKS).adapters)}
-    return _Oracle(trace, trained, adapters, updates)
+    adapters = trained & {*map(plain_name, plan_sharding(model, {"disable": True}).adapters)}
+    return _Reference(trace, trained, adapters, updates)
 
 
 def _shard(trial: Trial, shard: Shard) -> tuple[nn.Module, nn.Module]:
@@ -171,17 +171,17 @@ def _shard(trial: Trial, shard: Shard) -> tuple[nn.Module, nn.Module]:
 
 
 def _run_sharded(
-    trial: Trial, shard: Shard, oracle: _Oracle, adapter: bool, rank: int, folder: Path
+    trial: Trial, shard: Shard, reference: _Reference, adapter: bool, rank: int, folder: Path
 ) -> tuple[tuple[Gap, ...], bool]:
     outer, inner = _shard(trial, shard)
-    trace = trial.train(outer, inner, oracle.trained, [rank])
-    low = trace.low_precision or oracle.trace.low_precision
+    trace = trial.train(outer, inner, reference.trained, [rank])
+    low = trace.low_precision or reference.trace.low_precision
     floor = 0.1 if low else 0.01
-    gaps = list(compare_runs(trace, oracle.trace, oracle.updates, rank, floor))
+    gaps = list(compare_runs(trace, reference.trace, reference.updates, rank, floor))
     if adapter and fsdp_version(outer) and (name := _saved_adapter(inner)):
-        saved = {key: each for key, each in trace.weights.items() if key in oracle.adapters}
+        saved = {key: each for key, each in trace.weights.items() if key in reference.adapters}
         for reader, loaded in _reloaded(trial, shard, outer, name, rank, folder / "adapter"):
-            gaps += compare("adapter", reader, loaded, saved, oracle.updates, floor)
+            gaps += compare("adapter", reader, loaded, saved, reference.updates, floor)
     return _worst_of_each_stage(gaps), low
 
 
@@ -209,9 +209,6 @@ def _reloaded(
         yield f"rank {rank}, read by {reader}", reading.weights(*models)
 
 
-def _worst_of_each_stage(gaps: Iterable[Gap]) -> tuple[Gap, ...]:
-    worst: dict[str, Gap] = {}
-    for gap in gaps:
-        if gap.stage not in worst or gap.share > worst[gap.stage].share:
-            worst[gap.stage] = gap
-    return tuple(worst[stage] for stage in STAGES if stage in worst)
+def _worst_of_each_stage(gaps: list[Gap]) -> tuple[Gap, ...]:
+    stages = ([gap for gap in gaps if gap.stage == stage] for stage in STAGES)
+    return tuple(max(same, key=lambda gap: gap.share) for same in stages if same)

@@ -1,14 +1,15 @@
 """The `fsdpfix` command."""
 
 import importlib
+import json
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 
 from ..errors import FsdpFixError
+from . import output
 from .options import parser
-from .output import printable
 
 __all__ = ["main"]
 _LONGEST_MESSAGE = 700
@@ -18,13 +19,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Return 0, 1 if a check fails, or 2 for bad input."""
     try:
         args = parser().parse_args(argv)
-        with warnings.catch_warnings():
+        command = importlib.import_module(f".{args.command}", __name__)
+        with warnings.catch_warnings(), output.stdout_to_stderr():
             if not sys.warnoptions:
                 warnings.simplefilter("ignore")  # they concern weights, and these are made up
-            status = importlib.import_module(f".{args.command}", __name__).run(args)
+            result, facts = command.examine(args)
+        if args.json:
+            print(json.dumps(facts, indent=2))
+        else:
+            command.show(result, facts)
         sys.stdout.flush()
     except FsdpFixError as error:
-        text = printable(error)
+        text = output.printable(error)
         text = text if len(text) <= _LONGEST_MESSAGE else f"{text[:400]} ... {text[-250:]}"
         print(f"fsdpfix: error: {text}", file=sys.stderr)
         return 2
@@ -33,4 +39,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    return status
+    return 0 if facts.get("ok", True) else 1

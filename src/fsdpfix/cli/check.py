@@ -18,20 +18,10 @@ from ..compat import devices, fsdp2
 from ..errors import FsdpFixError
 from ..planning import plan_sharding
 from . import output
-from .models import Recipe, describe_adapter, for_fewer_layers
-from .request import Request, dtype_name, read_request
+from .models import Recipe, for_fewer_layers
+from .request import Request, read_request
 
 MOST_PARAMETERS = 200_000_000  # every rank holds the shrunken model a few times over
-
-
-def run(args: argparse.Namespace) -> int:
-    with output.chatter_to_stderr():
-        report, facts = examine(args)
-    if args.json:
-        output.print_json(facts)
-    else:
-        _show(report, facts)
-    return 0 if report else 1
 
 
 def examine(args: argparse.Namespace) -> tuple[Report, dict[str, Any]]:
@@ -40,10 +30,8 @@ def examine(args: argparse.Namespace) -> tuple[Report, dict[str, Any]]:
     if generation == 1 and request.budget:
         raise FsdpFixError("--resident needs FSDP2.")
     recipe, batches = _shrunken(request.recipe)
-    model: Any = recipe.on_meta()
-    plan = plan_sharding(
-        model, request.settings.wrap
-    )  # a bad wrap config is bad input, not a fault
+    model = recipe.on_meta()
+    plan = plan_sharding(model, request.settings.wrap)  # here a bad wrap config is bad input
     report = verify(
         partial(_build, recipe),
         batches,
@@ -64,11 +52,8 @@ def examine(args: argparse.Namespace) -> tuple[Report, dict[str, Any]]:
         "verdict": str(report),
         "versions": _versions(),
         "model": args.model,
-        "architecture": type(model.get_base_model() if recipe.adapter else model).__name__,
-        "adapter": describe_adapter(request.recipe.adapter),
-        "dtype": dtype_name(recipe.dtype),
+        **request.facts(model),
         "fsdp": generation,
-        "numel": sum(param.numel() for param in model.parameters()),
         "blocks": sum(unit.kind == "block" for unit in plan.units),
         "towers": plan.towers,
         "batches": [sample.kind for sample in batches.samples],
@@ -123,7 +108,7 @@ def _build(recipe: Recipe) -> nn.Module:
     model = recipe.build().train()
     with torch.no_grad():
         for param in model.parameters():
-            # A zero, as in lora_B or a closed gate, would hide the gradients behind it.
+            # A zero, as in lora_B or a gate, would hide the gradients behind it.
             if param.is_floating_point() and not param.any():
                 param.normal_(std=0.02)
     return model
@@ -151,7 +136,7 @@ def _versions() -> dict[str, str]:
     return {**found, "Python": platform.python_version()}
 
 
-def _show(report: Report, facts: dict[str, Any]) -> None:
+def show(report: Report, facts: dict[str, Any]) -> None:
     say = output.say
     say(", ".join(f"{name} {version}" for name, version in facts["versions"].items()))
     say(
@@ -164,10 +149,8 @@ def _show(report: Report, facts: dict[str, Any]) -> None:
     say(f"FSDP{facts['fsdp']}, {report.steps} steps, {inputs}")
     for kind in facts["inputs_not_tried"]:
         say(f"No made-up {kind} fits this model. To try one, use fsdpfix.verify.", "yellow")
-    if report.gaps:
-        rows = [
-            (gap.stage, f"{gap.share:.2g}", f"{gap.tensor} ({gap.where})") for gap in report.gaps
-        ]
+    rows = [(gap.stage, f"{gap.share:.2g}", f"{gap.tensor} ({gap.where})") for gap in report.gaps]
+    if rows:
         output.table(("Compared", "Gap", "Worst"), rows, (1,))
     say()
     say(report, "bold green" if report else "bold red")

@@ -1,10 +1,10 @@
 """Building a model and its adapter from configs, with random weights or none."""
 
 import copy
+import itertools
 import json
+import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,8 +46,16 @@ class Recipe:
     trust_remote_code: bool = False
 
     def base(self) -> nn.Module:
+        modules, before = itertools.count(1), torch.get_default_dtype()
+
+        def count_module(*unused: Any) -> None:
+            # Counts that are each within their limit may still multiply to far too many.
+            if next(modules) > MOST_MODULES:
+                raise FsdpFixError(f"The model is over the limit of {MOST_MODULES:,} modules.")
+
+        torch.set_default_dtype(self.dtype)
         try:
-            with _at_most_modules(), _default_dtype(self.dtype):
+            with nn.modules.module.register_module_module_registration_hook(count_module):
                 return _instantiate(copy.deepcopy(self.config), self.dtype, self.trust_remote_code)
         except FsdpFixError:
             raise
@@ -55,6 +63,8 @@ class Recipe:
             raise FsdpFixError(
                 f"Cannot build a model from this config. {type(error).__name__}: {error}"
             ) from error
+        finally:
+            torch.set_default_dtype(before)
 
     def build(self) -> nn.Module:
         model = self.base()
@@ -100,10 +110,9 @@ def saved_adapter(source: str) -> Any:
         raw["init_lora_weights"] = True  # PiSSA and its like read weights, and change no shape
     peft = sources.require("peft")
     try:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder:  # PEFT reads only strict JSON
             Path(folder, "adapter_config.json").write_text(json.dumps(raw))
-            kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[raw["peft_type"]]
-            return kind.from_pretrained(folder)
+            return peft.PEFT_TYPE_TO_CONFIG_MAPPING[raw["peft_type"]].from_pretrained(folder)
     except Exception as error:
         raise FsdpFixError(f"PEFT rejects {path}. {type(error).__name__}: {error}") from error
 
@@ -136,22 +145,18 @@ def _instantiate(config: Any, dtype: torch.dtype, trusted: bool) -> nn.Module:
     if trusted and remote:
         auto = getattr(hf, min(remote, key=_AUTO_CLASSES.index))
         return auto.from_config(config, trust_remote_code=True).to(dtype)
-    _set_dtype(config, dtype)
+    for part in parts_of(config):
+        vars(part).update({key: dtype for key in ("dtype", "torch_dtype") if key in vars(part)})
     config.architectures = config.architectures or []
     for name in config.architectures:
         cls = getattr(hf, str(name), None)
         if isinstance(cls, type) and isinstance(config, getattr(cls, "config_class", None) or ()):
             return cls(config)
-    for name in _AUTO_CLASSES:
+    for auto in filter(None, (getattr(hf, name, None) for name in _AUTO_CLASSES)):
         try:
-            return getattr(hf, name).from_config(config, trust_remote_code=False)
-        except AttributeError:
-            if hasattr(hf, name):
-                raise
+            return auto.from_config(config, trust_remote_code=False)
         except ValueError as error:
-            if "Unrecognized configuration class" not in str(error) and "custom code" not in str(
-                error
-            ):
+            if not re.search("Unrecognized configuration class|custom code", str(error)):
                 raise
     raise FsdpFixError(f"transformers has no model class for {type(config).__name__}.")
 
@@ -160,11 +165,6 @@ def dtype_of(config: Any) -> torch.dtype:
     dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
     dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
-
-
-def _set_dtype(config: Any, dtype: torch.dtype) -> None:
-    for part in parts_of(config):
-        vars(part).update({key: dtype for key in ("dtype", "torch_dtype") if key in vars(part)})
 
 
 def _is_mixer(module: nn.Module) -> bool:
@@ -183,44 +183,15 @@ def _left_to_peft(model: nn.Module) -> bool:
 def _linear_layers(model: Any) -> list[str]:
     """PEFT's "all-linear", on any PEFT, less the layers that it refuses or are never called."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    names = []
-    for path, parent in model.named_modules():
-        for key, layer in parent.named_children():
-            linear = type(layer) is nn.Linear or type(layer).__name__.endswith(("Conv1D", "Linear"))
-            is_head = layer is head or key == "lm_head"
-            if not linear or is_head or isinstance(parent, nn.MultiheadAttention):
-                continue
-            if key == "out_proj" and _is_mixer(parent):
-                continue
-            if isinstance(layer, nn.Linear) or hasattr(layer, "nf"):
-                names.append(f"{path}.{key}".lstrip("."))
+    names = [
+        f"{path}.{key}".lstrip(".")
+        for path, parent in model.named_modules()
+        if not isinstance(parent, nn.MultiheadAttention)
+        for key, layer in parent.named_children()
+        if type(layer).__name__.endswith(("Conv1D", "Linear"))
+        and (isinstance(layer, nn.Linear) or hasattr(layer, "nf"))
+        and not (layer is head or key == "lm_head" or (key == "out_proj" and _is_mixer(parent)))
+    ]
     if not names:
         raise FsdpFixError("The model has no linear layers. Name others with --targets.")
     return names
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
-
-
-@contextmanager
-def _at_most_modules() -> Iterator[None]:
-    """Counts that are each within their limit may still multiply past all reason."""
-    count = 0
-
-    def note(*unused: Any) -> None:
-        nonlocal count
-        if (count := count + 1) > MOST_MODULES:
-            raise FsdpFixError(f"The model is over the limit of {MOST_MODULES:,} modules.")
-
-    hook = nn.modules.module.register_module_module_registration_hook(note)
-    try:
-        yield
-    finally:
-        hook.remove()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__
+from ..checking.verification import MOST_RANKS
 from ..errors import FsdpFixError
 
 DEFAULT_RANK = 16
@@ -59,7 +60,7 @@ def parser() -> argparse.ArgumentParser:
     description = f"{about[0].upper()}{about[1:]}."
     check = commands.add_parser("check", help=about, description=description, epilog=epilog)
     add = check.add_argument
-    add("--ranks", type=_number(int, 1, 64), default=2, metavar="N", help="(default: 2)")
+    add("--ranks", type=_number(int, 1, MOST_RANKS), default=2, metavar="N", help="(default: 2)")
     add("--steps", type=_number(int, 1, 1000), default=3, metavar="N", help="(default: 3)")
     add("--fsdp", type=int, choices=(1, 2), help="which FSDP (default: 2, if torch has it)")
     add("--device", choices=("cpu", "cuda"), help="(default: GPUs, if there is one for each rank)")

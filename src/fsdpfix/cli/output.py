@@ -1,11 +1,9 @@
 """Printing. Whatever comes from a model or a file is text, never markup or a control code."""
 
-import json
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
-from typing import Any
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 
 from rich import box
 from rich.console import Console
@@ -45,10 +43,6 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: Seq
     print("", *(line.rstrip() for line in captured.get().splitlines()), sep="\n")
 
 
-def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
-
-
 def size(count: float) -> str:
     for unit in "B", "KiB", "MiB", "GiB", "TiB":
         if count < 1024 or unit == "TiB":
@@ -58,17 +52,12 @@ def size(count: float) -> str:
 
 
 @contextmanager
-def chatter_to_stderr() -> Iterator[None]:
+def stdout_to_stderr() -> Iterator[None]:
     """Keep what libraries and ranks print out of the result, which may be JSON."""
     sys.stdout.flush()
-    saved = None
-    with suppress(OSError):
-        saved = os.dup(1)
-        os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        if saved is not None:
-            os.dup2(saved, 1)
-            os.close(saved)
+    with ExitStack() as undo, redirect_stdout(sys.stderr):
+        with suppress(OSError):
+            undo.callback(os.close, saved := os.dup(1))
+            undo.callback(os.dup2, saved, 1)
+            os.dup2(2, 1)
+        yield

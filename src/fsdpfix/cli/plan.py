@@ -8,8 +8,7 @@ from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
 from ..planning.costs import Costs, Job, Traffic
 from . import output
-from .models import describe_adapter
-from .request import dtype_name, read_request
+from .request import read_request
 
 _KINDS = ("all_gather", "reduce_scatter", "all_reduce")
 _MEMORY = {
@@ -22,17 +21,7 @@ _MEMORY = {
 }
 
 
-def run(args: argparse.Namespace) -> int:
-    with output.chatter_to_stderr():
-        plan, facts = _survey(args)
-    if args.json:
-        output.print_json(facts)
-    else:
-        _show(plan, facts)
-    return 0
-
-
-def _survey(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
+def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
     request = read_request(args)
     recipe, settings, world = request.recipe, request.settings, args.world_size
     if settings.hybrid and not (args.fsdp_size or settings.fsdp_size):
@@ -48,9 +37,10 @@ def _survey(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
     job = Job(world, shards, request.budget, settings.reshard, request.param_dtype)
     costs = Costs(model, plan, job)
     memory = costs.memory()
+    facts = request.facts(model)
     notes = ["Activations are left out of the memory figures."]
     if getattr(recipe.config, "quantization_config", None):
-        notes.append(f"The model is quantised, but is counted here in {dtype_name(recipe.dtype)}.")
+        notes.append(f"The model is quantised, but is counted here in {facts['dtype']}.")
     if plan.towers and 2 * plan.units[0].numel > sum(unit.numel for unit in plan.units):
         notes.append(
             "Most of the model is in the root, which is gathered whole. If every rank runs those "
@@ -58,13 +48,10 @@ def _survey(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
         )
     return plan, {
         "model": args.model,
-        "architecture": type(model.get_base_model() if recipe.adapter else model).__name__,
-        "adapter": describe_adapter(recipe.adapter),
-        "dtype": dtype_name(recipe.dtype),
-        "param_dtype": dtype_name(request.param_dtype),
+        **facts,
+        "param_dtype": args.param_dtype,
         "world_size": world,
         "fsdp_size": shards,
-        "numel": sum(param.numel() for param in model.parameters()),
         "trainable_numel": sum(p.numel() for p in model.parameters() if p.requires_grad),
         "units": [
             {**dataclasses.asdict(unit), "resident": costs.is_resident(unit.name)}
@@ -90,7 +77,7 @@ def _counts(traffic: Traffic) -> dict[str, Any]:
     }
 
 
-def _show(plan: Plan, facts: dict[str, Any]) -> None:
+def show(plan: Plan, facts: dict[str, Any]) -> None:
     say = output.say
     say(f"{facts['model']}: {facts['architecture']} in {facts['dtype']}", "bold")
     say(f"Adapter: {facts['adapter']}")
@@ -104,24 +91,20 @@ def _show(plan: Plan, facts: dict[str, Any]) -> None:
         for name, count, unit in plan.folded()
     ]
     output.table(("Unit", "Count", "Parameters each", "Trained", "Why"), rows, (1, 2, 3))
-    for label, names in (
-        ("In the root, since a rank may skip", plan.towers),
-        (
-            "Whole on every rank, since FSDP cannot shard",
-            plan.replicated,
-        ),
-    ):
+    exceptions = {
+        "In the root, since a rank may skip them": plan.towers,
+        "Whole on every rank, since FSDP cannot shard them": plan.replicated,
+    }
+    for label, names in exceptions.items():
         if names:
             more = f" and {len(names) - 3} more" * (len(names) > 3)
-            say(f"{label} them: {', '.join(names[:3])}{more}")
-    if kept := sum(unit["resident"] for unit in facts["units"]):
-        say(f"Resident: the frozen weights of {kept} of {len(plan.units)} units")
+            say(f"{label}: {', '.join(names[:3])}{more}")
+    if resident := sum(unit["resident"] for unit in facts["units"]):
+        say(f"Resident: the frozen weights of {resident} of {len(plan.units)} units")
 
     memory = facts["memory_per_rank"]
-    shown = [key for key in _MEMORY if key != "resident" or kept]
-    output.table(
-        ("Memory per rank", "Size"), [(_MEMORY[k], output.size(memory[k])) for k in shown], (1,)
-    )
+    sizes = [(_MEMORY[k], output.size(memory[k])) for k in _MEMORY if k != "resident" or resident]
+    output.table(("Memory per rank", "Size"), sizes, (1,))
     for note in facts["notes"]:
         say(note)
 

@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -19,6 +20,15 @@ class Request:
     settings: Settings
     budget: float
     param_dtype: torch.dtype | None
+
+    def facts(self, model: Any) -> dict[str, Any]:
+        """What both commands report of the model that they built."""
+        return {
+            "architecture": type(model.get_base_model() if self.recipe.adapter else model).__name__,
+            "adapter": models.describe_adapter(self.recipe.adapter),
+            "dtype": str(self.recipe.dtype).removeprefix("torch."),
+            "numel": sum(param.numel() for param in model.parameters()),
+        }
 
 
 def read_request(args: argparse.Namespace, dtype: torch.dtype | None = None) -> Request:
@@ -39,7 +49,3 @@ def read_request(args: argparse.Namespace, dtype: torch.dtype | None = None) -> 
     dtype = getattr(torch, args.dtype) if args.dtype else dtype or models.dtype_of(config)
     recipe = Recipe(config, dtype, adapter, args.trust_remote_code)
     return Request(recipe, settings, budget, args.param_dtype and getattr(torch, args.param_dtype))
-
-
-def dtype_name(dtype: torch.dtype | None) -> str | None:
-    return None if dtype is None else str(dtype).removeprefix("torch.")

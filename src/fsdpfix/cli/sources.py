@@ -34,12 +34,10 @@ def require(package: str) -> Any:
 def locate(source: str, filename: str) -> Path:
     """`filename` in a folder or a hub repository. `source` may also be the file itself."""
     path = Path(os.path.expanduser(source))
-    if os.path.isdir(path) and source:
-        if not (path / filename).exists():
+    if source and os.path.exists(path):
+        if path.is_dir() and not (path / filename).exists():
             raise FsdpFixError(f"The folder {source} has no {filename}.")
-        return path / filename
-    if os.path.exists(path) and source:
-        return path
+        return path / filename if path.is_dir() else path
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
         raise FsdpFixError(f"{source!r} is neither a folder nor a name such as 'owner/model'.")
     hub = require("huggingface_hub")
@@ -94,13 +92,13 @@ def _check_limits(raw: dict[str, Any], source: str) -> None:
 def _needs_remote_code(raw: dict[str, Any], source: str, trusted: bool) -> bool:
     known = list(require("transformers").CONFIG_MAPPING.keys())
     kind = raw.get("model_type")
-    if raw.get("auto_map") and (trusted or kind not in known):
-        if not trusted:
-            raise FsdpFixError(
-                f"{source} is defined by Python code of its own. Read that code, and pass "
-                "--trust-remote-code to run it."
-            )
+    if raw.get("auto_map") and trusted:
         return True
+    if raw.get("auto_map") and kind not in known:
+        raise FsdpFixError(
+            f"{source} is defined by Python code of its own. Read that code, and pass "
+            "--trust-remote-code to run it."
+        )
     if kind is None:
         raise FsdpFixError(f"The config of {source} has no model_type. Is it a transformers model?")
     if kind not in known:

@@ -31,7 +31,7 @@ def _wrap_model(host: Any, original: Original, trainer: Any, *args: Any, **kwarg
 
     Left alone, `evaluate` wraps without PEFT's policy, and 4.53.0's `train` drops the wrapper.
     """
-    model = original(trainer, *args, **kwargs)
+    model: nn.Module = original(trainer, *args, **kwargs)
     if model is not trainer.model or not _uses_fsdp1(trainer):
         return model
     if not _is_wrapped(model):

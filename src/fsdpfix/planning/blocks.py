@@ -9,14 +9,14 @@ from torch import nn
 from ..errors import FsdpFixError
 from . import towers
 from .config import WrapConfig
-from .tree import LISTS, Node, base_layer
+from .tree import LISTS, Node, ancestors_of, base_layer
 
 # Below this, a module found by size alone saves less than its collectives cost.
 _SMALLEST_BY_SIZE = 1_000_000
 
 
 def find_blocks(
-    root: Node, config: WrapConfig, text: list[Node]
+    root: Node, config: WrapConfig, embeddings: list[Node]
 ) -> tuple[dict[Node, str], list[Node]]:
     """Return the blocks, each with the reason for it, and the towers that were left out."""
     if config.disable:
@@ -26,40 +26,32 @@ def find_blocks(
     hinted = _hinted(root)
     reasons = dict.fromkeys(hinted, "its class is in _no_split_modules")
     reasons |= dict.fromkeys(_unhinted(root, hinted), "it is one of several like siblings")
-    trunk, skipped = towers.split(root, reasons, text)
-    if trunk and not config.min_num_params:
-        return {node: reasons[node] for node in trunk}, skipped
+    always_run, skipped = towers.split(root, reasons, embeddings)
+    if always_run and not config.min_num_params:
+        return {node: reasons[node] for node in always_run}, skipped
     minimum = config.min_num_params or _SMALLEST_BY_SIZE
     found: list[Node] = []
-    # What lies between a tower and the trunk, such as a projector, is skipped with the tower.
-    for node in trunk if skipped else root.children:
+    # What lies between a tower and the blocks, such as a projector, is skipped with the tower.
+    for node in always_run if skipped else root.children:
         _by_size(node, minimum, found)
     # The model inside a wrapper is entered by `generate` or `.forward()`, around a unit's hooks.
-    spine = {above for table in text for above in table.ancestors()}
+    models = ancestors_of(embeddings)
     found = [
         node
         for node in found
-        if node.is_layer or not (node in spine or _hints(node) or node.numel == root.numel)
+        if node.is_layer or not (node in models or _hints(node) or node.numel == root.numel)
     ]
     return dict.fromkeys(found, f"it holds at least {minimum:,} parameters"), skipped
 
 
-def _is_one_of(node: Node, names: Collection[str]) -> bool:
-    classes = (*type(node.core).__mro__, *type(base_layer(node.core)).__mro__)
-    return any(cls.__name__ in names for cls in classes)
-
-
 def _matches(root: Node, names: Collection[str], *, nested: bool) -> list[Node]:
-    found: list[Node] = []
+    def is_match(node: Node) -> bool:
+        classes = (*type(node.core).__mro__, *type(base_layer(node.core)).__mro__)
+        named = node is not root and any(cls.__name__ in names for cls in classes)
+        return named and node.numel > 0 and node.callable
 
-    def descend(node: Node) -> bool:
-        hit = bool(found) and found[-1] is node
-        return (nested or not hit) and (node is root or not node.is_layer)
-
-    for node in root.walk(descend):
-        if node is not root and node.numel and node.callable and _is_one_of(node, names):
-            found.append(node)
-    return found
+    nodes = root.walk(lambda n: n is root or (not n.is_layer and (nested or not is_match(n))))
+    return list(filter(is_match, nodes))
 
 
 def _named(root: Node, config: WrapConfig) -> list[Node]:
@@ -87,8 +79,7 @@ def _hints(node: Node) -> Collection[str]:
 def _hinted(root: Node) -> list[Node]:
     names = {name for node in root.above_layers() for name in _hints(node)}
     found = _matches(root, names, nested=False)
-    holders = {above for node in found for above in node.ancestors()}
-    choices = set(filter(towers.is_choice, holders))
+    choices = set(filter(towers.is_choice, ancestors_of(found)))
     # Hints also list embeddings and poolers, which are read from outside or run on some inputs.
     siblings = Counter((node.parent, type(node.core)) for node in found)
     blocks: dict[Node, None] = {}
@@ -110,7 +101,7 @@ def _is_member(node: Node) -> bool:
 
 def _unhinted(root: Node, hinted: list[Node]) -> list[Node]:
     """The stacks that the hints miss. A model may be made of parts with hints and parts without."""
-    covered, holders = set(hinted), {above for node in hinted for above in node.ancestors()}
+    covered, holders = set(hinted), ancestors_of(hinted)
     rest = [
         node
         for node in _repeated(root)

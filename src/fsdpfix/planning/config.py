@@ -24,9 +24,9 @@ def read_config(config: Any) -> WrapConfig:
     """Take verl's FSDP config or its `wrap_policy` part: a dict, an OmegaConf node or an object."""
     if isinstance(config, WrapConfig):
         return config
-    _require_table(config, "config")
+    _require_mapping(config, "config")
     policy = _get(config, "wrap_policy")
-    _require_table(policy, "wrap_policy")
+    _require_mapping(policy, "wrap_policy")
     policy = config if policy is None else policy
     classes, source = _names(_get(policy, CLASSES)), CLASSES
     minimum = _count(_get(policy, "min_num_params"))
@@ -41,7 +41,7 @@ def read_config(config: Any) -> WrapConfig:
     )
 
 
-def _require_table(value: Any, name: str) -> None:
+def _require_mapping(value: Any, name: str) -> None:
     if isinstance(value, Sequence | set | int | float):
         raise FsdpFixError(
             f"{name} is a {type(value).__name__}. Pass a dict such as "

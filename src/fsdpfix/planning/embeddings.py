@@ -7,10 +7,6 @@ from torch import nn
 from .tree import Node, base_layer, setting
 
 
-def _layers(root: Node) -> list[Node]:
-    return [node for node in root.above_layers() if node.is_layer]
-
-
 def _declared(node: Node, getter: str) -> nn.Module | None:
     if hasattr(type(node.core), getter):
         with suppress(NotImplementedError, AttributeError, TypeError, ValueError, KeyError):
@@ -20,37 +16,39 @@ def _declared(node: Node, getter: str) -> nn.Module | None:
 
 
 def find_embeddings(root: Node) -> list[Node]:
-    """What transformers calls the input embeddings, or else the longest table."""
-    tables: list[Node] = []
+    """What transformers calls the input embeddings, or else the longest embedding."""
+    embeddings: list[Node] = []
     unclaimed: list[Node] = []
     declared: set[int] = set()
-    # A tower may read tokens of its own, so the outermost model's word counts. Each half of an
-    # encoder-decoder has a say too.
-    heard: set[Node | None] = {None}
+    # A tower may read tokens of its own, so only the outermost model's getter counts, and those
+    # of both halves of an encoder-decoder.
+    outermost: set[Node | None] = {None}
     claimed: set[Node | None] = set()
     for node in root.above_layers():
         layer = _declared(node, "get_input_embeddings")
-        is_table = isinstance(layer, nn.Embedding)
-        if isinstance(layer, nn.Embedding) and node.parent in heard:
+        if isinstance(layer, nn.Embedding) and node.parent in outermost:
             declared.add(id(layer.weight))
-        if (node.parent in heard and not is_table) or setting(node, "is_encoder_decoder"):
-            heard.add(node)
+        elif node.parent in outermost:
+            outermost.add(node)
+        if setting(node, "is_encoder_decoder"):
+            outermost.add(node)
         if layer is not None or node.parent in claimed:
             claimed.add(node)
         if node.is_layer and isinstance(base_layer(node.core), nn.Embedding):
-            tables.append(node)
+            embeddings.append(node)
             unclaimed += [] if node in claimed else [node]
     if declared:
-        return [node for node in tables if id(base_layer(node.core).weight) in declared]
+        return [node for node in embeddings if id(base_layer(node.core).weight) in declared]
     longest = max((base_layer(node.core).num_embeddings for node in unclaimed), default=0)
     return [node for node in unclaimed if base_layer(node.core).num_embeddings == longest]
 
 
-def find_heads(root: Node, tables: list[Node]) -> list[Node]:
+def find_heads(root: Node, embeddings: list[Node]) -> list[Node]:
     """What transformers calls the output embeddings, or else a layer with an output per token."""
     declared = {_declared(node, "get_output_embeddings") for node in root.above_layers()} - {None}
+    layers = [node for node in root.above_layers() if node.is_layer]
     if declared:
-        return [node for node in _layers(root) if base_layer(node.core) in declared]
-    sizes = {base_layer(node.core).num_embeddings for node in tables}
-    wide = [n for n in _layers(root) if getattr(base_layer(n.core), "out_features", 0) in sizes]
+        return [node for node in layers if base_layer(node.core) in declared]
+    sizes = {base_layer(node.core).num_embeddings for node in embeddings}
+    wide = [n for n in layers if getattr(base_layer(n.core), "out_features", 0) in sizes]
     return wide[-1:]

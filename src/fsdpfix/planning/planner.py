@@ -13,8 +13,8 @@ from .config import read_config
 from .plan import Kind, Plan, Unit
 from .tree import Node
 
-# In the root, an adapter's copy and gradient stay whole through the step: about 4 more bytes for
-# each element. Past 1 GiB of that, adapters stay with their blocks.
+# In the root, an adapter's weight and gradient stay unsharded through the step: about 4 more bytes
+# for each element. Past 1 GiB of that, adapters stay with their blocks.
 _MOST_IN_ROOT = 2**30 // 4
 
 
@@ -41,15 +41,15 @@ def plan_sharding(model: nn.Module, config: Any = None, is_lora: bool | None = N
     roles, skipped = _roles(root, config)
     owners = _deepest_common_units(root, roles)
     adapters = _adapters(root, params, is_lora)
-    lifted = _lifted(params, adapters, owners, roles) if is_lora is not False else set()
+    moved = _moved_to_root(params, adapters, owners, roles) if is_lora is not False else set()
     replicated = _unshardable(params)
 
-    reason = "the adapters, and what no other unit owns" if lifted else "what no other unit owns"
+    reason = "the adapters, and what no other unit owns" if moved else "what no other unit owns"
     roles = {root.module: (root, "root", reason), **roles}
     members: dict[nn.Module, list[tuple[str, nn.Parameter]]] = {module: [] for module in roles}
     for key, entry in named.items():
         if key not in replicated:
-            members[root.module if key in lifted else owners[key]].append(entry)
+            members[root.module if key in moved else owners[key]].append(entry)
     return Plan(
         units=tuple(
             _unit(*roles[module], owned)
@@ -72,14 +72,11 @@ def _roles(root: Node, config: Any) -> tuple[Roles, list[Node]]:
     chosen: dict[Node, tuple[Kind, str]] = {node: ("block", why) for node, why in blocks.items()}
     if blocks:
         taken = {*blocks, *skipped}
-        ends: list[tuple[list[Node], Kind]] = [
-            (found, "embedding"),
-            (embeddings.find_heads(root, found), "head"),
-        ]
-        for nodes, kind in ends:
-            for node in nodes:
-                if taken.isdisjoint(node.ancestors()):
-                    chosen[node] = (kind, f"an untied {kind}")
+        ends: dict[Node, Kind] = dict.fromkeys(found, "embedding")
+        ends |= dict.fromkeys(embeddings.find_heads(root, found), "head")
+        for node, kind in ends.items():
+            if taken.isdisjoint(node.ancestors()):
+                chosen[node] = (kind, f"an untied {kind}")
     roles: Roles = {}
     for node in root.walk():
         if node in chosen:
@@ -113,13 +110,13 @@ def _adapters(root: Node, params: list[nn.Parameter], is_lora: bool | None) -> s
     return {id(param) for param in params if param.requires_grad}
 
 
-def _lifted(
+def _moved_to_root(
     params: list[nn.Parameter], adapters: set[int], owners: dict[int, nn.Module], roles: Roles
 ) -> set[int]:
     """What moves to the root, so that one collective serves all that is trained."""
     if not adapters:
         return set()
-    table_sizes = {
+    embedding_sizes = {
         module: tree.base_layer(node.core).weight.numel()
         for module, (node, kind, _) in roles.items()
         if kind != "block" and hasattr(tree.base_layer(node.core), "weight")
@@ -129,7 +126,7 @@ def _lifted(
         for param in params
         if (id(param) in adapters or param.requires_grad)
         and owners[id(param)] in roles
-        and param.numel() != table_sizes.get(owners[id(param)])  # a trained table stays
+        and param.numel() != embedding_sizes.get(owners[id(param)])  # a trained embedding stays
     ]
     fits = sum(param.numel() for param in moving) <= _MOST_IN_ROOT
     return set(map(id, moving)) if fits else set()

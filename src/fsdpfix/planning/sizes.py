@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from ..errors import FsdpFixError
 
-_UNITS = {"": 1, "b": 1}
-for _power, _prefix in enumerate("kmgt", 1):
-    _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
+_BYTES_IN = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+_BYTES_IN |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
 
 def parse_budget(resident: object) -> float:
@@ -19,12 +18,12 @@ def parse_budget(resident: object) -> float:
     if text in ("false", "none", ""):
         return 0
     match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?)\s*([a-z]*)", text)
-    if not match or match[2] not in _UNITS:
+    if not match or match[2] not in _BYTES_IN:
         raise FsdpFixError(
             f"resident is {resident!r}. Give True, False, a number of bytes, or a size such as "
             "'8GiB' or '500MB'."
         )
-    return float(match[1]) * _UNITS[match[2]]
+    return float(match[1]) * _BYTES_IN[match[2]]
 
 
 def within_budget(sizes: Sequence[int], budget: float) -> list[bool]:

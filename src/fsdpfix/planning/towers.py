@@ -10,29 +10,28 @@ from contextlib import suppress
 
 from torch import nn
 
-from .tree import DICTS, LISTS, Node, base_layer, setting
+from .tree import DICTS, LISTS, Node, ancestors_of, base_layer, setting
 
-# Attribute names are a second witness, for structures that look the same either way.
+# Attribute names decide between structures that look the same either way.
 _MODALITY = re.compile(r"vision|visual|image|img|video|audio|speech|tower", re.IGNORECASE)
 _ROUTER = re.compile(r"rout|gat(e|ing)", re.IGNORECASE)
 _NUMBERED = re.compile(r"(\w*(layer|block|stage)s?_?)?\d+")
 _LAYERDROP = re.compile(r"layer_?drop")
 
 
-def split(root: Node, blocks: Collection[Node], text: list[Node]) -> tuple[list[Node], list[Node]]:
-    """Return the blocks that every rank runs, and the subtrees that hold the others.
-
-    `text` holds the token embeddings.
-    """
-    holders = {*blocks, *(above for block in blocks for above in block.ancestors())}
-    reads_text = {above for table in text for above in table.ancestors()}
-    widths = {base_layer(table.core).embedding_dim for table in text}
-    trunk: list[Node] = []
+def split(
+    root: Node, blocks: Collection[Node], embeddings: list[Node]
+) -> tuple[list[Node], list[Node]]:
+    """Return the blocks that every rank runs, and the subtrees that hold the others."""
+    holders = {*blocks, *ancestors_of(blocks)}
+    reads_text = ancestors_of(embeddings)
+    widths = {base_layer(embedding.core).embedding_dim for embedding in embeddings}
+    always_run: list[Node] = []
     skipped: list[Node] = []
 
     def visit(node: Node) -> None:
         if node in blocks:
-            trunk.append(node)
+            always_run.append(node)
             return
         branches = [child for child in node.children if child in holders]
         if isinstance(node.core, LISTS):
@@ -41,7 +40,7 @@ def split(root: Node, blocks: Collection[Node], text: list[Node]) -> tuple[list[
             optional = set()
         elif node in reads_text:
             always = {b for b in branches if b in reads_text or _is_half(node, b)}
-            optional = set(branches) - (always or _fed_by_table(branches, blocks, widths))
+            optional = set(branches) - (always or _fed_with_tokens(branches, blocks, widths))
         else:
             optional = _side_branches(node, branches)
         for branch in branches:
@@ -51,10 +50,10 @@ def split(root: Node, blocks: Collection[Node], text: list[Node]) -> tuple[list[
                 visit(branch)
 
     visit(root)
-    return trunk, skipped
+    return always_run, skipped
 
 
-def _fed_by_table(branches: list[Node], blocks: Collection[Node], widths: set[int]) -> set[Node]:
+def _fed_with_tokens(branches: list[Node], blocks: Collection[Node], widths: set[int]) -> set[Node]:
     """The embedding is beside these stacks, and feeds one of them."""
 
     def evidence(branch: Node) -> tuple[bool, ...]:
@@ -75,7 +74,7 @@ def _fed_by_table(branches: list[Node], blocks: Collection[Node], widths: set[in
 
 
 def _side_branches(node: Node, branches: list[Node]) -> set[Node]:
-    """With no text to follow: one encoder for each kind of input, and small heads."""
+    """With no token embedding: one encoder for each kind of input, and small heads."""
     encoders = {branch for branch in branches if _MODALITY.search(branch.key)}
     largest = max(branch.numel for branch in branches)
     small = {branch for branch in branches if 10 * branch.numel < largest}
@@ -115,7 +114,7 @@ def is_choice(node: Node) -> bool:
         return False
     if "expert" in node.key.lower():
         return True
-    # A dict of like modules is a menu, unless its keys number them.
+    # A dict of like modules is a choice, unless its keys number them.
     alike = len({type(child.core) for child in node.children}) == 1
     numbered = all(_NUMBERED.fullmatch(child.key) for child in node.children)
     if alike and len(node.children) > 1 and not numbered:

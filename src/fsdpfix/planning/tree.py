@@ -1,7 +1,7 @@
 """A model as the planner sees it: one node for each path to a module."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,6 +66,10 @@ class Node:
             or hasattr(type(self.core), "weight")  # a parametrization
             or not any(child.numel for child in self.children)
         )
+
+
+def ancestors_of(nodes: Iterable[Node]) -> set[Node]:
+    return {above for node in nodes for above in node.ancestors()}
 
 
 def build(module: nn.Module, name: str = "", parent: Node | None = None) -> Node:
