@@ -62,25 +62,23 @@ def assert_same(results, expected):
 
 
 @pytest.mark.parametrize(
-    ("calls", "stock_works"),
+    ("calls", "stock_error"),
     [
-        ("train", VERSION != (4, 53, 0)),
-        ("evaluate train evaluate", False),
-        ("train train", VERSION >= (5,)),
-        ("train generate", False),
+        ("train", "storage of size 0" if VERSION == (4, 53, 0) else None),
+        ("evaluate train evaluate", "uniform `requires_grad`"),
+        ("train train", "storage of size 0" if VERSION < (5,) else None),
+        ("train generate", "storage of size 0"),
     ],
 )
-def test_fsdp1_runs_the_wrapped_model(calls, stock_works, tmp_path):
+def test_fsdp1_runs_the_wrapped_model(calls, stock_error, tmp_path):
     def run(rank):
         return play(calls, tmp_path, 1, {"use_orig_params": False})
 
     expected = run_alone(lambda: run(0))
-    if stock_works:
+    if stock_error is None:
         assert_same(run_ranks(run), expected)
     else:
-        with pytest.raises(
-            RankError, match=r"storage of size 0|must be 2-D|uniform `requires_grad`"
-        ):
+        with pytest.raises(RankError, match=stock_error):
             run_ranks(run, timeout=20)
     fsdpfix.patch("trainer")
     assert_same(run_ranks(run), expected)
