@@ -13,7 +13,7 @@ from scenarios import models as m
 import fsdpfix
 from fsdpfix.cli import main
 from fsdpfix.cli.config_file import load_settings
-from fsdpfix.compat import devices
+from fsdpfix.compat import versions
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -28,7 +28,7 @@ LLAMA_70B = {
     "torch_dtype": "bfloat16",
 }
 SMALL = {**LLAMA_70B, **m.SIZES, "num_key_value_heads": 2, "eos_token_id": 1}
-runs_on_cpu = pytest.mark.skipif(bool(devices.first_torch_for_cpu(2)), reason="needs torch 2.7")
+runs_on_cpu = pytest.mark.skipif(bool(versions.first_torch_for_cpu(2)), reason="needs torch 2.7")
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from harness import RankError
 from harness.fsdp1 import Fsdp1
 from harness.oracle import assert_equals_oracle
 from packaging.version import Version
-from scenarios import TABLE, halved, loops, plain, rows
+from scenarios import TABLE, in_turn, loops, plain, rows
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as checkpointing
 from torch.distributed.fsdp import CPUOffload, ShardingStrategy
 
@@ -57,7 +57,7 @@ ROWS = {
 def _marked():
     names = [n for n in TABLE if n not in FSDP2_ONLY and n != "load-over-adapter"]
     others = [name for name in names if name not in ON_EVERY_STACK]
-    for row in *rows(ON_EVERY_STACK), *halved(rows(others), 0):
+    for row in *rows(ON_EVERY_STACK), *in_turn(rows(others), 1, 2):
         (name,) = row.values
         marks = [pytest.mark.slow] * (name not in QUICK)
         marks += [pytest.mark.stack, pytest.mark.device] * (name in ON_EVERY_STACK)

@@ -32,6 +32,7 @@ def step(model):
 @pytest.mark.stack
 def test_importing_needs_torch_alone():
     blocked = ["peft", "transformers", "accelerate", "safetensors", "rich", "wrapt"]
+    blocked += ["omegaconf", "rapidjson", "huggingface_hub"]
     code = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import fsdpfix"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

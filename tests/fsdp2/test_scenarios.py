@@ -1,12 +1,14 @@
 """Every scenario under `apply_fsdp2`, against one unsharded process."""
 
 import pytest
-from harness import needs_fsdp2
+from harness import BACKEND, needs_fsdp2
 from harness.oracle import Fsdp2, assert_equals_oracle
-from scenarios import SAMPLE, TABLE, halved, rows
+from scenarios import SAMPLE, TABLE, in_turn, rows
 
 pytestmark = [needs_fsdp2, pytest.mark.device]
 OTHERS = [name for name in TABLE if name not in SAMPLE]
+# .ci/run takes each of those once: sharded or resident, on CPU or on the simulated device.
+FIRST = 2 * (BACKEND == "sim")
 
 
 @pytest.mark.stack
@@ -16,14 +18,14 @@ def test_sample(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", halved(rows(OTHERS), 0))
+@pytest.mark.parametrize("name", in_turn(rows(OTHERS), FIRST, 4))
 def test_sharded(name):
     assert_equals_oracle(TABLE[name], Fsdp2())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [*rows(SAMPLE, pytest.mark.device(extra=True)), *halved(rows(OTHERS), 1)]
+    "name", [*rows(SAMPLE, pytest.mark.device(extra=True)), *in_turn(rows(OTHERS), FIRST + 1, 4)]
 )
 def test_resident(name):
     assert_equals_oracle(TABLE[name], Fsdp2(resident=True))

@@ -391,9 +391,11 @@ def rows(names=None, *marks):
     return params
 
 
-def halved(params, half):
-    """Mark every other row as `extra`, so that each row is in .ci/run in some form."""
+def in_turn(params, turn, turns):
+    """Leave one row in `turns` to .ci/run, and mark the others as `extra`."""
     return [
-        pytest.param(*row.values, marks=[*row.marks, *[pytest.mark.extra] * (index % 2 == half)])
+        pytest.param(
+            *row.values, marks=[*row.marks, *[pytest.mark.extra] * (index % turns != turn)]
+        )
         for index, row in enumerate(params)
     ]

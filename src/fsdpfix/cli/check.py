@@ -14,7 +14,7 @@ from torch import nn
 
 from .. import __version__, wrap
 from ..checking import Report, samples, shrinking, verify
-from ..compat import devices, fsdp2
+from ..compat import fsdp2, versions
 from ..errors import FsdpFixError
 from ..planning import plan_sharding
 from . import output
@@ -68,8 +68,8 @@ def _generation(args: argparse.Namespace) -> int:
     if generation == 2:
         fsdp2.keywords()  # it refuses if there is no FSDP2
     on_cpu = args.device == "cpu" or torch.cuda.device_count() < args.ranks
-    if on_cpu and (first := devices.first_torch_for_cpu(generation)):
-        other = "" if devices.first_torch_for_cpu(1) else ", or pass --fsdp 1"
+    if on_cpu and (first := versions.first_torch_for_cpu(generation)):
+        other = "" if versions.first_torch_for_cpu(1) else ", or pass --fsdp 1"
         raise FsdpFixError(
             f"FSDP{generation} in torch {torch.__version__} needs a GPU for each rank. "
             f"To check on CPU, use torch {first} or later{other}."

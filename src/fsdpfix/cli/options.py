@@ -89,7 +89,7 @@ def _add_shared(command: argparse.ArgumentParser, dtype: str) -> None:
     add("--dtype", type=_dtype, help=f"of the base: float32, bfloat16, float16 (default: {dtype})")
     policy = "compute in this dtype, by a mixed-precision policy that reduces in float32"
     add("--param-dtype", type=_dtype, metavar="DTYPE", help=policy)
-    budget = "keep frozen weights gathered: all of them, or up to a size such as 8GiB"
+    budget = "keep frozen weights unsharded: all of them, or up to a size such as 8GiB"
     add("--resident", nargs="?", const="true", default="false", metavar="BUDGET", help=budget)
     config = "a wrap config in YAML or JSON: verl's or accelerate's, or its FSDP part"
     add("--config", "--wrap-config", type=Path, metavar="FILE", help=config)

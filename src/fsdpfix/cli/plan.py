@@ -43,7 +43,7 @@ def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
         notes.append(f"The model is quantised, but is counted here in {facts['dtype']}.")
     if plan.towers and 2 * plan.units[0].numel > sum(unit.numel for unit in plan.units):
         notes.append(
-            "Most of the model is in the root, which is gathered whole. If every rank runs those "
+            "Most of the model is in the root, which is unsharded whole. If every rank runs those "
             "blocks (LayerDrop is off, or each batch has an image), name their class in --config."
         )
     return plan, {

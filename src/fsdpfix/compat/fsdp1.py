@@ -62,11 +62,6 @@ def is_summoned(handle: Any) -> bool:
     return handle._training_state.name == "SUMMON_FULL_PARAMS"
 
 
-def is_busy(unit: Any) -> bool:
-    """Whether FSDP1 is in the middle of the unit's forward or backward pass."""
-    return unit.training_state.name == "FORWARD_BACKWARD"
-
-
 def skips_reshard_after_forward(strategy: Any) -> bool:
     """Whether a `ShardingStrategy` leaves weights unsharded from forward to backward."""
     return getattr(strategy, "name", "") in ("SHARD_GRAD_OP", "_HYBRID_SHARD_ZERO2")
@@ -80,7 +75,7 @@ def purge(unit: Any) -> None:
     for handle in handles(unit):
         if not handle.uses_sharded_strategy or not hasattr(handle.flat_param, "_local_shard"):
             continue  # nothing is unsharded under NO_SHARD, or before the first forward pass
-        if is_busy(unit) or is_summoned(handle):
+        if unit.training_state.name == "FORWARD_BACKWARD" or is_summoned(handle):
             raise FsdpFixError(
                 "purge_fsdp was called while FSDP1 is using the unsharded weights: inside a "
                 "forward or backward pass, summon_full_params or gathered(). Call it afterwards."

@@ -1,7 +1,9 @@
-"""Which releases of a host have a fault that fsdpfix patches."""
+"""What differs between releases of torch or of a host, where no feature can be probed."""
 
 import re
 import sys
+
+import torch
 
 
 def _at_least(package: str, release: tuple[int, int]) -> bool:
@@ -18,3 +20,9 @@ def accelerate_loads_optimizer_state() -> bool:
 def audiocraft_reads_handle() -> bool:
     """Whether its `purge_fsdp` knows `_handle`, which took the place of `_handles` in torch 2.1."""
     return _at_least("audiocraft", (1, 3))
+
+
+def first_torch_for_cpu(generation: int) -> str | None:
+    """The torch to upgrade to, if this one's FSDP1 or FSDP2 needs a GPU."""
+    first = "2.7" if generation == 2 else "2.4"
+    return None if torch.__version__ >= first else first

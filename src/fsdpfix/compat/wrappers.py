@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -40,11 +40,9 @@ def replays_forward(wrapper: nn.Module) -> bool:
     return _child_name(wrapper) in (IN_COMPILE, IN_CHECKPOINT)
 
 
-@contextmanager
-def holding(wrapper: nn.Module, inner: nn.Module) -> Iterator[None]:
+def holding(wrapper: nn.Module, inner: nn.Module) -> AbstractContextManager[None]:
     """Inside, `wrapper` calls `inner` in the place of what it wraps."""
-    with child_replaced(wrapper, str(_child_name(wrapper)), inner):
-        yield
+    return child_replaced(wrapper, str(_child_name(wrapper)), inner)
 
 
 @contextmanager

@@ -64,14 +64,16 @@ class Reader:
             for handle in fsdp1.handles(module):
                 summoned = fsdp1.is_summoned(handle)
                 self.summoned |= summoned
-                for (holder, key), part in _flat_parts(handle, summoned):
+                for (holder, key), part in _flat_shards(handle, summoned):
                     self._flat.setdefault(holder, {})[key] = part
                 self._shards[id(handle.flat_param)] = None
         elif fsdp2.is_unit(module):
             for group in fsdp2.groups_of(module):
                 for param in () if group.is_sharded else group.fsdp_params:
-                    held = param._module_info.module._parameters.get(param._module_info.param_name)
-                    self._shards[id(held)] = param.sharded_param
+                    registered = param._module_info.module._parameters.get(
+                        param._module_info.param_name
+                    )
+                    self._shards[id(registered)] = param.sharded_param
 
     def table(self, module: nn.Module, prefix: str) -> dict[str, LocalShard]:
         """The parts of the module's own parameters."""
@@ -86,8 +88,8 @@ class Reader:
                 found[key] = self._known[id(param)]
         return found | flat
 
-    def _part(self, held: Any, name: str) -> LocalShard:
-        param = self._shards.get(id(held), held)
+    def _part(self, registered: Any, name: str) -> LocalShard:
+        param = self._shards.get(id(registered), registered)
         if not tensors.is_dtensor(param):
             if fsdp1.is_flattened(param):
                 raise FsdpFixError(
@@ -111,8 +113,8 @@ class Reader:
         part = LocalShard(
             shape, local, param, group, _bounds(0, shape[dim], step, group.size()), dim
         )
-        if self._in_gathered and held is not param and held.dtype == local.dtype:
-            part.local = part.cut(held.detach())
+        if self._in_gathered and registered is not param and registered.dtype == local.dtype:
+            part.local = part.cut(registered.detach())
         return part
 
 
@@ -122,7 +124,7 @@ def _bounds(offset: int, size: int, step: int, count: int) -> tuple[tuple[int, i
     return tuple(pairwise(edges))
 
 
-def _flat_parts(handle: Any, summoned: bool) -> Iterator[tuple[Place, LocalShard]]:
+def _flat_shards(handle: Any, summoned: bool) -> Iterator[tuple[Place, LocalShard]]:
     flat, sharded = handle.flat_param, handle.uses_sharded_strategy
     resharded = not sharded or flat.size() == flat._sharded_size
     data = getattr(flat, "_local_shard", flat.data)  # unset before the first pass
