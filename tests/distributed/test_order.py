@@ -58,7 +58,10 @@ def test_the_step_is_refused_and_the_next_one_works():
 
 @pytest.mark.parametrize(
     ("blocks", "other"),
-    [([0, 2], "all-gathering base_model.model.blocks.2"), ([0], "gathering base_model.model.head")],
+    [
+        ([0, 2], "all-gathering base_model.model.blocks.2"),
+        ([0], "all-gathering base_model.model.head"),
+    ],
 )
 def test_debug_names_each_ranks_module(monkeypatch, blocks, other):
     monkeypatch.setenv("FSDPFIX_DEBUG", "1")

@@ -92,12 +92,11 @@ def test_a_model_without_hints():
         return policy
 
     version = Version(metadata.version("peft"))
-    if version < Version("0.13"):
-        assert frozen_units(unhinted(pefts_policy)) == 1
-    else:
-        message = "Could not find the transformer" if version < Version("0.22") else "TypeError"
-        with pytest.raises(RankError, match=message):
-            frozen_units(unhinted(pefts_policy))
+    message = (
+        "TypeError: isinstance" if version < Version("0.13") else "Could not find the transformer"
+    )
+    with pytest.raises(RankError, match=message if version < Version("0.22") else "TypeError"):
+        frozen_units(unhinted(pefts_policy))
     assert frozen_units(unhinted(fsdp_auto_wrap_policy)) == 5
 
 
