@@ -38,12 +38,13 @@ def smollm2():
     return model.train()
 
 
-# The model, the tokens a rank, and the timed steps of each layout.
+# The model, and the tokens a rank.
 WORKLOADS = {
-    "16x32": (sixteen_blocks, 32, 15),
-    "16x512": (sixteen_blocks, 512, 3),
-    "smollm2": (smollm2, 64, 3),
+    "16x32": (sixteen_blocks, 32),
+    "16x512": (sixteen_blocks, 512),
+    "smollm2": (smollm2, 64),
 }
+ROUNDS = 15  # each has one timed step of every layout
 
 
 def with_lora(base):
@@ -86,12 +87,12 @@ class Trainee:
 
 
 def train(layouts, workload, rank):
-    base, tokens, steps = WORKLOADS[workload]
+    base, tokens = WORKLOADS[workload]
     ids = torch.randint(2048, (1, tokens), generator=torch.Generator().manual_seed(rank))
     trainees = {name: Trainee(base, shard, ids.to(device())) for name, shard in layouts.items()}
     gc.collect()
     gc.freeze()  # ten live models would make each collection ten times its usual cost
-    for _ in range(steps):
+    for _ in range(ROUNDS):
         for trainee in trainees.values():
             trainee.times.append(timed(trainee.step))
     expected = torch.stack(trainees["DDP"].losses)
@@ -102,6 +103,9 @@ def train(layouts, workload, rank):
     return {
         name: {
             "ms": 1e3 * statistics.median(trainee.times),
+            "shares": [
+                a / b for a, b in zip(trainee.times, trainees["fsdpfix"].times, strict=True)
+            ],
             "collectives": trainee.counts.total,
             "sent_mb": sum(trainee.counts.bytes.values()) / 1e6,
             "peak_mb": trainee.peak / 1e6,
@@ -131,9 +135,10 @@ def report(workload, rows):
     print(f"\n{workload}\n\n| Layout | ms | Share of fsdpfix | Collectives | MB sent | Peak MB |")
     print("|---|--:|--:|--:|--:|--:|")
     for name, row in rows.items():
-        share = row["ms"] / rows["fsdpfix"]["ms"]
+        low, middle, high = statistics.quantiles(row["shares"])
+        share = f"{middle:.2f}" + (f" ({low:.2f} to {high:.2f})" if name != "fsdpfix" else "")
         counts = f"{row['collectives']} | {row['sent_mb']:.0f} | {row['peak_mb']:.0f}"
-        print(f"| {name} | {row['ms']:.0f} | {share:.2f} | {counts} |", flush=True)
+        print(f"| {name} | {row['ms']:.0f} | {share} | {counts} |", flush=True)
 
 
 def chart(results, path):
@@ -162,7 +167,7 @@ def main():
     print(f"torch {torch.__version__}, transformers {hf.__version__}, {args.ranks} {BACKEND} ranks")
     for workload in args.workloads:
         work = functools.partial(train, layouts, workload)
-        results[workload] = run_ranks(work, args.ranks, timeout=1800)[0]
+        results[workload] = run_ranks(work, args.ranks, timeout=3600)[0]
         report(workload, results[workload])
     times = run_ranks(generate, args.ranks, timeout=600)[0]
     print("\nGenerating 32 tokens")
