@@ -34,6 +34,16 @@ def step(model):
     model(ids, ids).backward()
 
 
+def release_last_graph():
+    # Autograd's device thread may still hold it. The thread lets go before it runs another.
+    torch.ones((), device=device(), requires_grad=True).exp().backward()
+
+
+def collect():
+    release_last_graph()
+    gc.collect()
+
+
 @pytest.mark.parametrize("resident", [False, True])
 def test_every_change_ends_with_the_last_model(resident):
     def rank(_):
@@ -48,11 +58,11 @@ def test_every_change_ends_with_the_last_model(resident):
         step(first)
         assert changed() == ["engine", "hook", "setter"]
         del first
-        gc.collect()
+        collect()
         assert changed() == ["engine", "setter"]
         step(second)
         del second
-        gc.collect()
+        collect()
         assert changed() == []
 
     run_ranks(rank)
@@ -66,7 +76,7 @@ def test_fsdp1_changes_end_too():
             assert changed() == ["engine", "hook"]
         assert changed() == ["engine"]
         del model
-        gc.collect()
+        collect()
         assert changed() == []
 
     run_ranks(rank)
@@ -158,6 +168,7 @@ def test_beside_another_global_hook_ours_stays_and_is_not_added_again():
         gc.disable()
         for _ in range(2):
             backward(mixed(fsdpfix.apply_fsdp2))
+            release_last_graph()
             torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()  # the model is collected in it
         return len(_global_optimizer_pre_hooks), changed()
 
