@@ -14,6 +14,13 @@ BACKWARD_IN_GATHERED = (
 )
 
 
+REPLICATE = (
+    "Pass replicate_adapters=True to apply_fsdp2, from_pretrained or patch, which keeps the "
+    "adapters whole on every rank and shards only the base."
+)
+USE_FSDP2 = "Use apply_fsdp2(model, replicate_adapters=True)."
+
+
 def refuse_backward(*unused: object) -> NoReturn:
     raise FsdpFixError(BACKWARD_IN_GATHERED)
 

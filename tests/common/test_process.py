@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 
 import fsdpfix
+from fsdpfix.common import optimizer_hook
 from fsdpfix.compat import tensors
 
 pytestmark = [needs_fsdp2, pytest.mark.device]
@@ -18,10 +19,12 @@ pytestmark = [needs_fsdp2, pytest.mark.device]
 
 def changes():
     engine = torch.autograd.Variable._execution_engine
+    handlers = tensors.dtensor_api().DTensor._op_dispatcher._custom_op_handlers
     return {
         "engine": type(engine) is not torch._C._ImperativeEngine,
         "setter": "data" in vars(tensors.dtensor_api().DTensor),
         "hook": bool(_global_optimizer_pre_hooks),
+        "copy": torch.ops.aten._foreach_copy_.default in handlers,
     }
 
 
@@ -52,14 +55,10 @@ def test_every_change_ends_with_the_last_model(resident):
         )
         step(first)
         with fsdpfix.gathered(first):
-            assert changed() == ["engine", "hook", "setter"]
-        assert changed() == ["engine", "setter"]
-        first.late = nn.Parameter(torch.ones(4, device=device()))
-        step(first)
-        assert changed() == ["engine", "hook", "setter"]
+            pass
         del first
         collect()
-        assert changed() == ["engine", "setter"]
+        assert changed() == ["copy", "engine", "hook", "setter"]
         step(second)
         del second
         collect()
@@ -73,8 +72,8 @@ def test_fsdp1_changes_end_too():
         model = fsdpfix.apply_fsdp1(m.lora(m.Plain(), ["up"]))
         step(model)
         with fsdpfix.gathered(model):
-            assert changed() == ["engine", "hook"]
-        assert changed() == ["engine"]
+            pass
+        assert changed() == ["engine", "hook"]
         del model
         collect()
         assert changed() == []
@@ -182,7 +181,7 @@ def test_two_gathered_fsdp1_models_may_share_a_replicated_parameter():
         first, second = map(fsdpfix.apply_fsdp1, models)
         with fsdpfix.gathered(first), fsdpfix.gathered(second):
             pass
-        assert changed() == ["engine"]
+        assert not optimizer_hook.HOOK.is_kept_for(scale)
 
     run_ranks(rank)
 

@@ -16,7 +16,6 @@ from .. import __version__, wrap
 from ..checking import Report, samples, shrinking, verify
 from ..compat import fsdp2, versions
 from ..errors import FsdpFixError
-from ..planning import plan_sharding
 from . import output
 from .models import Recipe, for_fewer_layers
 from .request import Request, read_request
@@ -29,9 +28,11 @@ def examine(args: argparse.Namespace) -> tuple[Report, dict[str, Any]]:
     request = read_request(args, torch.float32)
     if generation == 1 and request.budget:
         raise FsdpFixError("--resident needs FSDP2.")
+    if generation == 1 and request.replicate_adapters:
+        raise FsdpFixError("--replicate-adapters needs FSDP2.")
     recipe, batches = _shrunken(request.recipe)
     model = recipe.on_meta()
-    plan = plan_sharding(model, request.settings.wrap)  # here a bad wrap config is bad input
+    plan = request.plan(model)  # here a bad wrap config is bad input
     report = verify(
         partial(_build, recipe),
         batches,
@@ -125,7 +126,10 @@ def _shard(generation: int, request: Request, model: nn.Module) -> nn.Module:
         "mp_policy": dtype and fsdp2.api().MixedPrecisionPolicy(dtype, torch.float32),
         "reshard_after_forward": None if settings.reshard else False,
     }
-    return wrap.apply_fsdp2(model, options, settings.wrap, resident=str(request.budget))
+    resident, replicate = str(request.budget), request.replicate_adapters
+    return wrap.apply_fsdp2(
+        model, options, settings.wrap, resident=resident, replicate_adapters=replicate
+    )
 
 
 def _versions() -> dict[str, str]:

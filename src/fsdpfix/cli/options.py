@@ -91,5 +91,7 @@ def _add_shared(command: argparse.ArgumentParser, dtype: str) -> None:
     add("--param-dtype", type=_dtype, metavar="DTYPE", help=policy)
     budget = "keep frozen weights unsharded: all of them, or up to a size such as 8GiB"
     add("--resident", nargs="?", const="true", default="false", metavar="BUDGET", help=budget)
+    replicate = "keep the adapters whole on every rank, and shard only the base"
+    add("--replicate-adapters", action="store_true", help=replicate)
     config = "a wrap config in YAML or JSON: verl's or accelerate's, or its FSDP part"
     add("--config", "--wrap-config", type=Path, metavar="FILE", help=config)

@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any
 
 from ..errors import FsdpFixError
-from ..planning import Plan, plan_sharding
+from ..planning import Plan
 from ..planning.costs import Costs, Job, Traffic
 from . import output
 from .request import read_request
@@ -33,8 +33,9 @@ def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
     if world % shards:
         raise FsdpFixError(f"An FSDP size of {shards} does not divide the world size, {world}.")
     model: Any = recipe.on_meta()
-    plan = plan_sharding(model, settings.wrap)
+    plan = request.plan(model)
     job = Job(world, shards, request.budget, settings.reshard, request.param_dtype)
+    job = dataclasses.replace(job, casts_replicated=request.replicate_adapters)
     costs = Costs(model, plan, job)
     memory = costs.memory()
     facts = request.facts(model)
@@ -91,9 +92,10 @@ def show(plan: Plan, facts: dict[str, Any]) -> None:
         for name, count, unit in plan.folded()
     ]
     output.table(("Unit", "Count", "Parameters each", "Trained", "Why"), rows, (1, 2, 3))
+    why = "as asked" if facts["replicate_adapters"] else "since FSDP cannot shard them"
     exceptions = {
         "In the root, since a rank may skip them": plan.towers,
-        "Whole on every rank, since FSDP cannot shard them": plan.replicated,
+        f"Whole on every rank, {why}": plan.replicated,
     }
     for label, names in exceptions.items():
         if names:

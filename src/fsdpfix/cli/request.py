@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..errors import FsdpFixError
+from ..planning import Plan, plan_sharding
 from ..planning.sizes import parse_budget
 from . import models, sources
 from .config_file import Settings, load_settings
@@ -20,12 +21,17 @@ class Request:
     settings: Settings
     budget: float
     param_dtype: torch.dtype | None
+    replicate_adapters: bool
+
+    def plan(self, model: Any) -> Plan:
+        return plan_sharding(model, self.settings.wrap, replicate_adapters=self.replicate_adapters)
 
     def facts(self, model: Any) -> dict[str, Any]:
         """What both commands report of the model that they built."""
         return {
             "architecture": type(model.get_base_model() if self.recipe.adapter else model).__name__,
             "adapter": models.describe_adapter(self.recipe.adapter),
+            "replicate_adapters": self.replicate_adapters,
             "dtype": str(self.recipe.dtype).removeprefix("torch."),
             "numel": sum(param.numel() for param in model.parameters()),
         }
@@ -48,4 +54,7 @@ def read_request(args: argparse.Namespace, dtype: torch.dtype | None = None) -> 
         adapter = models.lora(rank, args.targets or settings.targets or models.ALL_LINEAR)
     dtype = getattr(torch, args.dtype) if args.dtype else dtype or models.dtype_of(config)
     recipe = Recipe(config, dtype, adapter, args.trust_remote_code)
-    return Request(recipe, settings, budget, args.param_dtype and getattr(torch, args.param_dtype))
+    if args.replicate_adapters and adapter is None:
+        raise FsdpFixError("There is no adapter for --replicate-adapters. Give a --rank above 0.")
+    param_dtype = args.param_dtype and getattr(torch, args.param_dtype)
+    return Request(recipe, settings, budget, param_dtype, args.replicate_adapters)

@@ -1,4 +1,4 @@
-"""Hearing of a backward pass: that it reaches a call's output, that it ends, or that it fails.
+"""Hearing of a backward pass: what it is asked for, what it reaches, and that it ends or fails.
 
 Autograd's engine has no hook for a failure. It only drops the pass's callbacks, and on an
 accelerator it may do that on its own thread, while the caller's `except` block is already at work
@@ -7,15 +7,47 @@ on the model. So the one object through which Python starts every backward pass 
 
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd import Variable
 
+from ..compat import tensors
 from ..errors import refuse_backward
+from . import calls
 from .process import Patch
+
+_PARAMETERS = (
+    "tensors grad_tensors keep_graph create_graph inputs allow_unreachable accumulate_grad"
+)
+
+
+@dataclasses.dataclass
+class Request:
+    """One call of `backward` or `autograd.grad`. A listener may add inputs and replace results."""
+
+    roots: Sequence[Any]
+    creates_graph: bool
+    accumulates: bool  # False for `autograd.grad`
+    inputs: list[Any]  # none means every leaf
+    results: list[Tensor | None] = dataclasses.field(default_factory=list)  # one for each input
+
+    def graph_outputs(self) -> list[Tensor]:
+        """After a pass that creates a graph: the gradients from which another pass may start."""
+        leaves = (self.inputs or calls.leaves(self.roots)) if self.accumulates else ()
+        grads = [leaf.grad for leaf in leaves if getattr(leaf, "is_leaf", False)]
+        return in_graph([*grads, *self.results])
+
+
+class Listener(Protocol):
+    """A sharded model. Each owner of `ENGINE` is one."""
+
+    calls: calls.Calls
+
+    def around_backward(self, request: Request) -> AbstractContextManager[None]: ...
 
 
 class _Engine(torch._C._ImperativeEngine):
@@ -28,6 +60,32 @@ class _Engine(torch._C._ImperativeEngine):
         self.recoveries: list[Callable[[], None]] = []
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(_PARAMETERS.split(), args, strict=False)) | kwargs
+        if tensors.in_backward():
+            return self._run(*args, **kwargs)
+        inputs = list(given.get("inputs") or ())
+        accumulates = given.get("accumulate_grad", False)
+        request = Request(given["tensors"], given["create_graph"], accumulates, list(inputs))
+        with ExitStack() as stack:
+            listener: Listener
+            for listener in ENGINE.owners():
+                stack.enter_context(listener.around_backward(request))
+                for handle in listener.calls.hook_entries(request.roots):
+                    stack.callback(handle.remove)
+            if len(request.inputs) == len(inputs):
+                request.results += self._run(*args, **kwargs) or ()
+            else:
+                more = {"inputs": tuple(request.inputs), "allow_unreachable": True}
+                request.results += self._run(**given | more) or ()
+        results = tuple(request.results[: len(inputs)])
+        if not given.get("allow_unreachable") and any(each is None for each in results):
+            raise RuntimeError(  # as torch would
+                "One of the differentiated tensors appears to not have been used in the graph. "
+                "Set allow_unused=True if this is the desired behavior."
+            )
+        return None if accumulates else results
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
             self._running += 1
         try:

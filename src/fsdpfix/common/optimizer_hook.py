@@ -1,20 +1,34 @@
-"""A hook before an optimizer's step, for two kinds of parameter that it would mishandle.
+"""A hook before an optimizer's step, which finishes its gradients or refuses it.
 
-Keep `HOOK` for each unsharded parameter that `gathered` gives out, and for each model that trains
-replicated parameters. An optimizer that holds none of fsdpfix's tensors is left alone.
+Keep `HOOK` for each sharded model, and for each unsharded parameter that `gathered` gives out. An
+optimizer that holds none of fsdpfix's tensors is left alone.
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import filterfalse
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..compat import tensors
 from ..errors import FsdpFixError
 from .process import Patch
+
+
+class Trained(Protocol):
+    """A sharded model."""
+
+    def finish_reductions(self, params: Sequence[Tensor]) -> None:
+        """If some of `params` are its own, reduce what has accumulated without sync."""
+
+    def check_optimizer(self, optimizer: Any, params: Sequence[Tensor]) -> None:
+        """Refuse an optimizer that would be wrong on those of `params` that are its shards."""
+
+    def mean_loss(self, loss: Any, params: Sequence[Tensor]) -> Any:
+        """The mean of `loss` over the ranks, if some of `params` are its own."""
 
 
 def _install() -> Callable[[], bool]:
@@ -40,27 +54,74 @@ def refuse_unsharded(params: Iterable[Tensor], user: str) -> None:
         )
 
 
+def _models() -> list[Trained]:
+    return [owner for owner in HOOK.owners() if not isinstance(owner, Tensor)]
+
+
+def finish_reductions(params: Sequence[Tensor]) -> None:
+    for model in _models():
+        model.finish_reductions(params)
+
+
+def needs_whole_weights(optimizer: Any) -> str | None:
+    """Why this optimizer cannot step shards of either generation, if that is known."""
+    names = " ".join(cls.__name__ for cls in type(optimizer).__mro__).lower()
+    return next((reason for name, reason in _NOT_ELEMENTWISE.items() if name in names), None)
+
+
+_NOT_ELEMENTWISE = {
+    "adafactor": "keeps statistics of each weight's rows and columns",
+    "lorafa": "multiplies each gradient by a whole lora_A",
+    "riemannian": "multiplies each gradient by a whole lora_A or lora_B",
+    "lbfgs": "takes all the weights as one vector",
+}
+
+
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    refuse_unsharded(params, "The optimizer")
+    for model in _models():
+        model.check_optimizer(optimizer, params)
+    if callable(closure := kwargs.get("closure")):
+        kwargs = kwargs | {"closure": _finishing(closure, optimizer, params)}
+    elif len(args) > 1 and callable(args[1]):
+        args = (optimizer, _finishing(args[1], optimizer, params), *args[2:])
+    else:
+        finish_reductions(params)
+    if any(map(_is_mixed, optimizer.param_groups)):
+        args = (_unmixed(optimizer), *args[1:])
+    return args, kwargs
+
+
+def _finishing(closure: Callable[[], Any], optimizer: Any, params: list[Tensor]) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        finish_reductions(params)
+        # It decides by the loss how far to go, and ranks must decide alike.
+        for model in _models() if isinstance(optimizer, torch.optim.LBFGS) else ():
+            loss = model.mean_loss(loss, params)
+        return loss
+
+    return run
+
+
+def _unmixed(optimizer: Any) -> Any:
     """`foreach` and fused kernels refuse plain tensors among DTensors.
 
     So the step runs on a stand-in that sees other groups, and shares all else with the optimizer.
     """
-    for group in optimizer.param_groups:
-        refuse_unsharded(group["params"], "The optimizer")
-    if not any(map(_is_mixed, optimizer.param_groups)):
-        return None
     cls = type(optimizer)
     groups = property(lambda _: list(_unmixed_groups(optimizer)))
     subclass: Any = type(cls.__name__, (cls,), {"param_groups": groups})
     stand_in = object.__new__(subclass)
     stand_in.__dict__ = vars(optimizer)
-    return (stand_in, *args[1:]), kwargs
+    return stand_in
 
 
 def _is_mixed(group: Any) -> bool:
-    params = (
-        group["params"] if group.get("foreach", False) is not False or group.get("fused") else ()
-    )
+    if group.get("foreach", False) is False and not group.get("fused"):
+        return False
+    params = [param for param in group["params"] if param.requires_grad or param.grad is not None]
     return any(map(tensors.is_our_shard, params)) and not all(map(tensors.is_dtensor, params))
 
 

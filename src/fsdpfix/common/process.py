@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 
 class Patch:
@@ -17,6 +18,11 @@ class Patch:
         if id(owner) not in self._owners:
             self._owners[id(owner)] = weakref.finalize(owner, self._forget, id(owner))
             self._undo = self._undo or self._install()
+
+    def owners(self) -> list[Any]:
+        """In the order that they came, which is the same on every rank."""
+        alive = (finalize.peek() for finalize in list(self._owners.values()))
+        return [each[0] for each in alive if each]
 
     def is_kept_for(self, owner: object) -> bool:
         return id(owner) in self._owners

@@ -5,22 +5,33 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..compat import tensors
+from ..compat import tensors, watching
+from ..errors import FsdpFixError
 
 
 def watch(param: Tensor) -> Callable[[Tensor], bool]:
-    """For a shard whose gradient FSDP is accumulating without sync. It is given zeros to clear.
+    """For a parameter whose gradient is accumulating without sync. It is given zeros to clear.
 
     The result takes the parameter, which a load may replace, and tells whether they were cleared.
+    It refuses any other edit, which cannot reach the real gradient.
     """
     if param.grad is None:
         param.grad = torch.zeros_like(param)
+        tensors.local(param.grad).neg_()  # clipping leaves a negative zero, and clearing does not
     grad, version = param.grad, tensors.version(param.grad)
 
     def was_cleared(param: Tensor) -> bool:
         if param.grad is not grad:
             return param.grad is None
-        return tensors.version(grad) != version and not tensors.local(grad).any()
+        if tensors.version(grad) == version:
+            return False
+        if watching.differ(local := tensors.local(grad), torch.zeros_like(local)):
+            raise FsdpFixError(
+                "A gradient was clipped or scaled while gradient sync was off, when `.grad` does "
+                "not yet hold it. Call zero_grad(), and turn sync on for the last backward pass of "
+                "a step, or clip with fsdpfix.clip_grad_norm_."
+            )
+        return True
 
     return was_cleared
 

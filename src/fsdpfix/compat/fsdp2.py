@@ -1,5 +1,6 @@
 """Calling `fully_shard` the same way on every torch that has it."""
 
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 
 from ..errors import FsdpFixError
-from . import modules, private_names
+from . import autograd, modules, private_names
 from .tensors import TORCH, copy_packing, dtensor_api
 
 _HOMES = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
@@ -80,6 +81,10 @@ def setting(target: Any, **values: Any) -> Iterator[None]:
 def probe(kwargs: dict[str, Any]) -> None:
     """Shard a scrap module, so that bad arguments and an unknown torch fail before the model."""
     scrap = nn.Linear(1, 1, bias=False, device="meta")
+    if getattr(policy := kwargs.get("mp_policy"), "param_dtype_override_fn", None):
+        # The user's function may know only the model's own parameters.
+        plain = dataclasses.replace(cast(Any, policy), param_dtype_override_fn=None)
+        kwargs = {**kwargs, "mp_policy": plain}
     try:
         api().fully_shard(scrap, **kwargs)
     except (ValueError, TypeError, AssertionError, AttributeError, NotImplementedError) as error:
@@ -101,6 +106,10 @@ def shard(
     if choose := kwargs.get("shard_placement_fn"):
         placements = {id(stand_in): choose(param) for param, stand_in in stand_ins.items()}
         kwargs = {**kwargs, "shard_placement_fn": lambda param: placements[id(param)]}
+    if override := getattr(kwargs.get("mp_policy"), "param_dtype_override_fn", None):  # torch 2.16
+        dtypes = {id(stand_in): override(param) for param, stand_in in stand_ins.items()}
+        by_stand_in: Any = {"param_dtype_override_fn": lambda param: dtypes[id(param)]}
+        kwargs = {**kwargs, "mp_policy": dataclasses.replace(kwargs["mp_policy"], **by_stand_in)}
     for table, name, param in before:
         table[name] = stand_ins[param]
     try:
@@ -112,6 +121,7 @@ def shard(
         raise
     for table, name, param in before:
         copy_packing(param, table[name])
+        autograd.share_hooks(param, table[name])
     return {table[name]: param for table, name, param in before if stand_ins[param] is not param}
 
 

@@ -24,20 +24,25 @@ NEWEST_TESTED = (2, 16)
 
 # By owner. "name>=2.8" is needed from that version on, and "name<2.5" only before it.
 NEEDED = {
-    "torch": "_foreach_norm _foreach_mul_",
-    "torch._C": "_is_alias_of _current_graph_task_id _ImperativeEngine",
+    "torch": "_foreach_norm _foreach_mul_ _foreach_add_ _foreach_copy_>=2.1",
+    "torch._C": "_is_alias_of _current_graph_task_id _ImperativeEngine _autograd",
     "torch.autograd.Variable": "_execution_engine",
-    "torch.Tensor": "_version _has_grad_dtype_override>=2.15",
+    "torch.Tensor": """_version _has_grad_dtype_override>=2.15 _backward_hooks
+        _post_accumulate_grad_hooks>=2.1""",
+    "torch._C._autograd": "_get_sequence_nr>=2.1",
     "torch.UntypedStorage": "_cdata",
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.distributed.ProcessGroup": "_get_backend",
     "torch.distributed.distributed_c10d": "_get_default_store",
+    "a node of autograd": "_sequence_nr>=2.1",
+    "RNN": "_flat_weights _flat_weights_names",
     "CheckpointWrapper": "_checkpoint_wrapped_module",
     "Module": """_parameters _buffers _modules _non_persistent_buffers_set _apply
         _compiled_call_impl>=2.1 _register_load_state_dict_pre_hook<2.5
         _register_state_dict_hook<2.5""",
     # FSDP2
-    "DTensor": "_local_tensor _spec",
+    "DTensor": "_local_tensor _spec _op_dispatcher",
+    "OpDispatcher": "_custom_op_handlers",
     "FSDPModule": "_get_fsdp_state _is_fsdp_managed_module _fsdp_use_orig_params",
     "FSDPState": """_comm_ctx _device _fsdp_param_group<2.12 _fsdp_param_groups>=2.12 _is_root
         _lazy_init _mp_policy _post_forward _post_forward_hook_handle _pre_backward _pre_forward
@@ -47,11 +52,12 @@ NEEDED = {
         all_reduce_stream lazy_init post_forward_order reduce_scatter_stream""",
     "AllGatherState": "event",
     "FSDPParamGroup": """_all_gather_result _init_mp_dtypes _init_reduce_scatter_param_order>=2.15
-        _orig_dtype<2.15 _partial_reduce_output<2.13 _post_forward_indices _record_post_forward
+        _orig_dtype<2.15 _partial_reduce_output _post_forward_indices _record_post_forward
         _reduce_dtype _register_post_backward_hook _sharded_state _to_sharded
         _to_sharded_post_forward _training_state all_reduce_grads comm_ctx device finalize_backward
-        fsdp_params gradient_divide_factor>=2.8 is_sharded is_sharded_post_forward is_unsharded
-        post_backward reduce_grads unshard use_training_state wait_for_unshard""",
+        force_sum_reduction_for_comms>=2.9 fsdp_params is_sharded is_sharded_post_forward
+        is_unsharded post_backward reduce_grads reduce_scatter_unused_params>=2.13
+        reshard_after_backward unshard use_training_state wait_for_unshard""",
     "FSDPParam": """_module_info _post_load_hook_handle _setattr_on_modules _sharded_param_data
         _unsharded_param all_gather_inputs all_gather_outputs alloc_all_gather_outputs device
         free_unsharded_param init_all_gather_outputs init_unsharded_param offload_to_cpu orig_dtype
@@ -83,9 +89,9 @@ NEEDED = {
     "FlatParameter's annotations": """_full_param_padded>=2.1 _full_prec_full_param_padded>=2.1
         _local_shard>=2.1""",
 }
-# Without these, results are the same: edits are found by checksums, waits are longer, and a
-# compiled module is planned like any other.
-OPTIONAL = "_lazy_clone _is_cow_tensor _timeout _orig_mod"
+# Without these, edits are found by checksums, waits are longer, a compiled module is planned like
+# any other, and Muon rounds as it does under plain FSDP2.
+OPTIONAL = "_lazy_clone _is_cow_tensor _timeout _orig_mod _zeropower_via_newtonschulz"
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -123,6 +129,11 @@ def _require_global(version: str) -> None:
     checkpoint = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
     _require("CheckpointWrapper", importlib.import_module(checkpoint).checkpoint_wrapper(nn.ReLU()))
     _require("Module", nn.Module())
+    _require("RNN", nn.RNN(1, 1, device="meta"))
+    with torch.inference_mode(False), torch.enable_grad():
+        _require(
+            "a node of autograd", torch.ones(1, device="cpu", requires_grad=True).neg().grad_fn
+        )
     for path in NEEDED:
         if path.startswith("torch"):
             _require(path, pkgutil.resolve_name(path))
@@ -180,3 +191,4 @@ def require_fsdp2(scrap: Any) -> None:
     _require("FSDPParam's annotations", SimpleNamespace(**inspect.get_annotations(type(param))))
     _require("ParamModuleInfo", param._module_info)
     _require("DTensor", param.sharded_param)
+    _require("OpDispatcher", param.sharded_param._op_dispatcher)

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
@@ -132,6 +132,19 @@ def norms(batch: list[Tensor], order: float) -> list[Tensor]:
     if batch[0].dtype in (torch.float32, torch.float64):
         return list(torch._foreach_norm(batch, order))
     return [torch.linalg.vector_norm(each, order, dtype=torch.float32) for each in batch]
+
+
+def copy_each(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets and TORCH >= (2, 1):
+        torch._foreach_copy_(targets, list(sources))
+        return
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+def add_each(targets: list[Tensor], others: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_add_(targets, others)
 
 
 def multiply_(batch: list[Tensor], factor: Tensor, fused: bool) -> None:

@@ -3,13 +3,12 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_C: Any = torch._C
+_is_cow: Any = getattr(torch._C, "_is_cow_tensor", lambda tensor: False)
 
 Answer = bool | Tensor  # a tensor is still on its device: see `read`
 
@@ -24,11 +23,20 @@ def watch(tensor: Tensor) -> Callable[[], Answer]:
     """
     if tensor.numel() == 0 or tensor.untyped_storage().device.type == "meta":
         return lambda: False
-    with suppress(AttributeError, RuntimeError):
+    return (lambda: not is_marked(tensor)) if mark(tensor) else compare(tensor)
+
+
+def mark(tensor: Tensor) -> bool:
+    """Make the storage copy-on-write, and return whether that could be done."""
+    try:
         torch._lazy_clone(tensor)
-        if _C._is_cow_tensor(tensor):
-            return lambda: not _C._is_cow_tensor(tensor)
-    return compare(tensor)
+    except (AttributeError, RuntimeError):
+        return False
+    return is_marked(tensor)
+
+
+def is_marked(tensor: Tensor) -> bool:
+    return _is_cow(tensor)
 
 
 def compare(tensor: Tensor) -> Callable[..., Tensor]:
@@ -39,7 +47,7 @@ def compare(tensor: Tensor) -> Callable[..., Tensor]:
 
 
 def unwatch(tensor: Tensor) -> None:
-    """Take off the mark of `watch`. torch cannot resize a storage that has it."""
+    """Take off the mark. torch cannot resize a storage that has it."""
     tensor.untyped_storage().data_ptr()
 
 

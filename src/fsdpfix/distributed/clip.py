@@ -48,6 +48,7 @@ def clip_grad_norm_(
         parameters = parameters.parameters()
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     optimizer_hook.refuse_unsharded(params, "clip_grad_norm_")
+    optimizer_hook.finish_reductions(params)
     norm_type = float(norm_type)
     if not norm_type > 0:
         raise FsdpFixError(f"norm_type is {norm_type}. Give a positive number, or inf.")

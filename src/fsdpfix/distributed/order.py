@@ -3,12 +3,16 @@
 Blocks are of one size, so a mismatched all-gather does not fail: it returns half of one block and
 half of another. So each rank hashes the sequence of its all-gathers, and every step compares the
 hashes. Announcing each beforehand costs a collective, so only debugging and `generate` do that.
+Two models may be of one size too, so all the models on a process group share one hash.
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
@@ -31,13 +35,31 @@ class Gatherable(Protocol):
         """Take part in another rank's all-gather of this unit, and leave it as it was."""
 
 
+@dataclass
+class _Shared:
+    """What the models on one process group share. Ranks collect a model at different times, so
+    nothing here depends on which are alive."""
+
+    hash: int = 0
+    models: int = 0
+    untrained: Counter[Hashable] = field(default_factory=Counter)  # models, by their shape
+
+
+_shared: "WeakKeyDictionary[Any, _Shared]" = WeakKeyDictionary()
+
+
 class Order:
-    def __init__(self, groups: Mapping[str, Gatherable], ranks: Ranks) -> None:
+    def __init__(self, groups: Mapping[str, Gatherable], shape: Hashable, ranks: Ranks) -> None:
+        """Models of one `shape` have all-gathers of the same sizes."""
+        self._shared = shared = _shared.setdefault(ranks.shard_group, _Shared())
+        self._model, self._shape, self._trained = shared.models, shape, False
+        shared.models += 1
+        shared.untrained[shape] += 1
+        self._gathered = False  # since the last check
         self._groups = list(groups.values())
         self._labels = [f"all-gathering {name or 'the root'}" for name in groups]
         self._labels += ["ending its forward pass", "ending its backward pass"]
         self._ranks = ranks
-        self._hash = 0
         self._noted: dict[int, int] = {}
         self.pairs: dict[int, int] = {}  # those noted before the last check that agreed
         self.is_joining = False
@@ -45,7 +67,8 @@ class Order:
         self._numbers = {group: index for index, group in enumerate(self._groups)}
 
     def note(self, value: int) -> None:
-        self._hash = (self._hash * 1_000_003 + value + 1) % _MODULUS
+        shared = self._shared
+        shared.hash = (shared.hash * 1_000_003 + (self._model << 32) + value + 1) % _MODULUS
 
     def note_pair(self, first: int, second: int) -> None:
         self.note(first)
@@ -53,10 +76,11 @@ class Order:
         self._noted[first] = second
 
     def reset(self) -> None:
-        self._hash, self._noted = 0, {}
+        self._shared.hash, self._noted = 0, {}
 
     def before_all_gather(self, group: Gatherable) -> None:
         index = self._numbers[group]
+        self._gathered = True
         if self.is_joining:
             self._join_until(index)
             return
@@ -67,16 +91,33 @@ class Order:
     def end_of_pass(self, *, backward: bool) -> None:
         if self.debug:
             self._announce(len(self._groups) + backward)
+        if backward and not self._trained:
+            self._trained = True
+            self._shared.untrained[self._shape] -= 1
+        # No backward pass may ever check two teachers, or two models under evaluation.
+        if self._gathered and not self._trained and self._shared.untrained[self._shape] > 1:
+            self._gathered, own = False, [self._model, -self._model]
+            if not self._ranks.simulated and self._ranks.shards().maximum(own) != own:
+                raise FsdpFixError(
+                    "The ranks called different sharded models of one shape, so each computed with "
+                    "a mixture of their weights. Call the same models in the same order on every "
+                    "rank, or enter `with fsdpfix.gathered(model):` for each of them first."
+                )
 
     def _announce(self, index: int) -> None:
-        shards = self._ranks.shards()
-        if shards.maximum([index, -index]) != [index, -index]:
-            doing = [f"rank {r} is {self._labels[i]}" for r, i in enumerate(shards.gather(index))]
+        shards, step = self._ranks.shards(), (self._model << 32) + index
+        if shards.maximum([step, -step]) != [step, -step]:
+            reports = shards.gather((self._labels[index], self._model))
+            several = len({model for _, model in reports}) > 1
+            doing = [
+                f"rank {rank} is {label}" + f" of model {model}" * several
+                for rank, (label, model) in enumerate(reports)
+            ]
             raise FsdpFixError(f"The ranks are out of step: {'; '.join(doing)}. {_REMEDY}")
 
     def check_with(self, mask: Sequence[int]) -> list[int]:
         """Compare the hashes, and return the maximum of `mask` from the same all-reduce."""
-        ranks, own_hash, noted = self._ranks, self._hash, self._noted
+        ranks, own_hash, noted = self._ranks, self._shared.hash, self._noted
         self.reset()
         # Only ranks that share shards need to agree, so each replica has its own pair of places.
         bounds = [-_MODULUS] * 2 * (ranks.size // ranks.shard_group.size())
@@ -84,8 +125,9 @@ class Order:
         result = ranks.maximum([*bounds, *mask])
         if any(result[at] != -result[at + 1] for at in range(0, len(bounds), 2)):
             raise FsdpFixError(
-                "The ranks all-gathered or trained different units, or edited different weights "
-                "inside gathered(), so this step's gradients are wrong; do not step the optimizer. "
+                "The ranks all-gathered or trained different units or models, or edited different "
+                "weights inside gathered() or a forward pass, so this step's gradients are wrong; "
+                "do not step the optimizer. "
                 f"{_REMEDY} FSDPFIX_DEBUG=1 names the units."
             )
         self.pairs = noted

@@ -1,7 +1,7 @@
-"""Parameters outside every unit: scalars, tied views, and adapters added after sharding."""
+"""Parameters outside every unit: replicated adapters, scalars and tied views."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..compat import tensors
 from ..errors import FsdpFixError
+from ..planning.sizes import buckets
 from . import consistency
 from .ranks import Ranks
 
@@ -41,17 +42,50 @@ def move(params: Sequence[nn.Parameter], device: torch.device) -> None:
         tensors.move_scales(param, device)
 
 
+def average(
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
+    ranks: Ranks,
+    *,
+    dtype: torch.dtype | None = None,
+    factor: float | None = None,
+    hook: Callable[[Tensor], None] | None = None,
+) -> list[Tensor]:
+    """The mean over the ranks of each whole gradient, in its parameter's dtype. None is zeros.
+
+    They are summed in `dtype`, or at least float32. `factor` and `hook` are as for `FSDPModule`'s
+    `set_gradient_divide_factor` and `set_all_reduce_hook`.
+    """
+    batches: dict[torch.dtype, list[int]] = defaultdict(list)
+    for at, param in enumerate(params):
+        batches[param.dtype].append(at)
+    means: dict[int, Tensor] = {}
+    for own, batch in batches.items():
+        wide = torch.empty(0, dtype=dtype or torch.promote_types(own, torch.float32), device="cpu")
+        for bucket in buckets([params[at].numel() * wide.element_size() for at in batch]):
+            parts = [_flat(params[at], grads[at], ranks.device) for at in batch[bucket]]
+            flat = torch.cat(parts).to(wide.dtype).div_(factor or ranks.size)
+            ranks.all_reduce(flat)
+            if hook is not None:
+                hook(flat)
+            parts = flat.to(own).split([len(part) for part in parts])
+            means |= {at: _like(params[at], p) for at, p in zip(batch[bucket], parts, strict=True)}
+    return [means[at] for at in range(len(params))]
+
+
+def _flat(param: Tensor, grad: Tensor | None, device: torch.device) -> Tensor:
+    if grad is None:
+        return torch.zeros(param.numel(), dtype=param.dtype, device=device)
+    return grad.detach().to_dense().to(device).reshape(-1)
+
+
+def _like(param: Tensor, part: Tensor) -> Tensor:
+    grad = part.view(param.shape).data  # with a version counter of its own
+    # A fused optimizer needs the strides of the parameter.
+    return grad if param.is_contiguous() else torch.empty_like(param).copy_(grad)
+
+
 def average_grads(params: Sequence[nn.Parameter], ranks: Ranks) -> None:
-    """One all-reduce for each dtype. A part that an earlier backward averaged stays as it is."""
-    batches: dict[torch.dtype, list[Tensor]] = defaultdict(list)
-    for param in params:
-        if param.grad is None:
-            param.grad = torch.zeros_like(param)
-        batches[param.grad.dtype].append(param.grad)
-    for dtype, grads in batches.items():
-        flat = torch.cat([grad.reshape(-1) for grad in grads])
-        flat = flat.to(ranks.device, torch.promote_types(dtype, torch.float32))
-        ranks.all_reduce(flat)
-        parts = flat.div_(ranks.size).split([grad.numel() for grad in grads])
-        for grad, part in zip(grads, parts, strict=True):
-            grad.copy_(part.view(grad.shape))
+    """Average `.grad` in place. A part that an earlier backward averaged stays as it is."""
+    for param, mean in zip(params, average(params, [p.grad for p in params], ranks), strict=True):
+        param.grad = mean.to(param.device) if param.grad is None else param.grad.copy_(mean)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..common import fsdp_flag
-from ..compat import fsdp1, modules, tensors
+from ..compat import autograd, fsdp1, modules, tensors
 from ..distributed import checks, clip, replication
 from ..distributed.ranks import Ranks, current_device, device_type_for, require_process_group
 from ..errors import FsdpFixError
@@ -54,6 +54,8 @@ def apply_fsdp1(
         plan = plan_sharding(model, config, is_lora)
         checks.require_shardable(model)
         ignored = _ignored(model, given)
+        if not kwargs["use_orig_params"]:
+            _refuse_hooks(model, {*ignored, *plan.replicated})
     settings = [f"{key}={kwargs.get(key)}" for key in ("sharding_strategy", "use_orig_params")]
     settings += [f"{kwargs.get('mixed_precision')}", f"{read_config(config).forward_prefetch}"]
     checks.require_same_everywhere(model, plan, ", ".join(settings), ranks)
@@ -116,6 +118,15 @@ def _ignored(model: nn.Module, given: dict[str, Any]) -> set[str]:
     states = [state for key in _IGNORED for state in given.get(key, ())]
     ids = {id(p) for s in states for p in (s.parameters() if isinstance(s, nn.Module) else [s])}
     return {name for name, param in modules.named_parameters(model) if id(param) in ids}
+
+
+def _refuse_hooks(model: nn.Module, whole: set[str]) -> None:
+    for name, param in modules.named_parameters(model):
+        if param.requires_grad and autograd.has_hooks(param) and name not in whole:
+            raise FsdpFixError(
+                f"{name} has a hook on its gradient, which use_orig_params=False would drop. "
+                "Use apply_fsdp2."
+            )
 
 
 def _outside_units(model: nn.Module, plan: Plan) -> tuple[list[nn.Module], list[nn.Module]]:

@@ -60,12 +60,13 @@ class FlatGroup:
         self.prefetch()
         for flat in () if self.is_unsharded else self.flats:
             if not flat.summoned:
-                flat.unshard()
+                flat.unshard(watch=self.schedule.in_forward)
         self.is_unsharded = True
 
     def to_sharded(self) -> None:
         for flat in self.flats:
-            flat.to_sharded()
+            for at in flat.to_sharded():
+                self.schedule.order.note(at)  # each rank keeps its own part, so all must write
         self.is_unsharded = False
 
     def free(self) -> None:

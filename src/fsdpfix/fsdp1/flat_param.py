@@ -9,13 +9,14 @@ dicts, `summon_full_params` and optimizer-state functions work at any time.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..common import zero_grad
+from ..common import forward_writes, zero_grad
 from ..compat import fsdp1, tensors
 from ..errors import FsdpFixError
 
@@ -48,9 +49,12 @@ class FlatParam:
         self._gathering: Any = None
         self._reducing: tuple[Any, Tensor, Tensor] | None = None
         self._swapped: list[tuple[dict[str, Any], str, Any]] = []
+        self._writes: forward_writes.Writes | None = None
         self._unreduced: Tensor | None = None
         self._reduced: Tensor | None = None
         self.origs = self._lay_out(unit.rank * flat.numel() if self._shards > 1 else 0)
+        owners = dict.fromkeys(module for orig in self.origs for module, _ in orig.places)
+        self._rnns: list[Any] = [module for module in owners if isinstance(module, nn.RNNBase)]
         flat._fqns = tuple(orig.name for orig in self.origs)
         handle = self._handle  # torch 2.0 has the longer names
         handle.param_module_names = handle.parameter_module_names = self._all_names
@@ -92,9 +96,9 @@ class FlatParam:
         ]
         return list(dict.fromkeys(names))
 
-    def on_gradient(self, callback: Callable[[Tensor], None]) -> None:
+    def on_gradient(self, callback: Callable[[OrigParam, Tensor], None]) -> None:
         for orig in self.origs:
-            orig.leaf.register_hook(callback)
+            orig.leaf.register_hook(partial(callback, orig))
 
     @property
     def summoned(self) -> bool:
@@ -194,7 +198,8 @@ class FlatParam:
         if self._buffer is not None:
             self._buffer.untyped_storage().resize_(0)
 
-    def unshard(self) -> None:
+    def unshard(self, *, watch: bool) -> None:
+        """With `watch`, what is written to the weights until `to_sharded` reaches the shard."""
         self.wait()
         for orig in self.origs:
             orig.leaf.requires_grad = orig.source.requires_grad
@@ -203,14 +208,31 @@ class FlatParam:
                 if name in table:
                     self._swapped.append((table, name, table[name]))
                     table[name] = orig.leaf
+        self._refresh_rnns()
+        if watch and not tensors.is_packed(self.origs[0].source):
+            self._writes = forward_writes.Writes([orig.leaf for orig in self.origs])
 
-    def to_sharded(self) -> None:
+    def _refresh_rnns(self) -> None:
+        """An RNN keeps a list of its weights, which only `setattr` updates."""
+        for rnn in self._rnns:
+            rnn._flat_weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
+
+    def to_sharded(self) -> list[int]:
+        """Return the indices of the weights that the forward pass is known to have written to."""
+        maybe, surely = self._writes.finish() if self._writes else ([], [])
+        self._writes = None
+        if maybe:
+            mine = self._buffer.view(self._shards, -1)[self._unit.rank if self._shards > 1 else 0]
+            forward_writes.merge([(self.param, mine)])
         if self._swapped and self.has_originals:
             for orig in self.origs:  # the forward pass may have switched adapters
                 orig.source.requires_grad = orig.leaf.requires_grad
         for table, name, value in self._swapped:
             table[name] = value
-        self._swapped.clear()
+        if self._swapped:
+            self._swapped.clear()
+            self._refresh_rnns()
+        return surely
 
     def collect(self) -> None:
         """Add the leaves' gradients to the flat one."""

@@ -13,18 +13,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..common import fsdp_flag, methods
+from ..common import attention, fsdp_flag, methods, peft_calls
 from ..common.arguments import Arguments
 from ..compat import fsdp1, modules, wrappers
 from ..distributed import replication
 from ..distributed.order import refuse_sharded_draft
-from ..errors import FsdpFixError
+from ..errors import USE_FSDP2, FsdpFixError
 from . import summoning
 from .schedule import Schedule
 
 
 def install(schedule: Schedule, above: Iterable[nn.Module], beside: Iterable[nn.Module]) -> None:
     """`above` are the modules above the units, and `beside` their other children."""
+    _wrap_peft(schedule)
     for module in beside:
         methods.wrap(module, "forward", partial(_forward, schedule))
         methods.wrap(module, "generate", partial(_generate, schedule))
@@ -33,6 +34,11 @@ def install(schedule: Schedule, above: Iterable[nn.Module], beside: Iterable[nn.
         for name in dir(type(module)):
             if hook := _forward if name.startswith("forward") else _HOOKS.get(name):
                 methods.wrap(module, name, partial(hook, schedule))
+
+
+def _wrap_peft(schedule: Schedule) -> None:
+    attention.install(schedule.root.wrapper)
+    peft_calls.refuse_on_shards(schedule.root.wrapper, lambda _: not schedule.running, USE_FSDP2)
 
 
 def _forward(schedule: Schedule, module: nn.Module, method: Any, call: Arguments) -> Any:
@@ -87,6 +93,7 @@ def _add(schedule: Schedule, module: nn.Module, method: Any, call: Arguments) ->
     with summoning.summoned(model):
         result = call.run(method)
         replication.sync_replicated(model, list(model.parameters()), schedule.ranks)
+    _wrap_peft(schedule)
     return result
 
 

@@ -15,16 +15,16 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..common import backward
+from ..common import backward, calls
 from ..common.arguments import Arguments
-from ..compat import fsdp1, modules, tensors
+from ..compat import autograd, fsdp1, modules, tensors
 from ..distributed import replication
 from ..distributed.order import Order
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError, refuse_backward
-from . import wrapping
+from . import requests, wrapping
 from .flat_group import FlatGroup
-from .flat_param import FlatParam
+from .flat_param import FlatParam, OrigParam
 
 
 @dataclass(eq=False)
@@ -53,7 +53,12 @@ class Schedule:
     ) -> None:
         self.units, self.root, self.ranks = list(units.values()), units[""], ranks
         self.flats = [flat for unit in self.units for flat in unit.flats]
-        self.order = Order(units, ranks)
+        self.order = Order(units, tuple(flat.param.numel() for flat in self.flats), ranks)
+        self.calls = calls.Calls()
+        self.backward_passes = 0
+        self.unsynced = False  # a backward pass has left gradients unreduced
+        self.creates_graph = False  # whether the backward pass that is running does
+        self.graph_reads_weights = False  # a pass made such a graph, so nothing may be freed
         self._prefetches_backward = self.root.wrapper.backward_prefetch is not None
         self._owners = {unit.wrapper: unit for unit in self.units}
         self._replicated = {id(param): param for param in known}
@@ -77,8 +82,8 @@ class Schedule:
             unit.schedule = self
             unit.inner = {self._owners[m] for m in unit.wrapper.modules() if m in self._owners}
         for flat in self.flats:
-            flat.on_gradient(lambda grad: self._begin_backward())
-        backward.ENGINE.keep_for(self)
+            flat.on_gradient(self._on_gradient)
+        self._requests = requests.Requests(self)
 
     @property
     def summoned(self) -> bool:
@@ -91,13 +96,14 @@ class Schedule:
     def run(self, unit: FlatGroup, function: Callable[..., Any], call: Arguments) -> Any:
         if unit in self._running:
             return call.run(function)
-        was_unsharded, output, failed = unit.is_unsharded, None, True
+        was_unsharded, output, failed, start = unit.is_unsharded, None, True, 0
         try:
             self._enter(unit)
+            start = autograd.next_number()
             output = call.run(function)
             failed = False
         finally:
-            self._leave(unit, was_unsharded, output, failed)
+            self._leave(unit, was_unsharded, output, None if failed else (call, start))
         return output
 
     def keep_unsharded(self, unit: FlatGroup) -> bool:
@@ -124,7 +130,7 @@ class Schedule:
         self._release(unit)
 
     def _release(self, unit: FlatGroup) -> None:
-        unit.to_sharded() if self._unhooked_output else unit.free()
+        unit.to_sharded() if self._unhooked_output or self.graph_reads_weights else unit.free()
 
     # Forward
 
@@ -170,6 +176,10 @@ class Schedule:
         for unit in self._pass.throughout:
             unit.unshard()
 
+    @property
+    def in_forward(self) -> bool:
+        return bool(self._running) and self._backward is None and not self.summoned
+
     def _find_replicated(self) -> None:
         """Parameters outside every flat one: scalars, tied views and adapters added later."""
         model, found = self.root.wrapper, {}
@@ -189,14 +199,17 @@ class Schedule:
             flat.reset_sharded_params()
         return fsdp1.is_flattened(param)
 
-    def _on_exit(self, unit: FlatGroup, was_unsharded: bool, output: Any, failed: bool) -> None:
+    def _on_exit(
+        self, unit: FlatGroup, was_unsharded: bool, output: Any, ran: tuple[Arguments, int] | None
+    ) -> None:
+        """`ran` is None if the call raised, or else its arguments and autograd's first number."""
         self._running.pop()
         if self.summoned:
             backward.forbid(output)
             return
         this, recomputing = self._pass, tensors.in_backward()
-        if torch.is_grad_enabled() and not failed:
-            self._expect_backward(unit, output, recomputing)
+        if torch.is_grad_enabled() and ran:
+            self._expect_backward(unit, output, recomputing, *ran)
         if recomputing:
             return
         if unit not in this.throughout and not was_unsharded:
@@ -206,12 +219,14 @@ class Schedule:
         for each in self.units:
             needed = self._awaits_backward and (each in this.throughout or each.stays)
             each.to_sharded() if needed else self._release(each)
-        if failed:
+        if not ran:
             self.order.reset()
         else:
             self.order.end_of_pass(backward=False)
 
-    def _expect_backward(self, unit: FlatGroup, output: Any, recomputing: bool) -> None:
+    def _expect_backward(
+        self, unit: FlatGroup, output: Any, recomputing: bool, given: Arguments, start: int
+    ) -> None:
         this, call = self._pass, None
         outputs = backward.in_graph(output)
         if unit is not self.root:
@@ -227,6 +242,10 @@ class Schedule:
         for tensor in outputs:
             tensor.register_hook(partial(self._reached, this, call))
         if not recomputing:
+            hidden = calls.hides_tensors(output, [*given.args, *given.kwargs.values()])
+            self.calls.add(
+                unit.kind, start, partial(self._reached, this, call), hidden and bool(call)
+            )
             opaque = next(backward.tensors_in(output), None) is None
             self._unhooked_output |= opaque and unit is not self.root
             self._awaits_backward |= bool(outputs) or opaque
@@ -239,10 +258,25 @@ class Schedule:
         if any(flat.summoned for flat in self.flats):
             refuse_backward()
         self._backward = next(self._numbers)
+        self.backward_passes += 1
+        self.graph_reads_weights |= self.creates_graph
         backward.when_it_ends(self._end_backward, self._abort)
         for flat in self.flats:
             flat.obey_zero_grad()
         self.root.unshard()
+
+    def _on_gradient(self, orig: OrigParam, grad: Tensor) -> None:
+        self._begin_backward()
+        if autograd.has_hooks(orig.source):
+            requests.run_hooks(orig, grad)
+
+    def begin_double_backward(self, grad: Tensor) -> None:
+        """The nodes that `create_graph=True` made read the weights, and belong to no unit."""
+        self._begin_backward()
+        if not self.graph_reads_weights:
+            self.graph_reads_weights = True
+            for unit in self.units:
+                unit.unshard()
 
     def _reached(self, this: _Pass, call: _Call | None, grad: Tensor) -> None:
         self._begin_backward()
@@ -307,15 +341,18 @@ class Schedule:
             for flat in self.flats:
                 flat.collect()
             if wrapping.syncs(self.root.wrapper):
-                self._reduce_all()
+                self.reduce_all()
             else:
+                self.unsynced = True
                 for flat in self.flats:
                     flat.watch_zero_grad()
         except BaseException:
             self._discard()
             raise
 
-    def _reduce_all(self) -> None:
+    @torch.no_grad()
+    def reduce_all(self) -> None:
+        self.unsynced = False
         replicated = list(self._replicated.values())
         mask = [flat.grad_pending for flat in self.flats]
         mask += [orig.used for flat in self.flats for orig in flat.origs]
@@ -343,8 +380,9 @@ class Schedule:
         if self._running:  # the forward pass took a gradient of its own
             return
         self._awaits_backward = self._unhooked_output = False
+        self.graph_reads_weights = self.creates_graph
         for unit in self.units:
-            unit.free()
+            self._release(unit)
 
     def _recover(self) -> None:
         if not tensors.in_backward():
@@ -357,7 +395,7 @@ class Schedule:
 
     def _discard(self) -> None:
         self._leave_backward()
-        self._reducing = None
+        self._reducing, self.unsynced = None, False
         self.order.reset()
         for flat in self.flats:
             flat.discard()

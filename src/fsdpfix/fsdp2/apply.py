@@ -16,9 +16,10 @@ from ..distributed.ranks import Ranks, device_type_for, require_process_group
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
 from ..planning.config import read_config
-from ..planning.sizes import parse_budget
+from ..planning.sizes import parse_budget, parse_replicate
 from . import hooks, peft_hooks
 from .param import Param
+from .replicated import Replicated
 from .step import Step
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -32,6 +33,7 @@ def apply_fsdp2(
     is_lora: bool | None = None,
     *,
     resident: bool | int | str = False,
+    replicate_adapters: bool = False,
 ) -> _M:
     """Shard `model` in place with FSDP2, and return it. Every rank must call this.
 
@@ -43,6 +45,8 @@ def apply_fsdp2(
         is_lora: as for `plan_sharding`.
         resident: keep frozen weights unsharded between steps: True for all of them, or a budget
             for each rank, in bytes or as "8GiB".
+        replicate_adapters: shard only the base. The adapters, and whatever is trained beside them,
+            stay the plain parameters that they are, whole on every rank.
 
     Raises:
         FsdpFixError: on every rank, before anything is changed.
@@ -54,13 +58,14 @@ def apply_fsdp2(
     with ranks.raise_on_all_ranks("shard the model"):
         kwargs = _read_kwargs(fsdp_kwargs, supported, mesh)
         budget = parse_budget(resident)
-        plan = plan_sharding(model, config, is_lora)
+        replicate = parse_replicate(replicate_adapters)
+        plan = plan_sharding(model, config, is_lora, replicate_adapters=replicate)
         _check_model(model, kwargs)
     policy, reshard = kwargs.get("mp_policy"), kwargs.get("reshard_after_forward", True)
     prefetch = read_config(config).forward_prefetch
     settings = (
         f"param_dtype={getattr(policy, 'param_dtype', None)}, reshard_after_forward={reshard}, "
-        f"forward_prefetch={prefetch}, resident={budget}"
+        f"forward_prefetch={prefetch}, resident={budget}, replicate_adapters={replicate}"
     )
     checks.require_same_everywhere(model, plan, settings, ranks)
 
@@ -69,7 +74,9 @@ def apply_fsdp2(
     _fill(model, plan, _shard(model, plan, kwargs, ranks))
     ranks.host_barrier(long_timeout=True)  # reading the weights may take one rank much longer
     fsdp_flag.remove(unmarked)
-    step = Step(model, plan, ranks, budget)
+    adapters = set(plan.adapters).intersection(plan.replicated)
+    replicated = Replicated(model, ranks, policy if replicate else None, adapters)
+    step = Step(model, plan, ranks, budget, replicated)
     hooks.install(step, plan, reshards=reshard is not False)
     peft_hooks.install(step)
     for block, following in pairwise(step.block_numbers if prefetch else ()):
@@ -119,10 +126,11 @@ def _check_model(model: nn.Module, kwargs: dict[str, Any]) -> None:
     pins = getattr(kwargs.get("offload_policy"), "pin_memory", False)
     if pins and not all(param.is_meta for param in model.parameters()):
         torch.empty(1, device="cpu").pin_memory()  # without an accelerator it raises; let it be now
-    if place := kwargs.get("shard_placement_fn"):
+    override = getattr(kwargs.get("mp_policy"), "param_dtype_override_fn", None)
+    for choose in filter(None, [kwargs.get("shard_placement_fn"), override]):
         for param in model.parameters():
             if param.ndim:
-                place(param)  # if it raises, let it be now
+                choose(param)  # if it raises, let it be now
 
 
 def _shard(

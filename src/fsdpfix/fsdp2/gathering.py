@@ -54,6 +54,7 @@ def gathered(step: Step) -> Iterator[None]:
             for param in group.params:
                 stack.enter_context(param.given_to_user())
             stack.callback(group.to_sharded)
+        stack.callback(step.replicated.restore, for_all=True)
         cpu.all_gather_large(step)
         for index, group in enumerate(step.groups):
             for ahead in step.groups[index : index + 2]:  # the next travels during this copy-out
@@ -72,7 +73,9 @@ def run(step: Step, method: Callable[..., Any], call: Arguments) -> Any:
     if any(group.offloaded for group in step.groups):
         call.move(step.ranks.device)  # outside the block, `model.device` is the CPU
     _thread.running = (*running, step)
+    step.replicated.use_casts(fresh=True)  # once, and not for each token
     try:
         return call.run(method)
     finally:
+        step.replicated.restore()
         _thread.running = running

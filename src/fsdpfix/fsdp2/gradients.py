@@ -7,41 +7,80 @@ all-reduce a step, the used-parameter mask, tells which parameters some rank use
 end up with a gradient.
 """
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress, islice
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..common import zero_grad
 from ..compat import tensors
 from ..distributed import host_group, replication
-from ..distributed.order import Order
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
+from .held import SetAside
 from .param import Param
 from .param_group import ParamGroup
+
+if TYPE_CHECKING:
+    from .step import Step
 
 
 class Gradients:
     """The gradient bookkeeping of one model."""
 
-    def __init__(
-        self, root: ParamGroup | None, groups: Sequence[ParamGroup], ranks: Ranks, order: Order
-    ) -> None:
-        self._root, self._groups, self._ranks, self._order = root, groups, ranks, order
-        self._others = [group for group in groups if group is not root]
+    def __init__(self, step: "Step") -> None:
+        self._step, self._root, self._groups = step, step.root, step.groups
+        self._replicated, self._ranks, self._order = step.replicated, step.ranks, step.order
+        self._others = [group for group in step.groups if group is not step.root]
         self._ran: set[ParamGroup] = set()  # took part in a pass since they last reduced
+        self._halfway: set[ParamGroup] = set()  # reduce-scattered, and not yet all-reduced
         self._used: dict[Param, bool] = {}  # reduced ahead of the mask; did this rank have one?
-        self._unsynced: dict[Param, Callable[[Tensor], bool]] = {}
-        self._backend_sums = _sums_when_asked_to_average(ranks)
+        self._watched: dict[Any, Callable[[Tensor], bool]] = {}  # by `Param` or replicated one
+        self._backend_sums = _sums_when_asked_to_average(step.ranks)
+        self.aside: SetAside | None = None  # between `begin` and `end`
+        self.unsynced = False  # a backward pass has left gradients unreduced
+        self.may_be_local = False  # the user may have put this rank's own in a replicated `.grad`
+
+    # Around a backward pass
+
+    def begin(self) -> bool:
+        """Return False if that has been done, and not yet ended."""
+        if self.aside is not None:
+            return False
+        self.obey_zero_grad()
+        shards = [param.shard for group in self._groups for param in group.params]
+        self.aside = SetAside([s for s in shards if s.requires_grad], self._replicated.params)
+        return True
+
+    def end(self, *, reduced: bool = True) -> None:
+        aside, self.aside = self.aside, None
+        if aside is not None:
+            aside.put_back(reduced=reduced)
+            self._watch_zero_grad()
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        began, reduced = self.begin(), False
+        try:
+            yield
+            reduced = True
+        finally:
+            if began:
+                self.end(reduced=reduced)
+
+    # Reducing
 
     def note_run(self, group: ParamGroup) -> None:
         self._ran.add(group)
 
     def fill_missing(self, group: ParamGroup) -> None:
-        """Units other than the root reduce before the mask is known, so they send zeros."""
-        if group is self._root or group not in self._ran or not group.reduces:
+        """A unit that reduces before the mask is known sends zeros."""
+        if group not in self._ran or not group.reduces:
             return
         self._ran.remove(group)
         for index, param in enumerate(group.params):
@@ -49,68 +88,137 @@ class Gradients:
             if has_grad or param.shard.requires_grad:
                 self._order.note(index)
                 earlier = self._used.get(param, param.shard.grad is not None)
-                self._used[param] = earlier or has_grad
+                self._used[param] = earlier or has_grad or group.zeros_for_unused
                 if not has_grad:
                     param.put_zeros()
+                if not group.syncs:
+                    self._halfway.add(group)
 
-    def reduce(self, replicated: Sequence[nn.Parameter]) -> list[Param]:
+    @property
+    def syncs(self) -> bool:
+        if self._step.controls.withholds_adapters:
+            return False
+        return self._root.syncs if self._root else all(group.syncs for group in self._others)
+
+    def reduce(self) -> list[Param]:
         """Reduce all that is left. Return the parameters whose gradient is only made-up zeros."""
+        root, syncs = self._root, self.syncs
+        self._replicated.collect()
+        self._ran |= {group for group in self._halfway if group.syncs}
         for group in self._others:
             if group in self._ran and any(param.shard.requires_grad for param in group.params):
                 self.fill_missing(group)
                 group.reduce()
-        root = self._root
-        if not (root.syncs if root else all(group.syncs for group in self._others)):
+        self.unsynced = not (syncs and all(group.syncs for group in self._others))
+        if root and (root in self._halfway or not root.syncs):
+            self._ran.add(root)
+            self.fill_missing(root)
+        if not syncs:
             if root:
-                root.reduce(all_or_nothing=True)
+                root.reduce(withheld=root.syncs)
             return []
-        in_root = root.params if root else []
-        early = [param for group in self._others for param in group.params] if self._used else []
-        mask = [param.has_grad() for param in in_root]
-        mask += [param.grad is not None for param in replicated]
+        return self._reduce_used()
+
+    def _reduce_used(self) -> list[Param]:
+        root, replicated, pending = self._root, self._replicated.params, self._replicated.pending
+        in_root = root.params if root and root not in self._halfway else []
+        groups = [*self._others, *self._halfway.intersection([root])] if self._used else []
+        early = [param for group in groups for param in group.params]
+        every = bool(root and root.zeros_for_unused)
+        digest = self.aside.digest if self.aside else 0
+        mask = [digest, -digest]
+        mask += [p.has_grad() or (every and p.shard.requires_grad) for p in in_root]
+        mask += [param in pending or (every and param.requires_grad) for param in replicated]
         mask += [self._used.get(param, False) for param in early]
         used = iter(self._order.check_with(mask))
+        if next(used) + next(used) and self.aside:
+            self.aside.agreed = False
         for param, wanted in zip(in_root, used, strict=False):
             if wanted and not param.has_grad():
                 param.put_zeros()
         if root:
             root.reduce()
-        averaged = [param for param, wanted in zip(replicated, used, strict=False) if wanted]
-        if averaged and any(group.has_divide_factor for group in self._groups):
-            raise FsdpFixError(
-                "set_gradient_divide_factor does not reach replicated parameters, and this model "
-                "trains some (see plan_sharding). Scale the loss instead."
-            )
-        replication.average_grads(averaged, self._ranks)
+        averaged = list(compress(replicated, list(islice(used, len(replicated)))))
+        grads = [pending.get(param) for param in averaged]
+        for each, own, mean in zip(averaged, grads, self.average(averaged, grads), strict=True):
+            each.grad = mean if own is None or own.grad_fn is None else _with_graph(mean, own)
         unused = [p for p, on in zip(early, used, strict=True) if not on and p in self._used]
         self._used.clear()
-        self._unsynced.clear()
+        self._halfway = {group for group in self._halfway if not group.syncs}
+        self._watched.clear()
+        pending.clear()
+        self.may_be_local = False
         return unused
 
-    def watch_zero_grad(self) -> None:
-        for group in self._groups:
-            for param in () if group.syncs else filter(Param.has_grad, group.params):
-                self._unsynced[param] = zero_grad.watch(param.shard)
+    def average(self, params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Tensor]:
+        """Whole gradients, averaged as the user has set each parameter's unit to."""
+        batches: dict[Any, list[int]] = defaultdict(list)
+        for at, param in enumerate(params):
+            batches[self._step.controls.factor_and_hook(param)].append(at)
+        dtype = getattr(self._replicated.policy, "reduce_dtype", None)
+        means: dict[int, Tensor] = {}
+        for (factor, hook), batch in batches.items():
+            own = [params[at] for at in batch], [grads[at] for at in batch]
+            found = replication.average(*own, self._ranks, dtype=dtype, factor=factor, hook=hook)
+            means.update(zip(batch, found, strict=True))
+        return [means[at] for at in range(len(params))]
+
+    def predivide(self, grad: Tensor, reduce_dtype: torch.dtype) -> Tensor:
+        if not self._backend_sums or reduce_dtype == torch.float16:  # there FSDP2 divides itself
+            return grad
+        return grad.to(reduce_dtype) / self._ranks.shard_group.size()
+
+    # Gradients that are not yet in `.grad`
+
+    def _watch_zero_grad(self) -> None:
+        for group in self._groups if self.unsynced else ():
+            for param in group.params:
+                if param.has_grad() or (group in self._halfway and param in self._used):
+                    self._watched[param] = zero_grad.watch(param.shard)
+        for replicated in self._replicated.pending:
+            self._watched[replicated] = zero_grad.watch(replicated)
 
     def obey_zero_grad(self) -> None:
-        for param, was_cleared in list(self._unsynced.items()):
-            if was_cleared(param.shard):
-                param.take_grad()
-                del self._unsynced[param]
+        if self.aside is not None:
+            return  # it is we who have taken them
+        held = {key: key.shard if isinstance(key, Param) else key for key in self._watched}
+        cleared = {key for key, was_cleared in self._watched.items() if was_cleared(held[key])}
+        for group in list(self._halfway):
+            if (watched := [p for p in group.params if p in held]) and cleared.issuperset(watched):
+                self._forget_halfway(group)
+            elif cleared.intersection(watched):
+                raise FsdpFixError(
+                    "zero_grad() cleared only some of the gradients that wait in one buffer under "
+                    "set_requires_all_reduce(False). Clear them all, or use "
+                    "set_requires_gradient_sync(False)."
+                )
+        for key in cleared:
+            key.take_grad() if isinstance(key, Param) else self._replicated.pending.pop(key, None)
+            del self._watched[key]
+
+    def _forget_halfway(self, group: ParamGroup) -> None:
+        self._halfway.remove(group)
+        group.drop_partial_reduction()
+        for param in group.params:
+            self._used.pop(param, None)
 
     def discard(self) -> None:
         """Drop what a failed backward left unreduced."""
         for group in self._groups:
             for param in group.params:
                 param.take_grad()
-        self._ran.clear()
-        self._used.clear()
-        self._unsynced.clear()
+        if self.aside is not None:
+            self._replicated.collect()
+        for each in self._ran, self._halfway, self._used, self._watched, self._replicated.pending:
+            each.clear()
+        self.unsynced = False
+        self.end(reduced=False)
 
-    def predivide(self, grad: Tensor, reduce_dtype: torch.dtype) -> Tensor:
-        if not self._backend_sums or reduce_dtype == torch.float16:  # there FSDP2 divides itself
-            return grad
-        return grad.to(reduce_dtype) / self._ranks.shard_group.size()
+
+@torch.enable_grad()
+def _with_graph(mean: Tensor, own: Tensor) -> Tensor:
+    """After `backward(create_graph=True)`. A pass through it is averaged in its turn."""
+    return mean + (own - own.detach())
 
 
 def _sums_when_asked_to_average(ranks: Ranks) -> bool:

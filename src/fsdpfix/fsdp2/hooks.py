@@ -5,6 +5,7 @@ FSDP2 unshards the root in a hook on the root. But `generate`, `forward_hydra`,
 hooked too. Whichever is called first is the forward root: it begins the pass, and ends it.
 """
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -14,13 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common import backward, methods
+from ..common import backward, calls, methods
 from ..common.arguments import Arguments
-from ..compat import modules, tensors
+from ..compat import autograd, modules, tensors
 from ..distributed.order import refuse_sharded_draft
 from ..planning import Plan
 from . import gathering, generation
 from .param_group import ParamGroup
+from .phases import Phase
+from .requests import MADE_TO_REQUIRE_GRAD
 from .step import ATTRIBUTE, Step
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -60,8 +63,9 @@ class _EmbeddingAndHead:
 
     def before_block(self) -> None:
         for group in self._step.by_kind["embedding"] if self._reshards else ():
+            stays = group.stays_after_forward or not group.reshards_after_backward
             # transformers takes the first parameter's device for the model's.
-            if not (group.offloaded and group in self._leading[:1]):
+            if not (stays or (group.offloaded and group in self._leading[:1])):
                 group.reshard()
 
     def after_block(self, group: ParamGroup | None) -> None:
@@ -79,28 +83,41 @@ class _ForwardHooks:
         self._group = None if module is step.model else step.by_module.get(module)
         self._block = step.block_numbers.get(module)
         self._depth = 0  # calls of this module inside the one that began the pass
-        self._calls: list[Arguments] = []
+        self._calls: list[tuple[Arguments, int]] = []  # with the number of autograd's next node
         before, after = tensors.eager(self._before), tensors.eager(self._after)
         module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
         module.register_forward_hook(after, always_call=True)
+        if self._group is not None or module is step.model:
+            step.root_state.around_forward_methods(module, self._before_method, after)
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
-        self._calls.append(call := Arguments(args, kwargs))
+        self._calls.append((call := Arguments(args, kwargs), 0))
         if self._step.in_gathered:
+            self._step.replicated.use_casts(fresh=True)
             self._step.root_state.cast_inputs(module, call)
         else:
             self._enter(module, call)
+            self._calls[-1] = call, autograd.next_number()
         return call.args, call.kwargs
+
+    def _before_method(self, *arguments: Any) -> Inputs:
+        """For `register_fsdp_forward_method`, whose wrapper calls nothing if the method raises."""
+        begins = not self._step.in_pass
+        inputs = tensors.eager(self._before)(*arguments)
+        if begins and self._step.forward and (frame := inspect.currentframe()):
+            self._step.forward.frame = frame.f_back
+        return inputs
 
     def _enter(self, module: nn.Module, call: Arguments) -> None:
         step, group = self._step, self._group
-        if step.forward and step.forward.root is self:
-            self._depth += 1
-        elif not step.in_pass:
+        if not step.in_pass:
             self._depth = 0
+            del self._calls[:-1]
             step.begin_forward(self, call)
             if self._above_units:
                 self._ends.begin_forward()
+        elif step.forward and step.forward.root is self:
+            self._depth += 1
         if self._block is not None:
             if step.forward:
                 self._ends.before_block()
@@ -117,7 +134,12 @@ class _ForwardHooks:
         step = self._step
         failed = output is None and sys.exc_info()[0] is not None
         if self._calls:  # or an earlier hook has raised
-            self._calls.pop().write_back()
+            call, start = self._calls.pop()
+            call.write_back()
+            if step.in_gathered:
+                step.replicated.restore()
+            elif self._group is not None and step.phase is Phase.FORWARD and not failed:
+                self._note_call(module, call, start, output)
         if step.in_gathered:
             backward.forbid(output)
             return step.root_state.cast_output(module, output)
@@ -138,6 +160,14 @@ class _ForwardHooks:
             return step.end_forward(output)
         return output
 
+    def _note_call(self, module: nn.Module, call: Arguments, start: int, output: Any) -> None:
+        step = self._step
+        enter = step.root_state.backward_hook(
+            step.model if self._group in step.unhooked else module
+        )
+        hidden = calls.hides_tensors(output, [*call.args, *call.kwargs.values()])
+        step.calls.add("end" if self._block is None else "block", start, enter, hidden)
+
 
 def _require_input_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
     """Make a block's input require grad.
@@ -156,7 +186,9 @@ def _require_input_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs
     if value.is_inference():
         return args, kwargs
     # The clone lets the block change its input in place.
-    value = value.detach().requires_grad_().clone()
+    leaf = value.detach().requires_grad_()
+    vars(leaf)[MADE_TO_REQUIRE_GRAD] = True
+    value = leaf.clone()
     if isinstance(key, int):
         return (*args[:key], value, *args[key + 1 :]), kwargs
     return args, {**kwargs, key: value}

@@ -20,6 +20,7 @@ class Param:
     def __init__(self, inner: Any) -> None:
         self.inner = inner
         self.packed = tensors.is_packed(inner.sharded_param)
+        self.extended = hasattr(tensors.local(self.shard), "fsdp_pre_all_gather")
         self.cached = False  # the unsharded parameter is in memory, and up to date
         self.resident = False  # resharding does not free it
         self.edited: Callable[[], watching.Answer] = _never  # the shard, since it was all-gathered
@@ -39,6 +40,10 @@ class Param:
     def buffer(self) -> Tensor:
         """The memory of the unsharded parameter."""
         return self.inner.all_gather_outputs[0]
+
+    @property
+    def module(self) -> nn.Module:
+        return self.inner._module_info.module
 
     @property
     def registered(self) -> Any:
@@ -68,8 +73,7 @@ class Param:
     @property
     def is_plain(self) -> bool:
         """Whether the unsharded parameter is just the shards laid end to end."""
-        extended = hasattr(tensors.local(self.shard), "fsdp_pre_all_gather")
-        return self.shard.placements[-1].is_shard(0) and not extended
+        return self.shard.placements[-1].is_shard(0) and not self.extended
 
     def fill(self, whole: nn.Parameter) -> None:
         """Give a shard on meta its part of `whole`. No other part is read or moved."""
@@ -83,6 +87,11 @@ class Param:
         torch.utils.swap_tensors(self.shard, real)
         inner.reset_sharded_param()  # pads and pins it
         tensors.move_scales(whole, inner.device)
+
+    def own_parts(self) -> tuple[Tensor, Tensor]:
+        """This rank's part of the shard, and of the unsharded parameter."""
+        whole = self.inner._unsharded_param.data
+        return tensors.local(self.shard), tensors.local_slice(whole, self.shard)
 
     def watch_shard(self) -> None:
         """Make `edited` tell whether the shard was written to or replaced since now."""

@@ -13,16 +13,18 @@ A pending backward, `resident=` and `gathered` all use this state.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from ..compat import tensors
+from ..common import forward_writes
+from ..compat import tensors, watching
 from ..compat.fsdp2 import setting
 from .param import Param
+from .phases import Phase
 
 if TYPE_CHECKING:
     from .step import Step
@@ -35,6 +37,10 @@ class ParamGroup:
         self.module, self.inner, self._step = module, inner, step
         self.params = [Param(each) for each in inner.fsdp_params]
         self.prefetchable = True  # a later unit's backward may all-gather this one ahead
+        self.stays_after_forward = False  # by `set_reshard_after_forward(False)`
+        self.kept = False  # cached for the next pass, unless a shard is edited before it
+        self._hybrid = self.params[0].shard.device_mesh.ndim > 1
+        self._writes: tuple[list[Param], forward_writes.Writes] | None = None
         self._gathering: Sequence[Param] = ()  # their all-gather is in flight
         self._post_forward_cached = False  # the larger shards of `reshard_after_forward=<int>` are
         self._torch = type(inner)
@@ -111,15 +117,15 @@ class ParamGroup:
 
     def _unshard(self, async_op: bool = False) -> None:
         if not self._step.in_pass and self.is_sharded:
-            # The user's own `unshard()`. Nobody has checked what is cached, and the user may
-            # edit what is all-gathered now.
+            # The user's own `unshard()`. Nobody has checked what is cached.
             self._post_forward_cached = False
             for param in self.params:
                 param.cached = False
             self._start_unshard(async_op)
             self._wait_for_unshard()
             for param in self.params:
-                param.cached, param.edited = False, lambda: True
+                param.cached, param.edited = False, lambda: True  # the user may edit a resident one
+            self.keep()
         self._start_unshard(async_op or self in self._step.prefetcher)
 
     def _start_unshard(self, async_op: bool = False) -> None:
@@ -142,6 +148,12 @@ class ParamGroup:
             if param not in arrived:
                 param.inner.to_unsharded()
         self.inner._sharded_state = type(self.inner._sharded_state).UNSHARDED
+        if self._step.phase is Phase.FORWARD:
+            watched = [param for param in self.params if not (param.packed or param.extended)]
+            self._writes = (
+                watched,
+                forward_writes.Writes([p.inner._unsharded_param for p in watched]),
+            )
         if arrived:
             self._step.prefetcher.after_all_gather(self)
 
@@ -152,7 +164,8 @@ class ParamGroup:
                     stack.enter_context(setting(param.inner, **param.as_bytes()))
             stack.enter_context(self._on_all_gather_streams())
             self._torch.unshard(self.inner, async_op)
-        self._gathering = params
+        # None after `set_unshard_in_backward(False)`.
+        self._gathering = () if self.inner._all_gather_result is None else params
 
     def _copy_out(self) -> None:
         params, self._gathering = self._gathering, ()
@@ -205,10 +218,25 @@ class ParamGroup:
 
     def free(self, *, resident: bool = False) -> None:
         """Free the cached parameters: the resident ones too, if asked."""
-        self._post_forward_cached = False
+        self._post_forward_cached = self.kept = False
         for param in self.params:
-            if resident or not param.resident:
+            if self._step.graph_reads_weights and not resident:
+                param.cached &= param.resident
+            elif resident or not param.resident:
                 param.free()
+
+    def keep(self) -> None:
+        """Let the next pass use what is cached now."""
+        if not self.kept:
+            self.kept = True
+            for param in self.params:
+                if not param.resident:
+                    param.watch_shard()
+
+    @property
+    def edited(self) -> bool:
+        """Whether a shard may have changed since `keep`."""
+        return any(watching.read([p.edited() for p in self.params if not p.resident]))
 
     def purge(self) -> None:
         if not self._step.in_gathered:
@@ -218,7 +246,7 @@ class ParamGroup:
     def invalidate(self) -> None:
         """All-gather the unit when it is next needed, as ranks that have not cached it will."""
         self.to_sharded()
-        self._post_forward_cached = False
+        self._post_forward_cached = self.kept = False
         for param in self.params:
             param.cached &= param.resident
 
@@ -228,16 +256,31 @@ class ParamGroup:
 
     def _to_sharded_post_forward(self) -> None:
         # A rank that joins takes part in all-gathers on the whole process group.
-        if self._step.order.is_joining or any(param.resident for param in self.params):
+        whole = self._step.order.is_joining or self._step.graph_reads_weights
+        if whole or any(param.resident for param in self.params):
             self.reshard()
         else:
+            self._keep_writes()
             self._torch._to_sharded_post_forward(self.inner)
 
     def _register_shards(self) -> None:
         if not self.is_sharded:
+            self._keep_writes()
             for param in self.params:
                 param.inner._setattr_on_modules(param.shard)
             self._set_state("SHARDED")
+
+    def _keep_writes(self) -> None:
+        """Carry over to the shards what the forward pass wrote to the unsharded parameters."""
+        if self._writes is None:
+            return
+        (params, writes), self._writes = self._writes, None
+        maybe, surely = writes.finish()
+        for at in surely:
+            self._step.order.note(at)  # each rank keeps its own part, so all must have written
+        if maybe:
+            forward_writes.merge([params[at].own_parts() for at in maybe])
+            self._step.root_state.order_all_gathers()
 
     def _set_state(self, name: str) -> None:
         self.inner._sharded_state = state = type(self.inner._sharded_state)[name]
@@ -257,7 +300,7 @@ class ParamGroup:
         cast = self._post_forward_cached = False
         for param in self.params:
             cast |= param.reset_sharded_param()
-            param.cached &= param.resident
+            param.cached &= param.resident or self.kept
         if gone or cast:
             self._init_mp_dtypes()
             getattr(self.inner, "_init_reduce_scatter_param_order", list)()
@@ -283,41 +326,66 @@ class ParamGroup:
     @property
     def syncs(self) -> bool:
         """False while the user accumulates gradients without communication."""
-        return self.inner.reduce_grads and self.inner.all_reduce_grads
+        return self.inner.reduce_grads and (self.inner.all_reduce_grads or not self._hybrid)
+
+    def syncing(self) -> AbstractContextManager[None]:
+        return setting(self.inner, reduce_grads=True, all_reduce_grads=True)
 
     @property
     def reduces(self) -> bool:
         """Whether the next `reduce` communicates. Hybrid sharding may do half of it."""
-        return self.inner.reduce_grads
+        if self.syncs or not self.inner.reduce_grads:
+            return self.syncs
+        # torch keeps one buffer for a half-reduced gradient, and so assumes one layout.
+        return len(self._batches(p for p in self.params if p.shard.requires_grad)) <= 1
 
     @property
-    def has_divide_factor(self) -> bool:
-        return getattr(self.inner, "gradient_divide_factor", None) is not None
+    def reshards_after_backward(self) -> bool:
+        return self.inner.reshard_after_backward
 
-    def reduce(self, *, all_or_nothing: bool = False) -> None:
-        """Finish this unit's backward, with one reduce-scatter for each dtype."""
+    @property
+    def zeros_for_unused(self) -> bool:
+        """Whether the user wants a gradient even for a parameter that no rank used."""
+        return getattr(self.inner, "reduce_scatter_unused_params", False)
+
+    def drop_partial_reduction(self) -> None:
+        self.inner._partial_reduce_output = None
+
+    def _batches(self, params: Iterable[Param]) -> dict[Any, list[Param]]:
         batches: dict[Any, list[Param]] = defaultdict(list)
-        for param in self.params:
-            if param.has_grad():
-                batches[param.inner.orig_dtype, param.inner.reduce_dtype].append(param)
-        if not batches:
-            self._torch.post_backward(self.inner)
-        # torch keeps one buffer for a half-reduced gradient, and so assumes one layout.
-        elif not self.reduces or ((all_or_nothing or len(batches) > 1) and not self.syncs):
+        for param in params:
+            attributes = self._step.controls.attributes(self, param.shard)
+            batches[param.inner.orig_dtype, param.inner.reduce_dtype, attributes].append(param)
+        return batches
+
+    def reduce(self, *, withheld: bool = False) -> None:
+        """Finish this unit's backward, with one reduce-scatter for each dtype."""
+        batches = self._batches(filter(Param.has_grad, self.params))
+        # `Gradients` has made the zeros. torch's would be for every batch, and of any dtype.
+        zeros = {"reduce_scatter_unused_params": False} if self.zeros_for_unused else {}
+        with setting(self.inner, **zeros):
+            if batches and self.reduces and not withheld:
+                self._reduce_each(batches)
+                return
+            if not batches:
+                self._torch.post_backward(self.inner)
+                return
             with setting(self.inner, reduce_grads=False):
                 self._run_post_backward()
-        else:
-            self._reduce_each(batches)
 
     def _reduce_each(self, batches: dict[Any, list[Param]]) -> None:
         grads: dict[Param, Any] = {p: p.take_grad() for batch in batches.values() for p in batch}
         predivide = self._step.gradients.predivide
-        for (orig_dtype, reduce_dtype), batch in batches.items():
+        for (orig_dtype, reduce_dtype, attributes), batch in batches.items():
             widest = max({grads[param].dtype for param in batch}, key=lambda dtype: dtype.itemsize)
-            for param in batch:
-                param.put_grad(predivide(grads.pop(param).to(widest), reduce_dtype or widest))
-            vars(self.inner).update(_orig_dtype=orig_dtype, _reduce_dtype=reduce_dtype)
-            self._run_post_backward()
+            with setting(self.inner, **dict(attributes)):
+                sums = getattr(self.inner, "force_sum_reduction_for_comms", False)
+                for param in batch:
+                    grad = grads.pop(param).to(widest)
+                    param.put_grad(grad if sums else predivide(grad, reduce_dtype or widest))
+                del grad  # torch frees it as soon as it is copied
+                vars(self.inner).update(_orig_dtype=orig_dtype, _reduce_dtype=reduce_dtype)
+                self._run_post_backward()
 
     def _run_post_backward(self) -> None:
         # torch 2.4 reads gradients only off parameters that it takes to be unsharded.
@@ -328,5 +396,8 @@ class ParamGroup:
             self._torch.post_backward(self.inner)
 
     def _post_backward(self, *unused: Any) -> None:
-        self._step.gradients.fill_missing(self)
-        self.reduce()
+        # In a double backward, gradients also come from the nodes that the first pass made.
+        later = self._step.graph_reads_weights or self is self._step.root
+        if not later:
+            self._step.gradients.fill_missing(self)
+        self.reduce(withheld=later)

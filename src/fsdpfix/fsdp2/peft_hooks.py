@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from ..common import methods
+from ..common import attention, methods, optimizer_hook, peft_calls
 from ..common.arguments import Arguments
 from ..compat import modules, tensors
 from ..distributed import consistency
-from ..errors import FsdpFixError
+from ..errors import REPLICATE, FsdpFixError
 from ..planning.tree import adapter_ids, build, holds_adapters, is_adapter_layer
 from .step import ATTRIBUTE, Step
 
@@ -29,10 +29,18 @@ def install(step: Step) -> None:
 
 def _wrap_peft(step: Step) -> None:
     """Wrap the PEFT layers that the model has now. Calling it again takes in new ones."""
+    attention.install(step.model)
+    peft_calls.refuse_on_shards(step.model, _has_sharded_adapters, REPLICATE)
     for module in filter(holds_adapters, step.model.modules()):
         for name, hook in (_LAYER_HOOKS if is_adapter_layer(module) else _MODEL_HOOKS).items():
             if not methods.is_wrapped(module, name):
                 methods.wrap(module, name, partial(hook, step, name))
+
+
+def _has_sharded_adapters(module: nn.Module) -> bool:
+    """The unsharded parameters of `gathered` count too, as they have no gradients."""
+    trained = [param for _, _, param in modules.places(module) if param.requires_grad]
+    return any(tensors.is_dtensor(p) or optimizer_hook.HOOK.is_kept_for(p) for p in trained)
 
 
 def _fit_to_shards(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
@@ -102,15 +110,17 @@ def _refuse_unload(step: Step, name: str, *unused: Any) -> NoReturn:
 
 
 def _merge(step: Step, name: str, layer: nn.Module, method: Any, call: Arguments) -> Any:
+    if attention.runs_on_copies(layer):
+        return call.run(method)
     if step.in_pass:
         raise FsdpFixError(
             f"PEFT tried to {name} an adapter during a forward pass, as it does when a merged "
             "adapter is disabled. That would change the unsharded weight, and never reach the "
             "shards. Call unmerge_adapter() before disable_adapter()."
         )
-    if not step.in_gathered:
+    if any(tensors.is_dtensor(param) for _, _, param in modules.places(layer)):  # or it is nested
         step.find_params()  # an adapter added since the last step still differs between ranks
-    if any(tensors.is_dtensor(p) and tensors.is_packed(p) for p in layer.parameters()):
+    if any(tensors.is_dtensor(p) and tensors.is_packed(p) for _, _, p in modules.places(layer)):
         raise FsdpFixError(
             f"An adapter cannot be merged into a sharded 4-bit weight in place. {_SAVE_MERGED}."
         )
@@ -133,21 +143,21 @@ _LAYER_HOOKS = _MODEL_HOOKS | {"merge": _merge, "unmerge": _merge}
 def _unsharded(layer: nn.Module, step: Step, only: set[int] | None = None) -> Iterator[None]:
     """Put whole tensors in place of one layer's shards, and write them back afterwards."""
     places = [
-        (table, name, param)
-        for table, name, param in modules.places(layer)
+        (module, name, param)
+        for module in modules.walk(layer)
+        for name, param in modules.own_parameters(module).items()
         if tensors.is_dtensor(param) and (only is None or id(param) in only)
     ]
-    try:
-        for table, name, shard in places:
+    with attention.restoring_parameters({module for module, _, _ in places}):
+        for module, name, shard in places:
             whole = tensors.whole(shard).to(step.ranks.device)  # where a late adapter is
-            table[name] = nn.Parameter(whole, shard.requires_grad)
-            tensors.copy_packing(shard, table[name])
+            modules.own_parameters(module)[name] = nn.Parameter(whole, shard.requires_grad)
+            tensors.copy_packing(shard, getattr(module, name))
         yield
+        # PEFT may have put a plain attribute in a parameter's place.
+        values = [getattr(module, name) for module, name, _ in places]
         # Some initialisations change the base weight at random.
-        consistency.start_from_first_rank([table[name] for table, name, _ in places], step.ranks)
+        consistency.start_from_first_rank(values, step.ranks)
         with torch.no_grad():
-            for table, name, shard in places:
-                tensors.local(shard).copy_(tensors.local_slice(table[name], shard))
-    finally:
-        for table, name, shard in places:
-            table[name] = shard
+            for (_, _, shard), value in zip(places, values, strict=True):
+                tensors.local(shard).copy_(tensors.local_slice(value, shard))

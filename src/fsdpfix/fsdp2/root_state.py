@@ -22,11 +22,8 @@ class RootState:
     def __init__(self, step: "Step") -> None:
         self._step, self._model = step, step.model
         self._states = {unit: fsdp2.state_of(unit) for unit in (step.model, *step.by_module)}
-        self._state = state = self._states[step.model]
-        self._torch = type(state)
-        # `register_fsdp_forward_method` calls these two. Our forward hooks do its job.
-        state._pre_forward = lambda module, args, kwargs: (args, kwargs)
-        state._post_forward = lambda module, args, output: output
+        self._state = self._states[step.model]
+        self._torch = type(self._state)
         if step.root:  # it reduces once, when backward ends, whether or not its inputs need grad
             step.root.inner._register_post_backward_hook = lambda args, kwargs: (args, kwargs)
         # An embedding's backward needs no weights.
@@ -43,6 +40,14 @@ class RootState:
             return grad if state is None else self._torch._pre_backward(state, grad)
 
         return tensors.eager(hook)
+
+    def backward_hook(self, unit: nn.Module) -> Callable[[Any], Any]:
+        """What runs when a gradient reaches an output of `unit`."""
+        return self._states[unit]._pre_backward
+
+    def around_forward_methods(self, unit: nn.Module, before: Any, after: Any) -> None:
+        """Give `register_fsdp_forward_method` our forward hooks to call."""
+        vars(self._states[unit]).update(_pre_forward=before, _post_forward=after)
 
     def lazy_init(self) -> None:
         """FSDP2's set-up, which waits for first use because the model may start on meta."""
@@ -111,23 +116,36 @@ class RootState:
         self._state._state_ctx.post_backward_final_callback_queued = False
         self.free_all_gather_buffer()
 
-    def reset_after_backward(self) -> None:
-        """Also drop half-reduced gradients. What is done to `.grad` next follows the reductions."""
-        comm, device, groups = self._state._comm_ctx, self._state._device, self._step.groups
+    def order_all_gathers(self) -> None:
+        """Make later all-gathers follow what has been written to the shards in mid-pass."""
+        if (device := self._state._device).type != "cpu":
+            current = getattr(torch, device.type).current_stream()
+            self._state._comm_ctx.all_gather_copy_in_stream.wait_stream(current)
+
+    def wait_for_reductions(self) -> None:
+        """What is done to `.grad` next follows them."""
+        comm, device = self._state._comm_ctx, self._state._device
         if device.type != "cpu":
             for stream in comm.reduce_scatter_stream, comm.all_reduce_stream:
                 getattr(torch, device.type).current_stream().wait_stream(stream)
-        for group in groups:
+        for group in self._step.groups:
             group.inner.finalize_backward()  # waits for gradients on their way to the CPU
-        if reset_iter_state := getattr(self._model, "reset_iter_state", None):
+
+    def reset_after_backward(self) -> None:
+        """Also drop half-reduced gradients."""
+        if self._state._is_root is None:
+            return  # no pass has begun
+        self.wait_for_reductions()
+        groups = self._step.groups
+        if reset_iter_state := getattr(type(self._model), "reset_iter_state", None):
             grads = [(param.shard, param.shard.grad) for group in groups for param in group.params]
-            reset_iter_state()
+            reset_iter_state(self._model)
             for shard, grad in grads:  # from torch 2.16 it clears these, which are the user's
                 shard.grad = grad
             return
         self.reset()
         for group in groups:
-            group.inner._partial_reduce_output = None
+            group.drop_partial_reduction()
 
     def free_all_gather_buffer(self) -> None:
         """FSDP2 holds the last all-gather's buffer until it has made the next. Free it now."""

@@ -4,26 +4,32 @@ In the phase IDLE the modules always hold their shards (see the note on cached p
 `param_group`), so users and hosts may do to the model whatever they could before the pass.
 """
 
+import threading
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..common import backward, optimizer_hook
+from ..common import backward
 from ..common.arguments import Arguments
-from ..compat import fsdp2, modules, tensors
-from ..distributed import replication
+from ..common.calls import Calls
+from ..compat import autograd, fsdp2, modules, tensors
 from ..distributed.order import Order
 from ..distributed.ranks import Ranks
 from ..planning import Plan
 from ..planning.backward import blocks_that_start_graph
 from . import data_assignment, phases
+from .controls import Controls
 from .cpu import Prefetcher
 from .gradients import Gradients
 from .param_group import ParamGroup
 from .phases import Event, Phase
+from .replicated import Replicated
+from .requests import Requests
 from .residency import Residency
 from .root_state import RootState
 from .write_back import WriteBack
@@ -31,17 +37,28 @@ from .write_back import WriteBack
 ATTRIBUTE = "_fsdpfix_step"
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Forward:
     root: object  # the hook or method that began the pass, and that will end it
     builds_graph: bool
+    start: int  # the number of autograd's next node
+    frame: FrameType | None = None  # of a method that may raise, and tell no hook of it
+
+    @property
+    def abandoned(self) -> bool:
+        if self.frame is None or tensors.in_backward():
+            return False
+        return all(frame is not self.frame for frame, _ in traceback.walk_stack(None))
 
 
 class Step:
     """The run-time state of one model that `apply_fsdp2` sharded."""
 
-    def __init__(self, model: nn.Module, plan: Plan, ranks: Ranks, budget: float) -> None:
+    def __init__(
+        self, model: nn.Module, plan: Plan, ranks: Ranks, budget: float, replicated: Replicated
+    ) -> None:
         """Call it once `fully_shard` has made the units of `plan`."""
+        self.replicated, self.calls = replicated, Calls()
         self.model, self.ranks, self._has_towers = model, ranks, bool(plan.towers)
         named: dict[str, ParamGroup] = {}
         self.by_kind: dict[str, list[ParamGroup]] = {"block": [], "embedding": [], "head": []}
@@ -57,24 +74,30 @@ class Step:
         self._adapters = {p for g in self.groups for p in g.params if id(p.shard) in adapters}
 
         self.root_state = RootState(self)
-        self.order = Order(named, ranks)
-        self.gradients = Gradients(self.root, self.groups, ranks, self.order)
+        self.order = Order(named, tuple(unit.numel for unit in plan.units), ranks)
+        self.controls = Controls(self)
+        self.gradients = Gradients(self)
         self.prefetcher = Prefetcher(self)
         self._residency = Residency(self, self._adapters, budget) if budget else None
 
         self.phase = Phase.IDLE
         self.forward: _Forward | None = None
         self.awaits_backward = False  # so what a backward pass needs stays cached
+        self.thread: int | None = None  # of the last forward pass
+        self.backward_passes = 0
+        self.creates_graph = False  # whether the backward pass that is running does
+        self.graph_reads_weights = False  # a pass made such a graph, so nothing may be freed
         self.write_backs: list[WriteBack] = []  # inside `gathered`
         self.require_input_grad: set[int] = set()  # the numbers of blocks
         self.unhooked: set[ParamGroup] = set()  # resident blocks, which skip FSDP2's hooks
-        self._replicated: list[nn.Parameter] = []
+        self._uncalled: set[ParamGroup] = set()  # heads, which may be read and have no hook
+        self._ends_gradients = False  # the engine's wrapper has not announced this backward pass
         self._params: list[tuple[nn.Parameter, int | None]] = []  # each with its block's number
         self._tree_changed: Callable[[], bool] = lambda: True
         self._trained_blocks: set[int] = set()
         self._hooked: dict[Any, Tensor] = {}
         vars(model)[ATTRIBUTE] = self
-        backward.ENGINE.keep_for(self)
+        self._requests = Requests(self)
         data_assignment.SETTER.keep_for(self)
 
     def __deepcopy__(self, memo: Any) -> "Step":
@@ -88,6 +111,8 @@ class Step:
         """Whether the root is unsharded for a pass, so that a call needs nothing more."""
         if self.phase is Phase.BACKWARD:
             return tensors.in_backward()  # or it has failed, and nobody has told us yet
+        if self.forward and self.forward.abandoned:
+            self.abort_forward()
         return self.phase in (Phase.FORWARD, Phase.BACKWARD_IN_FORWARD)
 
     @property
@@ -110,25 +135,32 @@ class Step:
             for group in self.groups:
                 group.to_sharded()
                 group.reset_sharded_params()
+            self._check_kept()
             self.root_state.lazy_init()
             self.find_params()
+            self.replicated.catch_up()
             self.gradients.obey_zero_grad()
             if self._residency:
                 self._residency.refresh()
+
+    def _check_kept(self) -> None:
+        kept = [group for group in self.groups if group.kept]
+        edited = self.ranks.shards().maximum([group.edited for group in kept])
+        for group, is_edited in zip(kept, edited, strict=True):
+            group.kept = False
+            if is_edited:
+                group.invalidate()
 
     def find_params(self) -> None:
         """Find the replicated parameters, and the blocks that backward must reach on every rank."""
         if self._tree_changed():
             self._params = list(modules.parameters_by_owner(self.model, self.block_numbers))
-            sharded, known = self.shard_ids(), set(map(id, self._replicated))
-            replicated = {id(param): param for param, _ in self._params if id(param) not in sharded}
-            if new := [param for key, param in replicated.items() if key not in known]:
-                replication.sync_replicated(self.model, new, self.ranks)
-            self._replicated = list(replicated.values())
+            sharded = self.shard_ids()
+            self.replicated.found(param for param, _ in self._params if id(param) not in sharded)
+            self.controls.find_homes()
             self._tree_changed = modules.watch_tree(self.model)
-        if any(param.requires_grad for param in self._replicated):
-            optimizer_hook.HOOK.keep_for(self)
         adapters = {id(param.shard) for param in self._adapters}  # a load may replace the tensors
+        adapters |= self.replicated.adapters
         trains = any(param.requires_grad for param, _ in self._params)
         blocks = blocks_that_start_graph(self._params, adapters, self._has_towers)
         self._trained_blocks = blocks if trains else set()
@@ -144,7 +176,10 @@ class Step:
             if self._residency and (builds_graph or not self.awaits_backward):
                 self.unhooked = self._residency.whole_blocks()
             self.advance(Event.FORWARD_BEGINS)
-            self.forward = _Forward(root, builds_graph)
+            self.forward = _Forward(root, builds_graph, autograd.next_number())
+            self.thread = threading.get_ident() if builds_graph else self.thread
+            self.controls.begin_forward()
+            self.replicated.use_casts(fresh=True)
             self.prefetcher.begin_forward()
             self.root_state.pre_forward(self.model, call)
             if builds_graph:
@@ -175,6 +210,8 @@ class Step:
         """Unshard a unit that may be read without being called."""
         group.unshard()
         self.note_run(group)
+        if torch.is_grad_enabled() and group in self.by_kind["head"]:
+            self._uncalled.add(group)
 
     def note_run(self, group: ParamGroup) -> None:
         if torch.is_grad_enabled():
@@ -187,6 +224,8 @@ class Step:
         except BaseException:
             self.abort_forward()
             raise
+        if self.forward:
+            self.calls.add("root", self.forward.start, self._begin_backward)
         if self.forward and self.forward.builds_graph:
             self.awaits_backward |= bool(self._trained_blocks or _needs_grad(output))
         self._leave(Event.FORWARD_ENDS)
@@ -202,9 +241,14 @@ class Step:
             self.recover()  # of a backward pass inside it
         self.advance(event)
         self.forward = self.forward if self.phase is Phase.FORWARD else None
+        self.replicated.restore(for_all=self.phase is Phase.IDLE)
         for group in self.groups:
             group.end_pass()
-            if not self.awaits_backward:
+            if (event is Event.FORWARD_ENDS and group.stays_after_forward) or (
+                event is Event.BACKWARD_ENDS and not group.reshards_after_backward
+            ):
+                group.keep()
+            elif not self.awaits_backward:
                 group.free()
 
     # Backward
@@ -215,27 +259,63 @@ class Step:
         if group := self.by_module.get(module):
             self.gradients.note_run(group)
 
-    def _begin_backward(self, *unused: Tensor) -> None:
+    def _begin_backward(self, *unused: Any) -> None:
         if self._in_backward:
             return
         self.advance(Event.BACKWARD_BEGINS)
         backward.when_it_ends(self._end_backward, self.recover)
-        self.gradients.obey_zero_grad()
+        self.backward_passes += 1
+        self.graph_reads_weights |= self.creates_graph
+        self._ends_gradients = self.gradients.begin()
+        self.replicated.use_casts(fresh=False)
         self.root_state.pre_backward()
-        for group in self.by_kind["block"]:
-            if group in self.unhooked:
+        for group in self.groups:
+            if group in self.unhooked or (group in self._uncalled and not group.is_cached):
+                group.unshard()
+            if self.graph_reads_weights:
+                self.gradients.note_run(group)
+
+    def begin_double_backward(self, grad: Tensor) -> None:
+        """The nodes that `create_graph=True` made read the weights, and belong to no unit."""
+        self._begin_backward()
+        self.graph_reads_weights = True
+        for group in self.groups:
+            self.gradients.note_run(group)
+            if not group.is_cached:
                 group.unshard()
 
     @torch.no_grad()
     def _end_backward(self) -> None:
         self.order.end_of_pass(backward=True)
-        unused = self.gradients.reduce(self._replicated)
+        unused = self.gradients.reduce()
         self.root_state.final_callback()
+        if self.gradients.aside and self.gradients.aside.has_hooks:
+            self.root_state.wait_for_reductions()  # even after `set_is_last_backward(False)`
         for param in unused:
             param.shard.grad = None
         self.awaits_backward = False
+        self.graph_reads_weights = self.creates_graph
         self._leave(Event.BACKWARD_ENDS)
-        self.gradients.watch_zero_grad()
+        if self._ends_gradients:
+            self.gradients.end()
+
+    def reduce_pending(self) -> None:
+        """Reduce outside a backward pass."""
+        with self.gradients.collecting(), tensors.lasting_tensors():
+            unused = self.gradients.reduce()
+            self.root_state.wait_for_reductions()
+            for param in unused:
+                param.shard.grad = None
+            for group in self.groups:
+                group.end_pass()
+
+    def reset(self) -> None:
+        """Forget the pass that is under way, and the gradients that are not yet reduced."""
+        if self.forward:
+            self.abort_forward()
+        self.recover()
+        self.gradients.discard()
+        self.root_state.reset_after_backward()
 
     def recover(self) -> None:
         """If a backward pass began and never ended, drop its half-done state."""
@@ -243,6 +323,7 @@ class Step:
             self.awaits_backward = False
             self._leave(Event.BACKWARD_FAILS)
             self.order.reset()
+            self.root_state.wait_for_reductions()
             self.gradients.discard()
             self.root_state.reset_after_backward()
 

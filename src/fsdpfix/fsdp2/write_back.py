@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..common import optimizer_hook, zero_grad
 from ..compat import tensors, watching
-from ..errors import FsdpFixError
+from ..errors import FsdpFixError, refuse_backward
 from .param import Param
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ class WriteBack:
         self._pass_on_zero_grad = zero_grad.mirror(param.shard, unsharded) if self._trains else None
         if self._trains:
             optimizer_hook.HOOK.keep_for(unsharded)
+            unsharded.register_hook(refuse_backward)  # a penalty's gradient would be lost
             self._shard_written = watching.watch(self._local)
         elif not unsharded.is_cpu:
             self._shard_written = watching.compare(self._local)

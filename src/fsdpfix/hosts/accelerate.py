@@ -53,7 +53,7 @@ def _prepare_model(original: Original, accelerator: Any, model: nn.Module) -> nn
         offload = isinstance(plugin.cpu_offload, fsdp2.api().CPUOffloadPolicy)
         loading = weights_from_first_rank(model, Ranks.of_mesh(kwargs["mesh"]), offload)
     with loading:
-        return apply_fsdp2(model, kwargs, _config(plugin, model), resident=settings.resident())
+        return apply_fsdp2(model, kwargs, _config(plugin, model), **settings.for_model(model))
 
 
 def _obstacle(accelerator: Any, model: nn.Module) -> str | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 
 from ..errors import FsdpFixError
-from ..planning.sizes import parse_budget
+from ..planning.sizes import parse_budget, parse_replicate
 from . import accelerate, audiocraft, peft, settings, transformers, trl, trlx, verl
 from .edits import NotNeeded, Unrecognised
 
@@ -53,7 +53,9 @@ class _State:
 _states: dict[str, _State] = {}
 
 
-def patch(*hosts: str, resident: bool | int | str | None = None) -> Report:
+def patch(
+    *hosts: str, resident: bool | int | str | None = None, replicate_adapters: bool | None = None
+) -> Report:
     """Put fsdpfix's helpers in the place of each host's own, now or when it is imported.
 
     Call it on every rank, before the model is sharded. A second call changes nothing more.
@@ -63,13 +65,16 @@ def patch(*hosts: str, resident: bool | int | str | None = None) -> Report:
         hosts: any of "verl", "transformers" (or "trainer"), "accelerate", "peft", "trl", "trlx"
             and "audiocraft". None means all.
         resident: as for `apply_fsdp2`. The default is the variable `FSDPFIX_RESIDENT`, or False.
+        replicate_adapters: likewise, with the variable `FSDPFIX_REPLICATE_ADAPTERS`.
     """
     from wrapt import register_post_import_hook
 
     names = _resolve(hosts)
-    parse_budget(settings.resident() if resident is None else resident)
-    if resident is not None:
-        settings.chosen["resident"] = resident
+    given = {"resident": resident, "replicate_adapters": replicate_adapters}
+    given = {key: value for key, value in given.items() if value is not None}
+    parse_budget(given.get("resident", settings.resident()))
+    parse_replicate(given.get("replicate_adapters", settings.replicate_adapters()))
+    settings.chosen.update(given)
     for name in names:
         if name not in _states or _states[name].failure:
             _states[name] = _State()

@@ -29,12 +29,12 @@ class _NoBaseModel(FsdpFixError, ValueError):
 
 
 def apply_fsdp2(model: nn.Module, fsdp_kwargs: Any, config: Any) -> nn.Module:
-    """`fsdpfix.apply_fsdp2`, with the residency of `patch` or `FSDPFIX_RESIDENT`."""
+    """`fsdpfix.apply_fsdp2`, with the options of `patch` or of the environment."""
     kwargs = dict(fsdp_kwargs or {})
     if fsdp2.places_shards() and not kwargs.get("shard_placement_fn"):
         # verl's checkpoints hold each rank's shards as they are, so shard them as verl does.
         kwargs["shard_placement_fn"] = lambda param: tensors.dtensor_api().Shard(0)
-    return wrap.apply_fsdp2(model, kwargs, config, resident=settings.resident())
+    return wrap.apply_fsdp2(model, kwargs, config, **settings.for_model(model))
 
 
 def get_fsdp_wrap_policy(module: nn.Module, config: Any = None, is_lora: bool = False) -> Any:

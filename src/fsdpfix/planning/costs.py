@@ -15,7 +15,7 @@ from torch import nn
 from ..compat import fsdp2, modules
 from .backward import units_that_start_graph
 from .plan import Plan
-from .sizes import RESIDENT_ORDER, within_budget
+from .sizes import RESIDENT_ORDER, buckets, within_budget
 
 Params = Sequence[nn.Parameter]
 
@@ -27,6 +27,7 @@ class Job:
     budget: float = 0  # bytes a rank for resident weights
     reshard: bool = True
     param_dtype: torch.dtype | None = None  # of a mixed-precision policy that reduces in float32
+    casts_replicated: bool = False  # that policy covers the replicated parameters too
     by_columns: frozenset[int] = frozenset()  # the `id` of each parameter cut with no padding
 
     def shard_numel(self, param: nn.Parameter) -> int:
@@ -123,6 +124,11 @@ class Costs:
                 p for p in live if p.requires_grad
             )
 
+        casts = [p for p in self._replicated if job.casts_replicated and p.is_floating_point()]
+        casts = [param for param in casts if job.param_dtype not in (None, param.dtype)]
+        width = torch.finfo(job.param_dtype or torch.float32).bits // 8
+        cast_bytes = sum(width * param.numel() * (1 + param.requires_grad) for param in casts)
+
         # The root stays gathered. So do the unit that is running and the one being fetched.
         others = sorted((in_use(unit.name) for unit in self._plan.units[1:]), reverse=True)
         return {
@@ -130,7 +136,7 @@ class Costs:
             "gradients": stored(True),
             "optimizer": 2 * stored(True),
             "resident": sum(map(job.unsharded_bytes, self._resident.values())),
-            "gathered": in_use("") + sum(others[:2] if job.reshard else others),
+            "gathered": cast_bytes + in_use("") + sum(others[:2] if job.reshard else others),
         }
 
     def ours(self) -> Traffic:
@@ -146,8 +152,9 @@ class Costs:
         for unit in units:
             traffic.gather(self._live(unit.name), 2 if unit.name in again else 1)
             traffic.reduce(self._owned[unit.name])
-        # One all-reduce of int64 tells which parameters some rank used, and checks the order.
-        flags = len(self._owned[""]) + len(self._replicated)
+        # One all-reduce of int64 tells which parameters some rank used, and compares the ranks'
+        # order and hooks.
+        flags = 2 + len(self._owned[""]) + len(self._replicated)
         if any(unit.trainable_numel for unit in units[1:]):
             flags += sum(len(unit.parameters) for unit in units[1:])
         traffic.add("all_reduce", 8 * (flags + 2 * job.world_size // job.shards))
@@ -156,7 +163,9 @@ class Costs:
         replicated = [param for param in self._replicated if param.requires_grad]
         for dtype in {param.dtype for param in replicated}:
             size = torch.finfo(torch.promote_types(dtype, torch.float32)).bits // 8
-            traffic.add("all_reduce", size * sum(p.numel() for p in replicated if p.dtype == dtype))
+            sizes = [size * param.numel() for param in replicated if param.dtype == dtype]
+            for bucket in buckets(sizes):
+                traffic.add("all_reduce", sum(sizes[bucket]))
         return traffic
 
     def stock(self, per_matrix: bool) -> Traffic:

@@ -24,7 +24,7 @@ class Plan:
     """Which unit owns each parameter. The root comes first, then the others in tree order."""
 
     units: tuple[Unit, ...]
-    replicated: tuple[str, ...]  # parameters that FSDP cannot shard; every rank holds them whole
+    replicated: tuple[str, ...]  # whole on every rank: by request, or as FSDP cannot shard them
     adapters: tuple[str, ...]  # adapter parameters, trainable or not
     towers: tuple[str, ...]  # modules left in the root because a rank may skip them
 
@@ -47,5 +47,7 @@ class Plan:
             for name, count, unit in self.folded()
         ]
         lines += [f"{name}: in the root; a rank may skip it" for name in self.towers]
-        lines += [f"{name}: replicated; FSDP cannot shard it" for name in self.replicated]
+        adapters = set(self.adapters).intersection(self.replicated)
+        lines += [f"{len(adapters):,} tensors of the adapters: replicated"] * bool(adapters)
+        lines += [f"{name}: replicated" for name in self.replicated if name not in adapters]
         return "\n".join(lines)

@@ -18,7 +18,13 @@ from .tree import Node
 _MOST_IN_ROOT = 2**30 // 4
 
 
-def plan_sharding(model: nn.Module, config: Any = None, is_lora: bool | None = None) -> Plan:
+def plan_sharding(
+    model: nn.Module,
+    config: Any = None,
+    is_lora: bool | None = None,
+    *,
+    replicate_adapters: bool = False,
+) -> Plan:
     """Decide which FSDP unit owns each parameter of `model`, without touching it.
 
     Only the tree, shapes, dtypes and sharing count, so a model on meta gets the same plan.
@@ -28,6 +34,8 @@ def plan_sharding(model: nn.Module, config: Any = None, is_lora: bool | None = N
         config: verl's FSDP config or its `wrap_policy`: a dict, an OmegaConf node or an object.
         is_lora: None detects PEFT's adapters. True also takes the trainable parameters of a
             model without them as its adapters. False leaves adapters with their blocks.
+        replicate_adapters: keep the adapters, and whatever is trained beside them, out of every
+            unit. With it, `is_lora=None` counts as True.
     """
     if not isinstance(model, nn.Module):
         raise FsdpFixError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
@@ -40,9 +48,12 @@ def plan_sharding(model: nn.Module, config: Any = None, is_lora: bool | None = N
 
     roles, skipped = _roles(root, config)
     owners = _deepest_common_units(root, roles)
-    adapters = _adapters(root, params, is_lora)
+    adapters = _adapters(root, params, replicate_adapters if is_lora is None else is_lora)
     moved = _moved_to_root(params, adapters, owners, roles) if is_lora is not False else set()
     replicated = _unshardable(params)
+    if replicate_adapters and adapters:
+        replicated |= adapters | {id(param) for param in params if param.requires_grad}
+        moved = set()
 
     reason = "the adapters, and what no other unit owns" if moved else "what no other unit owns"
     roles = {root.module: (root, "root", reason), **roles}
@@ -102,8 +113,8 @@ def _adapters(root: Node, params: list[nn.Parameter], is_lora: bool | None) -> s
         return found
     if params and all(param.requires_grad for param in params):
         warnings.warn(
-            "is_lora=True, but the model has no PEFT layers and nothing is frozen. "
-            "It is sharded block by block, as for full fine-tuning.",
+            "is_lora=True or replicate_adapters=True, but the model has no PEFT layers and "
+            "nothing is frozen. It is sharded block by block, as for full fine-tuning.",
             stacklevel=3,
         )
         return set()

@@ -1,12 +1,15 @@
-"""Sizes in bytes, as users write them."""
+"""Sizes in bytes and switches, as users write them."""
 
 import math
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from ..errors import FsdpFixError
 
 RESIDENT_ORDER = ("block", "head", "embedding", "root")  # what saves most traffic comes first
+_BUCKET_BYTES = 2**27
+_ON = ("true", "1", "yes", "on")
 _BYTES_IN = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _BYTES_IN |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
@@ -25,6 +28,25 @@ def parse_budget(resident: object) -> float:
             "'8GiB' or '500MB'."
         )
     return float(match[1]) * _BYTES_IN[match[2]]
+
+
+def parse_replicate(replicate_adapters: object) -> bool:
+    """True or False, also as an environment variable spells them."""
+    text = str(replicate_adapters).strip().lower()
+    if text not in (*_ON, "false", "0", "no", "off", "none", ""):
+        raise FsdpFixError(f"replicate_adapters is {replicate_adapters!r}. Give True or False.")
+    return text in _ON
+
+
+def buckets(sizes: Sequence[int]) -> list[slice]:
+    """Runs of gradients that are all-reduced together. A bucket is a copy, so it is limited."""
+    starts, filled = [0], 0
+    for at, size in enumerate(sizes):
+        if filled and filled + size > _BUCKET_BYTES:
+            starts.append(at)
+            filled = 0
+        filled += size
+    return [slice(start, end) for start, end in pairwise([*starts, len(sizes)]) if end > start]
 
 
 def within_budget(sizes: Sequence[int], budget: float) -> list[bool]:

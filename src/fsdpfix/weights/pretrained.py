@@ -11,7 +11,7 @@ from typing import Any
 from ..compat import fsdp2
 from ..distributed.ranks import Ranks, require_process_group
 from ..errors import FsdpFixError, listed
-from ..planning.sizes import parse_budget
+from ..planning.sizes import parse_budget, parse_replicate
 from ..wrap import apply_fsdp2
 from .adapter_loading import load_adapter
 from .formats import adapter_folder, folders, model_folder
@@ -32,6 +32,7 @@ def from_pretrained(
     fsdp_kwargs: Mapping[str, Any] | None = None,
     config: Any = None,
     resident: bool | int | str = False,
+    replicate_adapters: bool = False,
     model_class: Any = None,
     check_base: bool = True,
     **hf_kwargs: Any,
@@ -41,8 +42,8 @@ def from_pretrained(
     Args:
         source: a hub name or a folder, with safetensors weights.
         adapter: a PEFT config, or the folder or hub name of a saved adapter to train further.
-        fsdp_kwargs, config, resident: as for `apply_fsdp2`. A transformers config may be given
-            as `config` instead, and goes to transformers.
+        fsdp_kwargs, config, resident, replicate_adapters: as for `apply_fsdp2`. A transformers
+            config may be given as `config` instead, and goes to transformers.
         model_class: such as `AutoModelForSequenceClassification`. By default, the source's.
         check_base: as for `load_adapter`.
         hf_kwargs: for transformers' `from_pretrained`. `dtype` is the source's by default.
@@ -59,6 +60,7 @@ def from_pretrained(
     load_id = ranks.gather(os.urandom(8).hex())[0]
     with mapped_parameters(load_id), ranks.raise_on_all_ranks("load the model"):
         parse_budget(resident)
+        parse_replicate(replicate_adapters)
         peft_config, saved = _read_adapter(adapter, hf_kwargs)
         with _loader_settings(quiet=not ranks.is_first):
             model = _load(source, model_class, hf_kwargs, ranks)
@@ -66,7 +68,9 @@ def from_pretrained(
             import peft
 
             model = peft.get_peft_model(model, peft_config)
-    apply_fsdp2(model, fsdp_kwargs, config, resident=resident)
+    apply_fsdp2(
+        model, fsdp_kwargs, config, resident=resident, replicate_adapters=replicate_adapters
+    )
     if saved is not None:
         load_adapter(model, saved, check_base=check_base)
     return model.train()

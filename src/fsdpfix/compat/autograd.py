@@ -1,0 +1,38 @@
+"""What autograd keeps on its nodes and on leaves."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Hooks = dict[int, Any]
+
+# Autograd numbers its nodes in each thread, in the order that it makes them. torch 2.0 has no way
+# to read the numbers, so there every call seems to make no node.
+next_number = getattr(torch._C._autograd, "_get_sequence_nr", lambda: 0)
+
+
+def number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def grad_hooks(leaf: Tensor) -> Hooks | None:
+    """The live table of `register_hook`."""
+    return leaf._backward_hooks
+
+
+def post_accumulate_hooks(leaf: Tensor) -> Hooks | None:
+    """The live table of `register_post_accumulate_grad_hook`."""
+    return getattr(leaf, "_post_accumulate_grad_hooks", None)
+
+
+def has_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or getattr(leaf, "_post_accumulate_grad_hooks", None))
+
+
+def share_hooks(source: Any, target: Any) -> None:
+    """The handles of hooks on `source` then remove them from `target` too."""
+    if source._backward_hooks:
+        target._backward_hooks = source._backward_hooks
+    if post_accumulate_hooks(source):
+        target._post_accumulate_grad_hooks = source._post_accumulate_grad_hooks

@@ -1,0 +1,48 @@
+"""Gaps in DTensor that training code meets."""
+
+import importlib
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import tensors
+
+
+def _replace(undo: ExitStack, table: dict[Any, Any], key: Any, value: Any) -> None:
+    if key in table:
+        undo.callback(table.__setitem__, key, table[key])
+    else:
+        undo.callback(table.pop, key, None)
+    table[key] = value
+
+
+def fill_gaps() -> Callable[[], None]:
+    """Allow `_foreach_copy_`, as EMAs use it, and make Muon exact. The result undoes both."""
+    undo, dispatcher = ExitStack(), tensors.dtensor_api().DTensor._op_dispatcher
+    copy = torch.ops.aten._foreach_copy_.default
+    if copy not in dispatcher._custom_op_handlers:
+        _replace(undo, dispatcher._custom_op_handlers, copy, _copy_each)
+    with suppress(ImportError, KeyError):
+        muon = vars(importlib.import_module("torch.optim._muon"))
+        whole = _on_whole(muon["_zeropower_via_newtonschulz"])
+        _replace(undo, muon, "_zeropower_via_newtonschulz", whole)
+    return undo.close
+
+
+def _copy_each(op: Any, args: Any, kwargs: Any) -> None:
+    for target, source in zip(args[0], args[1], strict=True):
+        target.copy_(source, *args[2:], **kwargs)
+
+
+def _on_whole(orthogonalise: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """It multiplies in bfloat16, so products of shards round differently: by 2% of a step."""
+
+    def run(update: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if not tensors.is_dtensor(update) or any(p.is_partial() for p in update.placements):
+            return orthogonalise(update, *args, **kwargs)
+        return tensors.shard_like(orthogonalise(tensors.whole(update), *args, **kwargs), update)
+
+    return run

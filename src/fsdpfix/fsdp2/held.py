@@ -1,0 +1,97 @@
+"""Giving the parameters that the user holds what autograd gives them in one process.
+
+A shard is not in the graph, so its hooks would never run. A replicated parameter is, so its hooks
+would see one rank's gradient. So for the length of a backward pass the hooks and the earlier
+gradients are set aside, and afterwards the hooks run on the whole, averaged gradient.
+"""
+
+import warnings
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compat import autograd, tensors
+
+
+class SetAside:
+    """Make one before a backward pass reaches the model. Call `put_back` however it ends."""
+
+    def __init__(self, shards: Sequence[Tensor], replicated: Sequence[Tensor]) -> None:
+        hooked = [(at, shard) for at, shard in enumerate(shards) if autograd.has_hooks(shard)]
+        self._hooks: dict[Tensor, list[Any]] = {}
+        self._post_accumulate: dict[Tensor, list[Any]] = {}
+        self._tables: list[tuple[autograd.Hooks, autograd.Hooks]] = []
+        for param in (*(shard for _, shard in hooked), *filter(autograd.has_hooks, replicated)):
+            self._hooks[param] = self._take(autograd.grad_hooks(param))
+            self._post_accumulate[param] = self._take(autograd.post_accumulate_hooks(param))
+        # A shard's hooks need an all-gather, so they run only if every rank has them.
+        numbers = [at for at, shard in hooked if self._hooks[shard]]
+        self.digest = zlib.crc32(repr(numbers).encode()) if numbers else 0
+        self.agreed = True
+        self._earlier = {p: p.grad for p in (*(shard for _, shard in hooked), *replicated)}
+        for param in self._earlier:
+            param.grad = None
+
+    def _take(self, table: autograd.Hooks | None) -> list[Any]:
+        if not table:
+            return []
+        self._tables.append((table, dict(table)))
+        table.clear()
+        return list(self._tables[-1][1].values())
+
+    @property
+    def has_hooks(self) -> bool:
+        return bool(self._hooks)
+
+    def through_hooks(self, param: Tensor, whole: Tensor) -> Tensor:
+        for hook in self._hooks.get(param, ()):
+            if (result := hook(whole)) is not None:
+                whole = result
+        return whole
+
+    def put_back(self, *, reduced: bool) -> None:
+        """`reduced` says that each `.grad` is now this pass's average. Otherwise it is dropped."""
+        for table, entries in self._tables:
+            table.update(entries)
+        new = {p: p.grad for p in self._earlier if reduced and p.grad is not None}
+        for param, grad in self._earlier.items():
+            param.grad = grad
+        for param, hooks in self._hooks.items():
+            if hooks and param in new:
+                with torch.set_grad_enabled(new[param].requires_grad):
+                    new[param] = self._hooked(param, new[param])
+        _accumulate(new)
+        for param in filter(new.__contains__, self._post_accumulate):
+            for hook in self._post_accumulate[param]:
+                hook(param)
+
+    def _hooked(self, param: Tensor, grad: Any) -> Tensor:
+        if not tensors.is_dtensor(param):
+            return self.through_hooks(param, grad)
+        if not self.agreed:
+            warnings.warn(
+                "Only some ranks have hooks on the gradients of sharded parameters, so they are "
+                "not run. Register them on every rank, or pass replicate_adapters=True.",
+                stacklevel=1,
+            )
+            return grad
+        whole = tensors.whole(grad).to(grad.device_mesh.device_type)
+        return tensors.shard_like(self.through_hooks(param, whole), grad)
+
+
+def _accumulate(new: dict[Tensor, Tensor]) -> None:
+    targets, others = [], []
+    for param, grad in new.items():
+        if param.grad is None:
+            param.grad = grad
+        elif grad.requires_grad or param.grad.requires_grad:  # from `create_graph=True`
+            param.grad = param.grad + grad
+        elif tensors.is_dtensor(grad):
+            param.grad.add_(grad)
+        else:
+            targets.append(param.grad)
+            others.append(grad)
+    tensors.add_each(targets, others)

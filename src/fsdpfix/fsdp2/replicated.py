@@ -1,0 +1,102 @@
+"""The replicated parameters of a model from `apply_fsdp2`: finding them, and casting them."""
+
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..common import forward_writes
+from ..compat import modules, tensors
+from ..distributed import replication
+from ..distributed.ranks import Ranks
+
+
+class Replicated:
+    """`policy` is the mixed-precision policy, if it is to cover these parameters.
+
+    Then the modules hold casts for the length of a pass, as they hold unsharded parameters.
+    """
+
+    def __init__(self, model: nn.Module, ranks: Ranks, policy: Any, adapters: set[str]) -> None:
+        self._model, self._ranks, self.policy = model, ranks, policy
+        self._adapter_names = adapters
+        self.adapters: set[int] = set()  # the `id` of each that counts as one while it is frozen
+        self.params: list[nn.Parameter] = []
+        self.casts: dict[Tensor, nn.Parameter] = {}
+        self.pending: dict[Tensor, Tensor] = {}  # this rank's gradients, not yet averaged
+        self._places: list[tuple[dict[str, Any], str, Tensor]] = []
+        self._layout: list[Any] | None = None  # of the parameters, when the casts were made
+        self._writes: forward_writes.Writes | None = None
+        self._users, self._lock = 0, threading.Lock()  # threads may share `gathered`
+
+    def found(self, params: Iterable[nn.Parameter]) -> None:
+        """Take these as the model's replicated parameters. New ones start from the first rank's."""
+        found, known = list(dict.fromkeys(params)), set(self.params)
+        if new := [param for param in found if param not in known]:
+            replication.sync_replicated(self._model, new, self._ranks)
+        self.params, self._layout = found, None
+        named = modules.named_parameters(self._model) if self._adapter_names else ()
+        self.adapters = {id(param) for name, param in named if name in self._adapter_names}
+
+    def catch_up(self) -> None:
+        device = self._ranks.device
+        if away := [param for param in self.params if param.device != device]:
+            replication.move(away, device)  # verl moves an offloaded model to the CPU for good
+            for param in away:
+                param.grad = None if param.grad is None else param.grad.to(device)
+        if getattr(self.policy, "param_dtype", None) is None:
+            return
+        if self._layout != (layout := [(param.dtype, param.shape) for param in self.params]):
+            self._layout = layout
+            self.casts = {param: self._cast(param) for param in self.params if self._is_cast(param)}
+            self._places = [each for each in modules.places(self._model) if each[2] in self.casts]
+
+    def _is_cast(self, param: nn.Parameter) -> bool:
+        override = getattr(self.policy, "param_dtype_override_fn", None)  # from torch 2.16
+        if not param.is_floating_point() or tensors.is_packed(param):
+            return False
+        return ((override and override(param)) or self.policy.param_dtype) != param.dtype
+
+    def _cast(self, param: nn.Parameter) -> nn.Parameter:
+        if (old := self.casts.get(param)) is not None and old.shape == param.shape:
+            return old  # a graph that waits for its backward pass may have it
+        return nn.Parameter(torch.empty_like(param, dtype=self.policy.param_dtype))
+
+    def use_casts(self, *, fresh: bool) -> None:
+        """Put the casts on the modules, until as many calls of `restore`."""
+        with self._lock:
+            self._users += 1
+            if self._users > 1 or not self.casts:
+                return
+            for param, cast in self.casts.items():
+                cast.requires_grad = param.requires_grad
+            for table, name, param in self._places:
+                if table.get(name) is param:
+                    table[name] = self.casts[param]
+            if fresh:  # through `.data`, so that a pending backward pass sees no change
+                casts = list(self.casts.values())
+                tensors.copy_each([c.data for c in casts], [param.data for param in self.casts])
+                self._writes = forward_writes.Writes(casts)
+
+    def restore(self, *, for_all: bool = False) -> None:
+        with self._lock:
+            self._users = 0 if for_all else max(self._users - 1, 0)
+            if self._users:
+                return
+            for table, name, param in self._places:
+                if table.get(name) is self.casts[param]:
+                    table[name] = param
+                    param.requires_grad = self.casts[param].requires_grad
+            if self._writes is not None:
+                (written, _), self._writes = self._writes.finish(), None
+                pairs = list(self.casts.items())
+                forward_writes.merge([pairs[at] for at in written])
+
+    def collect(self) -> None:
+        """Move what autograd has accumulated to `pending`."""
+        for param, holder in (*zip(self.params, self.params, strict=True), *self.casts.items()):
+            if (grad := holder.grad) is not None:
+                holder.grad, earlier = None, self.pending.get(param)
+                self.pending[param] = grad if earlier is None else earlier.to(param.dtype) + grad

@@ -1,0 +1,155 @@
+"""What the user asks of autograd and of optimizers, in terms of the parameters that they hold."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..common import backward, calls, optimizer_hook
+from ..common.backward import Request
+from ..common.process import Patch
+from ..compat import dtensor, tensors
+from ..errors import REPLICATE, FsdpFixError
+from .phases import Phase
+
+if TYPE_CHECKING:
+    from .step import Step
+
+MADE_TO_REQUIRE_GRAD = "_fsdpfix_input"  # on the leaf that makes backward reach a block
+_DTENSOR = Patch(dtensor.fill_gaps)
+
+
+class Requests:
+    """One model's listener to autograd's engine and to optimizers."""
+
+    def __init__(self, step: "Step") -> None:
+        self._step, self.calls = step, step.calls
+        for patch in backward.ENGINE, optimizer_hook.HOOK, _DTENSOR:
+            patch.keep_for(self)
+
+    @contextmanager
+    def around_backward(self, request: Request) -> Iterator[None]:
+        step = self._step
+        # Another thread's pass is most likely another model's. If not, the model's hooks tell.
+        if step.in_gathered or step.thread != threading.get_ident():
+            yield
+            return
+        if any(map(tensors.is_dtensor, request.roots)):
+            self._check_penalty(request)
+        in_forward, passes = step.in_pass, step.backward_passes
+        asked = {} if in_forward else self._add_leaves(request)
+        step.creates_graph = request.creates_graph
+        try:
+            with step.gradients.collecting():
+                yield
+                if step.backward_passes == passes:
+                    self._reduce_penalty()
+                elif request.creates_graph:
+                    for output in request.graph_outputs():
+                        output.register_hook(step.begin_double_backward)
+                if asked and not request.accumulates:
+                    self._finish_results(request, asked)
+        finally:
+            step.creates_graph = False
+
+    def _check_penalty(self, request: Request) -> None:
+        leaves = list(calls.leaves(request.roots))
+        if any(map(tensors.is_our_shard, leaves)) and not all(map(tensors.is_dtensor, leaves)):
+            raise FsdpFixError(
+                "The loss adds a penalty that was computed from sharded parameters, outside the "
+                f"forward pass, and torch cannot mix the two in a backward pass. {REPLICATE}"
+            )
+
+    def _add_leaves(self, request: Request) -> dict[int, int | None]:
+        """Beside each of the model's parameters among the inputs, ask for what stands for it in the
+        graph. Return the positions of the two."""
+        if not request.inputs:
+            return {}
+        step = self._step
+        leaves: dict[int, Any] = {id(p.shard): p.unsharded for g in step.groups for p in g.params}
+        leaves |= {id(param): step.replicated.casts.get(param) for param in step.replicated.params}
+        asked: dict[int, int | None] = {}
+        for at, param in enumerate(list(request.inputs)):
+            if id(param) in leaves and param.requires_grad:
+                leaf = leaves[id(param)]
+                asked[at] = None if leaf is None else len(request.inputs)
+                request.inputs += [] if leaf is None else [leaf.requires_grad_()]
+        for leaf in calls.leaves(request.roots) if asked else ():
+            if MADE_TO_REQUIRE_GRAD in vars(leaf):
+                request.inputs.append(leaf)
+        return asked
+
+    def _finish_results(self, request: Request, asked: dict[int, int | None]) -> None:
+        """Turn this rank's results of `autograd.grad` into those of one process."""
+        gradients, results = self._step.gradients, request.results
+        own: dict[int, Any] = {}
+        for at, leaf in asked.items():
+            param, found = request.inputs[at], None if leaf is None else results[leaf]
+            own[at] = None if found is None else found.to(param.dtype)
+            if request.creates_graph or not tensors.is_dtensor(param):
+                own[at], results[at] = _sum(own[at], results[at]), None
+        if request.creates_graph:  # they are terms of this rank's loss
+            gradients.may_be_local = True
+            for at, grad in own.items():
+                results[at] = grad
+            return
+        used = list(compress(own, self._step.ranks.maximum([g is not None for g in own.values()])))
+        means = gradients.average([request.inputs[at] for at in used], [own[at] for at in used])
+        for at, mean in zip(used, means, strict=True):
+            param = request.inputs[at]
+            mean = gradients.aside.through_hooks(param, mean) if gradients.aside else mean
+            part = tensors.shard_like(mean, param) if tensors.is_dtensor(param) else mean
+            results[at] = _sum(part, results[at])
+
+    def _reduce_penalty(self) -> None:
+        """A pass may reach replicated parameters, and nothing else of the model."""
+        step = self._step
+        if any(param.grad is not None for param in step.replicated.params):
+            step.replicated.collect()
+            step.gradients.unsynced = True
+            if step.phase is Phase.IDLE and step.gradients.syncs:
+                step.reduce_pending()
+
+    def _holds_any(self, params: Sequence[Tensor]) -> bool:
+        own = self._step.shard_ids().union(map(id, self._step.replicated.params))
+        return not own.isdisjoint(map(id, params))
+
+    def finish_reductions(self, params: Sequence[Tensor]) -> None:
+        step, gradients = self._step, self._step.gradients
+        if not (gradients.unsynced or gradients.may_be_local) or not self._holds_any(params):
+            return
+        if step.phase is not Phase.IDLE:
+            raise FsdpFixError(
+                "Gradients that accumulated without sync cannot be reduced during a pass or inside "
+                "gathered(). Clip and step outside them."
+            )
+        if gradients.may_be_local and not gradients.unsynced:
+            step.replicated.collect()
+        with step.controls.syncing():
+            step.reduce_pending()
+
+    def check_optimizer(self, optimizer: Any, params: Sequence[Tensor]) -> None:
+        reason = optimizer_hook.needs_whole_weights(optimizer)
+        if any(cls.__module__.startswith("bitsandbytes") for cls in type(optimizer).__mro__):
+            reason = "has kernels that take only plain tensors"
+        trained = (id(param) for param in params if param.requires_grad)
+        if reason and not self._step.shard_ids().isdisjoint(trained):
+            raise FsdpFixError(
+                f"{type(optimizer).__name__} {reason}, and was given shards. {REPLICATE} "
+                "Or use an optimizer such as torch's AdamW."
+            )
+
+    def mean_loss(self, loss: Any, params: Sequence[Tensor]) -> Any:
+        if not self._holds_any(params):
+            return loss
+        ranks = self._step.ranks
+        ranks.all_reduce(total := torch.as_tensor(loss).detach().to(ranks.device, copy=True))
+        return total / ranks.size
+
+
+def _sum(one: Tensor | None, other: Tensor | None) -> Tensor | None:
+    return other if one is None else one if other is None else one + other
