@@ -37,3 +37,9 @@ def test_resident(name):
 )
 def test_partly_resident(name):
     assert_equals_oracle(TABLE[name], Fsdp2(resident="45kB"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", in_turn(rows(), FIRST + 2, 6))
+def test_replicated(name):
+    assert_equals_oracle(TABLE[name], Fsdp2(replicate_adapters=True))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..compat import watching
 from ..errors import FsdpFixError
+from ..planning import tree
 from .ranks import Ranks
 
 
@@ -43,8 +44,15 @@ def describe(params: Iterable[tuple[str, Tensor]]) -> list[str]:
 
 
 def model_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
-    """Parameters and buffers."""
-    return [*model.named_parameters(), *model.named_buffers()]
+    """Parameters, buffers, and what PEFT's layers keep beside them."""
+    beside = [
+        (f"{path}.{name}.{key}", value)
+        for path, module in model.named_modules()
+        for name, table in tree.tensor_tables(module).items()
+        for key, value in table.items()
+        if isinstance(value, Tensor)
+    ]
+    return [*model.named_parameters(), *model.named_buffers(), *beside]
 
 
 def start_from_first_rank(values: Sequence[Tensor], ranks: Ranks) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..compat import modules
 
@@ -121,6 +121,22 @@ def adapter_ids(root: Node) -> set[int]:
             if isinstance(child, DICTS) or key in declared:
                 found.update(map(id, child.parameters()))
     return found
+
+
+def tensor_tables(module: nn.Module) -> dict[str, dict[str, Any]]:
+    """The plain dicts in which one of PEFT's layers keeps tensors, such as a mask's indices."""
+
+    def has_tensors(value: Any) -> bool:
+        parts = value if isinstance(value, list) and value else [value]
+        plain = all(type(part) is Tensor or part is None for part in parts)
+        return plain and value is not None
+
+    attributes = vars(module).items() if holds_adapters(module) else ()
+    return {
+        key: table
+        for key, table in attributes
+        if type(table) is dict and key[0] != "_" and table and all(map(has_tensors, table.values()))
+    }
 
 
 def setting(node: Node, name: str) -> Any:

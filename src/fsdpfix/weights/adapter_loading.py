@@ -12,7 +12,7 @@ from ..distributed.consistency import agreed
 from ..errors import FsdpFixError, listed
 from ..fsdp1 import summoning
 from ..planning import tree
-from . import adapters, fingerprint
+from . import adalora, adapters, fingerprint
 from .access import base, transfer
 from .access.clone import UnshardedClone
 from .access.view import View
@@ -132,6 +132,8 @@ def _checked_weights(clone: Any, saved: SavedAdapter, name: str) -> dict[str, Te
     """The saved weights, if each has its place and none is missing. PEFT would skip the others."""
     prefix = adapters.missing_prefix(clone)
     given = {key.removeprefix(prefix): value for key, value in saved.weights.items()}
+    if pruned := adalora.is_adalora(saved.config):
+        clone.peft_config[name].rank_pattern = None  # or PEFT would resize the parameters
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -141,6 +143,8 @@ def _checked_weights(clone: Any, saved: SavedAdapter, name: str) -> dict[str, Te
             if all(param.is_meta for param in clone.parameters()):
                 return given
             needed = allowed = adapters.peft_state(clone, name, False)
+    if pruned:
+        given = adalora.unpruned(given, saved.config.rank_pattern, needed)
     converted = given
     if needed.keys() - given.keys():  # it may be from before transformers 5 renamed some weights
         with suppress(Exception):  # if PEFT cannot convert it, the comparison names what is missing
@@ -194,6 +198,8 @@ def _load_weights(view: View, saved: SavedAdapter, name: str, action: str) -> No
         values += [(buffer, copied) for buffer, copied in buffers.items() if copied in written]
     view.write(values)
     _copy_unregistered_tensors(clone, name)
+    if adalora.is_adalora(saved.config):
+        peft_model.peft_config[name].rank_pattern = copy.deepcopy(saved.config.rank_pattern)
 
 
 def _require_faithful(clone: UnshardedClone, saved: SavedAdapter, name: str) -> None:
@@ -216,11 +222,7 @@ def _require_faithful(clone: UnshardedClone, saved: SavedAdapter, name: str) -> 
 def _copy_unregistered_tensors(clone: UnshardedClone, name: str) -> None:
     """Some methods keep a tensor, such as a mask's indices, in a plain dict."""
     for module, cloned in clone.modules.items():
-        for key, loaded in vars(cloned).items() if tree.holds_adapters(module) else ():
-            if (
-                type(loaded) is dict
-                and not key.startswith("_")
-                and type(loaded.get(name)) is Tensor
-            ):
+        for key, loaded in tree.tensor_tables(cloned).items():
+            if isinstance(loaded.get(name), Tensor):
                 ours = vars(module)[key]
                 ours[name] = loaded[name].to(ours[name].device)

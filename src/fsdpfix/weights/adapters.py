@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..distributed.consistency import agreed
 from ..errors import FsdpFixError, listed
-from . import fingerprint
+from . import adalora, fingerprint
 from .access import base, transfer
 from .access.clone import UnshardedClone, own_class
 from .access.view import View, children
@@ -93,6 +93,8 @@ def _write(view: View, name: str, folder: Path, state: dict[str, Tensor], of_bas
         own_class(base.without_peft(peft_model)),
     )
     config.inference_mode = True
+    if adalora.is_adalora(config):
+        config.rank_pattern = adalora.pattern_to_save(config, name)
     config.base_model_name_or_path = (
         config.base_model_name_or_path or fingerprint.base_name(view) or None
     )

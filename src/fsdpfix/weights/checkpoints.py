@@ -12,7 +12,7 @@ from ..compat import purge_fsdp, tensors
 from ..distributed.consistency import agreed
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
-from . import fingerprint, optimizer_state
+from . import fingerprint, method_state, optimizer_state
 from .access.clone import UnshardedClone
 from .access.view import View
 from .formats import checkpoint_folder, folders
@@ -48,7 +48,9 @@ def save_checkpoint(
 
     folder, state, required = agreed(ranks, "save the checkpoint", prepare, lambda found: found[2])
     mine = {entry: shard.local.dtype for entry, shard in state.sharded.items()}
-    reports = ranks.gather((mine, state.replicated, _random_state(ranks)))
+    # Only under FSDP1 does a rank have state that the first has not.
+    whole = state.replicated if view.is_fsdp1 or ranks.is_first else {}
+    reports = ranks.gather((mine, whole, _random_state(ranks)))
     dtypes = {entry: dtype for found, _, _ in reports for entry, dtype in found.items()}
     replicated = {name: each for _, found, _ in reversed(reports) for name, each in found.items()}
     # What the optimizer has stepped was trained, even if it is frozen now.
@@ -66,6 +68,8 @@ def save_checkpoint(
         "optimizer": state.kind,
         "groups": state.groups,
         "values": replicated,
+        "by_name": state.by_name,
+        "methods": method_state.read(view),
         "buffers": {k: v.cpu() for k, v in view.buffers().items() if v.numel() <= _LARGEST_BUFFER},
         "random": [random for _, _, random in reports],
         "extra": extra,
@@ -137,6 +141,7 @@ def load_checkpoint(
                 purge_fsdp(model)  # a flat parameter must have the size of its shard
             optimizer = optimizer_state.unwrap_optimizer(optimizer)
             state = State(notes["optimizer"], notes["groups"], notes["values"], shards)
+            state.by_name.update(notes.get("by_name", {}))
             state_dict = optimizer_state.state_dict(optimizer, names, state)
     with ranks.raise_on_all_ranks(action):
         if optimizer is not None:
@@ -145,6 +150,8 @@ def load_checkpoint(
         if name in notes["buffers"] and notes["buffers"][name].shape == buffer.shape:
             values.append((buffer, notes["buffers"][name]))
     view.write(values)
+    if "methods" in notes and values:
+        method_state.restore(view, notes["methods"], values[0][0].device)
     if optimizer is not None and len(notes["random"]) == ranks.size:
         _restore_random(notes["random"], ranks)
     return notes["extra"]

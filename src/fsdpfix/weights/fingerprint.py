@@ -11,6 +11,7 @@ import torch
 
 from ..compat import tensors
 from ..errors import FsdpFixError, listed
+from . import adalora
 from .access import base
 from .access.local_shards import LocalShard
 from .access.view import View
@@ -70,11 +71,31 @@ def _sample(view: View, shards: dict[str, LocalShard]) -> Fingerprint:
 
 def require_same_base(view: View, saved: Fingerprint, saved_name: str | None) -> None:
     """Refuse a frozen weight that is further from `saved` than a cast to 16 bits explains."""
-    frozen = _frozen_weights(view)
+    frozen, differing = _frozen_weights(view), []
     for name, now in _sample(view, {key: frozen[key] for key in saved if key in frozen}).items():
         limit = max(map(abs, now)) * 2**-7 + 1e-7
         if any(abs(a - b) > limit for a, b in zip(now, saved[name], strict=True)):
-            raise _another_base(f"{name} has other values here", saved_name)
+            differing.append(name)
+    if not differing:
+        return
+    adapted = {f"{layer.prefix}weight" for layer in base.layers(view.root) if layer.adapted}
+    starts = [start for config in view.peft_configs().values() if (start := _drawn_start(config))]
+    if starts and adapted.issuperset(differing):
+        raise FsdpFixError(
+            f"{starts[0]} subtracts the adapter's start from the base's weights, and draws it from "
+            f"random numbers or from data. This model has another start ({differing[0]} differs), "
+            "so the saved weights would compute something else. Add the adapter with the seed and "
+            "the data of the run that saved it, or call save_merged in that run."
+        )
+    first = next((name for name in differing if name not in adapted), differing[0])
+    raise _another_base(f"{first} has other values here", saved_name)
+
+
+def _drawn_start(config: Any) -> str | None:
+    """The setting, if it rewrites the base in a way that the base alone does not determine."""
+    init = rewrites_base(config) or ""
+    drawn = init.startswith(("pissa_niter", "corda", "lora_ga", "astra"))
+    return f"init_lora_weights={init!r}" if drawn else None
 
 
 def base_name(view: View) -> str:
@@ -105,6 +126,8 @@ def settings(config: Any) -> dict[str, Any]:
     """The entries of a PEFT config that change what the same weights compute."""
     found = {key: value for key, value in vars(config).items() if not _NOT_COMPARED.fullmatch(key)}
     found["init_lora_weights"] = rewrites_base(config)
+    if adalora.is_adalora(config):
+        found.pop("rank_pattern", None)
     return json.loads(json.dumps(found, default=lambda v: sorted(v) if type(v) is set else str(v)))
 
 

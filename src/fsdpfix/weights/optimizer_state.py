@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..compat import tensors
-from ..errors import FsdpFixError, listed
+from ..errors import REPLICATE, FsdpFixError, listed
 from .access.local_shards import LocalShard
 
 
@@ -21,6 +21,7 @@ class State:
     groups: list[dict[str, Any]]  # the settings, with names in "params"
     replicated: dict[str, dict[str, Any]]  # by parameter: what is the same on every rank
     sharded: dict[tuple[str, str], LocalShard]  # by parameter and key: what is shaped like it
+    by_name: dict[str, Any] = field(default_factory=dict)  # LoRA-FA's keys are not parameters
 
 
 def unwrap_optimizer(optimizer: Any) -> torch.optim.Optimizer:
@@ -71,7 +72,20 @@ def read(optimizer: Any, names: dict[LocalShard, str]) -> State:
                 else:
                     value = value.cpu() if isinstance(value, Tensor) else value
                     state.replicated.setdefault(names[shard], {})[key] = value
+    for name, entry in optimizer.state.items():
+        if isinstance(name, str):
+            state.by_name[name] = _moved(entry, torch.device("cpu"))
     return state
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, dict):
+        return {key: _moved(each, device) for key, each in value.items()}
+    if tensors.is_dtensor(value):
+        raise FsdpFixError(
+            f"The optimizer keeps shards under keys that are not parameters. {REPLICATE}"
+        )
+    return value.to(device, copy=True) if isinstance(value, Tensor) and value.ndim else value
 
 
 def _local(value: Any, shard: LocalShard, label: str) -> Tensor | None:
@@ -81,7 +95,8 @@ def _local(value: Any, shard: LocalShard, label: str) -> Tensor | None:
     local = tensors.local(value).detach()
     local = local[shard.span] if shard.span and local.ndim == 1 else local
     plain = type(local) is Tensor and local.is_floating_point() == shard.local.is_floating_point()
-    fits = value.shape == shard.shape or not tensors.is_dtensor(value)
+    flat = shard.span is not None or shard.group is not None  # unless it is a DTensor
+    fits = value.shape == shard.shape or (flat and not tensors.is_dtensor(value))
     if plain and fits and local.numel() == shard.local.numel():
         return local.reshape(shard.local.shape)
     if shard.group is None and not tensors.is_dtensor(value):
@@ -121,7 +136,8 @@ def state_dict(optimizer: Any, names: dict[LocalShard, str], saved: State) -> di
     sharded: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for (name, key), shard in saved.sharded.items():
         sharded[name][key] = shard.local
-    state: dict[int, dict[str, Any]] = {}
+    trained = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
+    state: dict[Any, Any] = _moved(saved.by_name, next(trained, torch.empty(0)).device)
     groups, index = [], 0
     for options, owned in zip(saved.groups, _shards_by_group(optimizer, names), strict=True):
         groups.append(options | {"params": list(range(index, index + len(owned)))})
