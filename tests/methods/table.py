@@ -1,6 +1,5 @@
 """Each of PEFT's methods, used as its docs use it, and what each way of sharding makes of it."""
 
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -10,13 +9,14 @@ from scenarios import models as m
 
 QV = {"target_modules": ["q_proj", "v_proj"]}
 PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 4}
+UNMERGEABLE = ("ADAPTION_PROMPT", "LILY", "POLY", "SHADOW", "XLORA")
 REPLICATE, FSDP2 = "replicate_adapters=True", "apply_fsdp2"
 
 
 @dataclass(frozen=True)
 class Method:
     kind: str  # its key in PEFT_TYPE_TO_CONFIG_MAPPING
-    options: dict | Callable
+    options: dict | Callable  # or a function of a folder that gives them
     inputs: Callable = lambda batch: {}  # more of them
     penalty: Callable = lambda model: 0
     after_step: Callable = lambda model, step: None
@@ -24,16 +24,28 @@ class Method:
     random_start: bool = False  # it is taken out of the base, so a load needs the same seed
     refused: dict = field(default_factory=dict)  # way of sharding -> what the message names
 
+    @property
+    def merges(self):
+        """Whether the adapter is a change of weights that PEFT can make."""
+        prompt = issubclass(peft.PEFT_TYPE_TO_CONFIG_MAPPING[self.kind], peft.PromptLearningConfig)
+        return not prompt and self.kind not in UNMERGEABLE
+
     def base(self):
         torch.manual_seed(0)
-        return m.llama(num_hidden_layers=2, use_cache=False)
+        return m.llama(
+            num_hidden_layers=2, use_cache=False, attention_bias=True
+        )  # BEFT merges into it
 
-    def build(self, seed=0):
-        options = self.options() if callable(self.options) else self.options
+    def build(self, folder, seed=0, shaken=True):
+        options = self.options(folder) if callable(self.options) else self.options
         base, config = self.base(), peft.PEFT_TYPE_TO_CONFIG_MAPPING[self.kind](**options)
         torch.manual_seed(0 if self.random_start else seed)
         self.before(base, config)
-        return m.shake(peft.get_peft_model(base, config)).train()
+        model = peft.get_peft_model(base, config).train()
+        for module in model.modules():
+            if sampler := vars(module).get("sampler"):
+                sampler.get()  # MonteCLoRA drew this ahead; it draws the next under the call's seed
+        return m.shake(model) if shaken else model
 
 
 def lora(**options):
@@ -53,15 +65,17 @@ def _estimate_gradients(base, config):
     peft.preprocess_loraga(base, config, lambda: base(ids, labels=ids).loss.backward())
 
 
-def _experts():
-    folders = {name: tempfile.mkdtemp() for name in "01"}
-    for name, folder in folders.items():
-        Method("LORA", lora(task_type="CAUSAL_LM")).build(int(name)).save_pretrained(folder)
+def _experts(folder):
+    folders = {name: str(folder / name) for name in "01"}
+    for name in folders:
+        if not (folder / name).exists():
+            expert = Method("LORA", lora(task_type="CAUSAL_LM")).build(folder, int(name))
+            expert.save_pretrained(folders[name])
     options = {"xlora_depth": 2, "xlora_size": 8, "xlora_dropout_p": 0.0}
     return {"task_type": "CAUSAL_LM", "hidden_size": m.WIDTH, "adapters": folders, **options}
 
 
-def _cpt():
+def _cpt(folder):
     masks = {"cpt_mask": [1] * 4, "cpt_tokens_type_mask": [1, 2, 3, 4]}
     radii = dict.fromkeys(["opt_projection_epsilon", "opt_projection_format_epsilon"], 0.2)
     return {"task_type": "CAUSAL_LM", "cpt_token_ids": [5, 6, 7, 8], **masks, **radii}
@@ -78,19 +92,19 @@ METHODS = {
     "PiSSA": Method("LORA", lora(init_lora_weights="pissa_niter_2"), random_start=True),
     "LoRA-GA": Method(
         "LORA",
-        lambda: lora(init_lora_weights="lora_ga", lora_ga_config=peft.LoraGAConfig()),
+        lambda _: lora(init_lora_weights="lora_ga", lora_ga_config=peft.LoraGAConfig()),
         before=_estimate_gradients,
         random_start=True,
     ),
     "KaSA": Method(
         "LORA",
-        lambda: lora(kasa_config=peft.KasaConfig(beta=0.1, gamma=0.1)),
+        lambda _: lora(kasa_config=peft.KasaConfig(beta=0.1, gamma=0.1)),
         penalty=lambda model: model._get_kasa_loss(),
         refused=WHOLE,
     ),
     "MonteCLoRA": Method(
         "LORA",
-        lambda: lora(monteclora_config=peft.MontecloraConfig(kl_loss_weight=0.01)),
+        lambda _: lora(monteclora_config=peft.MontecloraConfig(kl_loss_weight=0.01, buffer_size=1)),
         penalty=lambda model: model._get_monteclora_loss(),
         refused=WHOLE,
     ),

@@ -1,20 +1,21 @@
 """Every PEFT method against one process: train, resume, save, load and merge."""
 
-import copy
 import functools
+import gc
 import re
 from pathlib import Path
 
 import peft
 import pytest
 import torch
-from harness import BACKEND, device, needs_fsdp2, run_ranks
+from harness import BACKEND, device, needs_fsdp2, run_alone, run_ranks
 from harness.layouts import batch, refusal
 from harness.oracle import Engine
 from packaging.version import Version
 from scenarios import in_turn
 
 import fsdpfix
+from fsdpfix.compat import modules
 
 from .table import METHODS
 
@@ -58,25 +59,19 @@ def logits(method, model):
 
 def weights(model):
     with fsdpfix.gathered(model):
-        return torch.cat([Engine().whole(param).view(-1) for param in model.parameters()]).double()
-
-
-def or_none(function):
-    """For what PEFT itself cannot do with some methods."""
-    try:
-        return function()
-    except Exception:
-        return None
+        named = {modules.plain_name(k): Engine().whole(v) for k, v in model.named_parameters()}
+    return torch.cat([named[name].reshape(-1) for name in sorted(named)]).double()
 
 
 def trains_and_resumes(method, shard, twin, rank, folder):
     start = weights(twin)
     train(method, twin, optimizer_of(twin), [0, 1], range(4))
-    model = shard(method.build(seed=rank).to(device()))  # ranks start from the first
+    model = shard(method.build(folder, rank).to(device()))  # ranks start from the first
     train(method, model, optimizer := optimizer_of(model), [rank], range(2))
     fsdpfix.save_checkpoint(model, optimizer, folder / "checkpoint")
-    model = shard(method.build(seed=5).to(device()))
+    model = shard(method.build(folder, 5).to(device()))
     fsdpfix.load_checkpoint(model, optimizer := optimizer_of(model), folder / "checkpoint")
+    gc.collect()  # the load made clones of OSF's layers, which must not take its hooks along
     train(method, model, optimizer, [rank], range(2, 4))
     moved = (weights(twin) - start).norm()
     assert moved > 0
@@ -93,7 +88,7 @@ def saves_and_loads(method, shard, twin, model, rank, folder):
     expected = loaded_by_peft(folder / f"peft{rank}") if not method.random_start else None
     if expected is not None:
         torch.testing.assert_close(loaded_by_peft(folder / "ours"), expected, **CLOSE)
-    fresh = shard(method.build(seed=6).to(device()))
+    fresh = shard(method.build(folder, 6, shaken=False).to(device()))
     if method.kind == "P_TUNING":
         assert "prompt encoder" in refusal(fsdpfix.load_adapter, fresh, folder / "ours")
         return
@@ -102,15 +97,15 @@ def saves_and_loads(method, shard, twin, model, rank, folder):
 
 
 def merges(method, twin, model):
-    expected = or_none(lambda: copy.deepcopy(twin).merge_and_unload().state_dict())
-    if expected is None:
+    if not method.merges:
         assert "save_adapter" in refusal(lambda: list(fsdpfix.iter_merged_weights(model)))
-        return False
-    torch.testing.assert_close(dict(fsdpfix.iter_merged_weights(model)), dict(expected), **CLOSE)
-    for action in "merge_adapter", "unmerge_adapter":
-        getattr(twin, action)(), getattr(model, action)()
+        return
+    merged = dict(fsdpfix.iter_merged_weights(model))
+    for action in ["merge_adapter", "unmerge_adapter"][: 1 if method.kind == "OSF" else 2]:
+        getattr(twin, action)(), getattr(model, action)()  # PEFT cannot unmerge OSF
         torch.testing.assert_close(logits(method, model), logits(method, twin), **CLOSE)
-    return True
+    twin = twin.unload() if method.kind == "OSF" else twin.merge_and_unload()
+    torch.testing.assert_close(merged, dict(twin.state_dict()), **CLOSE)
 
 
 def documented():
@@ -128,9 +123,10 @@ def test_the_table_has_every_method_of_peft():
 def test_the_docs_have_every_row_and_its_refusals():
     expected = {
         name: ["refused" if way in method.refused else "yes" for way in WAYS]
+        + ["yes" if method.merges else "no"]
         for name, method in METHODS.items()
     }
-    assert {name: row[:3] for name, row in documented().items()} == expected
+    assert documented() == expected
 
 
 CASES = [pytest.param(name, way) for name in METHODS for way in WAYS]
@@ -141,16 +137,17 @@ CASES = [pytest.param(name, way) for name in METHODS for way in WAYS]
 @pytest.mark.parametrize(("name", "way"), in_turn(CASES, int(BACKEND == "sim"), 4))
 def test_method(name, way, tmp_path):
     method, shard = METHODS[name], WAYS[way]
+    if method.kind == "XLORA":
+        run_alone(lambda: method.build(tmp_path) and None)  # writes its experts
 
     def rank(rank):
-        twin = method.build().to(device())
+        twin = method.build(tmp_path).to(device())
         if way in method.refused:
             message = refusal(trains_and_resumes, method, shard, twin, rank, tmp_path)
             assert method.refused[way] in message
             return
         model = trains_and_resumes(method, shard, twin, rank, tmp_path)
         saves_and_loads(method, shard, twin, model, rank, tmp_path)
-        merged = merges(method, twin, model)
-        print("MERGED", name, merged)
+        merges(method, twin, model)
 
     run_ranks(rank)

@@ -6,11 +6,13 @@ full tensors where values matter and meta tensors elsewhere. The real model is n
 """
 
 import copy
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ...compat import fsdp2, modules
 from ...planning import tree
@@ -78,6 +80,8 @@ class UnshardedClone:
 
     def _attribute(self, value: Any, in_peft: bool) -> Any:
         """PEFT keeps its state in lists, dicts and configs, and some modules out of the tree."""
+        if isinstance(value, RemovableHandle):  # OSF removes its hooks when a layer is collected
+            return RemovableHandle(OrderedDict())
         if isinstance(value, nn.Module):
             known = in_peft and unwrap(value) in self._view.own_shards
             return self._copy(unwrap(value)) if known else value

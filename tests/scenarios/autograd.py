@@ -1,0 +1,284 @@
+"""Uses of autograd beyond `loss.backward()`, and models that get around FSDP's hooks."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+from harness.oracle import Scenario, sgd
+from torch import nn
+
+from . import models as m
+
+
+def trained(model):
+    return [param for param in model.parameters() if param.requires_grad]
+
+
+def mean_loss(run, step, loss=None):
+    """In one backward pass, so that a hook in the oracle sees the whole batch's gradient."""
+    return sum((loss or run.loss)(step, rank) for rank in run.ranks) / len(run.ranks)
+
+
+def steps(one):
+    """A loop of three steps, whose gradients `one(run, step)` makes."""
+
+    def loop(run):
+        optimizer = run.optimizer()
+        for step in range(3):
+            one(run, step)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return loop
+
+
+def hook_all(model):
+    """No rank could compute this from its own gradient, or from its own shard."""
+    for param in trained(model):
+        param.register_hook(lambda grad: (grad - grad.mean(0)).clamp(-0.004, 0.004))
+    return model
+
+
+def hooks_after_sharding(run):
+    hook_all(run.model)
+    steps(lambda run, step: [mean_loss(run, step + more).backward() for more in (0, 5)])(run)
+
+
+def hooks_without_sync(run):
+    """They run once, on the sum."""
+
+    def one(run, step):
+        if not run.sharded:
+            return (mean_loss(run, step) + mean_loss(run, step + 5)).backward()
+        with run.engine.no_sync(run.model):
+            mean_loss(run, step).backward()
+        return mean_loss(run, step + 5).backward()
+
+    hook_all(run.model)
+    steps(one)(run)
+
+
+def watching_hooks(run):
+    """As wandb.watch does, on one rank."""
+    for param in trained(run.model) if run.ranks == [0] else ():
+        param.register_hook(lambda grad: grad.abs().max().item() and None)
+    steps(lambda run, step: run.backward(step))(run)
+
+
+def optimizer_in_backward(run):
+    optimizers = {param: run.scenario.optimizer([param]) for param in trained(run.model)}
+
+    def hook(param):
+        optimizers[param].step()
+        optimizers[param].zero_grad()
+
+    for param in optimizers:
+        param.register_post_accumulate_grad_hook(hook)
+    for step in range(3):
+        mean_loss(run, step).backward()
+
+
+def some_inputs(run, step):
+    mean_loss(run, step).backward(inputs=trained(run.model)[step % 2 :: 2])
+
+
+def own_gradients(run, step):
+    params = trained(run.model)
+    grads = torch.autograd.grad(mean_loss(run, step), params, allow_unused=True)
+    assert all(param.grad is None for param in params)
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+
+
+def _input_gradient(run, step, rank, by_backward=False):
+    kept = []
+    hook = lambda module, args, out: kept.append(out.detach().requires_grad_()) or kept[0] * 1  # noqa: E731
+    with run.inner.embed.register_forward_hook(hook):
+        loss = run.loss(step, rank)
+    if by_backward:
+        loss.backward(inputs=kept, create_graph=True)
+        return loss, kept[0].grad
+    return loss, torch.autograd.grad(loss, kept, create_graph=True)[0]
+
+
+def input_penalty(run, step):
+    def loss(step, rank):
+        value, grad = _input_gradient(run, step, rank)
+        return value + 50 * grad.pow(2).sum()
+
+    run.backward(step, loss)
+
+
+def two_penalties(run, step):
+    """Alone, and each after the other's graph was made."""
+    for rank in run.ranks:
+        grads = [_input_gradient(run, step + more, rank, bool(more))[1] for more in (0, 5)]
+        for grad in grads:
+            (50 * grad.pow(2).sum() / len(run.ranks)).backward()
+
+
+def weight_gradient_penalty(run, step):
+    def loss(step, rank):
+        value = run.loss(step, rank)
+        grads = torch.autograd.grad(value, trained(run.model), create_graph=True, allow_unused=True)
+        return value + sum(grad.pow(2).sum() for grad in grads if grad is not None)
+
+    run.backward(step, loss)
+
+
+def loss_from_a_hook(run, step):
+    def loss(step, rank):
+        kept = []
+        hook = lambda module, args, out: kept.append(out)  # noqa: E731
+        with run.inner.blocks[1].down.register_forward_hook(hook):
+            run.forward(step, rank)
+        return kept[0].float().pow(2).mean()
+
+    run.backward(step, loss)
+
+
+def weight_penalty(of, alone=False):
+    def one(run, step):
+        penalty = sum(map(of, trained(run.model)))
+        if alone:
+            run.backward(step)
+            penalty.backward()
+        else:
+            (mean_loss(run, step) + penalty).backward()
+
+    return steps(one)
+
+
+def step_without_sync(clip):
+    def loop(run):
+        optimizer = run.optimizer()
+        with run.engine.no_sync(run.model):
+            for step in range(3):
+                run.backward(step), run.backward(step + 5)
+                if clip:
+                    run.engine.clip(run.model, 0.05)
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=step != 1)
+
+    return loop
+
+
+def closure_without_sync(run):
+    optimizer = run.optimizer()
+    with run.engine.no_sync(run.model):
+        for step in range(3):
+            optimizer.step(lambda step=step: run.backward(step))
+            optimizer.zero_grad()
+
+
+def writes_in_forward(model):
+    def shrink(layer, args):  # each is a projection, so the oracle's extra calls change nothing
+        layer.weight.data.clamp_(-0.12, 0.12)
+
+    def assign(layer, args):
+        layer.weight.data = layer.weight.data.clamp(-0.1, 0.1)
+
+    @torch.no_grad()
+    def in_place(layer, args):
+        if layer.weight.abs().max() > 0.08:
+            layer.weight.clamp_(-0.08, 0.08)
+
+    for block, hook in zip(model.blocks, (shrink, assign, in_place), strict=True):
+        for layer in block.up.modules():
+            if isinstance(layer, nn.Linear) and (layer.weight.requires_grad or hook is not shrink):
+                layer.register_forward_pre_hook(hook)
+    return model
+
+
+class Carrier:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+class CarriedBlock(m.Block):
+    def forward(self, x, expert=None):
+        return Carrier(super().forward(x.value))
+
+
+class Carried(m.Plain):
+    """Its blocks pass their tensor inside an object, as ShadowPEFT's do."""
+
+    def __init__(self, block=None):
+        super().__init__(CarriedBlock)
+
+    def hidden(self, input_ids, experts=None):
+        x = Carrier(self.embed(input_ids))
+        for block in self.blocks:
+            x = block(x)
+        return x.value
+
+
+class Stock(nn.Module):
+    """One of torch's own sequence models."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.embed, self.body = nn.Embedding(m.VOCAB, 8), body
+
+    def forward(self, input_ids, labels):
+        output = self.body(self.embed(input_ids))
+        output = output[0] if isinstance(output, tuple) else output
+        return SimpleNamespace(loss=output[..., 0].pow(2).mean())
+
+
+def attention():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
+    return m.lora(Stock(nn.TransformerEncoder(layer, 2)), ["self_attn"])
+
+
+def looking_and_merging(run, step):
+    run.model.state_dict()
+    if hasattr(run.inner, "merge_adapter"):
+        run.model.merge_adapter()
+        with torch.no_grad():
+            for rank in run.ranks:
+                run.record(rank, run.loss(step, rank))
+        run.model.unmerge_adapter()
+    run.backward(step)
+
+
+def adapted(cls=m.Plain, block=m.Block):
+    return m.lora(cls(block), ["up", "down"])
+
+
+def use(loop, change=lambda model: model, cls=m.Plain):
+    """Functions of how to build the model, so that each use can meet each other option."""
+    return lambda base: replace(base, loop=loop, build=lambda: change(base.build(cls)))
+
+
+ORDINARY = steps(lambda run, step: mean_loss(run, step).backward())
+USES = {
+    "hooks-before-sharding": use(ORDINARY, hook_all),
+    "hooks-after-sharding": use(hooks_after_sharding),
+    "hooks-without-sync": use(hooks_without_sync),
+    "hooks-that-watch": use(watching_hooks),
+    "hooks-and-grad": use(steps(own_gradients), hook_all),
+    "optimizer-in-backward": use(optimizer_in_backward),
+    "backward-inputs": use(steps(some_inputs)),
+    "grad": use(steps(own_gradients)),
+    "input-penalty": use(steps(input_penalty)),
+    "two-penalties": use(steps(two_penalties)),
+    "weight-gradient-penalty": use(steps(weight_gradient_penalty)),
+    "loss-from-a-hook": use(steps(loss_from_a_hook)),
+    "squares": use(weight_penalty(lambda param: 0.01 * param.pow(2).sum())),
+    "squares-alone": use(weight_penalty(lambda param: 0.01 * param.pow(2).sum(), alone=True)),
+    "norms": use(weight_penalty(lambda param: 0.01 * param.norm())),
+    "step-without-sync": use(step_without_sync(clip=False)),
+    "clip-without-sync": use(step_without_sync(clip=True)),
+    "closure-without-sync": use(closure_without_sync),
+    "writes-in-forward": use(ORDINARY, writes_in_forward),
+    "output-in-an-object": use(ORDINARY, cls=Carried),
+}
+STOCK_LAYERS = {
+    "attention": Scenario(attention, m.text, steps(looking_and_merging), sgd, tolerance=2e-3),
+    "lstm": Scenario(
+        lambda: Stock(nn.LSTM(8, 8, 2, batch_first=True)), m.text, steps(looking_and_merging)
+    ),
+}
