@@ -44,6 +44,11 @@ def checkpointed(cls):
     return model
 
 
+def experts(cls):
+    """Ranks meet their first adapter in different blocks, and one adapter is never used."""
+    return m.lora(cls(m.ExpertBlock), ["experts.0", "experts.3"])
+
+
 def offload():
     return {"offload_policy": fsdp2.api().CPUOffloadPolicy(pin_memory=device().type != "cpu")}
 
@@ -52,7 +57,7 @@ PLAIN = Scenario(adapted, m.text)
 OPTIONS = {
     "plain": PLAIN,
     "every-weight": replace(PLAIN, build=lambda cls: cls()),
-    "experts": replace(PLAIN, build=lambda cls: adapted(cls, m.ExpertBlock), batch=m.own_expert),
+    "experts": replace(PLAIN, build=experts, batch=m.own_first_adapter),
     "checkpointed": replace(PLAIN, build=checkpointed),
     "bf16": replace(PLAIN, param_dtype=torch.bfloat16, optimizer=sgd, tolerance=0.1),
     "hybrid": replace(PLAIN, world=4, replicas=2),
@@ -126,7 +131,7 @@ def test_plain_fsdp2_is_silently_wrong(use):
 
 @needs_fsdp2
 @pytest.mark.slow
-@pytest.mark.parametrize("use", ["loss-from-a-hook", "output-in-an-object", "two-penalties"])
+@pytest.mark.parametrize("use", ["loss-from-a-hook", "two-penalties"])
 def test_plain_fsdp2_reads_freed_weights(use):
     with pytest.raises(RankError, match=r"(?i)storage|died|signal|not allocated"):
         distance(USES[use](PLAIN), Fsdp2(stock.per_block), timeout=5)

@@ -56,6 +56,7 @@ def _by_column(model):
 LAYOUTS = {
     "fsdp2": fsdpfix.apply_fsdp2,
     "fsdp2-resident": functools.partial(fsdpfix.apply_fsdp2, resident=True),
+    "fsdp2-replicated": functools.partial(fsdpfix.apply_fsdp2, replicate_adapters=True),
     "fsdp2-hybrid": lambda model: fsdpfix.apply_fsdp2(model, {"mesh": _mesh(2)}),
     "fsdp2-offloaded": _offloaded,
     "fsdp2-by-column": _by_column,

@@ -47,6 +47,7 @@ class Scenario:
     tolerance: float = 2e-4  # as a share of the oracle's own update
     needs: dict = field(default_factory=dict)  # package -> its least version
     slow: bool = False
+    ordered: bool = True  # False if the model reorders its own parameters as it runs
 
 
 def _move_tied_views(model):
@@ -216,7 +217,7 @@ def distance(scenario, engine, timeout=30, backend=BACKEND):
     assert 0 < moved < torch.inf, "the oracle did not train"
     gaps = {}
     for rank, (_, weights, recorded) in enumerate(results):
-        assert list(weights) == list(expected)
+        assert list(weights) == list(expected) or not scenario.ordered
         for name, want in expected.items():
             assert (weights[name].dtype, weights[name].shape) == (want.dtype, want.shape), name
             scale = max(updates.get(name, 0), 0.05 * moved)

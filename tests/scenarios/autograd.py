@@ -205,7 +205,7 @@ class CarriedBlock(m.Block):
 class Carried(m.Plain):
     """Its blocks pass their tensor inside an object, as ShadowPEFT's do."""
 
-    def __init__(self, block=None):
+    def __init__(self):
         super().__init__(CarriedBlock)
 
     def hidden(self, input_ids, experts=None):
@@ -244,8 +244,8 @@ def looking_and_merging(run, step):
     run.backward(step)
 
 
-def adapted(cls=m.Plain, block=m.Block):
-    return m.lora(cls(block), ["up", "down"])
+def adapted(cls=m.Plain):
+    return m.lora(cls(), ["up", "down"])
 
 
 def use(loop, change=lambda model: model, cls=m.Plain):
@@ -277,7 +277,9 @@ USES = {
     "output-in-an-object": use(ORDINARY, cls=Carried),
 }
 STOCK_LAYERS = {
-    "attention": Scenario(attention, m.text, steps(looking_and_merging), sgd, tolerance=2e-3),
+    "attention": Scenario(
+        attention, m.text, steps(looking_and_merging), sgd, tolerance=2e-3, ordered=False
+    ),
     "lstm": Scenario(
         lambda: Stock(nn.LSTM(8, 8, 2, batch_first=True)), m.text, steps(looking_and_merging)
     ),

@@ -1,15 +1,16 @@
 """PEFT's LoRA on `nn.MultiheadAttention`, which merges and unmerges itself in every forward pass.
 
-It adds to the base's weights in place, and replaces them with new parameters. FSDP's own must be
-neither changed nor replaced, so that layer is given copies.
+It adds to the base's weights in place, and then replaces them with new tensors. FSDP's own must
+never be replaced, and must not change in a pass. So the forward pass is given copies, and what a
+lasting merge makes is copied into the weights that were there.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..compat import modules, tensors
 from ..planning import tree
@@ -22,9 +23,10 @@ _on_copies: "WeakSet[nn.Module]" = WeakSet()
 def install(model: nn.Module) -> None:
     """Calling it again takes in new layers."""
     for layer in filter(tree.holds_adapters, modules.walk(model)):
-        attends = isinstance(tree.base_layer(layer), nn.MultiheadAttention)
-        if attends and not methods.is_wrapped(layer, "forward"):
-            methods.wrap(layer, "forward", tensors.eager(_forward))
+        if isinstance(tree.base_layer(layer), nn.MultiheadAttention):
+            methods.wrap_once(layer, "forward", tensors.eager(_forward), "attention")
+            for name in "merge", "unmerge":
+                methods.wrap_once(layer, name, _merge, "attention")
 
 
 def runs_on_copies(layer: nn.Module) -> bool:
@@ -34,33 +36,40 @@ def runs_on_copies(layer: nn.Module) -> bool:
 def _forward(layer: Any, method: Any, call: Arguments) -> Any:
     if getattr(layer, "merged", False) or getattr(layer, "disable_adapters", False):
         return call.run(method)
-    attention = tree.base_layer(layer)
-    with restoring_parameters(inside := modules.walk(layer)):
-        for module in attention, tree.base_layer(attention.out_proj):
-            name = "in_proj_weight" if module is attention else "weight"
-            copy = getattr(module, name).detach().clone()
-            vars(module).pop(name, None)
-            modules.own_parameters(module)[name] = nn.Parameter(copy, requires_grad=False)
-        _on_copies.update(inside)
+    with _on_new_parameters(layer):
+        _on_copies.update(inside := modules.walk(layer))
         try:
             return call.run(method)
         finally:
             _on_copies.difference_update(inside)
 
 
+def _merge(layer: Any, method: Any, call: Arguments) -> Any:
+    if runs_on_copies(layer):
+        return call.run(method)
+    with _on_new_parameters(layer) as weights:
+        result = call.run(method)
+        for module, name, weight in weights:
+            weight.data.copy_(getattr(module, name).data)
+    return result
+
+
 @contextmanager
-def restoring_parameters(owners: Iterable[nn.Module]) -> Iterator[None]:
-    """Afterwards each module has its parameters back, in their order, and any that it gained."""
-    before = [(m, dict(modules.own_parameters(m)), dict(vars(m))) for m in owners]
+def _on_new_parameters(layer: nn.Module) -> Iterator[list[tuple[nn.Module, str, Tensor]]]:
+    """Give the layer copies of the two weights, and yield the weights themselves."""
+    attention = tree.base_layer(layer)
+    places = (attention, "in_proj_weight"), (tree.base_layer(attention.out_proj), "weight")
+    weights = [(module, name, getattr(module, name)) for module, name in places]
+    tables = [dict(modules.own_parameters(module)) for module, _ in places]
+    for module, name, weight in weights:
+        vars(module).pop(name, None)
+        modules.own_parameters(module)[name] = nn.Parameter(weight.detach().clone(), False)
     try:
-        yield
+        yield weights
     finally:
-        for module, params, attributes in before:
-            table = modules.own_parameters(module)
-            views = {name: attributes[name] for name in table.keys() & attributes.keys()}  # FSDP1's
-            gained = {k: v for k, v in table.items() if k not in params and k not in views}
-            table.clear()
-            table.update(params | gained)
-            for name in params.keys() - attributes.keys():
-                vars(module).pop(name, None)
-            vars(module).update(views)
+        for (module, name, weight), table in zip(weights, tables, strict=True):
+            modules.own_parameters(module).clear()
+            modules.own_parameters(module).update(table)  # in their order
+            vars(module).pop(name, None)
+            if name not in table:  # a view of FSDP1's, with `use_orig_params=False`
+                vars(module)[name] = weight

@@ -15,14 +15,17 @@ from ..compat import tensors, watching
 
 
 class Writes:
-    """Watches `copies` until `finish`, which must come before their memory is freed.
+    """Watches `copies` until `finish`, which must come before their memory, `homes`, is freed.
 
     Only a trained copy is marked copy-on-write, which sees a write through `.data` too. Some
     kernels clear that mark without writing, and comparing a whole base would cost too much.
     """
 
-    def __init__(self, copies: Sequence[Tensor]) -> None:
-        self._copies, self._homes = copies, [copy.data for copy in copies]
+    def __init__(self, copies: Sequence[Tensor], homes: Sequence[Tensor]) -> None:
+        self._copies, self._homes = copies, homes
+        for copy, home in zip(copies, homes, strict=True):
+            if not tensors.shares_storage(copy, home) and copy.shape == home.shape:
+                copy.data = home  # a recomputation has moved it
         self._versions = list(map(tensors.version, copies))
         self._trained = [at for at, copy in enumerate(copies) if copy.requires_grad]
         for at in self._trained:
@@ -36,14 +39,13 @@ class Writes:
             watching.unwatch(homes[at])
         surely = []
         for at, (copy, home, version) in enumerate(zip(copies, homes, self._versions, strict=True)):
-            if copy.shape != home.shape:
-                maybe.discard(at)
-                continue
-            if tensors.version(copy) != version:
-                surely.append(at)
-            if not tensors.shares_storage(copy, home):  # or later all-gathers would not reach it
-                copy.data = home.copy_(copy.data)
+            if tensors.shares_storage(copy, home):
+                surely += [at] * (tensors.version(copy) != version)
+            elif copy.shape == home.shape:
+                copy.data = home.copy_(copy.data)  # or later all-gathers would not reach it
                 maybe.add(at)
+            else:
+                maybe.discard(at)
         return sorted(maybe.union(surely)), surely
 
 

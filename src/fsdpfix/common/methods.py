@@ -13,11 +13,19 @@ from .arguments import Arguments
 Hook = Callable[[Any, Callable[..., Any], Arguments], Any]  # (module, method, call)
 
 
-def wrap(module: nn.Module, name: str, hook: Hook) -> None:
-    """Send calls of `module.name` to `hook`, if there is such a method."""
+def wrap_once(module: nn.Module, name: str, hook: Hook, purpose: str) -> None:
+    """`wrap`, unless that has been done for the same `purpose`."""
+    if not hasattr(vars(module).get(name), mark := f"fsdpfix_{purpose}") and wrap(
+        module, name, hook
+    ):
+        vars(vars(module)[name])[mark] = True
+
+
+def wrap(module: nn.Module, name: str, hook: Hook) -> bool:
+    """Send calls of `module.name` to `hook`. Return whether there is such a method."""
     own, function = vars(module).get(name), inspect.getattr_static(type(module), name, None)
     if not (inspect.isfunction(function) or inspect.isroutine(own) or isinstance(own, partial)):
-        return
+        return False
 
     def wrapper(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # Looked up each time, so that a later patch of the class still counts.
@@ -30,8 +38,4 @@ def wrap(module: nn.Module, name: str, hook: Hook) -> None:
         vars(module)[name] = MethodType(wrapper, module)
     else:
         vars(module)[name] = update_wrapper(partial(wrapper, module), own)
-    vars(vars(module)[name])["fsdpfix_wrapped"] = True
-
-
-def is_wrapped(module: nn.Module, name: str) -> bool:
-    return hasattr(vars(module).get(name), "fsdpfix_wrapped")
+    return True

@@ -27,8 +27,10 @@ def refuse_on_shards(model: nn.Module, is_sharded: IsSharded, remedy: str) -> No
         configs = vars(module).get("peft_config", {}).values()
         has_kasa = any(getattr(config, "kasa_config", None) for config in configs)
         for name in _PURPOSES:
-            if (has_kasa or "kasa" not in name) and not methods.is_wrapped(module, name):
-                methods.wrap(module, name, partial(_check, name, is_sharded, remedy))
+            if has_kasa or "kasa" not in name:
+                methods.wrap_once(
+                    module, name, partial(_check, name, is_sharded, remedy), "refuses"
+                )
 
 
 def _check(

@@ -61,6 +61,7 @@ NEEDED = {
     "FSDPParam": """_module_info _post_load_hook_handle _setattr_on_modules _sharded_param_data
         _unsharded_param all_gather_inputs all_gather_outputs alloc_all_gather_outputs device
         free_unsharded_param init_all_gather_outputs init_unsharded_param offload_to_cpu orig_dtype
+        keep_unsharded_storage>=2.16
         padded_sharded_param_size param_dtype reduce_dtype reset_sharded_param sharded_param
         sharded_size sharded_state to_sharded_dtensor to_unsharded
         unsharded_accumulated_grad<2.15""",

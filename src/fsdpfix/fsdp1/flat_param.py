@@ -32,7 +32,7 @@ class OrigParam:
     source: Any  # what the optimizer sees: the original parameter, or else the flat one
     leaf: Any  # what the modules see during a pass
     used: bool = False  # whether this rank computed a gradient that is not yet in `.grad`
-    was_cleared: Callable[[Tensor], bool] | None = None  # while it accumulates without sync
+    was_cleared: Callable[..., bool] | None = None  # while it accumulates without sync
 
 
 class FlatParam:
@@ -46,6 +46,7 @@ class FlatParam:
         self._shards = unit.world_size if self._handle.uses_sharded_strategy else 1
         self._dtype = flat.dtype
         self._buffer: Any = None
+        self._homes: list[Tensor] = []  # the leaves' places in the buffer
         self._gathering: Any = None
         self._reducing: tuple[Any, Tensor, Tensor] | None = None
         self._swapped: list[tuple[dict[str, Any], str, Any]] = []
@@ -175,6 +176,7 @@ class FlatParam:
                 self._buffer = shard.new_empty(shard.numel() * self._shards)
                 for orig, shape in zip(self.origs, self.param._shapes, strict=True):
                     orig.leaf.data = self._buffer[orig.whole].view(shape)
+                self._homes = [orig.leaf.data for orig in self.origs]
             # Autograd has saved views of this storage, so it is resized and never replaced.
             storage, size = self._buffer.untyped_storage(), self._shards * shard.numel()
             if not storage.size():
@@ -210,7 +212,7 @@ class FlatParam:
                     table[name] = orig.leaf
         self._refresh_rnns()
         if watch and not tensors.is_packed(self.origs[0].source):
-            self._writes = forward_writes.Writes([orig.leaf for orig in self.origs])
+            self._writes = forward_writes.Writes([orig.leaf for orig in self.origs], self._homes)
 
     def _refresh_rnns(self) -> None:
         """An RNN keeps a list of its weights, which only `setattr` updates."""
@@ -298,9 +300,9 @@ class FlatParam:
             if orig.used:
                 orig.was_cleared = zero_grad.watch(orig.source)
 
-    def obey_zero_grad(self) -> None:
+    def obey_zero_grad(self, *, before_step: bool = False) -> None:
         for orig in self.origs if self._unreduced is not None else ():
-            if orig.was_cleared and orig.was_cleared(orig.source):
+            if orig.was_cleared and orig.was_cleared(orig.source, before_step):
                 self._flat_grad()[orig.whole].zero_()
                 orig.used, orig.was_cleared = False, None
 

@@ -81,7 +81,7 @@ class Requests:
         schedule = self._schedule
         if schedule.unsynced and not schedule.running and self._origs(params):
             for flat in schedule.flats:
-                flat.obey_zero_grad()
+                flat.obey_zero_grad(before_step=True)
             schedule.reduce_all()
 
     def check_optimizer(self, optimizer: Any, params: Sequence[Tensor]) -> None:

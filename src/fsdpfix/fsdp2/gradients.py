@@ -40,7 +40,7 @@ class Gradients:
         self._ran: set[ParamGroup] = set()  # took part in a pass since they last reduced
         self._halfway: set[ParamGroup] = set()  # reduce-scattered, and not yet all-reduced
         self._used: dict[Param, bool] = {}  # reduced ahead of the mask; did this rank have one?
-        self._watched: dict[Any, Callable[[Tensor], bool]] = {}  # by `Param` or replicated one
+        self._watched: dict[Any, Callable[..., bool]] = {}  # by `Param` or replicated one
         self._backend_sums = _sums_when_asked_to_average(step.ranks)
         self.aside: SetAside | None = None  # between `begin` and `end`
         self.unsynced = False  # a backward pass has left gradients unreduced
@@ -124,7 +124,7 @@ class Gradients:
         in_root = root.params if root and root not in self._halfway else []
         groups = [*self._others, *self._halfway.intersection([root])] if self._used else []
         early = [param for group in groups for param in group.params]
-        every = bool(root and root.zeros_for_unused)
+        every = any(group.zeros_for_unused for group in self._groups)
         digest = self.aside.digest if self.aside else 0
         mask = [digest, -digest]
         mask += [p.has_grad() or (every and p.shard.requires_grad) for p in in_root]
@@ -178,11 +178,11 @@ class Gradients:
         for replicated in self._replicated.pending:
             self._watched[replicated] = zero_grad.watch(replicated)
 
-    def obey_zero_grad(self) -> None:
+    def obey_zero_grad(self, *, before_step: bool = False) -> None:
         if self.aside is not None:
             return  # it is we who have taken them
         held = {key: key.shard if isinstance(key, Param) else key for key in self._watched}
-        cleared = {key for key, was_cleared in self._watched.items() if was_cleared(held[key])}
+        cleared = {key for key, test in self._watched.items() if test(held[key], before_step)}
         for group in list(self._halfway):
             if (watched := [p for p in group.params if p in held]) and cleared.issuperset(watched):
                 self._forget_halfway(group)

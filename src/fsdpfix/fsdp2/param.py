@@ -25,6 +25,7 @@ class Param:
         self.resident = False  # resharding does not free it
         self.edited: Callable[[], watching.Answer] = _never  # the shard, since it was all-gathered
         self._user_has_views = False  # of a resident unsharded parameter
+        self._home: tuple[Tensor, Tensor] | None = None
         tensors.mark_our_shard(self.shard)
 
     @property
@@ -87,6 +88,12 @@ class Param:
         torch.utils.swap_tensors(self.shard, real)
         inner.reset_sharded_param()  # pads and pins it
         tensors.move_scales(whole, inner.device)
+
+    def home(self) -> Tensor:
+        """The unsharded parameter's own memory, whatever has been assigned to its `.data`."""
+        if self._home is None or self._home[0] is not self.inner._unsharded_param:
+            self._home = self.inner._unsharded_param, self.inner._unsharded_param.data
+        return self._home[1]
 
     def own_parts(self) -> tuple[Tensor, Tensor]:
         """This rank's part of the shard, and of the unsharded parameter."""
@@ -152,6 +159,10 @@ class Param:
         shards, device = self.shard.device_mesh.size(-1), self.inner.device
         self.inner.init_all_gather_outputs([mine.numel()], [mine.dtype], shards, device)
 
+    @property
+    def keeps_storage(self) -> bool:
+        return getattr(self.inner, "keep_unsharded_storage", False)  # the user's, from torch 2.16
+
     def free(self) -> None:
         self.inner._sharded_post_forward_param = self.inner._sharded_post_forward_param_data = None
         if self._user_has_views and not getattr(self.unsharded, "requires_grad", False):
@@ -161,7 +172,7 @@ class Param:
 
     def _disown_unsharded(self) -> None:
         """Leave its memory to whoever refers to it. The next all-gather makes a new parameter."""
-        self._user_has_views = False
+        self._user_has_views, self._home = False, None
         self.cached, self.edited = False, _never
         self.inner.all_gather_outputs = []
         vars(self.inner).pop("_unsharded_param", None)

@@ -150,10 +150,8 @@ class ParamGroup:
         self.inner._sharded_state = type(self.inner._sharded_state).UNSHARDED
         if self._step.phase is Phase.FORWARD:
             watched = [param for param in self.params if not (param.packed or param.extended)]
-            self._writes = (
-                watched,
-                forward_writes.Writes([p.inner._unsharded_param for p in watched]),
-            )
+            leaves = [param.inner._unsharded_param for param in watched]
+            self._writes = watched, forward_writes.Writes(leaves, [p.home() for p in watched])
         if arrived:
             self._step.prefetcher.after_all_gather(self)
 
@@ -220,7 +218,7 @@ class ParamGroup:
         """Free the cached parameters: the resident ones too, if asked."""
         self._post_forward_cached = self.kept = False
         for param in self.params:
-            if self._step.graph_reads_weights and not resident:
+            if (self._step.graph_reads_weights or param.keeps_storage) and not resident:
                 param.cached &= param.resident
             elif resident or not param.resident:
                 param.free()

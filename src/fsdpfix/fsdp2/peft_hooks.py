@@ -33,8 +33,7 @@ def _wrap_peft(step: Step) -> None:
     peft_calls.refuse_on_shards(step.model, _has_sharded_adapters, REPLICATE)
     for module in filter(holds_adapters, step.model.modules()):
         for name, hook in (_LAYER_HOOKS if is_adapter_layer(module) else _MODEL_HOOKS).items():
-            if not methods.is_wrapped(module, name):
-                methods.wrap(module, name, partial(hook, step, name))
+            methods.wrap_once(module, name, partial(hook, step, name), "unshards")
 
 
 def _has_sharded_adapters(module: nn.Module) -> bool:
@@ -143,21 +142,21 @@ _LAYER_HOOKS = _MODEL_HOOKS | {"merge": _merge, "unmerge": _merge}
 def _unsharded(layer: nn.Module, step: Step, only: set[int] | None = None) -> Iterator[None]:
     """Put whole tensors in place of one layer's shards, and write them back afterwards."""
     places = [
-        (module, name, param)
-        for module in modules.walk(layer)
-        for name, param in modules.own_parameters(module).items()
+        (table, name, param)
+        for table, name, param in modules.places(layer)
         if tensors.is_dtensor(param) and (only is None or id(param) in only)
     ]
-    with attention.restoring_parameters({module for module, _, _ in places}):
-        for module, name, shard in places:
+    try:
+        for table, name, shard in places:
             whole = tensors.whole(shard).to(step.ranks.device)  # where a late adapter is
-            modules.own_parameters(module)[name] = nn.Parameter(whole, shard.requires_grad)
-            tensors.copy_packing(shard, getattr(module, name))
+            table[name] = nn.Parameter(whole, shard.requires_grad)
+            tensors.copy_packing(shard, table[name])
         yield
-        # PEFT may have put a plain attribute in a parameter's place.
-        values = [getattr(module, name) for module, name, _ in places]
         # Some initialisations change the base weight at random.
-        consistency.start_from_first_rank(values, step.ranks)
+        consistency.start_from_first_rank([table[name] for table, name, _ in places], step.ranks)
         with torch.no_grad():
-            for (_, _, shard), value in zip(places, values, strict=True):
-                tensors.local(shard).copy_(tensors.local_slice(value, shard))
+            for table, name, shard in places:
+                tensors.local(shard).copy_(tensors.local_slice(table[name], shard))
+    finally:
+        for table, name, shard in places:
+            table[name] = shard

@@ -77,8 +77,9 @@ class Replicated:
                     table[name] = self.casts[param]
             if fresh:  # through `.data`, so that a pending backward pass sees no change
                 casts = list(self.casts.values())
-                tensors.copy_each([c.data for c in casts], [param.data for param in self.casts])
-                self._writes = forward_writes.Writes(casts)
+                homes = [cast.data for cast in casts]
+                tensors.copy_each(homes, [param.data for param in self.casts])
+                self._writes = forward_writes.Writes(casts, homes)
 
     def restore(self, *, for_all: bool = False) -> None:
         with self._lock:

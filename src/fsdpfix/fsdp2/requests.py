@@ -127,6 +127,7 @@ class Requests:
                 "Gradients that accumulated without sync cannot be reduced during a pass or inside "
                 "gathered(). Clip and step outside them."
             )
+        gradients.obey_zero_grad(before_step=True)
         if gradients.may_be_local and not gradients.unsynced:
             step.replicated.collect()
         with step.controls.syncing():

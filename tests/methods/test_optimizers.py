@@ -1,0 +1,193 @@
+"""Optimizers and EMAs that need whole weights: right with replicated adapters, or else refused."""
+
+import functools
+import importlib
+import pkgutil
+
+import pytest
+import torch
+from harness import device, needs_fsdp2, run_ranks
+from harness.layouts import batch, lora_llama, refusal, seeded
+from harness.oracle import Engine
+from scenarios.autograd import trained
+
+import fsdpfix
+
+from .test_methods import WAYS, weights
+
+pytestmark = [needs_fsdp2, pytest.mark.device(extra=True)]
+
+
+def of_parameters(path, **options):
+    return path, lambda cls, model: cls(trained(model), lr=1e-2, **options)
+
+
+def of_model(name, *args, **options):
+    return f"peft.optimizers:{name}", lambda make, model: make(model, *args, lr=1e-3, **options)
+
+
+EIGHT_BIT = {"eps": 1e-3, "min_8bit_size": 32}
+OPTIMIZERS = {
+    "8-bit": of_parameters("bitsandbytes.optim:AdamW8bit", **EIGHT_BIT),
+    "paged": of_parameters("bitsandbytes.optim:PagedAdamW8bit", **EIGHT_BIT),
+    "adafactor": of_parameters("torch.optim:Adafactor"),
+    "hf-adafactor": of_parameters("transformers.optimization:Adafactor", relative_step=False),
+    "muon": of_parameters("torch.optim:Muon"),
+    "fused": (
+        "torch.optim:AdamW",  # over the frozen shards too
+        lambda cls, model: cls(model.parameters(), lr=1e-2, eps=1e-3, fused=True),
+    ),
+    "lora-fa": of_model("create_lorafa_optimizer"),
+    "riemannian": of_model("create_riemannian_optimizer", torch.optim.AdamW, eps=1e-3),
+    "lora-plus": of_model("create_loraplus_optimizer", torch.optim.SGD, loraplus_lr_ratio=16),
+}
+ON_SHARDS = ("muon", "fused", "lora-plus")
+
+
+def maker(name):
+    path, make = OPTIMIZERS[name]
+    try:
+        return functools.partial(make, pkgutil.resolve_name(path))
+    except (ImportError, AttributeError):
+        pytest.skip(f"needs {path}")
+
+
+def build():
+    return seeded(lora_llama).to(device())
+
+
+def train(model, optimizer, ranks, steps):
+    for step in steps:
+        for rank in ranks:
+            (model(**batch(step, rank)).loss / len(ranks)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def gap(model, twin):
+    return (weights(model) - weights(twin)).norm() / (weights(twin) - weights(build())).norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        *((name, "replicated", "replicated") for name in OPTIMIZERS),
+        *((name, "sharded", "replicated") for name in ON_SHARDS),
+        *((name, "replicated", "sharded") for name in ON_SHARDS),
+    ],
+)
+def test_trains_and_resumes(name, before, after, tmp_path):
+    make = maker(name)
+
+    def rank(r):
+        twin = build()
+        train(twin, make(twin), [0, 1], range(4))
+        model = WAYS[before](build())
+        train(model, optimizer := make(model), [r], range(2))
+        fsdpfix.save_checkpoint(model, optimizer, tmp_path)
+        model = WAYS[after](build())
+        fsdpfix.load_checkpoint(model, optimizer := make(model), tmp_path)
+        train(model, optimizer, [r], range(2, 4))
+        assert gap(model, twin) < 1e-4
+
+    run_ranks(rank)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["8-bit", "hf-adafactor", "lora-fa", "fused"])
+def test_resumes_on_another_number_of_ranks(name, tmp_path):
+    make = maker(name)
+
+    def save(r):
+        model = WAYS["replicated"](build())
+        train(model, optimizer := make(model), [r], range(2))
+        fsdpfix.save_checkpoint(model, optimizer, tmp_path)
+
+    def resume(r):
+        twin, model = build(), WAYS["replicated"](build())
+        train(twin, optimizer := make(twin), [0, 1], range(2))
+        train(twin, optimizer, [0, 1, 2], [2])
+        fsdpfix.load_checkpoint(model, optimizer := make(model), tmp_path)
+        train(model, optimizer, [r], [2])
+        assert gap(model, twin) < 1e-3
+
+    run_ranks(save)
+    run_ranks(resume, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "way", "remedy"),
+    [
+        *((n, "sharded", "replicate_adapters=True") for n in OPTIMIZERS if n not in ON_SHARDS),
+        *(
+            (n, "fsdp1", "apply_fsdp2")
+            for n in ("adafactor", "hf-adafactor", "lora-fa", "lora-plus")
+        ),
+    ],
+)
+def test_is_refused_before_it_changes_anything(name, way, remedy):
+    make = maker(name)
+
+    def rank(r):
+        model = WAYS[way](build())
+        optimizer = make(model)
+        assert remedy in refusal(train, model, optimizer, [r], [0])
+        assert not optimizer.state and weights(model).equal(weights(build()))
+
+    run_ranks(rank)
+
+
+@pytest.mark.slow
+def test_plain_fsdp1_gives_every_matrix_of_lora_plus_one_learning_rate():
+    make = maker("lora-plus")
+
+    def rank(_):
+        wrapper = torch.distributed.fsdp.FullyShardedDataParallel
+        model = wrapper(build(), device_id=device(), use_orig_params=True)
+        assert make(build()).param_groups[0]["params"] and not make(model).param_groups[0]["params"]
+
+    run_ranks(rank)
+
+
+def test_lbfgs_searches_by_the_mean_loss():
+    def step(model, ranks):
+        optimizer = torch.optim.LBFGS(trained(model), max_iter=2, line_search_fn="strong_wolfe")
+
+        def closure():
+            optimizer.zero_grad()
+            loss = sum(model(**batch(0, rank)).loss for rank in ranks) / len(ranks)
+            loss.backward()
+            return loss.detach()
+
+        optimizer.step(closure)
+        return model
+
+    def rank(r):
+        assert gap(step(WAYS["replicated"](build()), [r]), step(build(), [0, 1])) < 1e-3
+        assert "replicate_adapters=True" in refusal(step, WAYS["sharded"](build()), [r])
+
+    run_ranks(rank)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["sharded", "replicated"])
+def test_diffusers_ema(way):
+    pytest.importorskip("diffusers")
+    ema_model = importlib.import_module("diffusers.training_utils").EMAModel
+
+    def averaged(model, ranks):
+        ema, optimizer = ema_model(model.parameters(), foreach=True), maker("fused")(model)
+        for step in range(4):
+            train(model, optimizer, ranks, [step])
+            ema.step(model.parameters())
+            ema.store(model.parameters()), ema.copy_to(model.parameters())
+            with torch.no_grad():
+                logits = model(**batch(9)).logits
+            ema.restore(model.parameters())
+        return logits, Engine().weights(model)
+
+    def rank(r):
+        model = WAYS[way](build(), resident=True)
+        torch.testing.assert_close(averaged(model, [r]), averaged(build(), [0, 1]))
+
+    run_ranks(rank)
