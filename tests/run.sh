@@ -2,5 +2,5 @@
 # Set up, then run the quick tests. Arguments go to pytest: `-m slow` runs the others.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-python=$(bash scripts/setup.sh test,quantized)
+python=$(bash scripts/setup.sh test,quantized,methods)
 exec "$python" -m pytest -q -m "not slow" "$@"

@@ -18,6 +18,10 @@ REPLICATE = (
     "Pass replicate_adapters=True to apply_fsdp2, from_pretrained or patch, which keeps the "
     "adapters whole on every rank and shards only the base."
 )
+STEPS_IN_BACKWARD = (
+    "_apply_optimizer_in_backward would step before the gradients are averaged. Use apply_fsdp2, "
+    "and step from param.register_post_accumulate_grad_hook."
+)
 USE_FSDP2 = "Use apply_fsdp2(model, replicate_adapters=True)."
 
 

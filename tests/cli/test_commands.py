@@ -118,6 +118,7 @@ def test_a_terminal_gets_styles_and_names_stay_text(monkeypatch, capsys):
         ("plan model --world-size 2 --rank -1", "not a whole number"),
         ("plan model --world-size 2 --dtype int3", "not one of"),
         ("plan model --world-size 2 --resident lots", "8GiB"),
+        ("plan model --world-size 2 --rank 0 --replicate-adapters", "no adapter"),
         ("plan model --world-size 2 --targets nothing", "nothing"),
         ("plan model --world-size 2 --rank 0 --targets q_proj", "no adapter"),
         ("plan model --world-size 2 --adapter model", "has no adapter_config.json"),
@@ -384,7 +385,13 @@ def test_check_fails_on_a_layout_that_ranks_with_no_image_cannot_follow(cli):
 @runs_on_cpu
 @pytest.mark.parametrize(
     "flags",
-    ["--fsdp 1", "--rank 0 --ranks 3", "--dtype bf16 --param-dtype bf16 --resident", "--ranks 1"],
+    [
+        "--fsdp 1",
+        "--rank 0 --ranks 3",
+        "--dtype bf16 --param-dtype bf16 --resident",
+        "--ranks 1",
+        "--replicate-adapters --param-dtype bf16",
+    ],
 )
 def test_check_with_flags(cli, flags):
     status, out, err = cli("check", "model", "--steps", "2", *flags.split())

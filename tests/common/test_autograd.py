@@ -25,14 +25,14 @@ ENGINES = {
 }
 REPLICATE = "replicate_adapters=True"
 REFUSED = {
-    "sharded": dict.fromkeys(["squares", "norms"], REPLICATE),
+    "sharded": dict.fromkeys(["squares", "norms", "squared-squares"], REPLICATE),
     "replicated": {},
     "fsdp1": {
         **dict.fromkeys(["hooks-before-sharding", "hooks-after-sharding"], "hook changes"),
         "hooks-without-sync": "hook changes",
         **dict.fromkeys(["hooks-and-grad", "grad", "weight-gradient-penalty"], "autograd.grad"),
         "optimizer-in-backward": "post-accumulate",
-        "norms": REPLICATE,
+        **dict.fromkeys(["norms", "squared-squares"], REPLICATE),
     },
 }
 
@@ -67,13 +67,15 @@ OPTIONS = {
 
 
 def applies(use, engine, option):
-    if option != "plain" and (use in REFUSED[engine] or engine == "fsdp1" and option == "resident"):
+    if option != "plain" and (use in REFUSED[engine] or (engine, option) == ("fsdp1", "resident")):
         return False
     return (use, option) not in {
         ("writes-in-forward", "bf16"),  # the oracle writes to its casts
         ("writes-in-forward", "experts"),
         ("loss-from-a-hook", "experts"),
         ("output-in-an-object", "experts"),
+        ("hidden-state-fed-back", "experts"),
+        ("probe-on-one-rank", "experts"),
     } and (engine, option) != ("replicated", "every-weight")
 
 
@@ -117,6 +119,8 @@ def test_use_with_option(use, engine, option):
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("layer", STOCK_LAYERS)
 def test_torchs_own_layers(layer, engine):
+    if (layer, BACKEND) == ("lstm", "sim"):
+        pytest.skip("the simulated device has no LSTM kernel")
     check(STOCK_LAYERS[layer], engine)
 
 
@@ -146,6 +150,7 @@ def test_clipping_what_is_not_yet_in_grad_is_refused(replicate):
         model.set_requires_gradient_sync(False)
         model(**batch(0, r)).loss.backward()
         torch.nn.utils.clip_grad_norm_(trained(model), 0.01)
+        torch.ones((), requires_grad=True).exp().backward()  # which must not hide the edit
         assert "fsdpfix.clip_grad_norm_" in refusal(optimizer.step)
         assert not optimizer.state
         optimizer.zero_grad()
@@ -173,6 +178,19 @@ def test_a_write_in_forward_keeps_the_precision_of_what_it_leaves():
             before[:, 0] = 0
             saved = fsdpfix.adapter_state_dict(model)["base_model.model.blocks.0.up.lora_A.weight"]
             assert saved.equal(before.cpu())
+
+    run_ranks(rank)
+
+
+@needs_fsdp2
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_optimizer_on_autograds_own_node_is_refused(engine):
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    def rank(r):
+        model = ENGINES[engine]().shard(seeded(adapted), PLAIN)
+        _apply_optimizer_in_backward(torch.optim.SGD, trained(model), {"lr": 0.1})
+        assert "post_accumulate" in refusal(model(**batch(0, r)).backward)
 
     run_ranks(rank)
 

@@ -1,5 +1,7 @@
 """Ranks that run different blocks are stopped, not left with half of each."""
 
+import functools
+
 import pytest
 import torch
 from harness import BACKEND, count_collectives, device, needs_fsdp2, run_ranks, stock
@@ -7,7 +9,7 @@ from harness.layouts import seeded
 from scenarios import models as m
 from torch import nn
 
-from fsdpfix import FsdpFixError, apply_fsdp2
+from fsdpfix import FsdpFixError, apply_fsdp1, apply_fsdp2
 
 pytestmark = [needs_fsdp2, pytest.mark.device(extra=True)]
 
@@ -41,6 +43,47 @@ def test_stock_fsdp2_mixes_the_blocks_silently():
 
     for sharded, alone in run_ranks(rank):
         assert abs(sharded - alone) > 1e-3
+
+
+def teachers(shard):
+    return [shard(seeded(Picky, seed).requires_grad_(False)) for seed in (1, 2)]
+
+
+def test_stock_fsdp2_mixes_two_teachers_silently():
+    def rank(index):
+        sharded, alone = (teachers(shard)[index] for shard in (stock.per_block, unsharded))
+        assert abs(loss(sharded, [0, 1]) - loss(alone, [0, 1])) > 1e-3
+
+    run_ranks(rank)
+
+
+@pytest.mark.parametrize(
+    "shard", [apply_fsdp2, functools.partial(apply_fsdp2, resident=True), apply_fsdp1]
+)
+def test_ranks_that_call_different_teachers_are_stopped(shard):
+    def rank(index):
+        pair, alone = teachers(shard), teachers(unsharded)
+        with pytest.raises(FsdpFixError, match="different sharded models"):
+            loss(pair[index], [0, 1, 2])
+        for teacher, expected in zip(pair, alone, strict=True):
+            torch.testing.assert_close(loss(teacher, [0, 1, 2]), loss(expected, [0, 1, 2]))
+
+    run_ranks(rank)
+
+
+def test_ranks_that_train_or_evaluate_different_models_are_stopped():
+    def rank(index):
+        pair = build(), build()
+        for model in pair * 2:
+            with count_collectives() as counted:
+                loss(model, [0, 1, 2]).backward()
+        assert counted.calls["allreduce"] == (BACKEND == "gloo")  # only the mask
+        with pytest.raises(FsdpFixError, match="different units or models"):
+            loss(pair[index], [0, 1, 2]).backward()
+        with pytest.raises(FsdpFixError, match="different sharded models"), torch.no_grad():
+            loss(pair[index], [0, 1, 2])
+
+    run_ranks(rank)
 
 
 def test_the_step_is_refused_and_the_next_one_works():

@@ -277,6 +277,31 @@ def test_what_stays_unsharded_follows_every_edit(way):
     run_ranks(rank)
 
 
+def test_unsharding_the_root_leaves_the_blocks_adapters_as_they_are():
+    def rank(_):
+        model = built(*WAYS["sharded"])
+        loss(model).backward()
+        model.unshard(async_op=True).wait()
+        assert not tensors.is_dtensor(model.head.weight)
+        model.zero_grad()
+        model.reshard()
+        assert grads(model) == [None] * len(trained(model))
+
+    run_ranks(rank)
+
+
+@pytest.mark.slow
+def test_a_kept_unit_may_reshard_to_fewer_ranks_after_forward():
+    def rank(_):
+        model, expected = (built(*WAYS["sharded"], reshard_after_forward=n) for n in (2, True))
+        model.set_reshard_after_backward(False)
+        for each in (model, expected) * 2:
+            loss(each).backward()
+        torch.testing.assert_close(grads(model), grads(expected))
+
+    run_ranks(rank, 4)
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_reductions(way):
     def accumulated(replicas, turn_off, abandon=False, last=True):
@@ -396,7 +421,7 @@ def test_kept_storage_stays_where_it_is():
 @pytest.mark.stack
 @has("set_allocate_memory_from_process_group_for_comm")
 def test_the_roots_allocator_reaches_the_embedding_and_head():
-    """Only NCCL can run with it, or even accept `set_symm_mem_for_comm`, which goes the same way."""
+    """Only NCCL can run with it, or even accept `set_symm_mem_for_comm`."""
 
     def kind(unit):
         return type(fsdp2.groups_of(unit)[0]._all_gather_comm)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import count_collectives, device, needs_fsdp2, run_ranks
+from harness import count_collectives, device, needs_fsdp2, needs_simulated, run_ranks
 from harness.layouts import batch, logits, lora_llama, refusal, seeded
 from scenarios import models as m
 from scenarios.autograd import trained
@@ -36,7 +36,7 @@ def test_a_resident_step_sends_the_mask_and_a_few_buckets(limit, buckets, monkey
         loss = model(**batch(1, r)).loss
         with count_collectives() as seen:
             loss.backward()
-        assert seen.calls == {"allreduce": 1 + buckets}
+        assert seen.calls == {"allreduce": buckets + (device().type == "cpu")}  # else between hosts
 
     run_ranks(rank)
 
@@ -77,6 +77,39 @@ def test_a_second_derivative_through_grad_is_that_of_one_process():
         torch.testing.assert_close(product(model, [r]), product(twin, [0, 1]))
 
     run_ranks(rank)
+
+
+def test_ranks_that_change_their_adapters_differently_are_stopped():
+    def rank(r):
+        model = fsdpfix.apply_fsdp2(seeded(lora_llama), replicate_adapters=True)
+        optimizer = torch.optim.SGD(trained(model), 0.1)
+
+        def train(steps):
+            for step in range(steps):
+                model(**batch(step, r)).loss.backward()
+                optimizer.step(), optimizer.zero_grad()
+
+        train(6)
+        torch.manual_seed(r)
+        torch.nn.init.normal_(trained(model)[0])  # as ReLoRA does
+        assert "differ between the ranks" in refusal(train, 2)
+
+    run_ranks(rank)
+
+
+@needs_simulated
+def test_offloaded_adapters_are_on_the_cpu_with_the_shards():
+    def rank(r):
+        offload = {"offload_policy": fsdp2.api().CPUOffloadPolicy()}
+        model = fsdpfix.apply_fsdp2(seeded(lora_llama), offload, replicate_adapters=True)
+        before = logits(model)
+        model(**batch(0, r)).loss.backward()
+        assert all(param.is_cpu for param in model.parameters())
+        assert all(param.grad.is_cpu for param in trained(model))
+        model.merge_adapter()
+        torch.testing.assert_close(logits(model), before, rtol=1e-4, atol=1e-4)
+
+    run_ranks(rank, backend="sim")
 
 
 def test_a_bad_value_or_ranks_that_differ_are_refused():

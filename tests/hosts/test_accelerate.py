@@ -287,6 +287,19 @@ def test_residency(how, monkeypatch):
     assert gathers == 1
 
 
+@pytest.mark.parametrize("how", ["argument", "environment"])
+def test_replicated_adapters(how, monkeypatch):
+    def run(rank):
+        prepared = prepare(llama)
+        assert all(hasattr(p, "placements") != p.requires_grad for p in prepared[1].parameters())
+        return train(*prepared, steps=[0, 1, 2])
+
+    if how == "environment":
+        monkeypatch.setenv("FSDPFIX_REPLICATE_ADAPTERS", "1")
+    fsdpfix.patch("accelerate", replicate_adapters=True if how == "argument" else None)
+    assert_right(run_ranks(run), oracle(llama))
+
+
 @pytest.mark.device
 def test_the_example(tmp_path):
     assert "step 3: loss" in run_example("accelerate", tmp_path)

@@ -160,6 +160,7 @@ def test_a_changed_second_module_undoes_the_first(write):
         (["audiocraft", "verll"], {}, "Did you mean 'verl'"),
         ([["verl"]], {}, "each as a string of its own"),
         (["audiocraft"], {"resident": "lots"}, "resident is 'lots'"),
+        (["audiocraft"], {"replicate_adapters": "some"}, "replicate_adapters is 'some'"),
     ],
 )
 def test_bad_arguments_change_nothing(write, hosts, options, message):

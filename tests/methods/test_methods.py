@@ -3,6 +3,7 @@
 import functools
 import gc
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import peft
@@ -112,7 +113,7 @@ def documented():
     """The rows of the table in the docs, by method."""
     text = (Path(__file__).parents[2] / "docs/methods.md").read_text()
     rows = re.findall(r"^\| (.+) \|$", text.partition("## Methods")[2].split("\n## ")[0], re.M)
-    cells = [row.split(" | ") for row in rows[1:]]
+    cells = [re.split(r" \| ?", row) for row in rows[1:]]
     return {name: row[1:5] for row in cells for name in row[0].split(", ")}
 
 
@@ -127,6 +128,49 @@ def test_the_docs_have_every_row_and_its_refusals():
         for name, method in METHODS.items()
     }
     assert documented() == expected
+
+
+@pytest.mark.parametrize("name", ["PiSSA", "LoRA-GA"])
+def test_another_random_start_is_named_as_the_cause(name, tmp_path):
+    method = replace(METHODS[name], random_start=False)
+
+    def rank(_):
+        model = WAYS["sharded"](method.build(tmp_path))
+        fsdpfix.save_adapter(model, tmp_path / "adapter")
+        fsdpfix.save_checkpoint(model, None, tmp_path / "checkpoint")
+        other = WAYS["sharded"](method.build(tmp_path, seed=1))
+        for message in (
+            refusal(fsdpfix.load_adapter, other, tmp_path / "adapter"),
+            refusal(fsdpfix.load_checkpoint, other, None, tmp_path / "checkpoint"),
+        ):
+            assert "seed" in message and "save_merged" in message
+            assert "another base" not in message and "check_base" not in message
+        other.base_model.model.model.layers[0].mlp.up_proj.weight.data.mul_(2)
+        assert "another base" in refusal(fsdpfix.load_adapter, other, tmp_path / "adapter")
+
+    run_ranks(rank)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_pruned_adalora_adapter_loads_and_saves_again(way, tmp_path):
+    method = METHODS["AdaLoRA"]
+
+    def rank(rank):
+        twin = method.build(tmp_path).to(device())
+        train(method, twin, optimizer_of(twin), [0], range(4))
+        twin.save_pretrained(folder := tmp_path / f"peft{rank}")
+        pruned = peft.get_peft_model_state_dict(twin)
+        assert min(len(value) for key, value in pruned.items() if "lora_A" in key) < 4
+        resized = peft.PeftModel.from_pretrained(method.base(), folder)
+        for fresh in method.build(tmp_path, 1), resized:
+            model = WAYS[way](fresh.to(device()))
+            fsdpfix.load_adapter(model, folder)
+            torch.testing.assert_close(logits(method, model), logits(method, twin), **CLOSE)
+            torch.testing.assert_close(
+                fsdpfix.adapter_state_dict(model), pruned, check_device=False
+            )
+
+    run_ranks(rank)
 
 
 CASES = [pytest.param(name, way) for name in METHODS for way in WAYS]

@@ -45,7 +45,8 @@ def shard(model, request, facts, layout):
     if not request.settings.reshard:
         kwargs["reshard_after_forward"] = False
     if layout == "fsdpfix":
-        return fsdpfix.apply_fsdp2(model, kwargs, request.settings.wrap, resident=request.budget)
+        more = {"resident": request.budget, "replicate_adapters": request.replicate_adapters}
+        return fsdpfix.apply_fsdp2(model, kwargs, request.settings.wrap, **more)
     return getattr(stock, layout)(model, kwargs)
 
 
@@ -70,6 +71,11 @@ def total_bytes(values):
         slow("untied", "--world-size 2 --adapter last-block", "fsdpfix per_block"),
         slow("tied", "--world-size 2 --adapter last-block", "fsdpfix"),
         slow("untied", "--world-size 2 --adapter on-ends", "fsdpfix"),
+        slow(
+            "untied", "--world-size 2 --replicate-adapters --resident --param-dtype bf16", "fsdpfix"
+        ),
+        slow("tied", "--world-size 4 --fsdp-size 2 --replicate-adapters", "fsdpfix"),
+        slow("untied", "--world-size 2 --adapter saved-head --replicate-adapters", "fsdpfix"),
         slow("t5", "--world-size 2", "fsdpfix per_block"),
         slow("bert", "--world-size 2", "fsdpfix"),
         slow("llava", "--world-size 2", "fsdpfix"),

@@ -4,6 +4,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
+from harness import device
 from harness.oracle import Scenario, sgd
 from torch import nn
 
@@ -137,6 +138,43 @@ def loss_from_a_hook(run, step):
     run.backward(step, loss)
 
 
+def fed_back(run, step):
+    """A tensor from inside a block is the input of a second pass."""
+
+    def loss(step, rank):
+        kept = []
+        with run.inner.blocks[1].down.register_forward_hook(lambda *all: kept.append(all[2])):
+            run.forward(step, rank)
+        with run.inner.embed.register_forward_hook(lambda *all: all[2] + kept[0]):
+            batch = run.batch(step, rank)
+            return (
+                run.model(**batch, experts=Prefix(kept[0])) if run.sharded else run.loss(step, rank)
+            )
+
+    run.backward(step, loss)
+
+
+class Prefix:
+    """An argument that holds a tensor out of sight, as a key-value cache does."""
+
+    def __init__(self, value):
+        self.value = value
+
+    def __bool__(self):
+        return False
+
+
+def probe_on_one_rank(run, step):
+    """Its nodes are made during the model's call, and have nothing to do with the model."""
+    probe, losses = nn.Linear(m.WIDTH, 1).to(device()), []
+    hook = lambda *all: losses.append(probe(all[2].detach().float()).sum())  # noqa: E731
+    with run.inner.blocks[1].down.register_forward_hook(hook):
+        loss = mean_loss(run, step)
+    if run.ranks == [0]:
+        losses[0].backward()
+    loss.backward()
+
+
 def weight_penalty(of, alone=False):
     def one(run, step):
         penalty = sum(map(of, trained(run.model)))
@@ -267,7 +305,10 @@ USES = {
     "two-penalties": use(steps(two_penalties)),
     "weight-gradient-penalty": use(steps(weight_gradient_penalty)),
     "loss-from-a-hook": use(steps(loss_from_a_hook)),
-    "squares": use(weight_penalty(lambda param: 0.01 * param.pow(2).sum())),
+    "hidden-state-fed-back": use(steps(fed_back)),
+    "probe-on-one-rank": use(steps(probe_on_one_rank)),
+    "squares": use(weight_penalty(lambda param: 0.01 * (param - 0.1).pow(2).sum())),
+    "squared-squares": use(weight_penalty(lambda param: 0.01 * param.pow(2).sum() ** 2)),
     "squares-alone": use(weight_penalty(lambda param: 0.01 * param.pow(2).sum(), alone=True)),
     "norms": use(weight_penalty(lambda param: 0.01 * param.norm())),
     "step-without-sync": use(step_without_sync(clip=False)),

@@ -35,7 +35,7 @@ def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
     model: Any = recipe.on_meta()
     plan = request.plan(model)
     job = Job(world, shards, request.budget, settings.reshard, request.param_dtype)
-    job = dataclasses.replace(job, casts_replicated=request.replicate_adapters)
+    job = dataclasses.replace(job, replicates_adapters=request.replicate_adapters)
     costs = Costs(model, plan, job)
     memory = costs.memory()
     facts = request.facts(model)

@@ -58,8 +58,9 @@ class _Engine(torch._C._ImperativeEngine):
         self._lock = threading.RLock()
         self._running = 0  # passes nest under reentrant checkpointing
         self.recoveries: list[Callable[[], None]] = []
+        vars(self)["run_backward"] = tensors.eager(self._run_with_listeners)
 
-    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+    def _run_with_listeners(self, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(_PARAMETERS.split(), args, strict=False)) | kwargs
         if tensors.in_backward():
             return self._run(*args, **kwargs)

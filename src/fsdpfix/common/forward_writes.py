@@ -32,7 +32,8 @@ class Writes:
             watching.mark(self._homes[at])
 
     def finish(self) -> tuple[list[int], list[int]]:
-        """The indices of those that may have been written to, and of those that surely were."""
+        """The indices of those that may have been written to, and numbers that describe the sure
+        writes, for the order check."""
         copies, homes = self._copies, self._homes
         maybe = {at for at in self._trained if not watching.is_marked(homes[at])}
         for at in self._trained:
@@ -46,7 +47,9 @@ class Writes:
                 maybe.add(at)
             else:
                 maybe.discard(at)
-        return sorted(maybe.union(surely)), surely
+        trained = [homes[at].reshape(-1) for at in surely if copies[at].requires_grad]
+        values = [watching.checksum(torch.cat(trained))] if trained else []
+        return sorted(maybe.union(surely)), [*surely, *values]
 
 
 @torch.no_grad()

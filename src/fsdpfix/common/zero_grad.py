@@ -1,6 +1,7 @@
 """Noticing `zero_grad()` on a parameter that does not hold the real gradient."""
 
 from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,36 +10,51 @@ from ..compat import tensors, watching
 from ..errors import FsdpFixError
 
 
-def watch(param: Tensor) -> Callable[[Tensor, bool], bool]:
+class Watch:
     """For a parameter whose gradient is accumulating without sync. It is given zeros to clear.
 
-    The result takes the parameter, which a load may replace, and tells whether they were cleared.
-    If it is also told that a step follows, it refuses any other edit, such as clipping.
+    The methods take the parameter, since a load may replace it.
     """
-    if param.grad is None:
-        param.grad = torch.zeros_like(param)
-        tensors.local(param.grad).neg_()  # clipping leaves a negative zero, and clearing does not
-    grad, version = param.grad, tensors.version(param.grad)
-    # `foreach` kernels leave a DTensor's version as it is.
-    marked = bool(tensors.local(grad).numel()) and watching.mark(tensors.local(grad))
 
-    def was_cleared(param: Tensor, before_step: bool) -> bool:
-        if param.grad is not grad:
-            return param.grad is None
-        local = tensors.local(grad)
-        if tensors.version(grad) == version and (not marked or watching.is_marked(local)):
-            return False
-        if not watching.differ(local, torch.zeros_like(local)):
+    def __init__(self) -> None:
+        self._grad: Any = None
+        self._version, self._marked, self._edited = 0, False, False
+
+    def _touched(self, param: Tensor) -> bool:
+        if (
+            param.grad is not self._grad
+            or tensors.version(cast(Tensor, self._grad)) != self._version
+        ):
             return True
-        if before_step:
+        # `foreach` kernels leave a DTensor's version as it is.
+        return self._marked and not watching.is_marked(tensors.local(self._grad))
+
+    def start(self, param: Tensor) -> None:
+        """Take `.grad` as it is now. Call it again after each backward pass."""
+        if param.grad is None:
+            param.grad = torch.zeros_like(param)
+            tensors.local(param.grad).neg_()  # clipping leaves a negative zero; clearing does not
+        if self._touched(param):
+            self._grad, self._version = param.grad, tensors.version(param.grad)
+            local = tensors.local(param.grad)
+            self._marked = bool(local.numel()) and watching.mark(local)
+
+    def was_cleared(self, param: Tensor, before_step: bool) -> bool:
+        """`before_step` refuses any other edit, such as clipping."""
+        if param.grad is None:
+            return True
+        if self._touched(param):
+            local = tensors.local(param.grad)
+            if param.grad is self._grad and not watching.differ(local, torch.zeros_like(local)):
+                return True
+            self._edited = True
+        if self._edited and before_step:
             raise FsdpFixError(
                 "A gradient was clipped or scaled while gradient sync was off, when `.grad` does "
                 "not yet hold it. Call zero_grad(), and turn sync on for the last backward pass of "
                 "a step, or clip with fsdpfix.clip_grad_norm_."
             )
         return False
-
-    return was_cleared
 
 
 def mirror(shard: Tensor, unsharded: Tensor) -> Callable[[Tensor], None] | None:

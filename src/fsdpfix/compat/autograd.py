@@ -16,6 +16,12 @@ def number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def multiplies_by_zero(node: Any) -> bool:
+    """As in `0 * param.mean()`, with which a loss marks a parameter as used."""
+    other = getattr(node, "_saved_other", None)
+    return isinstance(other, Tensor) and other.is_cpu and not other.ndim and other.item() == 0
+
+
 def grad_hooks(leaf: Tensor) -> Hooks | None:
     """The live table of `register_hook`."""
     return leaf._backward_hooks
@@ -27,7 +33,17 @@ def post_accumulate_hooks(leaf: Tensor) -> Hooks | None:
 
 
 def has_hooks(leaf: Tensor) -> bool:
-    return bool(leaf._backward_hooks or getattr(leaf, "_post_accumulate_grad_hooks", None))
+    return bool(leaf._backward_hooks or post_accumulate_hooks(leaf)) or steps_in_backward(leaf)
+
+
+def steps_in_backward(leaf: Tensor) -> bool:
+    """Whether torch's `_apply_optimizer_in_backward` has hooked its node."""
+    return hasattr(leaf, "_in_backward_optimizers")
+
+
+def needs_engine(hook: Any) -> bool:
+    """`register_multi_grad_hook` asks the running pass what it will compute. It changes nothing."""
+    return "register_multi_grad_hook" in getattr(hook, "__qualname__", "")
 
 
 def share_hooks(source: Any, target: Any) -> None:

@@ -34,7 +34,7 @@ NEEDED = {
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.distributed.ProcessGroup": "_get_backend",
     "torch.distributed.distributed_c10d": "_get_default_store",
-    "a node of autograd": "_sequence_nr>=2.1",
+    "a node of autograd": "_sequence_nr>=2.1 _saved_other",
     "RNN": "_flat_weights _flat_weights_names",
     "CheckpointWrapper": "_checkpoint_wrapped_module",
     "Module": """_parameters _buffers _modules _non_persistent_buffers_set _apply
@@ -93,6 +93,7 @@ NEEDED = {
 # Without these, edits are found by checksums, waits are longer, a compiled module is planned like
 # any other, and Muon rounds as it does under plain FSDP2.
 OPTIONAL = "_lazy_clone _is_cow_tensor _timeout _orig_mod _zeropower_via_newtonschulz"
+OPTIONAL += " _in_backward_optimizers"  # only that one function of torch's sets it
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -133,7 +134,7 @@ def _require_global(version: str) -> None:
     _require("RNN", nn.RNN(1, 1, device="meta"))
     with torch.inference_mode(False), torch.enable_grad():
         _require(
-            "a node of autograd", torch.ones(1, device="cpu", requires_grad=True).neg().grad_fn
+            "a node of autograd", torch.ones(1, device="cpu", requires_grad=True).mul(2).grad_fn
         )
     for path in NEEDED:
         if path.startswith("torch"):

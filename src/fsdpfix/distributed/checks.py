@@ -56,12 +56,12 @@ def require_shardable(model: nn.Module) -> None:
         )
 
 
-def warn_of_whole_integers(replicated: Iterable[nn.Parameter]) -> None:
+def warn_of_whole_integers(replicated: Iterable[nn.Parameter], stacklevel: int = 4) -> None:
     if packed := [p for p in replicated if not p.is_floating_point() and p.numel() > 1e6]:
         warnings.warn(
             f"{len(packed)} large integer weights cannot be sharded here, so every rank holds "
             "them whole. For 4-bit weights, set bnb_4bit_quant_storage=torch.bfloat16.",
-            stacklevel=4,
+            stacklevel=stacklevel,
         )
 
 

@@ -41,8 +41,8 @@ class _Shared:
     nothing here depends on which are alive."""
 
     hash: int = 0
-    models: int = 0
-    untrained: Counter[Hashable] = field(default_factory=Counter)  # models, by their shape
+    shapes: Counter[Hashable] = field(default_factory=Counter)  # how many models have each
+    untrained: Counter[Hashable] = field(default_factory=Counter)  # those with no backward pass yet
 
 
 _shared: "WeakKeyDictionary[Any, _Shared]" = WeakKeyDictionary()
@@ -52,8 +52,8 @@ class Order:
     def __init__(self, groups: Mapping[str, Gatherable], shape: Hashable, ranks: Ranks) -> None:
         """Models of one `shape` have all-gathers of the same sizes."""
         self._shared = shared = _shared.setdefault(ranks.shard_group, _Shared())
-        self._model, self._shape, self._trained = shared.models, shape, False
-        shared.models += 1
+        self._model, self._shape, self._trained = shared.shapes.total(), shape, False
+        shared.shapes[shape] += 1
         shared.untrained[shape] += 1
         self._gathered = False  # since the last check
         self._groups = list(groups.values())
@@ -88,14 +88,19 @@ class Order:
         if self.debug:
             self._announce(index)
 
-    def end_of_pass(self, *, backward: bool) -> None:
+    def end_of_backward(self) -> None:
         if self.debug:
-            self._announce(len(self._groups) + backward)
-        if backward and not self._trained:
+            self._announce(len(self._groups) + 1)
+        if not self._trained:
             self._trained = True
             self._shared.untrained[self._shape] -= 1
-        # No backward pass may ever check two teachers, or two models under evaluation.
-        if self._gathered and not self._trained and self._shared.untrained[self._shape] > 1:
+
+    def end_of_forward(self, builds_graph: bool) -> None:
+        if self.debug:
+            self._announce(len(self._groups))
+        # No backward pass may follow two teachers, or the evaluation of a model and its reference.
+        alike = self._shared.untrained if builds_graph else self._shared.shapes
+        if self._gathered and alike[self._shape] > 1 and not (builds_graph and self._trained):
             self._gathered, own = False, [self._model, -self._model]
             if not self._ranks.simulated and self._ranks.shards().maximum(own) != own:
                 raise FsdpFixError(

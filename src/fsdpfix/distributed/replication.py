@@ -14,8 +14,13 @@ from . import consistency
 from .ranks import Ranks
 
 
-def sync_replicated(model: nn.Module, params: Sequence[nn.Parameter], ranks: Ranks) -> None:
-    """Make newly found parameters the same on every rank."""
+def sync_replicated(
+    model: nn.Module,
+    params: Sequence[nn.Parameter],
+    ranks: Ranks,
+    place: Callable[[Sequence[nn.Parameter]], None] | None = None,
+) -> None:
+    """Make newly found parameters the same on every rank. Unless `place` does, move them."""
     new = set(map(id, params))
     named = [(name, param) for name, param in model.named_parameters() if id(param) in new]
     consistency.require_same([f"{name} {tuple(param.shape)}" for name, param in named], ranks)
@@ -25,7 +30,7 @@ def sync_replicated(model: nn.Module, params: Sequence[nn.Parameter], ranks: Ran
                 f"{name} is a copy of a sharded parameter, and no FSDP unit owns it. Replace it "
                 "with nn.Parameter(it.full_tensor()), or add it before sharding."
             )
-    move(params, ranks.device)
+    place(params) if place else move(params, ranks.device)
     consistency.start_from_first_rank(params, ranks)
 
 
@@ -51,16 +56,16 @@ def average(
     factor: float | None = None,
     hook: Callable[[Tensor], None] | None = None,
 ) -> list[Tensor]:
-    """The mean over the ranks of each whole gradient, in its parameter's dtype. None is zeros.
+    """The mean over the ranks of each whole gradient, like its parameter. None stands for zeros.
 
     They are summed in `dtype`, or at least float32. `factor` and `hook` are as for `FSDPModule`'s
     `set_gradient_divide_factor` and `set_all_reduce_hook`.
     """
-    batches: dict[torch.dtype, list[int]] = defaultdict(list)
+    batches: dict[tuple[torch.dtype, torch.device], list[int]] = defaultdict(list)
     for at, param in enumerate(params):
-        batches[param.dtype].append(at)
+        batches[param.dtype, param.device].append(at)
     means: dict[int, Tensor] = {}
-    for own, batch in batches.items():
+    for (own, home), batch in batches.items():
         wide = torch.empty(0, dtype=dtype or torch.promote_types(own, torch.float32), device="cpu")
         for bucket in buckets([params[at].numel() * wide.element_size() for at in batch]):
             parts = [_flat(params[at], grads[at], ranks.device) for at in batch[bucket]]
@@ -68,7 +73,7 @@ def average(
             ranks.all_reduce(flat)
             if hook is not None:
                 hook(flat)
-            parts = flat.to(own).split([len(part) for part in parts])
+            parts = flat.to(home, own).split([len(part) for part in parts])
             means |= {at: _like(params[at], p) for at, p in zip(batch[bucket], parts, strict=True)}
     return [means[at] for at in range(len(params))]
 
@@ -88,4 +93,4 @@ def _like(param: Tensor, part: Tensor) -> Tensor:
 def average_grads(params: Sequence[nn.Parameter], ranks: Ranks) -> None:
     """Average `.grad` in place. A part that an earlier backward averaged stays as it is."""
     for param, mean in zip(params, average(params, [p.grad for p in params], ranks), strict=True):
-        param.grad = mean.to(param.device) if param.grad is None else param.grad.copy_(mean)
+        param.grad = mean if param.grad is None else param.grad.copy_(mean)

@@ -65,8 +65,8 @@ class FlatGroup:
 
     def to_sharded(self) -> None:
         for flat in self.flats:
-            for at in flat.to_sharded():
-                self.schedule.order.note(at)  # each rank keeps its own part, so all must write
+            for value in flat.to_sharded():
+                self.schedule.order.note(value)  # each rank keeps its part, so all must write alike
         self.is_unsharded = False
 
     def free(self) -> None:

@@ -32,7 +32,7 @@ class OrigParam:
     source: Any  # what the optimizer sees: the original parameter, or else the flat one
     leaf: Any  # what the modules see during a pass
     used: bool = False  # whether this rank computed a gradient that is not yet in `.grad`
-    was_cleared: Callable[..., bool] | None = None  # while it accumulates without sync
+    watch: zero_grad.Watch | None = None  # while it accumulates without sync
 
 
 class FlatParam:
@@ -220,7 +220,7 @@ class FlatParam:
             rnn._flat_weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
 
     def to_sharded(self) -> list[int]:
-        """Return the indices of the weights that the forward pass is known to have written to."""
+        """Return numbers that describe what the forward pass is known to have written."""
         maybe, surely = self._writes.finish() if self._writes else ([], [])
         self._writes = None
         if maybe:
@@ -278,9 +278,9 @@ class FlatParam:
         """Add to `.grad` for the originals that some rank used, and for no others."""
         reduced, self._reduced = self._reduced, None
         for orig in self.origs:
-            if orig.was_cleared and not orig.source.numel():
+            if orig.watch and not orig.source.numel():
                 orig.source.grad = None
-            orig.used, orig.was_cleared = False, None
+            orig.used, orig.watch = False, None
         if reduced is None or not any(used):
             return
         if not self.has_originals:
@@ -298,13 +298,14 @@ class FlatParam:
     def watch_zero_grad(self) -> None:
         for orig in self.origs:
             if orig.used:
-                orig.was_cleared = zero_grad.watch(orig.source)
+                orig.watch = orig.watch or zero_grad.Watch()
+                orig.watch.start(orig.source)
 
     def obey_zero_grad(self, *, before_step: bool = False) -> None:
         for orig in self.origs if self._unreduced is not None else ():
-            if orig.was_cleared and orig.was_cleared(orig.source, before_step):
+            if orig.watch and orig.watch.was_cleared(orig.source, before_step):
                 self._flat_grad()[orig.whole].zero_()
-                orig.used, orig.was_cleared = False, None
+                orig.used, orig.watch = False, None
 
     def discard(self) -> None:
         """Drop what a failed backward pass left."""
@@ -312,7 +313,7 @@ class FlatParam:
             self._reducing[0].wait()
         self._reducing = self._unreduced = self._reduced = None
         for orig in self.origs:
-            orig.leaf.grad, orig.used, orig.was_cleared = None, False, None
+            orig.leaf.grad, orig.used, orig.watch = None, False, None
 
 
 def _accumulate(param: Tensor, grad: Tensor) -> None:

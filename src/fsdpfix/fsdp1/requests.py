@@ -2,22 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ..common import backward, calls, optimizer_hook
+from ..common import backward, optimizer_hook
 from ..common.backward import Request
 from ..compat import autograd, tensors
-from ..errors import USE_FSDP2, FsdpFixError
+from ..errors import STEPS_IN_BACKWARD, USE_FSDP2, FsdpFixError
+from . import penalties
 from .flat_param import OrigParam
 
 if TYPE_CHECKING:
     from .schedule import Schedule
-
-# A sum of powers of the elements has the same gradient on each shard as on the whole.
-_ELEMENTWISE = ("Pow", "Abs")
-_LINEAR = ("Add", "Sub", "Neg", "Mul", "Div", "Sum", "Stack", "Cat", "View", "Clone", "ToCopy")
 
 
 class Requests:
@@ -45,37 +43,15 @@ class Requests:
                 )
             request.inputs += [orig.leaf.requires_grad_() for orig in asked]
         if not schedule.summoned:
-            self._check_penalties(request)
+            names = {id(orig.source): orig.name for flat in schedule.flats for orig in flat.origs}
+            penalties.check(request.roots, names, self.calls.made)
         schedule.creates_graph, passes = request.creates_graph, schedule.backward_passes
         try:
             yield
         finally:
             schedule.creates_graph = False
         if request.creates_graph and schedule.backward_passes != passes:
-            for output in request.graph_outputs():
-                output.register_hook(schedule.begin_double_backward)
-
-    def _check_penalties(self, request: Request) -> None:
-        """Refuse a loss that reads flat shards, unless it only sums over their elements."""
-        waiting = [(node, "") for node in calls.nodes(request.roots)]
-        seen = set(waiting)
-        found: dict[int, tuple[Tensor, str]] = {}  # leaves, with what makes a shard of each wrong
-        while waiting:
-            node, other = waiting.pop()
-            if hasattr(node, "variable"):
-                found |= {id(node.variable): (node.variable, other)} if other else {}
-            elif not self.calls.made(node):
-                inputs, kind = calls.inputs_of(node), node.name().partition("Backward")[0]
-                on_leaf = all(hasattr(each, "variable") for each in inputs)
-                if not (kind in _LINEAR or (on_leaf and kind in _ELEMENTWISE)):
-                    other = kind
-                waiting += (new := [(each, other) for each in inputs if (each, other) not in seen])
-                seen.update(new)
-        for orig in self._origs([leaf for leaf, _ in found.values()]) if found else ():
-            raise FsdpFixError(
-                f"The loss computes {found[id(orig.source)][1]} from {orig.name} outside a forward "
-                f"pass, where FSDP1 holds only this rank's flat piece of it. {USE_FSDP2}"
-            )
+            self.calls.add_gradients(request.graph_outputs(), schedule.begin_double_backward)
 
     def finish_reductions(self, params: Sequence[Tensor]) -> None:
         schedule = self._schedule
@@ -104,11 +80,15 @@ class Requests:
 
 def run_hooks(orig: OrigParam, grad: Tensor) -> None:
     """The user's hooks on a parameter may look at this rank's gradient, and no more."""
+    if autograd.steps_in_backward(orig.source):
+        raise FsdpFixError(STEPS_IN_BACKWARD)
     if autograd.post_accumulate_hooks(orig.source):
         raise FsdpFixError(
             f"{orig.name} has a post-accumulate hook, which FSDP1 cannot run. Use apply_fsdp2."
         )
-    for hook in list((autograd.grad_hooks(orig.source) or {}).values()):
+    for hook in filterfalse(
+        autograd.needs_engine, [*(autograd.grad_hooks(orig.source) or {}).values()]
+    ):
         version = tensors.version(grad)
         try:
             result = hook(grad)

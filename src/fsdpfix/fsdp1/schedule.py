@@ -41,6 +41,7 @@ class _Call:
 @dataclass(eq=False)
 class _Pass:
     throughout: list[FlatGroup]  # unsharded until the pass ends
+    follows: bool = False  # an earlier pass still waits for its backward pass
     expecting: bool = False
     calls: list[_Call] = field(default_factory=list)
 
@@ -54,7 +55,7 @@ class Schedule:
         self.units, self.root, self.ranks = list(units.values()), units[""], ranks
         self.flats = [flat for unit in self.units for flat in unit.flats]
         self.order = Order(units, tuple(flat.param.numel() for flat in self.flats), ranks)
-        self.calls = calls.Calls()
+        self.calls = calls.Calls(self._leaf_ids)
         self.backward_passes = 0
         self.unsynced = False  # a backward pass has left gradients unreduced
         self.creates_graph = False  # whether the backward pass that is running does
@@ -85,6 +86,9 @@ class Schedule:
             flat.on_gradient(self._on_gradient)
         self._requests = requests.Requests(self)
 
+    def _leaf_ids(self) -> set[int]:
+        return {*self._replicated, *(id(orig.leaf) for flat in self.flats for orig in flat.origs)}
+
     @property
     def summoned(self) -> bool:
         return all(flat.summoned for flat in self.flats)
@@ -99,7 +103,7 @@ class Schedule:
         was_unsharded, output, failed, start = unit.is_unsharded, None, True, 0
         try:
             self._enter(unit)
-            start = autograd.next_number()
+            start = self.calls.begin(call)
             output = call.run(function)
             failed = False
         finally:
@@ -165,7 +169,8 @@ class Schedule:
 
     def _begin_forward(self) -> None:
         self._recover()
-        self._pass, self._latest = _Pass([*self._always_unsharded]), None
+        self._pass, self._latest = _Pass([*self._always_unsharded], self._awaits_backward), None
+        self.graph_reads_weights &= torch.is_grad_enabled()  # a pass through it gathers again
         for unit in self.units:
             unit.cached = False  # the shards may have changed
         for flat in self.flats:
@@ -222,7 +227,7 @@ class Schedule:
         if not ran:
             self.order.reset()
         else:
-            self.order.end_of_pass(backward=False)
+            self.order.end_of_forward(torch.is_grad_enabled())
 
     def _expect_backward(
         self, unit: FlatGroup, output: Any, recomputing: bool, given: Arguments, start: int
@@ -242,10 +247,9 @@ class Schedule:
         for tensor in outputs:
             tensor.register_hook(partial(self._reached, this, call))
         if not recomputing:
-            hidden = calls.hides_tensors(output, [*given.args, *given.kwargs.values()])
-            self.calls.add(
-                unit.kind, start, partial(self._reached, this, call), hidden and bool(call)
-            )
+            hidden = calls.hides_tensors(output, given) if call else False
+            hidden |= not call and this.follows and calls.may_continue_graph(given)
+            self.calls.add(unit.kind, start, partial(self._reached, this, call), hidden)
             opaque = next(backward.tensors_in(output), None) is None
             self._unhooked_output |= opaque and unit is not self.root
             self._awaits_backward |= bool(outputs) or opaque
@@ -270,7 +274,7 @@ class Schedule:
         if autograd.has_hooks(orig.source):
             requests.run_hooks(orig, grad)
 
-    def begin_double_backward(self, grad: Tensor) -> None:
+    def begin_double_backward(self, *unused: Any) -> None:
         """The nodes that `create_graph=True` made read the weights, and belong to no unit."""
         self._begin_backward()
         if not self.graph_reads_weights:
@@ -337,7 +341,7 @@ class Schedule:
             for unit in self._open[::-1]:
                 self._close(unit)
             self._leave_backward()
-            self.order.end_of_pass(backward=True)
+            self.order.end_of_backward()
             for flat in self.flats:
                 flat.collect()
             if wrapping.syncs(self.root.wrapper):

@@ -11,7 +11,7 @@ from torch import nn
 
 from ..common import fsdp_flag
 from ..compat import fsdp2, modules
-from ..distributed import checks, consistency, replication
+from ..distributed import checks, consistency
 from ..distributed.ranks import Ranks, device_type_for, require_process_group
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
@@ -71,11 +71,14 @@ def apply_fsdp2(
 
     consistency.start_from_first_rank([t for _, t in consistency.model_tensors(model)], ranks)
     unmarked = fsdp_flag.modules_to_unmark(model, plan)
+    adapters = set(plan.adapters).intersection(plan.replicated)
+    replicated = Replicated(model, ranks, kwargs if replicate else {}, adapters)
+    whole = [model.get_parameter(name) for name in plan.replicated]
+    checks.warn_of_whole_integers(whole, stacklevel=3)
+    replicated.move(whole)
     _fill(model, plan, _shard(model, plan, kwargs, ranks))
     ranks.host_barrier(long_timeout=True)  # reading the weights may take one rank much longer
     fsdp_flag.remove(unmarked)
-    adapters = set(plan.adapters).intersection(plan.replicated)
-    replicated = Replicated(model, ranks, policy if replicate else None, adapters)
     step = Step(model, plan, ranks, budget, replicated)
     hooks.install(step, plan, reshards=reshard is not False)
     peft_hooks.install(step)
@@ -138,9 +141,6 @@ def _shard(
 ) -> dict[nn.Parameter, nn.Parameter]:
     """The root goes first, since `fully_shard` does not look inside units that exist."""
     params = dict(modules.named_parameters(model))
-    replicated = [params[name] for name in plan.replicated]
-    checks.warn_of_whole_integers(replicated)
-    replication.move(replicated, ranks.device)
     # If no head is unsharded after the last block, backward may as well find that block there.
     last = plan.units[-1] if all(unit.kind != "head" for unit in plan.units) else None
     wholes: dict[nn.Parameter, nn.Parameter] = {}

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..common import methods
 from ..common.arguments import Arguments
 from ..compat import fsdp2, modules
+from .param import Param
 from .param_group import ParamGroup
 from .phases import Phase
 
@@ -127,30 +128,50 @@ class Controls:
                 group.stays_after_forward = not call.get(0, "reshard_after_forward")
 
     def _unshard(self, unit: nn.Module, method: Any, call: Arguments) -> Any:
-        step = self._step
-        if step.phase is Phase.IDLE:
-            self._unsharded.add(unit)
-            others = self._following(unit) if unit is step.model else self._root_if_inside(unit)
-            for group in others:
-                fsdp2.api().FSDPModule.unshard(group.module)
-        return call.run(method)
+        step, unshard = self._step, fsdp2.api().FSDPModule.unshard
+        if step.phase is not Phase.IDLE:
+            return call.run(method)
+        if not self._homes:
+            self.find_homes()
+        for end in self._following(unit):
+            unshard(end.module)
+        self._unsharded.add(unit)
+        if unit is step.model and step.root and step.root.kept:
+            step.root.unshard()  # from what an earlier call has cached
+        if handle := call.run(method):
+            handle.wait()  # a later wait would put every adapter on its module
+        if step.root and not step.root.kept and self._in_unsharded_units():
+            unshard(step.model)
+        self._show_adapters()
+        return handle
 
-    def _root_if_inside(self, unit: nn.Module) -> list[ParamGroup]:
-        """The root, if it owns a parameter inside `unit`."""
-        root = self._step.root
-        inside = set(modules.walk(unit))
-        return [root] if root and any(param.module in inside for param in root.params) else []
+    def _in_unsharded_units(self) -> list[Param]:
+        """The root's parameters that plain FSDP2 would now have unsharded."""
+        step, homes = self._step, set(self._unsharded)
+        homes.update(end.module for end in self._ends if step.model in homes)
+        return [p for p in step.root.params if self._home(p.shard) in homes] if step.root else []
+
+    def _show_adapters(self) -> None:
+        """The others stay shards, so that `zero_grad()` and a new optimizer find them."""
+        if (root := self._step.root) and root.kept:
+            root.show(self._in_unsharded_units())
 
     def _reshard(self, unit: nn.Module, method: Any, call: Arguments) -> None:
         step = self._step
-        call.run(method)
         if step.phase is not Phase.IDLE:
+            call.run(method)
             return
-        was_unsharded = unit in self._unsharded
+        was_shown = bool(self._in_unsharded_units())
         self._unsharded.discard(unit)
-        ends = [end for end in self._following(unit) if end.module not in self._unsharded]
-        root = self._root_if_inside(unit) if was_unsharded and not self._unsharded else []
-        for group in filter(None, [step.by_module.get(unit), *ends, *root]):
+        groups = [end for end in self._following(unit) if end.module not in self._unsharded]
+        groups += (
+            [step.by_module[unit]] if unit in step.by_module and unit is not step.model else []
+        )
+        if self._in_unsharded_units():
+            self._show_adapters()
+        elif step.root and (was_shown or unit is step.model):
+            groups.append(step.root)
+        for group in groups:
             group.to_sharded()
             group.free()
 

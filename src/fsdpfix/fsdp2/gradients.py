@@ -8,7 +8,7 @@ end up with a gradient.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress, islice
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ..common import zero_grad
 from ..compat import tensors
-from ..distributed import host_group, replication
+from ..distributed import drift, host_group, replication
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
 from .held import SetAside
@@ -40,8 +40,9 @@ class Gradients:
         self._ran: set[ParamGroup] = set()  # took part in a pass since they last reduced
         self._halfway: set[ParamGroup] = set()  # reduce-scattered, and not yet all-reduced
         self._used: dict[Param, bool] = {}  # reduced ahead of the mask; did this rank have one?
-        self._watched: dict[Any, Callable[..., bool]] = {}  # by `Param` or replicated one
+        self._watched: dict[Any, zero_grad.Watch] = defaultdict(zero_grad.Watch)  # by parameter
         self._backend_sums = _sums_when_asked_to_average(step.ranks)
+        self._drift = drift.Drift() if step.replicated.has_adapters else None
         self.aside: SetAside | None = None  # between `begin` and `end`
         self.unsynced = False  # a backward pass has left gradients unreduced
         self.may_be_local = False  # the user may have put this rank's own in a replicated `.grad`
@@ -54,7 +55,9 @@ class Gradients:
             return False
         self.obey_zero_grad()
         shards = [param.shard for group in self._groups for param in group.params]
-        self.aside = SetAside([s for s in shards if s.requires_grad], self._replicated.params)
+        self.aside = SetAside(
+            [s for s in shards if s.requires_grad], self._replicated.params, self._ranks.device
+        )
         return True
 
     def end(self, *, reduced: bool = True) -> None:
@@ -127,12 +130,15 @@ class Gradients:
         every = any(group.zeros_for_unused for group in self._groups)
         digest = self.aside.digest if self.aside else 0
         mask = [digest, -digest]
+        mask += self._drift.bounds(replicated) if self._drift else ()
         mask += [p.has_grad() or (every and p.shard.requires_grad) for p in in_root]
         mask += [param in pending or (every and param.requires_grad) for param in replicated]
         mask += [self._used.get(param, False) for param in early]
         used = iter(self._order.check_with(mask))
         if next(used) + next(used) and self.aside:
             self.aside.agreed = False
+        if self._drift:
+            drift.check(next(used), next(used))
         for param, wanted in zip(in_root, used, strict=False):
             if wanted and not param.has_grad():
                 param.put_zeros()
@@ -174,15 +180,15 @@ class Gradients:
         for group in self._groups if self.unsynced else ():
             for param in group.params:
                 if param.has_grad() or (group in self._halfway and param in self._used):
-                    self._watched[param] = zero_grad.watch(param.shard)
+                    self._watched[param].start(param.shard)
         for replicated in self._replicated.pending:
-            self._watched[replicated] = zero_grad.watch(replicated)
+            self._watched[replicated].start(replicated)
 
     def obey_zero_grad(self, *, before_step: bool = False) -> None:
         if self.aside is not None:
             return  # it is we who have taken them
         held = {key: key.shard if isinstance(key, Param) else key for key in self._watched}
-        cleared = {key for key, test in self._watched.items() if test(held[key], before_step)}
+        cleared = {key for key in held if self._watched[key].was_cleared(held[key], before_step)}
         for group in list(self._halfway):
             if (watched := [p for p in group.params if p in held]) and cleared.issuperset(watched):
                 self._forget_halfway(group)
@@ -218,7 +224,7 @@ class Gradients:
 @torch.enable_grad()
 def _with_graph(mean: Tensor, own: Tensor) -> Tensor:
     """After `backward(create_graph=True)`. A pass through it is averaged in its turn."""
-    return mean + (own - own.detach())
+    return mean + (own - own.detach()).to(mean)
 
 
 def _sums_when_asked_to_average(ranks: Ranks) -> bool:

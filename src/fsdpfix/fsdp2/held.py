@@ -14,17 +14,24 @@ import torch
 from torch import Tensor
 
 from ..compat import autograd, tensors
+from ..errors import STEPS_IN_BACKWARD, FsdpFixError
 
 
 class SetAside:
     """Make one before a backward pass reaches the model. Call `put_back` however it ends."""
 
-    def __init__(self, shards: Sequence[Tensor], replicated: Sequence[Tensor]) -> None:
+    def __init__(
+        self, shards: Sequence[Tensor], replicated: Sequence[Tensor], device: torch.device
+    ) -> None:
+        self._device = device
         hooked = [(at, shard) for at, shard in enumerate(shards) if autograd.has_hooks(shard)]
+        params = [*(shard for _, shard in hooked), *filter(autograd.has_hooks, replicated)]
+        if any(map(autograd.steps_in_backward, params)):
+            raise FsdpFixError(STEPS_IN_BACKWARD)
         self._hooks: dict[Tensor, list[Any]] = {}
         self._post_accumulate: dict[Tensor, list[Any]] = {}
         self._tables: list[tuple[autograd.Hooks, autograd.Hooks]] = []
-        for param in (*(shard for _, shard in hooked), *filter(autograd.has_hooks, replicated)):
+        for param in params:
             self._hooks[param] = self._take(autograd.grad_hooks(param))
             self._post_accumulate[param] = self._take(autograd.post_accumulate_hooks(param))
         # A shard's hooks need an all-gather, so they run only if every rank has them.
@@ -38,19 +45,22 @@ class SetAside:
     def _take(self, table: autograd.Hooks | None) -> list[Any]:
         if not table:
             return []
-        self._tables.append((table, dict(table)))
-        table.clear()
-        return list(self._tables[-1][1].values())
+        taken = {
+            k: table.pop(k) for k, hook in list(table.items()) if not autograd.needs_engine(hook)
+        }
+        self._tables.append((table, taken))
+        return list(taken.values())
 
     @property
     def has_hooks(self) -> bool:
         return bool(self._hooks)
 
     def through_hooks(self, param: Tensor, whole: Tensor) -> Tensor:
+        """They run on the device, beside the model's buffers, even under offload."""
         for hook in self._hooks.get(param, ()):
-            if (result := hook(whole)) is not None:
+            if (result := hook(whole := whole.to(self._device))) is not None:
                 whole = result
-        return whole
+        return whole.to(param.device)
 
     def put_back(self, *, reduced: bool) -> None:
         """`reduced` says that each `.grad` is now this pass's average. Otherwise it is dropped."""
@@ -78,8 +88,7 @@ class SetAside:
                 stacklevel=1,
             )
             return grad
-        whole = tensors.whole(grad).to(grad.device_mesh.device_type)
-        return tensors.shard_like(self.through_hooks(param, whole), grad)
+        return tensors.shard_like(self.through_hooks(param, tensors.whole(grad)), grad)
 
 
 def _accumulate(new: dict[Tensor, Tensor]) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..common import backward, calls, methods
 from ..common.arguments import Arguments
-from ..compat import autograd, modules, tensors
+from ..compat import modules, tensors
 from ..distributed.order import refuse_sharded_draft
 from ..planning import Plan
 from . import gathering, generation
@@ -97,7 +97,7 @@ class _ForwardHooks:
             self._step.root_state.cast_inputs(module, call)
         else:
             self._enter(module, call)
-            self._calls[-1] = call, autograd.next_number()
+            self._calls[-1] = call, self._step.calls.begin(call)
         return call.args, call.kwargs
 
     def _before_method(self, *arguments: Any) -> Inputs:
@@ -165,7 +165,7 @@ class _ForwardHooks:
         enter = step.root_state.backward_hook(
             step.model if self._group in step.unhooked else module
         )
-        hidden = calls.hides_tensors(output, [*call.args, *call.kwargs.values()])
+        hidden = calls.hides_tensors(output, call)
         step.calls.add("end" if self._block is None else "block", start, enter, hidden)
 
 

@@ -43,10 +43,6 @@ class Param:
         return self.inner.all_gather_outputs[0]
 
     @property
-    def module(self) -> nn.Module:
-        return self.inner._module_info.module
-
-    @property
     def registered(self) -> Any:
         """What the module holds under this parameter's name now."""
         place = self.inner._module_info

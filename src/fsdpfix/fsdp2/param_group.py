@@ -41,6 +41,7 @@ class ParamGroup:
         self.kept = False  # cached for the next pass, unless a shard is edited before it
         self._hybrid = self.params[0].shard.device_mesh.ndim > 1
         self._writes: tuple[list[Param], forward_writes.Writes] | None = None
+        self._shown: Sequence[Param] = ()
         self._gathering: Sequence[Param] = ()  # their all-gather is in flight
         self._post_forward_cached = False  # the larger shards of `reshard_after_forward=<int>` are
         self._torch = type(inner)
@@ -210,7 +211,7 @@ class ParamGroup:
 
     def reshard(self) -> None:
         """Put the shards on the module, and free what is not resident."""
-        if not (self.is_sharded or self._step.in_gathered):
+        if (self._shown or not self.is_sharded) and not self._step.in_gathered:
             self._register_shards()
             self.free()
 
@@ -260,8 +261,20 @@ class ParamGroup:
         else:
             self._keep_writes()
             self._torch._to_sharded_post_forward(self.inner)
+            for param in self.params:
+                param.cached = False  # torch has freed it
+
+    def show(self, params: Sequence[Param]) -> None:
+        """Put just these cached parameters on their modules. To torch the unit stays sharded."""
+        self.to_sharded()
+        self._shown = params
+        for param in params:
+            param.inner._setattr_on_modules(param.inner._unsharded_param)
 
     def _register_shards(self) -> None:
+        for param in self._shown:
+            param.inner._setattr_on_modules(param.shard)
+        self._shown = ()
         if not self.is_sharded:
             self._keep_writes()
             for param in self.params:
@@ -274,8 +287,8 @@ class ParamGroup:
             return
         (params, writes), self._writes = self._writes, None
         maybe, surely = writes.finish()
-        for at in surely:
-            self._step.order.note(at)  # each rank keeps its own part, so all must have written
+        for value in surely:
+            self._step.order.note(value)  # each rank keeps its own part, so all must write alike
         if maybe:
             forward_writes.merge([params[at].own_parts() for at in maybe])
             self._step.root_state.order_all_gathers()
@@ -305,6 +318,8 @@ class ParamGroup:
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         # Someone who moves a model off the GPU wants the resident parameters freed too.
+        if self._step.root and self._step.phase is Phase.IDLE:
+            self._step.root.to_sharded()  # `unshard()` may have put some of its parameters here
         result = type(self.module)._apply(self.module, *args, **kwargs)
         if self.is_sharded and not self._gathering:
             self.reset_sharded_params()

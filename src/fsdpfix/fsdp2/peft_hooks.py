@@ -101,6 +101,17 @@ def _add(step: Step, name: str, module: nn.Module, method: Any, call: Arguments)
     return result
 
 
+def _resize_ranks(step: Step, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
+    """PEFT's own loader calls it for a pruned AdaLoRA adapter."""
+    adapter = call.get(1, "adapter_name")
+    if any(key == adapter and tensors.is_dtensor(p) for _, key, p in modules.places(tuner)):
+        raise FsdpFixError(
+            f"PEFT would replace the sharded parameters of the pruned adapter {adapter!r} with "
+            "smaller ones. Use fsdpfix.load_adapter."
+        )
+    return call.run(method)
+
+
 def _refuse_unload(step: Step, name: str, *unused: Any) -> NoReturn:
     raise FsdpFixError(
         f"{name}() would take FSDP's units out of the sharded model. {_SAVE_MERGED}; to go on with "
@@ -130,6 +141,7 @@ def _merge(step: Step, name: str, layer: nn.Module, method: Any, call: Arguments
 _MODEL_HOOKS: dict[str, Any] = {
     "_create_and_replace": _create,  # in which each of PEFT's tuners builds one layer's adapter
     "add_weighted_adapter": _combine,
+    "resize_modules_by_rank_pattern": _resize_ranks,
     "inject_adapter": _add,
     "add_adapter": _add,
     "merge_and_unload": _refuse_unload,
@@ -144,11 +156,13 @@ def _unsharded(layer: nn.Module, step: Step, only: set[int] | None = None) -> It
     places = [
         (table, name, param)
         for table, name, param in modules.places(layer)
-        if tensors.is_dtensor(param) and (only is None or id(param) in only)
+        if (tensors.is_dtensor(param) or step.replicated.is_offloaded(param))
+        and (only is None or id(param) in only)
     ]
     try:
         for table, name, shard in places:
-            whole = tensors.whole(shard).to(step.ranks.device)  # where a late adapter is
+            whole = tensors.whole(shard) if tensors.is_dtensor(shard) else shard.detach()
+            whole = whole.to(step.ranks.device)  # where a late adapter is
             table[name] = nn.Parameter(whole, shard.requires_grad)
             tensors.copy_packing(shard, table[name])
         yield
@@ -156,7 +170,8 @@ def _unsharded(layer: nn.Module, step: Step, only: set[int] | None = None) -> It
         consistency.start_from_first_rank([table[name] for table, name, _ in places], step.ranks)
         with torch.no_grad():
             for table, name, shard in places:
-                tensors.local(shard).copy_(tensors.local_slice(table[name], shard))
+                value, is_shard = table[name], tensors.is_dtensor(shard)
+                tensors.local(shard).copy_(tensors.local_slice(value, shard) if is_shard else value)
     finally:
         for table, name, shard in places:
             table[name] = shard

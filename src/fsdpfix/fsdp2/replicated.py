@@ -1,7 +1,8 @@
 """The replicated parameters of a model from `apply_fsdp2`: finding them, and casting them."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -14,14 +15,19 @@ from ..distributed.ranks import Ranks
 
 
 class Replicated:
-    """`policy` is the mixed-precision policy, if it is to cover these parameters.
+    """`kwargs` are `fully_shard`'s, if its policies are to cover these parameters too.
 
-    Then the modules hold casts for the length of a pass, as they hold unsharded parameters.
+    Then the modules hold casts, on the device, for the length of a pass, as they hold unsharded
+    parameters.
     """
 
-    def __init__(self, model: nn.Module, ranks: Ranks, policy: Any, adapters: set[str]) -> None:
-        self._model, self._ranks, self.policy = model, ranks, policy
-        self._adapter_names = adapters
+    def __init__(
+        self, model: nn.Module, ranks: Ranks, kwargs: Mapping[str, Any], adapters: set[str]
+    ) -> None:
+        self._model, self._ranks, self.policy = model, ranks, kwargs.get("mp_policy")
+        offloads = hasattr(kwargs.get("offload_policy"), "pin_memory")
+        self._offloads = offloads and ranks.device.type != "cpu"
+        self._adapter_names, self.has_adapters = adapters, bool(adapters)
         self.adapters: set[int] = set()  # the `id` of each that counts as one while it is frozen
         self.params: list[nn.Parameter] = []
         self.casts: dict[Tensor, nn.Parameter] = {}
@@ -31,38 +37,46 @@ class Replicated:
         self._writes: forward_writes.Writes | None = None
         self._users, self._lock = 0, threading.Lock()  # threads may share `gathered`
 
+    def is_offloaded(self, param: Tensor) -> bool:
+        return self._offloads and _has_values(param)
+
+    def move(self, params: Sequence[nn.Parameter]) -> None:
+        """To the device, or to the CPU with the shards: hosts expect a model in one place."""
+        on_cpu = list(filter(self.is_offloaded, params)) if self._offloads else []
+        others = list(filterfalse(self.is_offloaded, params)) if on_cpu else params
+        for device, batch in (torch.device("cpu"), on_cpu), (self._ranks.device, others):
+            replication.move(away := [param for param in batch if param.device != device], device)
+            for param in away:
+                param.grad = None if param.grad is None else param.grad.to(device)
+
     def found(self, params: Iterable[nn.Parameter]) -> None:
         """Take these as the model's replicated parameters. New ones start from the first rank's."""
         found, known = list(dict.fromkeys(params)), set(self.params)
         if new := [param for param in found if param not in known]:
-            replication.sync_replicated(self._model, new, self._ranks)
+            replication.sync_replicated(self._model, new, self._ranks, self.move)
         self.params, self._layout = found, None
         named = modules.named_parameters(self._model) if self._adapter_names else ()
         self.adapters = {id(param) for name, param in named if name in self._adapter_names}
 
     def catch_up(self) -> None:
-        device = self._ranks.device
-        if away := [param for param in self.params if param.device != device]:
-            replication.move(away, device)  # verl moves an offloaded model to the CPU for good
-            for param in away:
-                param.grad = None if param.grad is None else param.grad.to(device)
-        if getattr(self.policy, "param_dtype", None) is None:
+        self.move(self.params)
+        if getattr(self.policy, "param_dtype", None) is None and not self._offloads:
             return
         if self._layout != (layout := [(param.dtype, param.shape) for param in self.params]):
             self._layout = layout
-            self.casts = {param: self._cast(param) for param in self.params if self._is_cast(param)}
+            casts = {param: self._cast(param) for param in self.params if _has_values(param)}
+            self.casts = {param: cast for param, cast in casts.items() if cast is not None}
             self._places = [each for each in modules.places(self._model) if each[2] in self.casts]
 
-    def _is_cast(self, param: nn.Parameter) -> bool:
+    def _cast(self, param: nn.Parameter) -> nn.Parameter | None:
         override = getattr(self.policy, "param_dtype_override_fn", None)  # from torch 2.16
-        if not param.is_floating_point() or tensors.is_packed(param):
-            return False
-        return ((override and override(param)) or self.policy.param_dtype) != param.dtype
-
-    def _cast(self, param: nn.Parameter) -> nn.Parameter:
-        if (old := self.casts.get(param)) is not None and old.shape == param.shape:
+        dtype = (override and override(param)) or getattr(self.policy, "param_dtype", None)
+        dtype, old = dtype or param.dtype, self.casts.get(param)
+        if dtype == param.dtype and not self._offloads:
+            return None
+        if old is not None and (old.shape, old.dtype) == (param.shape, dtype):
             return old  # a graph that waits for its backward pass may have it
-        return nn.Parameter(torch.empty_like(param, dtype=self.policy.param_dtype))
+        return nn.Parameter(torch.empty_like(param, dtype=dtype, device=self._ranks.device))
 
     def use_casts(self, *, fresh: bool) -> None:
         """Put the casts on the modules, until as many calls of `restore`."""
@@ -100,4 +114,11 @@ class Replicated:
         for param, holder in (*zip(self.params, self.params, strict=True), *self.casts.items()):
             if (grad := holder.grad) is not None:
                 holder.grad, earlier = None, self.pending.get(param)
-                self.pending[param] = grad if earlier is None else earlier.to(param.dtype) + grad
+                self.pending[param] = (
+                    grad if earlier is None else earlier.to(grad.device, param.dtype) + grad
+                )
+
+
+def _has_values(param: Tensor) -> bool:
+    """Rather than quantised bytes."""
+    return param.is_floating_point() and not tensors.is_packed(param)

@@ -34,14 +34,14 @@ class Requests:
     @contextmanager
     def around_backward(self, request: Request) -> Iterator[None]:
         step = self._step
+        in_forward, passes = step.in_pass, step.backward_passes
+        asked = {} if in_forward or step.in_gathered else self._add_leaves(request)
         # Another thread's pass is most likely another model's. If not, the model's hooks tell.
-        if step.in_gathered or step.thread != threading.get_ident():
+        if step.in_gathered or (step.thread != threading.get_ident() and not asked):
             yield
             return
-        if any(map(tensors.is_dtensor, request.roots)):
-            self._check_penalty(request)
-        in_forward, passes = step.in_pass, step.backward_passes
-        asked = {} if in_forward else self._add_leaves(request)
+        for root in filter(tensors.is_dtensor, request.roots):
+            self._check_sharded_root(root, bool(asked))
         step.creates_graph = request.creates_graph
         try:
             with step.gradients.collecting():
@@ -49,19 +49,21 @@ class Requests:
                 if step.backward_passes == passes:
                     self._reduce_penalty()
                 elif request.creates_graph:
-                    for output in request.graph_outputs():
-                        output.register_hook(step.begin_double_backward)
+                    self.calls.add_gradients(request.graph_outputs(), step.begin_double_backward)
                 if asked and not request.accumulates:
                     self._finish_results(request, asked)
         finally:
             step.creates_graph = False
 
-    def _check_penalty(self, request: Request) -> None:
-        leaves = list(calls.leaves(request.roots))
-        if any(map(tensors.is_our_shard, leaves)) and not all(map(tensors.is_dtensor, leaves)):
+    def _check_sharded_root(self, root: Tensor, asks_for_shards: bool) -> None:
+        if asks_for_shards and not root.requires_grad and self._step.graph_reads_weights:
             raise FsdpFixError(
-                "The loss adds a penalty that was computed from sharded parameters, outside the "
-                f"forward pass, and torch cannot mix the two in a backward pass. {REPLICATE}"
+                f"A shard's `.grad` has no graph, even after create_graph=True. {REPLICATE}"
+            )
+        if not self._step.leaf_ids().isdisjoint(map(id, calls.leaves([root]))):
+            raise FsdpFixError(
+                "The loss has a term that was computed from sharded parameters or gradients "
+                f"outside the forward pass, and backward cannot mix the two. {REPLICATE}"
             )
 
     def _add_leaves(self, request: Request) -> dict[int, int | None]:
@@ -89,7 +91,7 @@ class Requests:
         own: dict[int, Any] = {}
         for at, leaf in asked.items():
             param, found = request.inputs[at], None if leaf is None else results[leaf]
-            own[at] = None if found is None else found.to(param.dtype)
+            own[at] = None if found is None else found.to(param.device, param.dtype)
             if request.creates_graph or not tensors.is_dtensor(param):
                 own[at], results[at] = _sum(own[at], results[at]), None
         if request.creates_graph:  # they are terms of this rank's loss
@@ -126,6 +128,12 @@ class Requests:
             raise FsdpFixError(
                 "Gradients that accumulated without sync cannot be reduced during a pass or inside "
                 "gathered(). Clip and step outside them."
+            )
+        grads = (param.grad for param in params if tensors.is_our_shard(param))
+        if not all(grad is None or tensors.is_dtensor(grad) for grad in grads):
+            raise FsdpFixError(
+                "A shard's `.grad` is a whole gradient from autograd.grad(create_graph=True), "
+                f"which is this rank's own. {REPLICATE}"
             )
         gradients.obey_zero_grad(before_step=True)
         if gradients.may_be_local and not gradients.unsynced:

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from ..common import backward
 from ..common.arguments import Arguments
-from ..common.calls import Calls
-from ..compat import autograd, fsdp2, modules, tensors
+from ..common.calls import Calls, may_continue_graph
+from ..compat import fsdp2, modules, tensors
 from ..distributed.order import Order
 from ..distributed.ranks import Ranks
 from ..planning import Plan
@@ -42,6 +42,7 @@ class _Forward:
     root: object  # the hook or method that began the pass, and that will end it
     builds_graph: bool
     start: int  # the number of autograd's next node
+    continues: bool  # it may use what an earlier pass made inside a block
     frame: FrameType | None = None  # of a method that may raise, and tell no hook of it
 
     @property
@@ -58,7 +59,7 @@ class Step:
         self, model: nn.Module, plan: Plan, ranks: Ranks, budget: float, replicated: Replicated
     ) -> None:
         """Call it once `fully_shard` has made the units of `plan`."""
-        self.replicated, self.calls = replicated, Calls()
+        self.replicated, self.calls = replicated, Calls(self.leaf_ids)
         self.model, self.ranks, self._has_towers = model, ranks, bool(plan.towers)
         named: dict[str, ParamGroup] = {}
         self.by_kind: dict[str, list[ParamGroup]] = {"block": [], "embedding": [], "head": []}
@@ -126,6 +127,11 @@ class Step:
     def shard_ids(self) -> set[int]:
         return {id(param.shard) for group in self.groups for param in group.params}
 
+    def leaf_ids(self) -> set[int]:
+        """Of what stands for the parameters in a graph."""
+        unsharded = (param.unsharded for group in self.groups for param in group.params)
+        return set(map(id, (*unsharded, *self.replicated.params, *self.replicated.casts.values())))
+
     # Forward
 
     def catch_up(self) -> None:
@@ -175,8 +181,10 @@ class Step:
             self._set_prefetchable(builds_graph)
             if self._residency and (builds_graph or not self.awaits_backward):
                 self.unhooked = self._residency.whole_blocks()
+            continues = builds_graph and self.awaits_backward and may_continue_graph(call)
+            self.graph_reads_weights &= builds_graph  # a pass through that graph gathers again
             self.advance(Event.FORWARD_BEGINS)
-            self.forward = _Forward(root, builds_graph, autograd.next_number())
+            self.forward = _Forward(root, builds_graph, self.calls.begin(call), continues)
             self.thread = threading.get_ident() if builds_graph else self.thread
             self.controls.begin_forward()
             self.replicated.use_casts(fresh=True)
@@ -219,13 +227,13 @@ class Step:
 
     def end_forward(self, output: Any) -> Any:
         try:
-            self.order.end_of_pass(backward=False)
+            self.order.end_of_forward(bool(self.forward and self.forward.builds_graph))
             output = self.root_state.post_forward(self.model, output)
         except BaseException:
             self.abort_forward()
             raise
         if self.forward:
-            self.calls.add("root", self.forward.start, self._begin_backward)
+            self.calls.add("root", self.forward.start, self._begin_backward, self.forward.continues)
         if self.forward and self.forward.builds_graph:
             self.awaits_backward |= bool(self._trained_blocks or _needs_grad(output))
         self._leave(Event.FORWARD_ENDS)
@@ -275,7 +283,7 @@ class Step:
             if self.graph_reads_weights:
                 self.gradients.note_run(group)
 
-    def begin_double_backward(self, grad: Tensor) -> None:
+    def begin_double_backward(self, *unused: Any) -> None:
         """The nodes that `create_graph=True` made read the weights, and belong to no unit."""
         self._begin_backward()
         self.graph_reads_weights = True
@@ -286,7 +294,7 @@ class Step:
 
     @torch.no_grad()
     def _end_backward(self) -> None:
-        self.order.end_of_pass(backward=True)
+        self.order.end_of_backward()
         unused = self.gradients.reduce()
         self.root_state.final_callback()
         if self.gradients.aside and self.gradients.aside.has_hooks:

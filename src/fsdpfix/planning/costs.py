@@ -27,7 +27,7 @@ class Job:
     budget: float = 0  # bytes a rank for resident weights
     reshard: bool = True
     param_dtype: torch.dtype | None = None  # of a mixed-precision policy that reduces in float32
-    casts_replicated: bool = False  # that policy covers the replicated parameters too
+    replicates_adapters: bool = False
     by_columns: frozenset[int] = frozenset()  # the `id` of each parameter cut with no padding
 
     def shard_numel(self, param: nn.Parameter) -> int:
@@ -124,7 +124,7 @@ class Costs:
                 p for p in live if p.requires_grad
             )
 
-        casts = [p for p in self._replicated if job.casts_replicated and p.is_floating_point()]
+        casts = [p for p in self._replicated if job.replicates_adapters and p.is_floating_point()]
         casts = [param for param in casts if job.param_dtype not in (None, param.dtype)]
         width = torch.finfo(job.param_dtype or torch.float32).bits // 8
         cast_bytes = sum(width * param.numel() * (1 + param.requires_grad) for param in casts)
@@ -153,8 +153,8 @@ class Costs:
             traffic.gather(self._live(unit.name), 2 if unit.name in again else 1)
             traffic.reduce(self._owned[unit.name])
         # One all-reduce of int64 tells which parameters some rank used, and compares the ranks'
-        # order and hooks.
-        flags = 2 + len(self._owned[""]) + len(self._replicated)
+        # order, hooks and replicated adapters.
+        flags = 2 + 2 * job.replicates_adapters + len(self._owned[""]) + len(self._replicated)
         if any(unit.trainable_numel for unit in units[1:]):
             flags += sum(len(unit.parameters) for unit in units[1:])
         traffic.add("all_reduce", 8 * (flags + 2 * job.world_size // job.shards))

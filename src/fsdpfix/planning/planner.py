@@ -153,6 +153,7 @@ def _unshardable(params: list[nn.Parameter]) -> set[int]:
         id(param)
         for param in params
         if param.ndim == 0
+        or param.numel() == 0  # a layer that AdaLoRA has pruned away
         or (views and place(param) in views)
         or hasattr(param, "SCB")  # bitsandbytes' 8-bit layers keep their own pointer to the weight
         or not (param.is_floating_point() or param.is_complex() or fsdp2.shards_integers())

@@ -48,11 +48,12 @@ def save_checkpoint(
 
     folder, state, required = agreed(ranks, "save the checkpoint", prepare, lambda found: found[2])
     mine = {entry: shard.local.dtype for entry, shard in state.sharded.items()}
-    # Only under FSDP1 does a rank have state that the first has not.
-    whole = state.replicated if view.is_fsdp1 or ranks.is_first else {}
+    # Only under FSDP1 does a rank have state that the first has not. Elsewhere it may be large.
+    whole = state.replicated if view.is_fsdp1 else {name: {} for name in state.replicated}
     reports = ranks.gather((mine, whole, _random_state(ranks)))
     dtypes = {entry: dtype for found, _, _ in reports for entry, dtype in found.items()}
     replicated = {name: each for _, found, _ in reversed(reports) for name, each in found.items()}
+    replicated |= {} if view.is_fsdp1 else state.replicated
     # What the optimizer has stepped was trained, even if it is frozen now.
     trained = sorted({*required, *replicated, *(name for name, _ in dtypes)})
     entries = {(name, ""): view.parts[name] for name in trained}

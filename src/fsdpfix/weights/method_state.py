@@ -17,7 +17,7 @@ _SCORES = ("ipt", "exp_avg_ipt", "exp_avg_unc")  # of AdaLoRA's `rankallocator`
 
 def _tables(view: View) -> dict[str, dict[str, Any]]:
     """The live dicts, by name."""
-    tables = {}
+    tables: dict[str, dict[str, Any]] = {}
     for prefix, module in view.modules.items():
         tables |= {prefix + key: table for key, table in tree.tensor_tables(module).items()}
         if allocator := vars(module).get("rankallocator"):
@@ -51,6 +51,8 @@ def read(view: View) -> dict[str, Any]:
 def restore(view: View, saved: dict[str, Any], device: torch.device) -> None:
     """`device` is where the adapters are."""
     for name, table in _tables(view).items():
+        if "rankallocator" in name:
+            table.clear()  # it may have scores from after the save
         for key, value in saved["tables"].get(name, {}).items():
             table[key] = _moved(value, getattr(table.get(key), "device", device))
     for key, config in view.peft_configs().items():

@@ -1,0 +1,65 @@
+"""Noticing that ranks no longer hold the same replicated parameters.
+
+Each rank updates its own copy, so an update that depends on the rank would go unseen. The sum of
+the parameters' norms travels with the mask. A device's is read a step late, to save waiting for it.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compat import tensors
+from ..errors import FsdpFixError
+
+_NOTHING = -(2**62)
+_SCALE = 2**24
+_TOLERANCE = 1e-6  # unlike devices may round an optimizer's step differently
+
+
+class Drift:
+    def __init__(self) -> None:
+        self._steps = self._versions = self._writes = 0
+        self._sum: Tensor | None = None
+        self._copied: Any = None  # an event
+
+    def bounds(self, params: Sequence[Tensor]) -> list[int]:
+        """Two numbers, whose maxima over the ranks go to `check`. Call it once a step."""
+        arrived = self._sum if self._copied is not None and self._copied.query() else None
+        self._sum = self._copied = None
+        self._steps += 1
+        # An optimizer writes as often in each step. Anything else may be a new initialisation.
+        writes = sum(map(tensors.version, params)) - self._versions
+        unusual, self._writes, self._versions = (
+            writes != self._writes,
+            writes,
+            self._versions + writes,
+        )
+        if unusual or self._steps <= 4 or self._steps % 16 == 0:
+            self._measure([p for p in params if p.is_floating_point() and p.requires_grad])
+        total = self._sum if self._sum is not None and self._copied is None else arrived
+        if total is None or not abs(value := total.item() * _SCALE) < -_NOTHING:
+            return [_NOTHING, _NOTHING]
+        return [round(value), -round(value)]
+
+    def _measure(self, params: list[Tensor]) -> None:
+        batches: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+        for param in params:
+            batches[param.dtype].append(param)
+        if norms := [norm.float() for each in batches.values() for norm in tensors.norms(each, 2)]:
+            total = torch.stack(norms).sum()
+            self._sum = total.to("cpu", non_blocking=True)
+            if not total.is_cpu:
+                self._copied = getattr(torch, total.device.type).current_stream().record_event()
+
+
+def check(most: int, least_negated: int) -> None:
+    if most + least_negated > _TOLERANCE * abs(most) + 1:
+        raise FsdpFixError(
+            "The replicated adapters differ between the ranks. Something has changed them by each "
+            "rank's own data or random numbers: a new initialisation, a write in the forward pass, "
+            "an update from autograd.grad(create_graph=True), or an optimizer that samples. Make "
+            "the same update on every rank, with the same seed."
+        )
