@@ -24,6 +24,7 @@ ENGINES = {
     "fsdp1": Fsdp1,
 }
 REPLICATE = "replicate_adapters=True"
+QUICK = ("hooks-after-sharding", "grad", "input-penalty", "step-without-sync", "writes-in-forward")
 REFUSED = {
     "sharded": dict.fromkeys(["squares", "norms", "squared-squares"], REPLICATE),
     "replicated": {},
@@ -76,6 +77,7 @@ def applies(use, engine, option):
         ("output-in-an-object", "experts"),
         ("hidden-state-fed-back", "experts"),
         ("probe-on-one-rank", "experts"),
+        ("probe-on-one-rank", "checkpointed"),  # its hook is gone when torch recomputes
     } and (engine, option) != ("replicated", "every-weight")
 
 
@@ -95,7 +97,9 @@ def check(scenario, engine, refused=None, **options):
 @pytest.mark.stack
 @pytest.mark.skipif(torch.__version__ < "2.1", reason="needs torch 2.1")
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize(
+    "use", [pytest.param(use, marks=[pytest.mark.slow] * (use not in QUICK)) for use in USES]
+)
 def test_use(use, engine):
     check(USES[use](PLAIN), engine, REFUSED[engine].get(use))
 
@@ -110,7 +114,7 @@ PAIRS = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("use", "engine", "option"), in_turn(PAIRS, int(BACKEND == "sim"), 7))
+@pytest.mark.parametrize(("use", "engine", "option"), in_turn(PAIRS, int(BACKEND == "sim"), 9))
 def test_use_with_option(use, engine, option):
     options = {"resident": True} if option == "resident" else {}
     check(USES[use](OPTIONS[option]), engine, **options)

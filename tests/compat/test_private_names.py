@@ -31,7 +31,7 @@ CLASSES = {
 NOT_TORCHS = {"_C", "_F", "_fsdpfix", "_fsdpfix_shard", "_replace", "_hf_hook", "_state_dict"}
 # Those classes have these too, but the source reads them off public classes, or its own.
 NAMESAKES = {"data", "grad", "requires_grad", "modules", "shard", "reshard"}
-NAMESAKES |= {"is_dtensor", "pre_backward", "mp_policy"}
+NAMESAKES |= {"is_dtensor", "pre_backward", "mp_policy", "to_sharded"}
 
 
 def fsdp_modules():

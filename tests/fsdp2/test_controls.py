@@ -157,6 +157,7 @@ RESULTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.stack
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="plain FSDP2 does not average on gloo")
 @pytest.mark.parametrize("prepare", RESULTS)
@@ -255,6 +256,7 @@ def test_a_unit_may_stay_sharded_in_backward():
     run_ranks(rank)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_what_stays_unsharded_follows_every_edit(way):
     def run(keep):
@@ -302,6 +304,7 @@ def test_a_kept_unit_may_reshard_to_fewer_ranks_after_forward():
     run_ranks(rank, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_reductions(way):
     def accumulated(replicas, turn_off, abandon=False, last=True):
@@ -358,6 +361,7 @@ class Collective:
         return self.function(*tensors, *args, **kwargs)
 
 
+@pytest.mark.slow
 @pytest.mark.stack
 @has("set_custom_all_gather")
 @pytest.mark.parametrize("way", ["sharded", "every-weight"])

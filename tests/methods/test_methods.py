@@ -151,6 +151,7 @@ def test_another_random_start_is_named_as_the_cause(name, tmp_path):
     run_ranks(rank)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_a_pruned_adalora_adapter_loads_and_saves_again(way, tmp_path):
     method = METHODS["AdaLoRA"]

@@ -15,7 +15,7 @@ import fsdpfix
 
 from .test_methods import WAYS, weights
 
-pytestmark = [needs_fsdp2, pytest.mark.device(extra=True)]
+pytestmark = [needs_fsdp2, pytest.mark.slow, pytest.mark.device(extra=True)]
 
 
 def of_parameters(path, **options):
@@ -93,7 +93,6 @@ def test_trains_and_resumes(name, before, after, tmp_path):
     run_ranks(rank)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["8-bit", "hf-adafactor", "lora-fa", "fused"])
 def test_resumes_on_another_number_of_ranks(name, tmp_path):
     make = maker(name)
@@ -137,7 +136,6 @@ def test_is_refused_before_it_changes_anything(name, way, remedy):
     run_ranks(rank)
 
 
-@pytest.mark.slow
 def test_plain_fsdp1_gives_every_matrix_of_lora_plus_one_learning_rate():
     make = maker("lora-plus")
 
@@ -169,7 +167,6 @@ def test_lbfgs_searches_by_the_mean_loss():
     run_ranks(rank)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("way", ["sharded", "replicated"])
 def test_diffusers_ema(way):
     pytest.importorskip("diffusers")

@@ -55,7 +55,7 @@ class Order:
         self._model, self._shape, self._trained = shared.shapes.total(), shape, False
         shared.shapes[shape] += 1
         shared.untrained[shape] += 1
-        self._gathered = False  # since the last check
+        self._gathered = False  # since `require_same_model`
         self._groups = list(groups.values())
         self._labels = [f"all-gathering {name or 'the root'}" for name in groups]
         self._labels += ["ending its forward pass", "ending its backward pass"]
@@ -99,15 +99,22 @@ class Order:
         if self.debug:
             self._announce(len(self._groups))
         # No backward pass may follow two teachers, or the evaluation of a model and its reference.
-        alike = self._shared.untrained if builds_graph else self._shared.shapes
-        if self._gathered and alike[self._shape] > 1 and not (builds_graph and self._trained):
-            self._gathered, own = False, [self._model, -self._model]
-            if not self._ranks.simulated and self._ranks.shards().maximum(own) != own:
-                raise FsdpFixError(
-                    "The ranks called different sharded models of one shape, so each computed with "
-                    "a mixture of their weights. Call the same models in the same order on every "
-                    "rank, or enter `with fsdpfix.gathered(model):` for each of them first."
-                )
+        checked_later = builds_graph and (self._trained or self._shared.untrained[self._shape] < 2)
+        if self._gathered and not checked_later:
+            self.require_same_model()
+
+    def require_same_model(self) -> None:
+        """It costs a collective only if another model on the process group has this shape."""
+        self._gathered, own = False, [self._model, -self._model]
+        if self._shared.shapes[self._shape] < 2 or self._ranks.simulated:
+            return
+        if self._ranks.shards().maximum(own) != own:
+            self.reset()
+            raise FsdpFixError(
+                "The ranks called different sharded models of one shape, which would give each a "
+                "mixture of their weights. Call the same models in the same order on every rank, "
+                "or first enter `with fsdpfix.gathered(model):` for each of them in turn."
+            )
 
     def _announce(self, index: int) -> None:
         shards, step = self._ranks.shards(), (self._model << 32) + index

@@ -43,6 +43,7 @@ def gathered(step: Step) -> Iterator[None]:
         return
     if not step.in_pass:
         step.recover()
+        step.order.require_same_model()
     step.advance(Event.ENTER_GATHERED)
     with ExitStack() as stack:  # unwinds in reverse
         stack.callback(step.advance, Event.EXIT_GATHERED)

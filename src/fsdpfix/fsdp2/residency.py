@@ -17,6 +17,7 @@ class Residency:
     def __init__(self, step: "Step", adapters: set[Param], budget: float) -> None:
         self._root, self._blocks, self._budget = step.root, step.by_kind["block"], budget
         self._ranks, self._filled = step.ranks.shards(), False
+        self._order = step.order
         by_kind = step.by_kind | {"root": [step.root] if step.root else []}
         self._frozen = {
             group: [p for p in group.params if not (p.shard.requires_grad or p in adapters)]
@@ -32,6 +33,7 @@ class Residency:
                 param.free()
         if self._filled and not self._any_rank(bool(self._stale())):
             return
+        self._order.require_same_model()
         self._filled = True
         for group, params in self._frozen.items():
             params[:] = [param for param in params if param in group.params]
@@ -67,5 +69,6 @@ class Residency:
         on_host = self._ranks.size == 1 or self._ranks.host_groups
         if root is None or on_host or not any(param.can_carry_flag for param in others):
             return bool(self._ranks.maximum([flag])[0])
+        self._order.before_all_gather(root)
         raised = root.cache_with_flag(others, flag)  # the step needs this all-gather anyway
         return flag if self._ranks.simulated else bool(raised)
