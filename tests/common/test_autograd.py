@@ -15,6 +15,7 @@ from scenarios.autograd import STOCK_LAYERS, USES, adapted, trained
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import fsdpfix
+from fsdpfix.common import calls
 from fsdpfix.compat import fsdp2
 
 pytestmark = pytest.mark.device(extra="if slow")
@@ -206,5 +207,24 @@ def test_a_penalty_from_inside_gathered_is_refused():
         with fsdpfix.gathered(model):
             penalty = sum(param.norm() for param in trained(model))
         assert "gathered()" in refusal(penalty.backward)
+
+    run_ranks(rank)
+
+
+@needs_fsdp2
+def test_the_search_for_entries_visits_few_nodes_and_none_of_another_models(monkeypatch):
+    visited = []
+    inputs_of = calls.inputs_of
+    monkeypatch.setattr(calls, "inputs_of", lambda node: visited.append(node) or inputs_of(node))
+
+    def visits(model):
+        visited.clear()
+        model(**batch(0)).backward()
+        return len(visited)
+
+    def rank(_):
+        short, deep, plain = (m.lora(m.Plain(depth=n), ["up"]).to(device()) for n in (2, 8, 8))
+        assert visits(fsdpfix.apply_fsdp2(short)) == visits(fsdpfix.apply_fsdp2(deep)) > 0
+        assert visits(plain) == 0
 
     run_ranks(rank)

@@ -117,6 +117,7 @@ def documented():
     return {name: row[1:5] for row in cells for name in row[0].split(", ")}
 
 
+@pytest.mark.stack
 def test_the_table_has_every_method_of_peft():
     assert {method.kind for method in METHODS.values()} == set(peft.PEFT_TYPE_TO_CONFIG_MAPPING)
 

@@ -67,11 +67,12 @@ class _Engine(torch._C._ImperativeEngine):
         inputs = list(given.get("inputs") or ())
         accumulates = given.get("accumulate_grad", False)
         request = Request(given["tensors"], given["create_graph"], accumulates, list(inputs))
+        frees_graph = not (given["keep_graph"] or request.creates_graph or inputs)
         with ExitStack() as stack:
             listener: Listener
             for listener in ENGINE.owners():
                 stack.enter_context(listener.around_backward(request))
-                for handle in listener.calls.hook_entries(request.roots):
+                for handle in listener.calls.hook_entries(request.roots, frees_graph):
                     stack.callback(handle.remove)
             if len(request.inputs) == len(inputs):
                 request.results += self._run(*args, **kwargs) or ()

@@ -37,6 +37,7 @@ class Calls:
         self._weights = weights
         self._calls: list[_Call] = []  # in the order of their ends, so the inner ones come first
         self._ends: list[int] = []
+        self._open: deque[_Call] = deque(maxlen=64)  # outermost calls whose graphs are not freed
         self._leaf_inputs: deque[int] = deque(maxlen=64)
         self._hidden_until = 0  # the end of the last call that hooks on outputs do not cover
         self._input, self._gradient = object(), object()  # our keys in a node's metadata
@@ -57,7 +58,9 @@ class Calls:
         if len(self._ends) > 2 * _MOST or (self._ends and end < self._ends[-1]):  # another thread
             keep = _MOST if end >= self._ends[-1] else 0
             del self._calls[: len(self._calls) - keep], self._ends[: len(self._ends) - keep]
-        self._calls.append(_Call(kind, start, enter))
+        self._calls.append(call := _Call(kind, start, enter))
+        if kind == "root":
+            self._open.append(call)
         self._ends.append(end)
         if hidden:
             self._hidden_until = end
@@ -82,13 +85,14 @@ class Calls:
     def made(self, node: Any) -> bool:
         return bool(self._calls) and (self._gradient in node.metadata or bool(self._around(node)))
 
-    def hook_entries(self, roots: Sequence[Any]) -> list[Any]:
+    def hook_entries(self, roots: Sequence[Any], frees_graph: bool) -> list[Any]:
         """Hook each node at which a pass from `roots` enters a call. Return the handles.
 
         It stops at the first block on each path, since that block's inputs are the hooked outputs
-        of others. So a usual step visits only the nodes of the loss and the head.
+        of others. So a usual step visits only the nodes of the loss and the head, and another
+        model's step visits none once this model's graphs are freed.
         """
-        first = nodes(roots) if self._calls else []
+        first = nodes(roots) if self._open else []
         waiting: list[tuple[Any, list[_Call]]] = [(node, []) for node in first]
         around: dict[Any, list[_Call]] = {}
         hooks: dict[tuple[Any, Enter], None] = {}
@@ -107,6 +111,9 @@ class Calls:
                 if not (hooks_follow and any(call.kind == "block" for call in inside)):
                     waiting += [(each, inside) for each in inputs_of(node)]
             hooks |= dict.fromkeys((node, c.enter) for c in around[node] if c not in came_from)
+        for call in {inside[0] for inside in around.values() if inside} if frees_graph else ():
+            if call in self._open:
+                self._open.remove(call)
         return [node.register_prehook(_returning_nothing(enter)) for node, enter in hooks]
 
     def _leads_in(self, start: Any, weights: Callable[[], Any], unrelated: set[Any]) -> bool:
