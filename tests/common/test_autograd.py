@@ -74,6 +74,7 @@ def applies(use, engine, option):
     return (use, option) not in {
         ("writes-in-forward", "bf16"),  # the oracle writes to its casts
         ("writes-in-forward", "experts"),
+        ("squares-alone", "three-ranks-offloaded"),  # a device's group cannot sum DTensors on CPU
         ("loss-from-a-hook", "experts"),
         ("output-in-an-object", "experts"),
         ("hidden-state-fed-back", "experts"),

@@ -6,7 +6,7 @@ import pkgutil
 
 import pytest
 import torch
-from harness import device, needs_fsdp2, run_ranks
+from harness import BACKEND, device, needs_fsdp2, run_ranks
 from harness.layouts import batch, lora_llama, refusal, seeded
 from harness.oracle import Engine
 from scenarios.autograd import trained
@@ -46,6 +46,8 @@ ON_SHARDS = ("muon", "fused", "lora-plus")
 
 def maker(name):
     path, make = OPTIMIZERS[name]
+    if (name, BACKEND) == ("lora-fa", "sim"):
+        pytest.skip("the simulated device has no autocast")
     try:
         return functools.partial(make, pkgutil.resolve_name(path))
     except (ImportError, AttributeError):
