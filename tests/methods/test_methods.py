@@ -183,6 +183,8 @@ CASES = [pytest.param(name, way) for name in METHODS for way in WAYS]
 @pytest.mark.parametrize(("name", "way"), in_turn(CASES, int(BACKEND == "sim"), 4))
 def test_method(name, way, tmp_path):
     method, shard = METHODS[name], WAYS[way]
+    if BACKEND == "sim" and method.kind in ("C3A", "FROD", "SHIRA"):
+        pytest.skip("the simulated device has no FFT and no sparse tensors")
     if method.kind == "XLORA":
         run_alone(lambda: method.build(tmp_path) and None)  # writes its experts
 
