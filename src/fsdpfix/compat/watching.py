@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_is_cow: Any = getattr(torch._C, "_is_cow_tensor", lambda tensor: False)
+_C: Any = torch._C
 
 Answer = bool | Tensor  # a tensor is still on its device: see `read`
 
@@ -36,7 +36,7 @@ def mark(tensor: Tensor) -> bool:
 
 
 def is_marked(tensor: Tensor) -> bool:
-    return _is_cow(tensor)
+    return hasattr(_C, "_is_cow_tensor") and _C._is_cow_tensor(tensor)
 
 
 def compare(tensor: Tensor) -> Callable[..., Tensor]:
