@@ -34,8 +34,8 @@ def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
         raise FsdpFixError(f"An FSDP size of {shards} does not divide the world size, {world}.")
     model: Any = recipe.on_meta()
     plan = request.plan(model)
-    job = Job(world, shards, request.budget, settings.reshard, request.param_dtype)
-    job = dataclasses.replace(job, replicates_adapters=request.replicate_adapters)
+    dtype, replicates = request.param_dtype, request.replicate_adapters
+    job = Job(world, shards, request.budget, settings.reshard, dtype, replicates)
     costs = Costs(model, plan, job)
     memory = costs.memory()
     facts = request.facts(model)

@@ -377,14 +377,13 @@ class ParamGroup:
         # `Gradients` has made the zeros. torch's would be for every batch, and of any dtype.
         zeros = {"reduce_scatter_unused_params": False} if self.zeros_for_unused else {}
         with setting(self.inner, **zeros):
-            if batches and self.reduces and not withheld:
-                self._reduce_each(batches)
-                return
             if not batches:
                 self._torch.post_backward(self.inner)
-                return
-            with setting(self.inner, reduce_grads=False):
-                self._run_post_backward()
+            elif self.reduces and not withheld:
+                self._reduce_each(batches)
+            else:
+                with setting(self.inner, reduce_grads=False):
+                    self._run_post_backward()
 
     def _reduce_each(self, batches: dict[Any, list[Param]]) -> None:
         grads: dict[Param, Any] = {p: p.take_grad() for batch in batches.values() for p in batch}

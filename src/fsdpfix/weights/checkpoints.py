@@ -141,8 +141,8 @@ def load_checkpoint(
             if view.is_fsdp1:
                 purge_fsdp(model)  # a flat parameter must have the size of its shard
             optimizer = optimizer_state.unwrap_optimizer(optimizer)
-            state = State(notes["optimizer"], notes["groups"], notes["values"], shards)
-            state.by_name.update(notes.get("by_name", {}))
+            by_name = notes.get("by_name", {})  # an older save has none
+            state = State(notes["optimizer"], notes["groups"], notes["values"], shards, by_name)
             state_dict = optimizer_state.state_dict(optimizer, names, state)
     with ranks.raise_on_all_ranks(action):
         if optimizer is not None:
