@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..compat import tensors
 from ..errors import FsdpFixError
+from . import replaced
 from .process import Patch
 
 
@@ -63,10 +64,17 @@ def finish_reductions(params: Sequence[Tensor]) -> None:
         model.finish_reductions(params)
 
 
-def needs_whole_weights(optimizer: Any) -> str | None:
-    """Why this optimizer cannot step shards of either generation, if that is known."""
-    names = " ".join(cls.__name__ for cls in type(optimizer).__mro__).lower()
+def needs_whole_weights(optimizer: type) -> str | None:
+    """Why this class of optimizer cannot step shards of either generation, if that is known."""
+    names = " ".join(cls.__name__ for cls in optimizer.__mro__).lower()
     return next((reason for name, reason in _NOT_ELEMENTWISE.items() if name in names), None)
+
+
+def needs_plain_tensors(optimizer: type) -> str | None:
+    """Likewise, why it cannot step DTensors."""
+    if any(cls.__module__.startswith("bitsandbytes") for cls in optimizer.__mro__):
+        return "has kernels that take only plain tensors"
+    return needs_whole_weights(optimizer)
 
 
 _NOT_ELEMENTWISE = {
@@ -80,6 +88,7 @@ _NOT_ELEMENTWISE = {
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     refuse_unsharded(params, "The optimizer")
+    replaced.refuse_stale(params, "The optimizer")
     for model in _models():
         model.check_optimizer(optimizer, params)
     if callable(closure := kwargs.get("closure")):

@@ -15,7 +15,7 @@ def _api() -> Any:
     return importlib.import_module("torch.distributed.checkpoint")
 
 
-def save(state: dict[str, Tensor], folder: Path, group: Any) -> None:
+def save(state: dict[str, Any], folder: Path, group: Any) -> None:
     """Write what the ranks of `group` hold between them. With None, this process is alone."""
     api = _api()
     call = _choose(api, "save")
@@ -54,6 +54,18 @@ def _run(call: Any, state: dict[str, Tensor], **options: Any) -> None:
         cause = error.failures[min(error.failures)][0]
         cause = cause.__context__ if isinstance(cause.__context__, OSError) else cause
         raise FsdpFixError(f"{type(cause).__name__}: {cause}") from error
+
+
+def paths(folder: Path) -> dict[str, tuple[str | int, ...]]:
+    """Where each entry, tensor or not, was in the nested dicts and lists that were saved."""
+    metadata = _api().FileSystemReader(folder).read_metadata()
+    nested = metadata.planner_data or {}
+    return {key: nested.get(key, (key,)) for key in metadata.state_dict_metadata}
+
+
+def put(tree: dict[str, Any], path: tuple[str | int, ...], value: Any) -> None:
+    """Set the entry at `path`, making the dicts and lists on the way."""
+    importlib.import_module("torch.distributed.checkpoint._traverse").set_element(tree, path, value)
 
 
 def contents(folder: Path) -> tuple[dict[str, tuple[Any, Any]], dict[str, int]]:

@@ -11,6 +11,21 @@ from torch import Tensor
 from . import tensors
 
 
+def cuts(dtensor: Any) -> list[int | None]:
+    """For each axis of the mesh, the dimension that it shards."""
+    return [each.dim if each.is_shard() else None for each in dtensor.placements]
+
+
+def cut(full: Tensor, dims: list[int | None], like: Any) -> Tensor:
+    """`full`, sharded along `dims` on the mesh of `like`; whole if there is no such mesh."""
+    if like is None or like.device_mesh.ndim != len(dims):
+        return full
+    api, mesh = tensors.dtensor_api(), like.device_mesh
+    whole = api.DTensor.from_local(full, mesh, [api.Replicate()] * mesh.ndim, run_check=False)
+    placements = [api.Replicate() if dim is None else api.Shard(dim) for dim in dims]
+    return whole.redistribute(mesh, placements)  # from replicas, it takes no collective
+
+
 def _replace(undo: ExitStack, table: dict[Any, Any], key: Any, value: Any) -> None:
     if key in table:
         undo.callback(table.__setitem__, key, table[key])

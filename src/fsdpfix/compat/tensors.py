@@ -71,10 +71,25 @@ def is_packed(param: Tensor) -> bool:
     return getattr(param, "quant_state", None) is not None or hasattr(param, "bnb_quantized")
 
 
+def holds_values(param: Tensor) -> bool:
+    """Rather than quantised bytes."""
+    return param.is_floating_point() and not is_packed(param)
+
+
 def copy_packing(source: Tensor, target: Tensor) -> None:
     """Carry over what bitsandbytes and PEFT read off a quantised weight, such as `quant_state`."""
     if is_packed(source):
         vars(target).update({key: value for key, value in vars(source).items() if key[0] != "_"})
+        # torch's `get_model_state_dict` looks up each key, such as `weight.absmax`, as attributes.
+        for key, value in vars(type(source)).items():
+            if isinstance(value, property) and not hasattr(Tensor, key) and hasattr(source, key):
+                vars(target)[key] = getattr(source, key)
+
+
+def saved_scales(param: Any) -> dict[str, Tensor]:
+    """What a 4-bit layer puts in a state dict under its weight's name."""
+    state = getattr(param, "quant_state", None)
+    return {} if state is None else state.as_dict(packed=True)
 
 
 def move_scales(param: Any, device: torch.device) -> None:

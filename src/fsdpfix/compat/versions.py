@@ -17,6 +17,11 @@ def accelerate_loads_optimizer_state() -> bool:
     return _at_least("accelerate", (1, 13))
 
 
+def accelerate_saves_own_keys() -> bool:
+    """Whether an adapter's full FSDP2 checkpoint has the model's keys, and not PEFT's."""
+    return _at_least("accelerate", (1, 11))
+
+
 def audiocraft_reads_handle() -> bool:
     """Whether its `purge_fsdp` knows `_handle`, which took the place of `_handles` in torch 2.1."""
     return _at_least("audiocraft", (1, 3))

@@ -42,8 +42,8 @@ def is_marked(tensor: Tensor) -> bool:
 def compare(tensor: Tensor) -> Callable[..., Tensor]:
     """Return a function that tells whether `tensor`, or another like it, has other values than
     `tensor` has now. It leaves no mark, and may miss a reordering of a few values."""
-    before = _digest(tensor)
-    return lambda now=tensor: (_digest(now) != before).any()
+    before = digest(tensor)
+    return lambda now=tensor: (digest(now) != before).any()
 
 
 def unwatch(tensor: Tensor) -> None:
@@ -72,7 +72,13 @@ def differ(one: Tensor, other: Tensor) -> Tensor:
 
 def checksum(tensor: Tensor) -> int:
     """A digest of the bytes, at the speed of one read."""
-    return zlib.crc32(repr(_digest(tensor).tolist()).encode())
+    return zlib.crc32(repr(digest(tensor).tolist()).encode())
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether it has bytes of its own for `digest` and `checksum`."""
+    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_conj())
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -88,7 +94,8 @@ def _words(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return data[:end].view(torch.int64) if end else data[:0], data[end:]
 
 
-def _digest(tensor: Tensor) -> Tensor:
+def digest(tensor: Tensor) -> Tensor:
+    """A few hundred numbers, on the tensor's device."""
     words, rest = _words(tensor)
     # The sum sees every byte but not their order; the sample sees order.
     sample = words[:: max(1, words.numel() // 256)]

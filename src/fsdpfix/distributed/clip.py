@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..common import optimizer_hook
+from ..common import optimizer_hook, replaced
 from ..compat import fsdp1, tensors
 from ..errors import FsdpFixError
 from .ranks import current_device
@@ -47,6 +47,7 @@ def clip_grad_norm_(
         remember(parameters)
         parameters = parameters.parameters()
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    params = replaced.current(params, "clip_grad_norm_")
     optimizer_hook.refuse_unsharded(params, "clip_grad_norm_")
     optimizer_hook.finish_reductions(params)
     norm_type = float(norm_type)

@@ -68,10 +68,9 @@ def _make(group: Any, device: torch.device) -> _Groups | None:
         _warn("a rank may open too few files", "Raise `ulimit -n`.")
         return None
 
-    def connect(name: str, timeout: timedelta) -> Any:
-        store = dist.distributed_c10d._get_default_store()
-        store = dist.PrefixStore(f"fsdpfix/{token}/{name}", store)
-        return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+    def connect(name: str, limit: timedelta) -> Any:
+        store = dist.PrefixStore(f"fsdpfix/{token}/{name}", default_store())
+        return dist.ProcessGroupGloo(store, group.rank(), group.size(), limit)
 
     failure = trial = None
     try:
@@ -103,6 +102,14 @@ def _warn(cause: str, remedy: str) -> None:
         f"timeout. {remedy}",
         stacklevel=2,
     )
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def seconds_to_wait(group: Any, device: torch.device) -> float:
+    return _timeout(group, device).total_seconds()
 
 
 def _timeout(group: Any, device: torch.device) -> timedelta:

@@ -49,6 +49,14 @@ class Ranks:
         return all(group.rank() == 0 for group in self.groups)
 
     @property
+    def position(self) -> int:
+        """This rank's place in what `gather` returns."""
+        position = 0
+        for group in self.groups:
+            position = position * group.size() + group.rank()
+        return position
+
+    @property
     def simulated(self) -> bool:
         """Whether the process group is torch's fake one, which moves no data."""
         return bool(self.groups) and dist.get_backend(self.shard_group) == "fake"

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..common import fsdp_flag
+from ..common import fsdp_flag, replaced
 from ..compat import autograd, fsdp1, modules, tensors
 from ..distributed import checks, clip, replication
 from ..distributed.ranks import Ranks, current_device, device_type_for, require_process_group
@@ -63,9 +63,11 @@ def apply_fsdp1(
 
     above_units, beside = _outside_units(model, plan)
     unmarked = fsdp_flag.modules_to_unmark(model, plan)
+    tracker = replaced.Tracker(model)
     units, replicated = _wrap(model, plan, kwargs, init, ignored, ranks)
     fsdp_flag.remove(unmarked)
     root = units[""].wrapper
+    tracker.finish(root)
     schedule = Schedule(units, replicated, ranks)
     wrapping.lazy_init(root, schedule.flats)
     hooks.install(schedule, above_units, beside)

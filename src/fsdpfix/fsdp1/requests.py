@@ -62,7 +62,7 @@ class Requests:
 
     def check_optimizer(self, optimizer: Any, params: Sequence[Tensor]) -> None:
         name, groups = type(optimizer).__name__, optimizer.param_groups
-        reason = optimizer_hook.needs_whole_weights(optimizer)
+        reason = optimizer_hook.needs_whole_weights(type(optimizer))
         if reason and self._origs(params):
             raise FsdpFixError(f"{name} {reason}, and FSDP1 gives it flat pieces. {USE_FSDP2}")
         # PEFT's groups for LoRA+ are A, embeddings, B, and B without decay.

@@ -15,7 +15,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..common import backward, calls
+from ..common import backward, calls, start_values
 from ..common.arguments import Arguments
 from ..compat import autograd, fsdp1, modules, tensors
 from ..distributed import replication
@@ -68,7 +68,7 @@ class Schedule:
         self._pass = _Pass([])
         self._after: dict[FlatGroup, FlatGroup] = {}  # what came next, the last time
         self._latest: FlatGroup | None = None
-        self._awaits_backward = False
+        self._has_run = self._awaits_backward = False
         self._unhooked_output = False  # an output could not be hooked, so nothing may be freed
         self._backward: int | None = None
         self._passes: list[_Pass] = []  # those that the backward pass has reached
@@ -176,6 +176,9 @@ class Schedule:
         for flat in self.flats:
             flat.obey_zero_grad()
         if not any(flat.summoned for flat in self.root.flats):
+            if not self._has_run:
+                self._has_run = True
+                start_values.record(self.root.wrapper)
             self.root.prefetch()
             self._find_replicated()
         for unit in self._pass.throughout:

@@ -1,7 +1,7 @@
 """`apply_fsdp2`."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..common import fsdp_flag
+from ..common import fsdp_flag, replaced
 from ..compat import fsdp2, modules
 from ..distributed import checks, consistency
 from ..distributed.ranks import Ranks, device_type_for, require_process_group
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
 from ..planning.config import read_config
+from ..planning.planner import with_replicated
 from ..planning.sizes import parse_budget, parse_replicate
 from . import hooks, peft_hooks
 from .param import Param
@@ -51,6 +52,19 @@ def apply_fsdp2(
     Raises:
         FsdpFixError: on every rank, before anything is changed.
     """
+    return shard(model, fsdp_kwargs, config, is_lora, (), resident, replicate_adapters)
+
+
+def shard(
+    model: _M,
+    fsdp_kwargs: Mapping[str, Any] | None,
+    config: Any,
+    is_lora: bool | None,
+    ignored: Collection[str],
+    resident: bool | int | str,
+    replicate_adapters: bool,
+) -> _M:
+    """`apply_fsdp2`, which also replicates the parameters that a host has `ignored`."""
     supported = fsdp2.keywords()
     require_process_group("apply_fsdp2")
     mesh = _mesh(model, fsdp_kwargs)
@@ -60,6 +74,7 @@ def apply_fsdp2(
         budget = parse_budget(resident)
         replicate = parse_replicate(replicate_adapters)
         plan = plan_sharding(model, config, is_lora, replicate_adapters=replicate)
+        plan = with_replicated(plan, {name: model.get_parameter(name) for name in ignored})
         _check_model(model, kwargs)
     policy, reshard = kwargs.get("mp_policy"), kwargs.get("reshard_after_forward", True)
     prefetch = read_config(config).forward_prefetch
@@ -74,9 +89,11 @@ def apply_fsdp2(
     adapters = set(plan.adapters).intersection(plan.replicated)
     replicated = Replicated(model, ranks, kwargs if replicate else {}, adapters)
     whole = [model.get_parameter(name) for name in plan.replicated]
-    checks.warn_of_whole_integers(whole, stacklevel=3)
+    checks.warn_of_whole_integers(whole, stacklevel=4)
     replicated.move(whole)
+    tracker = replaced.Tracker(model)
     _fill(model, plan, _shard(model, plan, kwargs, ranks))
+    tracker.finish(model)
     ranks.host_barrier(long_timeout=True)  # reading the weights may take one rank much longer
     fsdp_flag.remove(unmarked)
     step = Step(model, plan, ranks, budget, replicated)

@@ -84,6 +84,7 @@ class Param:
         torch.utils.swap_tensors(self.shard, real)
         inner.reset_sharded_param()  # pads and pins it
         tensors.move_scales(whole, inner.device)
+        tensors.copy_packing(whole, self.shard)  # the moved scales
 
     def home(self) -> Tensor:
         """The unsharded parameter's own memory, whatever has been assigned to its `.data`."""

@@ -54,6 +54,11 @@ def _fit_to_shards(module: nn.Module, state: dict[str, Any], prefix: str) -> Non
             )
         if tensors.is_dtensor(param) and torch.is_tensor(value) and value.shape == param.shape:
             keys.setdefault(param, []).append(prefix + name)
+        for key, scale in tensors.saved_scales(param).items():  # torch would call them unexpected
+            if torch.is_tensor(given := state.get(f"{prefix}{name}.{key}")) and given.cpu().equal(
+                scale.cpu()
+            ):
+                del state[f"{prefix}{name}.{key}"]
     for param, names in keys.items():
         value = state[names[-1]]  # the one that a copying load ends with
         if not tensors.is_dtensor(value):

@@ -38,7 +38,7 @@ class Replicated:
         self._users, self._lock = 0, threading.Lock()  # threads may share `gathered`
 
     def is_offloaded(self, param: Tensor) -> bool:
-        return self._offloads and _has_values(param)
+        return self._offloads and tensors.holds_values(param)
 
     def move(self, params: Sequence[nn.Parameter]) -> None:
         """To the device, or to the CPU with the shards: hosts expect a model in one place."""
@@ -64,7 +64,9 @@ class Replicated:
             return
         if self._layout != (layout := [(param.dtype, param.shape) for param in self.params]):
             self._layout = layout
-            casts = {param: self._cast(param) for param in self.params if _has_values(param)}
+            casts = {
+                param: self._cast(param) for param in self.params if tensors.holds_values(param)
+            }
             self.casts = {param: cast for param, cast in casts.items() if cast is not None}
             self._places = [each for each in modules.places(self._model) if each[2] in self.casts]
 
@@ -117,8 +119,3 @@ class Replicated:
                 self.pending[param] = (
                     grad if earlier is None else earlier.to(grad.device, param.dtype) + grad
                 )
-
-
-def _has_values(param: Tensor) -> bool:
-    """Rather than quantised bytes."""
-    return param.is_floating_point() and not tensors.is_packed(param)

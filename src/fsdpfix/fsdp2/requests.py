@@ -142,9 +142,7 @@ class Requests:
             step.reduce_pending()
 
     def check_optimizer(self, optimizer: Any, params: Sequence[Tensor]) -> None:
-        reason = optimizer_hook.needs_whole_weights(optimizer)
-        if any(cls.__module__.startswith("bitsandbytes") for cls in type(optimizer).__mro__):
-            reason = "has kernels that take only plain tensors"
+        reason = optimizer_hook.needs_plain_tensors(type(optimizer))
         trained = (id(param) for param in params if param.requires_grad)
         if reason and not self._step.shard_ids().isdisjoint(trained):
             raise FsdpFixError(

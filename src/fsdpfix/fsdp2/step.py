@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common import backward
+from ..common import backward, start_values
 from ..common.arguments import Arguments
 from ..common.calls import Calls, may_continue_graph
 from ..compat import fsdp2, modules, tensors
@@ -95,6 +95,7 @@ class Step:
         self._ends_gradients = False  # the engine's wrapper has not announced this backward pass
         self._params: list[tuple[nn.Parameter, int | None]] = []  # each with its block's number
         self._tree_changed: Callable[[], bool] = lambda: True
+        self._has_new_params = True
         self._trained_blocks: set[int] = set()
         self._hooked: dict[Any, Tensor] = {}
         vars(model)[ATTRIBUTE] = self
@@ -164,7 +165,7 @@ class Step:
             sharded = self.shard_ids()
             self.replicated.found(param for param, _ in self._params if id(param) not in sharded)
             self.controls.find_homes()
-            self._tree_changed = modules.watch_tree(self.model)
+            self._tree_changed, self._has_new_params = modules.watch_tree(self.model), True
         adapters = {id(param.shard) for param in self._adapters}  # a load may replace the tensors
         adapters |= self.replicated.adapters
         trains = any(param.requires_grad for param, _ in self._params)
@@ -175,6 +176,9 @@ class Step:
         builds_graph = trains and torch.is_grad_enabled()
         try:
             self.catch_up()
+            if self._has_new_params:
+                self._has_new_params = False
+                start_values.record(self.model)
             if builds_graph and self._trained_blocks:
                 # A reference pass must not change what a pending backward will recompute.
                 self.require_input_grad = self._trained_blocks

@@ -1,5 +1,6 @@
-"""PEFT: its FSDP1 wrap policy, and its loading of an adapter into an FSDP1 wrapper."""
+"""PEFT: its FSDP1 wrap policy, and its saving and loading of a sharded model's adapter."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,8 +8,10 @@ import torch
 from torch import nn
 
 from ..compat import fsdp_version, modules
+from ..weights import host_saving
 from ..weights.access.view import View
 from ..wrap import fsdp_auto_wrap_policy
+from . import wrapped
 from .edits import Edit, Host, Original
 
 
@@ -40,6 +43,31 @@ def _load(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> An
     return original(_WithPlainNames(model) if fsdp_version(model) == 1 else model, *args, **kwargs)
 
 
+def save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """It calls modules and takes their state dicts, which hangs on one rank's shards."""
+    view = wrapped.adapted_view(model) if hasattr(model, "peft_config") else None
+    if view is None or view.root is not model:
+        return original(model, *args, **kwargs)
+    given = inspect.signature(original).bind(model, *args, **kwargs).arguments
+    state, call = given.get("state_dict", kwargs.get("state_dict")), "save_pretrained()"
+    base = given.get("path_initial_model_for_weight_conversion") is not None
+    if state is None:
+        embeddings = given.get("save_embedding_layers", "auto")
+        clone = host_saving.gathered_clone(view, model, call, embeddings, base)
+    elif not state and not view.ranks().is_first:
+        return None  # only the first rank has gathered it, and this one would empty the file
+    else:
+        clone, plain = host_saving.from_state_dict(view, model, state, call, base)
+        kwargs |= {"state_dict": plain} if "state_dict" in kwargs else {}
+    return original(clone, *args, **kwargs)
+
+
+def _saving(module: Any) -> list[Edit]:
+    return [
+        Edit("PeftModel.save_pretrained", "self save_directory ...", save_pretrained, around=True)
+    ]
+
+
 def _policy(module: Any) -> list[Edit]:
     return [Edit("fsdp_auto_wrap_policy", "model", fsdp_auto_wrap_policy)]
 
@@ -48,4 +76,6 @@ def _loading(module: Any) -> list[Edit]:
     return [Edit("set_peft_model_state_dict", "model ...", _load, around=True)]
 
 
-HOST = Host({"peft.utils.other": _policy, "peft.utils.save_and_load": _loading})
+HOST = Host(
+    {"peft.utils.other": _policy, "peft.utils.save_and_load": _loading, "peft.peft_model": _saving}
+)

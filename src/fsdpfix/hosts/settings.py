@@ -1,13 +1,19 @@
 """Options for models that a host shards, since the host's own calls cannot carry them."""
 
+import logging
 import os
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from ..common import optimizer_hook
 from ..planning import tree
+from ..planning.sizes import parse_replicate
+from ..unwrap import unwrap
 
 chosen: dict[str, Any] = {}  # the arguments of `patch`
+_NEEDS: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # why its optimizer takes no shards
 
 
 def resident() -> Any:
@@ -21,4 +27,25 @@ def replicate_adapters() -> Any:
 def for_model(model: nn.Module) -> dict[str, Any]:
     """Keywords of `apply_fsdp2`. A model without adapters, such as a critic, is all sharded."""
     adapted = isinstance(model, nn.Module) and bool(tree.adapter_ids(tree.build(model)))
-    return {"resident": resident(), "replicate_adapters": adapted and replicate_adapters()}
+    replicates = adapted and (
+        parse_replicate(replicate_adapters()) or optimizer_needs_replicas(model)
+    )
+    return {"resident": resident(), "replicate_adapters": replicates}
+
+
+def expect_optimizer(model: nn.Module, cls: type) -> None:
+    """Note what will step `model`, before it is sharded."""
+    if reason := optimizer_hook.needs_plain_tensors(cls):
+        _NEEDS[unwrap(model)] = f"{cls.__name__} {reason}"
+
+
+def optimizer_needs_replicas(model: nn.Module) -> bool:
+    """Unless the user has said not to replicate."""
+    said = "replicate_adapters" in chosen or os.environ.get("FSDPFIX_REPLICATE_ADAPTERS")
+    if unwrap(model) not in _NEEDS or (said and not parse_replicate(replicate_adapters())):
+        return False
+    logging.getLogger("fsdpfix").warning(
+        "%s, so fsdpfix replicates the adapters on every rank, and shards only the base.",
+        _NEEDS[unwrap(model)],
+    )
+    return True

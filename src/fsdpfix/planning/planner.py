@@ -1,6 +1,8 @@
 """Giving every parameter one owner."""
 
+import dataclasses
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -71,6 +73,23 @@ def plan_sharding(
         adapters=tuple(name for key, (name, _) in named.items() if key in adapters),
         towers=tuple(node.name for node in skipped),
     )
+
+
+def with_replicated(plan: Plan, params: Mapping[str, nn.Parameter]) -> Plan:
+    """`plan`, with `params` taken out of their units."""
+
+    def without(unit: Unit) -> Unit:
+        gone = [params[name] for name in unit.parameters if name in params]
+        return dataclasses.replace(
+            unit,
+            parameters=tuple(name for name in unit.parameters if name not in params),
+            numel=unit.numel - sum(param.numel() for param in gone),
+            trainable_numel=unit.trainable_numel - sum(p.numel() for p in gone if p.requires_grad),
+        )
+
+    units = tuple(unit for unit in map(without, plan.units) if unit.parameters or not unit.name)
+    replicated = tuple(dict.fromkeys([*plan.replicated, *params]))
+    return dataclasses.replace(plan, units=units, replicated=replicated)
 
 
 Roles = dict[nn.Module, tuple[Node, Kind, str]]

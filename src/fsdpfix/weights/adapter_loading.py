@@ -64,13 +64,13 @@ def load_adapter(
         elif check_base:
             fingerprint.require_same_base_name(view, base_name)
     if adapter_name in peft_model.peft_config:
-        _load_weights(view, saved, adapter_name, action)
+        load_weights(view, saved, adapter_name, action)
         return
     trainable = {param for param in model.parameters() if param.requires_grad}
     try:
         with ranks.raise_on_all_ranks(action):
             _add(peft_model, saved.config, adapter_name)
-        _load_weights(View(model), saved, adapter_name, action)
+        load_weights(View(model), saved, adapter_name, action)
     except FsdpFixError:
         if adapter_name in peft_model.peft_config:
             peft_model.delete_adapter(adapter_name)
@@ -163,7 +163,7 @@ def _checked_weights(clone: Any, saved: SavedAdapter, name: str) -> dict[str, Te
     return given
 
 
-def _load_weights(view: View, saved: SavedAdapter, name: str, action: str) -> None:
+def load_weights(view: View, saved: SavedAdapter, name: str, action: str) -> None:
     """Have PEFT load into a clone, then copy what it wrote there to the local shards."""
     import peft
 

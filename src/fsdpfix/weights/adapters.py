@@ -4,21 +4,21 @@ import copy
 import inspect
 import warnings
 import weakref
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..distributed import meeting
 from ..distributed.consistency import agreed
 from ..errors import FsdpFixError, listed
 from . import adalora, fingerprint
 from .access import base, transfer
 from .access.clone import UnshardedClone, own_class
 from .access.view import View, children
-from .formats import adapter_folder, folders
+from .formats import adapter_folder, folders, model_folder
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def adapter_state_dict(
         adapter_name: by default, the active adapter.
         save_embedding_layers: as in PEFT, where "auto" adds resized or adapted embeddings.
     """
-    return _export(View(model), adapter_name, save_embedding_layers)[0]
+    return export(View(model), adapter_name, save_embedding_layers)[0]
 
 
 def save_adapter(
@@ -67,6 +67,7 @@ def save_adapter(
     """
     view, action = View(model), f"save the adapter to {path}"
     ranks = view.ranks()
+    meeting.wait_for_all(ranks, "save_adapter()")
 
     def prepare() -> list[str]:
         folders.as_path(path)
@@ -74,19 +75,37 @@ def save_adapter(
         every = list(peft_model.peft_config)
         return every if adapter_name is None else [_choose(peft_model, adapter_name)]
 
-    for name in agreed(ranks, "save the adapter", prepare, list):
-        with nullcontext() if view.sharded else ranks.raise_on_all_ranks(action):
-            state, keys = _export(view, name, save_embedding_layers)
-        with ranks.raise_on_all_ranks(action):
-            of_base = fingerprint.compute(view, skip={view.parts[each] for each in keys.needed})
-            if ranks.is_first:
-                _write(view, name, folders.as_path(path), state, of_base)
-    with ranks.raise_on_all_ranks(action):  # in case warnings are errors
+    names, folder = agreed(ranks, "save the adapter", prepare, list), folders.as_path(path)
+    places = {name: "" if name == "default" else name for name in names}
+    if len(names) == 1:
+        folder, places = folder / places[names[0]], {names[0]: ""}
+    with ranks.raise_on_all_ranks(action):
+        adapted = fingerprint.sums_of_adapted(view)
         if ranks.is_first:
-            _warn_of_unsaved(view)
+            for place in places.values():
+                model_folder.require_no_other_model(folder / place, view, adapted)
+            adapter_folder.settle(folder)
+    try:
+        for name, place in places.items():
+            with nullcontext() if view.sharded else ranks.raise_on_all_ranks(action):
+                state, keys = export(view, name, save_embedding_layers)
+            with ranks.raise_on_all_ranks(action):
+                of_base = fingerprint.compute(view, skip={view.parts[each] for each in keys.needed})
+                if ranks.is_first:
+                    adapter_folder.stage(folder, place, *_to_save(view, name, state, of_base))
+        with ranks.raise_on_all_ranks(action):  # also in case warnings are errors
+            if ranks.is_first:
+                adapter_folder.commit(folder)
+                _warn_of_unsaved(view)
+    finally:
+        with suppress(OSError):  # the error that brought us here says more
+            if ranks.is_first:
+                adapter_folder.settle(folder)
 
 
-def _write(view: View, name: str, folder: Path, state: dict[str, Tensor], of_base: Any) -> None:
+def _to_save(
+    view: View, name: str, state: dict[str, Tensor], of_base: Any
+) -> tuple[adapter_folder.SavedAdapter, dict[str, str] | None]:
     peft_model = view.peft_model()
     config, cls = (
         copy.deepcopy(peft_model.peft_config[name]),
@@ -101,8 +120,7 @@ def _write(view: View, name: str, folder: Path, state: dict[str, Tensor], of_bas
     auto_mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
     weights = {missing_prefix(peft_model) + key: value for key, value in state.items()}
     saved = adapter_folder.SavedAdapter(config, weights, of_base)
-    target = folder if name == "default" else folder / name
-    adapter_folder.write(target, saved, None if config.task_type else auto_mapping)
+    return saved, None if config.task_type else auto_mapping
 
 
 def _warn_of_unsaved(view: View) -> None:
@@ -121,11 +139,11 @@ def _warn_of_unsaved(view: View) -> None:
         )
 
 
-def _export(view: View, name: str | None, embeddings: bool | str) -> tuple[dict[str, Tensor], Keys]:
+def export(view: View, name: str | None, embeddings: bool | str) -> tuple[dict[str, Tensor], Keys]:
     def prepare() -> tuple[nn.Module, str, Keys]:
         peft_model = view.peft_model()
         chosen = _choose(peft_model, name)
-        keys = _cached_keys(view, peft_model, chosen, embeddings)
+        keys = cached_keys(view, peft_model, chosen, embeddings)
         view.require_values(view.parts[each] for each in keys.needed)
         return peft_model, chosen, keys
 
@@ -156,7 +174,7 @@ def missing_prefix(peft_model: nn.Module) -> str:
 def _choose(peft_model: Any, name: str | None) -> str:
     known = list(peft_model.peft_config)
     if name is None:
-        names = known if len(known) == 1 else _active(peft_model)
+        names = known if len(known) == 1 else active(peft_model)
         if len(names) != 1:
             raise FsdpFixError(f"The active adapters are {names}. Pass one as adapter_name.")
         return names[0]
@@ -165,7 +183,7 @@ def _choose(peft_model: Any, name: str | None) -> str:
     return name
 
 
-def _active(model: Any) -> list[str]:
+def active(model: Any) -> list[str]:
     names = getattr(model, "active_adapters", None) or getattr(model, "active_adapter", None)
     names = names() if callable(names) else names
     return [names] if isinstance(names, str) else list(names or model.peft_config)
@@ -179,7 +197,7 @@ def peft_state(clone: nn.Module, name: str, embeddings: bool | str) -> dict[str,
     return get_peft_model_state_dict(clone, clone.state_dict(keep_vars=True), name, **options)
 
 
-def _cached_keys(view: View, peft_model: Any, name: str, embeddings: bool | str) -> Keys:
+def cached_keys(view: View, peft_model: Any, name: str, embeddings: bool | str) -> Keys:
     shapes = [(key, shard.shape) for key, shard in view.parts.items()]
     inputs = shapes, repr(peft_model.peft_config[name]), embeddings
     cache = _KEYS_CACHE.setdefault(peft_model, {})

@@ -1,107 +1,120 @@
 """`save_checkpoint` and `load_checkpoint`: what training changes, on any number of ranks."""
 
-import dataclasses
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
-from ..compat import purge_fsdp, tensors
+from ..common.local_shards import LocalShard
+from ..compat import modules, purge_fsdp, tensors
+from ..distributed import meeting
 from ..distributed.consistency import agreed
-from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
-from . import fingerprint, method_state, optimizer_state
-from .access.clone import UnshardedClone
+from . import fingerprint, method_state, optimizer_state, random_state, rank_state, trained
 from .access.view import View
 from .formats import checkpoint_folder, folders
 from .formats.checkpoint_folder import SavedCheckpoint
 from .optimizer_state import State
 
-_LARGEST_BUFFER = 2**20  # elements; running statistics are small, and masks and caches are not
+Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 
 
 def save_checkpoint(
-    model: nn.Module, optimizer: Any, path: folders.StrPath, *, extra: Any = None
+    model: Models, optimizer: Any, path: folders.StrPath, *, extra: Any = None
 ) -> None:
-    """Save the trainable weights, the adapters, and the optimizer's and random generators' state.
+    """Save all that training has changed: weights, buffers, optimizers and random generators.
 
     Every rank must call this, and all must see the folder. The frozen base is left out.
 
     Args:
-        model: any module, sharded or wrapped in any way.
-        optimizer: a torch optimizer, or None.
+        model: any module, sharded or wrapped in any way; or a list or a dict of them.
+        optimizer: a torch optimizer, a list or a dict of them, or None.
         path: a folder. A previous checkpoint there is replaced, and other files are left alone.
         extra: what `load_checkpoint` will return, such as the step and a scheduler's state dict.
-            Rank 0's counts.
+            Rank 0's counts, except on a rank whose own holds other tensors. It may hold shards.
     """
-    view = View(model)
+    view, optimizers, action = _view(model), _labelled(optimizer), "save the checkpoint"
     ranks, names = view.ranks(), view.names()
+    meeting.wait_for_all(ranks, "save_checkpoint()")
 
-    def prepare() -> tuple[Path, State, list[str]]:
+    def prepare() -> tuple[Path, list[State], list[str]]:
         if len(ranks.groups) > 1 and ranks.size != dist.get_world_size():
             raise FsdpFixError("The 2-D mesh covers only some ranks. Use save_adapter.")
-        state, required = optimizer_state.read(optimizer, names), _required(view)
+        states = [optimizer_state.read(each, names) for each in optimizers.values()]
+        required = trained.required(view)
         view.require_values(view.parts[name] for name in required)
-        return folders.as_path(path), state, required
+        checkpoint_folder.require_writable(folder := folders.as_path(path))
+        return folder, states, required
 
-    folder, state, required = agreed(ranks, "save the checkpoint", prepare, lambda found: found[2])
-    mine = {entry: shard.local.dtype for entry, shard in state.sharded.items()}
-    # Only under FSDP1 does a rank have state that the first has not. Elsewhere it may be large.
-    whole = state.replicated if view.is_fsdp1 else {name: {} for name in state.replicated}
-    reports = ranks.gather((mine, whole, _random_state(ranks)))
-    dtypes = {entry: dtype for found, _, _ in reports for entry, dtype in found.items()}
-    replicated = {name: each for _, found, _ in reversed(reports) for name, each in found.items()}
-    replicated |= {} if view.is_fsdp1 else state.replicated
-    # What the optimizer has stepped was trained, even if it is frozen now.
-    trained = sorted({*required, *replicated, *(name for name, _ in dtypes)})
-    entries = {(name, ""): view.parts[name] for name in trained}
-    for entry, dtype in sorted(dtypes.items()):
-        shard = view.parts[entry[0]]
-        entries[entry] = state.sharded.get(entry) or dataclasses.replace(
-            shard, local=torch.zeros_like(shard.local, dtype=dtype)
-        )
+    labels = [f"the optimizer {label!r}" for label in optimizers]
+    folder, states, required = agreed(ranks, action, prepare, lambda found: [*found[2], *labels])
+    states = [optimizer_state.completed(state, view, ranks) for state in states]
+    # What an optimizer has stepped was trained, even if it is frozen now.
+    stepped = [name for state in states for name in state.stepped]
+    weights = sorted({*required, *stepped, *trained.changed(view, ranks)})
+    shards = {f"model/{name}": view.parts[name] for name in weights}
+    skip = set(shards.values())
+    for at, state in enumerate(states):
+        shards |= {f"{_prefix(at)}{name}/{key}": s for (name, key), s in state.sharded.items()}
+    own = rank_state.collect(view, ranks, extra, action)
     notes = {
         "base": fingerprint.base_name(view),
-        "sample": fingerprint.compute(view, skip=set(entries.values())),
+        "sample": fingerprint.compute(view, skip),
+        "sums": fingerprint.sums(view, skip),
         "settings": {key: fingerprint.settings(each) for key, each in view.peft_configs().items()},
-        "optimizer": state.kind,
-        "groups": state.groups,
-        "values": replicated,
-        "by_name": state.by_name,
+        "optimizers": {
+            label: {
+                "optimizer": s.kind,
+                "groups": s.groups,
+                "values": s.replicated,
+                "by_name": s.by_name,
+            }
+            for label, s in zip(optimizers, states, strict=True)
+        },
         "methods": method_state.read(view),
-        "buffers": {k: v.cpu() for k, v in view.buffers().items() if v.numel() <= _LARGEST_BUFFER},
-        "random": [random for _, _, random in reports],
-        "extra": extra,
+        "random": ranks.gather(random_state.read(ranks.device)),
+        "ranks": own.notes,
     }
-    checkpoint_folder.write(entries, notes, folder, ranks)
+    checkpoint_folder.write(shards | own.shards, own.values, notes, folder, ranks)
+    trained.remember(view, weights)
 
 
-def _required(view: View) -> list[str]:
-    """The parameters to save. An adapter counts while frozen too, as it may have been trained."""
-    adapted = set(UnshardedClone(view, view.root).adapter_shards())
-    return [name for s, name in view.names().items() if s.owner.requires_grad or s in adapted]
+def _labelled(given: Any) -> dict[str, Any]:
+    """One thing or several, each under its key or its position. One alone has the label ""."""
+    if isinstance(given, list | tuple):
+        given = given[0] if len(given) == 1 else dict(enumerate(given))
+    found = given if isinstance(given, Mapping) else {"": given}
+    return {str(label): each for label, each in found.items() if each is not None}
 
 
-def _random_state(ranks: Ranks) -> dict[str, Tensor]:
-    state = {"cpu": torch.get_rng_state()}
-    if ranks.device.type != "cpu" or (torch.cuda.is_available() and torch.cuda.is_initialized()):
-        kind = "cuda" if ranks.device.type == "cpu" else ranks.device.type
-        state[kind] = getattr(torch, kind).get_rng_state()
-    return state
+def _view(model: Any) -> View:
+    models = _labelled(model)
+    if models.keys() <= {""}:
+        return View(models.get("", model))
+    if len({View(each).ranks().size for each in models.values()}) > 1:
+        raise FsdpFixError("The models are trained by different ranks. Give each its own folder.")
+    # The same order on every rank, and `add_module` would refuse labels such as "eval".
+    modules.own_children(holder := nn.Module()).update(sorted(models.items()))
+    return View(holder)
+
+
+def _prefix(position: int) -> str:
+    return f"optimizer{position or ''}/"
 
 
 def load_checkpoint(
-    model: nn.Module, optimizer: Any, path: folders.StrPath, *, check_base: bool = True
+    model: Models, optimizer: Any, path: folders.StrPath, *, check_base: bool = True
 ) -> Any:
     """Resume from `save_checkpoint`, on any number of ranks. Every rank must call this.
 
     The format holds pickles, which can run code: load only a folder that you trust.
 
     Args:
-        model: the same base with the same adapters, sharded or wrapped in any way.
-        optimizer: built as it was for the save, or None to load the weights alone.
+        model: the same base with the same adapters, sharded or wrapped in any way; or the same
+            list or dict of models.
+        optimizer: built and given as for the save, or None to load the weights alone.
         path: the folder that was given to `save_checkpoint`.
         check_base: refuse a checkpoint that was trained on another base model.
 
@@ -111,58 +124,94 @@ def load_checkpoint(
     Raises:
         FsdpFixError: on every rank, with the model and the optimizer unchanged.
     """
-    view, action = View(model), f"load the checkpoint from {path}"
+    view, optimizers, action = (
+        _view(model),
+        _labelled(optimizer),
+        f"load the checkpoint from {path}",
+    )
     ranks, names = view.ranks(), view.names()
+    meeting.wait_for_all(ranks, "load_checkpoint()")
 
     def open_and_check() -> SavedCheckpoint:
         view.require_writable()
         saved = checkpoint_folder.open_newest(folders.as_path(path))
         for name, config in view.peft_configs().items():
             fingerprint.require_same_settings(saved.notes["settings"].get(name, {}), config, name)
-        shapes = {name: shape for (name, key), (shape, _) in saved.entries.items() if not key}
+        shapes = {name: saved.entries[key][0] for name, key in _under("model/", saved).items()}
         remedy = "Build the model and its adapters as they were for the save."
-        fingerprint.require_same_shapes(shapes, _required(view), view.parts, remedy)
+        if not isinstance(model, nn.Module):
+            remedy += " Give several models in the same order, or under the same keys."
+        fingerprint.require_same_shapes(shapes, trained.required(view), view.parts, remedy)
         view.require_values(view.parts[name] for name in shapes)
-        if optimizer is not None:
-            kind, groups = saved.notes["optimizer"], saved.notes["groups"]
-            optimizer_state.require_match(optimizer, names, kind, groups)
+        _require_optimizers(optimizers, _saved_optimizers(saved), names)
         return saved
 
-    saved = agreed(ranks, "load the checkpoint", open_and_check, lambda found: [found.folder.name])
-    notes = saved.notes
+    def describe(saved: SavedCheckpoint) -> list[str]:
+        return [f"a save with the checksum {saved.checksum}"]
+
+    saved = agreed(ranks, "load the checkpoint", open_and_check, describe)
+    notes, weights = saved.notes, _under("model/", saved)
     with ranks.raise_on_all_ranks(action):
         if check_base:
-            fingerprint.require_same_base(view, notes["sample"], notes["base"])
+            fingerprint.require_same_base(view, notes["sample"], notes["base"], notes.get("sums"))
     with ranks.raise_on_all_ranks(action), tensors.lasting_tensors():
-        wanted = [entry for entry in saved.entries if optimizer is not None or not entry[1]]
-        shards = checkpoint_folder.read(saved, {entry: view.parts[entry[0]] for entry in wanted})
-        values = [(view.parts[n].local, shards.pop((n, key)).local) for n, key in wanted if not key]
-        if optimizer is not None:
-            if view.is_fsdp1:
-                purge_fsdp(model)  # a flat parameter must have the size of its shard
-            optimizer = optimizer_state.unwrap_optimizer(optimizer)
-            by_name = notes.get("by_name", {})  # an older save has none
-            state = State(notes["optimizer"], notes["groups"], notes["values"], shards, by_name)
-            state_dict = optimizer_state.state_dict(optimizer, names, state)
+        shards = saved.shards({key: view.parts[name] for name, key in weights.items()})
+        values = [(view.parts[name].local, shards[key].local) for name, key in weights.items()]
+        parts = rank_state.read(saved, view, ranks, resumes=bool(optimizers))
+        restore_parts = rank_state.restorer(saved, parts, view)
+        if optimizers and view.is_fsdp1:
+            purge_fsdp(view.model)  # a flat parameter must have the size of its shard
+        optimizers = {k: optimizer_state.unwrap_optimizer(v) for k, v in optimizers.items()}
+        state_dicts = [
+            optimizer_state.state_dict(each, names, _read_state(saved, label, view))
+            for label, each in optimizers.items()
+        ]
     with ranks.raise_on_all_ranks(action):
-        if optimizer is not None:
-            optimizer.load_state_dict(state_dict)
-    for name, buffer in view.buffers().items():
-        if name in notes["buffers"] and notes["buffers"][name].shape == buffer.shape:
-            values.append((buffer, notes["buffers"][name]))
+        for each, state_dict in zip(optimizers.values(), state_dicts, strict=True):
+            each.load_state_dict(state_dict)
+        for restore in restore_parts:
+            restore()
     view.write(values)
+    trained.remember(view, weights)
     if "methods" in notes and values:
         method_state.restore(view, notes["methods"], values[0][0].device)
-    if optimizer is not None and len(notes["random"]) == ranks.size:
-        _restore_random(notes["random"], ranks)
-    return notes["extra"]
+    if optimizers and len(notes["random"]) == ranks.size:
+        random_state.restore(notes["random"][ranks.position])
+    return parts[rank_state.EXTRA]
 
 
-def _restore_random(states: list[dict[str, Tensor]], ranks: Ranks) -> None:
-    position = 0
-    for group in ranks.groups:
-        position = position * group.size() + group.rank()
-    torch.set_rng_state(states[position]["cpu"])
-    for kind, state in states[position].items():
-        if kind != "cpu" and getattr(torch, kind).is_available():
-            getattr(torch, kind).set_rng_state(state)
+def _under(prefix: str, saved: SavedCheckpoint) -> dict[str, str]:
+    """The keys of the entries that begin with `prefix`, by what follows it."""
+    return {key.removeprefix(prefix): key for key in saved.entries if key.startswith(prefix)}
+
+
+def _saved_optimizers(saved: SavedCheckpoint) -> dict[str, dict[str, Any]]:
+    if saved.notes["format"] == 1:  # it had room for one, among the other notes
+        return {"": saved.notes} if saved.notes["optimizer"] else {}
+    return saved.notes["optimizers"]
+
+
+def _require_optimizers(
+    optimizers: dict[str, Any], saved: dict[str, dict[str, Any]], names: dict[LocalShard, str]
+) -> None:
+    def told(labels: Mapping[str, Any]) -> str:
+        return "one optimizer" if [*labels] == [""] else f"the optimizers {[*labels]}"
+
+    if optimizers and saved and optimizers.keys() != saved.keys():
+        raise FsdpFixError(
+            f"It holds the state of {told(saved)}, and was given {told(optimizers)}. Give them as "
+            "for the save, or pass optimizer=None to load the weights alone."
+        )
+    for label, each in optimizers.items():
+        notes = saved.get(label, {})
+        optimizer_state.require_match(each, names, notes.get("optimizer"), notes.get("groups", []))
+
+
+def _read_state(saved: SavedCheckpoint, label: str, view: View) -> State:
+    every = _saved_optimizers(saved)
+    notes, keys = every[label], _under(_prefix([*every].index(label)), saved)
+    places = {key: rest.rpartition("/")[::2] for rest, key in keys.items()}
+    shards = saved.shards({key: view.parts[name] for key, (name, _) in places.items()})
+    sharded = {places[key]: shard for key, shard in shards.items()}
+    by_name = notes.get("by_name", {})  # an older save has none
+    return State(notes["optimizer"], notes["groups"], notes["values"], sharded, by_name)

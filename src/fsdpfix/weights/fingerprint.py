@@ -8,15 +8,18 @@ from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from ..common.local_shards import LocalShard
 from ..compat import tensors
 from ..errors import FsdpFixError, listed
 from . import adalora
 from .access import base
-from .access.local_shards import LocalShard
 from .access.view import View
 
 Fingerprint = dict[str, list[float]]  # a few values of some of the base's frozen weights
+Sum = tuple[str, list[int], int]  # a weight's dtype and shape, and the sum of its elements' bits
+Sums = dict[str, Sum]
 _TENSORS, _VALUES = 48, 8
 
 # Settings that the keys and shapes already show, or that have no say in what the weights compute.
@@ -28,14 +31,16 @@ _NOT_COMPARED = re.compile(
 )
 
 
-def _frozen_weights(view: View, skip: Container[LocalShard] = ()) -> dict[str, LocalShard]:
+def _frozen_weights(
+    view: View, skip: Container[LocalShard] = (), adapted: bool = True
+) -> dict[str, LocalShard]:
     """The base's untrained weights, under its own names."""
     found = {}
     for layer in base.layers(view.root):
-        if layer.adapted and getattr(layer.module, "merged", False):
+        if layer.adapted and (not adapted or getattr(layer.module, "merged", False)):
             continue
         for key, shard in view.own_shards[base.original(layer.module)].items():
-            plain = shard.local.is_floating_point() and not tensors.is_packed(shard.owner)
+            plain = tensors.holds_values(shard.owner)
             if plain and shard.nbytes and not shard.owner.requires_grad and shard not in skip:
                 found[layer.prefix + key] = shard
     return found
@@ -43,16 +48,25 @@ def _frozen_weights(view: View, skip: Container[LocalShard] = ()) -> dict[str, L
 
 def compute(view: View, skip: Container[LocalShard]) -> Fingerprint:
     """It depends on neither the base's sharding nor its name. Every rank must call this."""
-    named = list(_frozen_weights(view, skip).items())
-    return _sample(view, dict(named[:: max(1, math.ceil(len(named) / _TENSORS)) | 1]))
+    return _sample(view, _some(_frozen_weights(view, skip)))
+
+
+def sums_of_adapted(view: View) -> Sums:
+    """Of those that a merge changes, and that the base's files have as the model does."""
+    if any(map(rewrites_base, view.peft_configs().values())):
+        return {}
+    others = _frozen_weights(view, adapted=False)
+    return _sums(view, _some({k: s for k, s in _frozen_weights(view).items() if k not in others}))
+
+
+def _some(shards: dict[str, LocalShard]) -> dict[str, LocalShard]:
+    return dict(list(shards.items())[:: max(1, math.ceil(len(shards) / _TENSORS)) | 1])
 
 
 def _sample(view: View, shards: dict[str, LocalShard]) -> Fingerprint:
-    ranks = view.holders()
-    values = torch.zeros(len(shards), _VALUES, device=ranks.device)
+    values = torch.zeros(len(shards), _VALUES, device=view.holders().device)
     for row, shard in zip(values, shards.values(), strict=True):
-        counted_elsewhere = shard.group is None and ranks.size > 1 and ranks.shard_group.rank()
-        if shard.local.is_meta or counted_elsewhere:
+        if shard.local.is_meta:
             continue
         total = shard.shape.numel()
         length = total if shard.dim is None else shard.shape[shard.dim]
@@ -64,18 +78,72 @@ def _sample(view: View, shards: dict[str, LocalShard]) -> Fingerprint:
             if start <= rest // width < stop:
                 at = outer * (stop - start) * width + rest - start * width
                 row[column] = shard.local.reshape(-1)[at]
-    if ranks.size > 1 and shards:
-        ranks.shards().all_reduce(values)
-    return dict(zip(shards, values.nan_to_num().tolist(), strict=True))
+    return _summed(values.nan_to_num(), shards)
 
 
-def require_same_base(view: View, saved: Fingerprint, saved_name: str | None) -> None:
+def _summed(rows: torch.Tensor, shards: Mapping[str, LocalShard]) -> dict[str, Any]:
+    """Each row, summed over the ranks that hold the parts of its shard."""
+    totals = {None: rows.tolist()}
+    for group in dict.fromkeys(shard.group for shard in shards.values() if shard.group):
+        dist.all_reduce(total := rows.clone(), group=group)
+        totals[group] = total.tolist()
+    return {name: totals[shard.group][at] for at, (name, shard) in enumerate(shards.items())}
+
+
+def sums(view: View, skip: Container[LocalShard] = ()) -> Sums:
+    """Every rank must call this. Weights under an adapter are left out: merging rounds them."""
+    return _sums(view, _frozen_weights(view, skip, adapted=False))
+
+
+def _sums(view: View, shards: dict[str, LocalShard]) -> Sums:
+    shards = {name: shard for name, shard in shards.items() if type(shard.local) is torch.Tensor}
+    rows = torch.zeros(len(shards), dtype=torch.int64, device=view.holders().device)
+    for at, shard in enumerate(shards.values()):
+        if shard.local.numel() and not shard.local.is_meta:
+            rows[at] = _sum_of_bits(shard.local)
+    totals = _summed(rows, shards)
+    return {name: _sum(s.local.dtype, s.shape, totals[name]) for name, s in shards.items()}
+
+
+def _sum_of_bits(tensor: torch.Tensor) -> torch.Tensor:
+    bits = getattr(torch, f"int{8 * tensor.element_size()}")
+    return tensor.view(bits).sum(dtype=bits)  # a wider sum would first copy the weight on a GPU
+
+
+def _sum(dtype: torch.dtype, shape: torch.Size, total: int) -> Sum:
+    return str(dtype).removeprefix("torch."), list(shape), total % 2 ** torch.finfo(dtype).bits
+
+
+def has_sum(tensor: torch.Tensor, wanted: Sum) -> bool:
+    """Whether it has, once it is cast as the model's weight was."""
+    tensor = tensor.to(getattr(torch, wanted[0]))
+    return _sum(tensor.dtype, tensor.shape, int(_sum_of_bits(tensor))) == wanted
+
+
+def _changed_bits(view: View, saved: Sums) -> list[str]:
+    """The weights whose bits differ, in a base of which most is bit for bit as it was."""
+    frozen = _frozen_weights(view)
+    both = {k: now for k, now in sums(view).items() if k in saved and now[:2] == saved[k][:2]}
+    changed = [name for name, now in both.items() if now != saved[name]]
+    size = sum(frozen[name].nbytes for name in changed)
+    return changed if 2 * size < sum(frozen[name].nbytes for name in both) else []
+
+
+def require_same_base(
+    view: View, saved: Fingerprint, saved_name: str | None, saved_sums: Sums | None = None
+) -> None:
     """Refuse a frozen weight that is further from `saved` than a cast to 16 bits explains."""
     frozen, differing = _frozen_weights(view), []
+    changed = _changed_bits(view, saved_sums) if saved_sums else []
     for name, now in _sample(view, {key: frozen[key] for key in saved if key in frozen}).items():
         limit = max(map(abs, now)) * 2**-7 + 1e-7
         if any(abs(a - b) > limit for a, b in zip(now, saved[name], strict=True)):
             differing.append(name)
+    if changed and not differing:
+        raise FsdpFixError(
+            f"{listed(changed)}: frozen, and so not saved, but with other values here than at the "
+            "save. Give them those values, or pass check_base=False to go on with these."
+        )
     if not differing:
         return
     adapted = {f"{layer.prefix}weight" for layer in base.layers(view.root) if layer.adapted}

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..common.local_shards import LocalShard
 from ..compat import modules
+from ..distributed import meeting
 from ..distributed.consistency import agreed
 from ..errors import FsdpFixError
 from . import malloc
 from .access import base, transfer
 from .access.clone import UnshardedClone
-from .access.local_shards import LocalShard
 from .access.view import View, children
 from .formats import folders, model_folder
 
@@ -33,6 +34,7 @@ class Manifest:
     blocks: list[Block]
     shapes: dict[str, Tensor]  # on meta; names that stay tied hold the same object
     untied: list[str]  # names that shared a weight, and no longer do
+    buffers: set[str]
 
 
 def iter_merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -42,12 +44,26 @@ def iter_merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     that the ranks compute on. The tensors are copies: `model` is never written to.
     """
     view = View(model)
-    manifest, configs = _agreed_manifest(view), view.peft_configs().values()
+    yield from _merged(view, _agreed_manifest(view))
+
+
+def merged_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Those of `iter_merged_weights` that the merged model's `named_parameters` would give."""
+    view, seen = View(model), set()
+    manifest = _agreed_manifest(view)
+    for name, tensor in _merged(view, manifest):
+        if name not in manifest.buffers and manifest.shapes[name] not in seen:
+            seen.add(manifest.shapes[name])
+            yield name, tensor
+
+
+def _merged(view: View, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
+    configs = view.peft_configs().values()
     if manifest.untied and not any(getattr(c, "ensure_weight_tying", False) for c in configs):
         warnings.warn(
             f"{' and '.join(manifest.untied[:3])} are tied in the base model, but the adapter "
             "changes them differently. Load them into a model with tie_word_embeddings=False.",
-            stacklevel=2,
+            stacklevel=3,
         )
     on_cpu = view.holders().device.type == "cpu"
     for block in manifest.blocks:
@@ -72,6 +88,7 @@ def save_merged(
     """
     view, action = View(model), f"save the merged model to {path}"
     ranks = view.ranks()
+    meeting.wait_for_all(ranks, "save_merged()")
     with ranks.raise_on_all_ranks(action):
         folder = folders.as_path(path)
         manifest = None if view.sharded else _agreed_manifest(view)
@@ -114,6 +131,7 @@ def _manifest(view: View) -> Manifest:
         for name, tensor in base.named_tensors(clone.module, layer.prefix):
             layers[layer], shapes[name] = list(clone.params), tensor
             users[sources.get(tensor, tensor)][name] = layer.module if layer.adapted else None
+    buffers = {name for name, tensor in shapes.items() if not isinstance(tensor, nn.Parameter)}
     untied: list[str] = []
     for names in users.values():
         empty = torch.empty_like(shapes[next(iter(names))], device="meta")
@@ -129,7 +147,7 @@ def _manifest(view: View) -> Manifest:
         if len({shapes.get(name) for name in tied}) > 1:
             untied += [name for name in tied if name not in untied]
     blocks = groupby(layers.items(), lambda item: _block_of(item[0].prefix))
-    return Manifest([dict(block) for _, block in blocks], shapes, untied)
+    return Manifest([dict(block) for _, block in blocks], shapes, untied, buffers)
 
 
 def _block_of(prefix: str) -> str:

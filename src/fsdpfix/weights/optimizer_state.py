@@ -8,20 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..common.local_shards import LocalShard
 from ..compat import tensors
+from ..distributed.ranks import Ranks
 from ..errors import REPLICATE, FsdpFixError, listed
-from .access.local_shards import LocalShard
+from .access import pickling
+from .access.transfer import CPU
+from .access.view import View
 
 
 @dataclass(frozen=True)
 class State:
     """One rank's state. Under FSDP1 a rank has no state for a parameter that it holds none of."""
 
-    kind: str | None  # the name of the optimizer's class
+    kind: str  # the name of the optimizer's class
     groups: list[dict[str, Any]]  # the settings, with names in "params"
     replicated: dict[str, dict[str, Any]]  # by parameter: what is the same on every rank
     sharded: dict[tuple[str, str], LocalShard]  # by parameter and key: what is shaped like it
     by_name: dict[str, Any] = field(default_factory=dict)  # LoRA-FA's keys are not parameters
+
+    @property
+    def stepped(self) -> set[str]:
+        return {*self.replicated, *(name for name, _ in self.sharded)}
 
 
 def unwrap_optimizer(optimizer: Any) -> torch.optim.Optimizer:
@@ -54,38 +62,61 @@ def _shards_by_group(optimizer: Any, names: dict[LocalShard, str]) -> list[list[
     return [[by_owner[id(param)] for param in group["params"]] for group in optimizer.param_groups]
 
 
+def read_groups(optimizer: Any, names: dict[LocalShard, str]) -> list[dict[str, Any]]:
+    """The settings, with names in "params"."""
+    owned = _shards_by_group(optimizer, names)
+    return [
+        {key: value for key, value in group.items() if key != "param_names"}
+        | {"params": [names[shard] for each in shards for shard in each]}
+        for group, shards in zip(optimizer.param_groups, owned, strict=True)
+    ]
+
+
 def read(optimizer: Any, names: dict[LocalShard, str]) -> State:
-    if optimizer is None:
-        return State(None, [], {}, {})
     optimizer = unwrap_optimizer(optimizer)
-    state = State(type(optimizer).__name__, [], {}, {})
-    for group, owned in zip(
-        optimizer.param_groups, _shards_by_group(optimizer, names), strict=True
-    ):
-        shards = [shard for each in owned for shard in each]
-        options = {key: value for key, value in group.items() if key != "param_names"}
-        state.groups.append(options | {"params": [names[shard] for shard in shards]})
-        for shard in shards:
+    state = State(type(optimizer).__name__, read_groups(optimizer, names), {}, {})
+    for owned in _shards_by_group(optimizer, names):
+        for shard in (shard for each in owned for shard in each):
             for key, value in optimizer.state.get(shard.owner, {}).items():
                 if (local := _local(value, shard, f"{key} of {names[shard]}")) is not None:
                     state.sharded[names[shard], key] = dataclasses.replace(shard, local=local)
                 else:
-                    value = value.cpu() if isinstance(value, Tensor) else value
+                    value = value.cpu() if isinstance(value, Tensor) else _moved(value, CPU)
                     state.replicated.setdefault(names[shard], {})[key] = value
     for name, entry in optimizer.state.items():
         if isinstance(name, str):
-            state.by_name[name] = _moved(entry, torch.device("cpu"))
+            state.by_name[name] = _moved(entry, CPU)
     return state
 
 
-def _moved(value: Any, device: torch.device) -> Any:
-    if isinstance(value, dict):
-        return {key: _moved(each, device) for key, each in value.items()}
-    if tensors.is_dtensor(value):
-        raise FsdpFixError(
-            f"The optimizer keeps shards under keys that are not parameters. {REPLICATE}"
+def completed(state: State, view: View, ranks: Ranks) -> State:
+    """`state` with the same keys on every rank. Every rank must call this."""
+    flat = {n: s for s, n in view.names().items() if s.group and not tensors.is_dtensor(s.owner)}
+    # A rank with none of a parameter never steps it, so a count that it was loaded with is stale.
+    held = {n: each for n, each in state.replicated.items() if n in flat and flat[n].local.numel()}
+    reports = ranks.gather(({key: s.local.dtype for key, s in state.sharded.items()}, held))
+    replicated = {name: each for name, each in state.replicated.items() if name not in flat}
+    replicated |= {name: each for _, found in reversed(reports) for name, each in found.items()}
+    names, sharded = ranks.gather(list(replicated) if ranks.is_first else None)[0], {}
+    for key, dtype in sorted({k: v for found, _ in reports for k, v in found.items()}.items()):
+        shard = view.parts[key[0]]
+        sharded[key] = state.sharded.get(key) or dataclasses.replace(
+            shard, local=torch.zeros_like(shard.local, dtype=dtype)
         )
-    return value.to(device, copy=True) if isinstance(value, Tensor) and value.ndim else value
+    replicated = {name: replicated.get(name, {}) for name in names}
+    return dataclasses.replace(state, replicated=replicated, sharded=sharded)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    rest, inside = pickling.split(value)
+    if any(map(tensors.is_dtensor, inside)):
+        raise FsdpFixError(
+            f"The optimizer keeps shards in a container, or under keys that are not parameters. "
+            f"{REPLICATE}"
+        )
+    return pickling.join(
+        rest, [each.to(device, copy=True) if each.ndim else each for each in inside]
+    )
 
 
 def _local(value: Any, shard: LocalShard, label: str) -> Tensor | None:
@@ -108,7 +139,7 @@ def _local(value: Any, shard: LocalShard, label: str) -> Tensor | None:
 
 
 def require_match(
-    optimizer: Any, names: dict[LocalShard, str], kind: str, saved: list[Any]
+    optimizer: Any, names: dict[LocalShard, str], kind: str | None, saved: list[Any]
 ) -> None:
     """Refuse an optimizer that is not of the class `kind`, with the `saved` parameter groups."""
     if (found := type(unwrap_optimizer(optimizer)).__name__) != kind:
@@ -116,7 +147,7 @@ def require_match(
             f"It holds the state of {kind or 'no optimizer'}, not of {found}. "
             "Pass optimizer=None to load the weights alone."
         )
-    groups = read(optimizer, names).groups
+    groups = read_groups(unwrap_optimizer(optimizer), names)
     remedy = "Build the optimizer as it was, or pass optimizer=None to load the weights alone."
     if len(saved) != len(groups):
         raise FsdpFixError(

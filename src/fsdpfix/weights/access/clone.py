@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ...common.local_shards import LocalShard
 from ...compat import fsdp2, modules
 from ...planning import tree
 from ...unwrap import unwrap
 from . import quantized
-from .local_shards import LocalShard
 from .view import View, children
 
 _MODULE_STATE = set(vars(nn.Module()))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .local_shards import LocalShard
+from ...common.local_shards import LocalShard
 
 
 def _is_quantized(module: nn.Module) -> bool:

@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...common.local_shards import LocalShard
 from ...compat import tensors
 from ...distributed.ranks import Ranks
-from .local_shards import LocalShard
 
 CPU = torch.device("cpu")
+BATCH = 2**28  # bytes that a save unshards at a time
 _K = TypeVar("_K")
 
 

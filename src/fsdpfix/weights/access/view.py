@@ -1,5 +1,6 @@
 """A model's modules and local shards, under the names they had before sharding and wrapping."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -7,14 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ...common.local_shards import LocalShard, Reader
 from ...compat import modules, purge_fsdp, tensors, wrappers
 from ...distributed.consistency import ALONE
 from ...distributed.ranks import Ranks
 from ...errors import FsdpFixError, listed
-from ...fsdp2.step import steps_in
+from ...fsdp2.step import ATTRIBUTE, steps_in
 from ...planning import tree
 from ...unwrap import unwrap
-from .local_shards import LocalShard, Reader
 
 
 class View:
@@ -79,6 +80,16 @@ class View:
             first.setdefault(shard, name)
         return first
 
+    def layout(self) -> int:
+        """The same wherever this rank has the same part of each parameter."""
+        cuts = [(name, s.bounds, s.dim, s.span) for s, name in self.names().items() if s.group]
+        return zlib.crc32(repr(cuts).encode())
+
+    @property
+    def is_gathered(self) -> bool:
+        """Inside `gathered` or `summon_full_params`."""
+        return self._in_gathered or self._reader.summoned
+
     def peft_models(self) -> dict[str, Any]:
         """By prefix, the outermost modules that have a `peft_config`."""
         found: dict[str, nn.Module] = {}
@@ -121,7 +132,7 @@ class View:
 
     def require_writable(self) -> None:
         """Refuse if the model would not compute with what is written to the shards."""
-        if self._in_gathered or self._reader.summoned:
+        if self.is_gathered:
             raise FsdpFixError(
                 "The model's weights are gathered, and what is loaded now could be lost. "
                 "Load outside gathered() and summon_full_params()."
@@ -135,7 +146,8 @@ class View:
 
     def write(self, values: list[tuple[Tensor, Tensor]]) -> None:
         """Copy each (target, value), where a target is a shard's `local` or a buffer."""
-        if not self._steps:  # apply_fsdp2's models notice by themselves, and keep resident weights
+        # A model from apply_fsdp2 notices by itself, and keeps its resident weights.
+        if ATTRIBUTE not in vars(self.root):
             purge_fsdp(self.model)
         with torch.no_grad():
             for target, value in values:

@@ -14,7 +14,8 @@ from ..fingerprint import Fingerprint
 from . import folders
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_FINGERPRINT = "fsdpfix_base_sample"  # in the metadata of the weights, which PEFT ignores
+# In the metadata of the weights, which PEFT ignores. Without a version, it is 1.
+_FINGERPRINT, _VERSION, FORMAT = "fsdpfix_base_sample", "fsdpfix_format", 1
 # Entries of a config that an older peft may drop without computing anything else.
 _OPTIONAL = ("peft_version", "auto_mapping", "revision", "megatron_core", "qalora_group_size")
 
@@ -26,33 +27,65 @@ class SavedAdapter:
     fingerprint: Fingerprint | None  # of the base that it was trained on
 
 
-def write(folder: Path, saved: SavedAdapter, auto_mapping: dict[str, str] | None) -> None:
-    from safetensors.torch import save_file
+# A save of any number of adapters is staged whole, each one's weights before its config. Then the
+# weights are renamed into place, and then the configs. So it counts from the first rename on, which
+# a staged config without weights shows, and readers take what is still staged from there.
 
-    staging = folders.staging_path(folder, "adapter")
-    if (current := _config_file(folder)).parent == staging:
-        folders.publish(current, folder / CONFIG)
-    (staging / CONFIG).unlink(missing_ok=True)  # first, or it would pass for a finished save's
-    folders.make_empty(staging)
-    try:
-        metadata = {"format": "pt", _FINGERPRINT: json.dumps(saved.fingerprint)}
-        save_file(saved.weights, str(staging / WEIGHTS), metadata)
-        saved.config.save_pretrained(str(staging), auto_mapping_dict=auto_mapping)
-        folders.flush(staging / CONFIG)
-        folders.publish(staging / WEIGHTS, folder / WEIGHTS)
-    except Exception:
-        (staging / CONFIG).unlink(missing_ok=True)
-        shutil.rmtree(staging, ignore_errors=True)
-        raise
-    folders.publish(staging / CONFIG, folder / CONFIG)
+
+def _staging(folder: Path) -> Path:
+    return folders.staging_path(folder, "adapter")
+
+
+def _is_committed(staging: Path) -> bool:
+    return any(not config.with_name(WEIGHTS).exists() for config in staging.rglob(CONFIG))
+
+
+def settle(folder: Path) -> None:
+    """Finish the staged save if it is committed, and otherwise drop it."""
+    staging = _staging(folder)
+    if _is_committed(staging):
+        for file in (*staging.rglob(WEIGHTS), *staging.rglob(CONFIG)):
+            folders.publish(file, folder / file.relative_to(staging))
+    for config in list(staging.rglob(CONFIG)):  # first, or it would pass for committed
+        config.unlink()
     shutil.rmtree(staging, ignore_errors=True)
 
 
-def _config_file(folder: Path) -> Path:
-    """After a save killed between its two renames, the weights' config is in the staging folder."""
-    staging = folders.staging_path(folder, "adapter")
-    between = (staging / CONFIG).is_file() and not (staging / WEIGHTS).exists()
-    return (staging if between else folder) / CONFIG
+def stage(folder: Path, inside: str, saved: SavedAdapter, auto_mapping: Any) -> None:
+    """Write an adapter that `commit` will put in the subfolder `inside`, which may be ""."""
+    from safetensors.torch import save_file
+
+    (staging := _staging(folder) / inside).mkdir(parents=True, exist_ok=True)
+    metadata = {"format": "pt", _VERSION: str(FORMAT), _FINGERPRINT: json.dumps(saved.fingerprint)}
+    save_file(saved.weights, str(staging / WEIGHTS), metadata)
+    folders.flush(staging / WEIGHTS)
+    saved.config.save_pretrained(str(staging), auto_mapping_dict=auto_mapping)
+    folders.flush(staging / CONFIG)
+
+
+def commit(folder: Path) -> None:
+    staging = _staging(folder)
+    targets = {file: folder / file.relative_to(staging) for file in sorted(staging.rglob(WEIGHTS))}
+    for target in targets.values():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if _file(target.parent, CONFIG).is_relative_to(_staging(target.parent.parent)):
+            settle(target.parent.parent)  # a killed save of the folder above
+        elif target.parent != folder:
+            settle(target.parent)
+        if target.parent.stat().st_dev != staging.stat().st_dev:
+            raise FsdpFixError(
+                f"{target.parent} is on another file system. Save each adapter by its adapter_name."
+            )
+    folders.publish(*next(iter(targets.items())))
+    settle(folder)
+
+
+def _file(folder: Path, name: str) -> Path:
+    for top in folder, folder.parent:
+        staged = _staging(top) / folder.relative_to(top) / name
+        if staged.is_file() and _is_committed(_staging(top)):
+            return staged
+    return folder / name
 
 
 def find(path: folders.StrPath, name: str, **hub_options: Any) -> Path:
@@ -72,7 +105,7 @@ def find(path: folders.StrPath, name: str, **hub_options: Any) -> Path:
             ) from error
     folders.require_folder(folder)
     for candidate in (folder / name, folder):
-        if _config_file(candidate).is_file():
+        if _file(candidate, CONFIG).is_file():
             return candidate
     inside = sorted(str(file.parent) for file in folder.glob(f"[!.]*/{CONFIG}"))
     remedy = (
@@ -84,7 +117,7 @@ def find(path: folders.StrPath, name: str, **hub_options: Any) -> Path:
 def _read_config(folder: Path) -> Any:
     import peft
 
-    file = _config_file(folder)
+    file = _file(folder, CONFIG)
     try:
         entries = json.loads(file.read_bytes())  # from bytes, it takes a BOM and UTF-16 too
     except ValueError as error:
@@ -119,7 +152,7 @@ def _read_config(folder: Path) -> Any:
 def read(folder: Path) -> SavedAdapter:
     from safetensors import safe_open
 
-    config, file = _read_config(folder), folder / WEIGHTS
+    config, file = _read_config(folder), _file(folder, WEIGHTS)
     if not file.is_file():
         pickled = (folder / "adapter_model.bin").exists()
         raise FsdpFixError(
@@ -133,5 +166,9 @@ def read(folder: Path) -> SavedAdapter:
         )
     with folders.reading(file), safe_open(str(file), "pt") as source:
         weights = {key: source.get_tensor(key) for key in source.keys()}  # noqa: SIM118
-        fingerprint = json.loads((source.metadata() or {}).get(_FINGERPRINT, "null"))
+        metadata = source.metadata() or {}
+        version = int(metadata.get(_VERSION, 1))
+        fingerprint = json.loads(metadata.get(_FINGERPRINT, "null")) if version <= FORMAT else None
+    if version > FORMAT:
+        raise FsdpFixError(f"A later fsdpfix wrote {file}. Upgrade fsdpfix.")
     return SavedAdapter(config, weights, fingerprint)

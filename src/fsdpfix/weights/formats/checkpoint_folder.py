@@ -1,14 +1,13 @@
 """Writing and reading a checkpoint's folder.
 
 It is a subfolder `fsdpfix-checkpoint-N` in `torch.distributed.checkpoint`'s format, and gets that
-name by one rename, once it is complete. Its entries are `model/NAME`, `optimizer/NAME/KEY` for
-state that is shaped like the parameter, and `notes` for the rest, as the bytes of `torch.save`.
+name by one rename, once it is complete. `docs/weights.md` lists its entries.
 """
 
-import dataclasses
 import io
 import os
 import re
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,45 +17,69 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...compat import dcp, tensors
+from ...common.local_shards import LocalShard
+from ...compat import dcp
 from ...distributed.ranks import Ranks
 from ...errors import FsdpFixError
-from ..access import transfer
-from ..access.local_shards import LocalShard
-from . import folders
+from . import dcp_shards, folders
 
-Entry = tuple[str, str]  # a parameter's name, and the optimizer's key or "" for the weight itself
-_NAME, _FORMAT = "fsdpfix-checkpoint-", 1
-_BATCH = 2**28  # bytes that are unsharded at a time, under FSDP1
+FORMAT = 2
+_NAME = re.compile(r"fsdpfix-checkpoint-(\d+)")
 
 
 @dataclass(frozen=True)
 class SavedCheckpoint:
     folder: Path
-    entries: dict[Entry, tuple[torch.Size, torch.dtype]]
+    entries: dcp_shards.Contents
     notes: dict[str, Any]
+    checksum: int  # tells one save from another
+
+    def shards(self, wanted: Mapping[str, LocalShard]) -> dict[str, LocalShard]:
+        return dcp_shards.read(self.folder, self.entries, wanted)
+
+    def value(self, key: str) -> Any:
+        """An entry that `as_bytes` made."""
+        return from_bytes(_read_bytes(self.folder, self.entries, key))
 
 
-def _key(entry: Entry) -> str:
-    return "optimizer/{}/{}".format(*entry) if entry[1] else f"model/{entry[0]}"
+def as_bytes(value: Any) -> Tensor:
+    torch.save(value, raw := io.BytesIO())
+    return torch.frombuffer(bytearray(raw.getvalue()), dtype=torch.uint8)
 
 
-def _entry(key: str) -> Entry:
-    kind, _, rest = key.partition("/")
-    return (rest, "") if kind == "model" else rest.rpartition("/")[::2]
+def from_bytes(raw: Tensor) -> Any:
+    return torch.load(io.BytesIO(raw.numpy().tobytes()), "cpu", weights_only=False)
+
+
+def _read_bytes(save: Path, entries: dcp_shards.Contents, key: str) -> Tensor:
+    dcp.load({key: (raw := torch.empty(entries[key][0], dtype=torch.uint8))}, save)
+    return raw
+
+
+def require_writable(folder: Path) -> None:
+    real = folder.resolve()
+    if _NAME.fullmatch(real.name) and (real / ".metadata").exists():
+        raise FsdpFixError(
+            f"{folder} is one save of {real.parent}, whose next save removes it. Pass that "
+            "folder, or another."
+        )
 
 
 def write(
-    entries: dict[Entry, LocalShard], notes: dict[str, Any], folder: Path, ranks: Ranks
+    shards: Mapping[str, LocalShard],
+    values: Mapping[str, Any],
+    notes: dict[str, Any],
+    folder: Path,
+    ranks: Ranks,
 ) -> None:
-    action = f"save the checkpoint to {folder}"
-    state = _local_state({_key(entry): shard for entry, shard in entries.items()}, ranks)
+    """Each rank writes its own `values`, and the first its `notes`."""
+    action, state = f"save the checkpoint to {folder}", dcp_shards.to_write(shards, ranks)
     with folders.temporary_staging(folder, "checkpoint", ranks.is_first) as staging:
         new = staging / ranks.gather(os.urandom(8).hex())[0]
         with ranks.raise_on_all_ranks(action):
+            state |= {key: as_bytes(value) for key, value in values.items()}
             if ranks.is_first:
-                torch.save(notes | {"format": _FORMAT}, raw := io.BytesIO())
-                state["notes"] = torch.frombuffer(bytearray(raw.getvalue()), dtype=torch.uint8)
+                state["notes"] = as_bytes(notes | {"format": FORMAT, "id": new.name})
                 folders.make_empty(staging)
                 new.mkdir()
         with ranks.raise_on_all_ranks(action):
@@ -70,40 +93,23 @@ def write(
             dcp.save(state, new, group if ranks.size > 1 else None)
         with ranks.raise_on_all_ranks(action):
             if ranks.is_first:
-                if lost := entries.keys() - open_newest(new).entries.keys():
-                    raise FsdpFixError(f"torch did not write {_key(min(lost))}. Upgrade torch.")
+                if lost := shards.keys() - dcp_shards.contents(new).keys():
+                    raise FsdpFixError(f"torch did not write {min(lost)}. Upgrade torch.")
                 previous = _saves(folder)
                 folders.flush(new / ".metadata")
-                folders.publish(new, folder / f"{_NAME}{max(previous, default=0) + 1}")
+                folders.publish(new, folder / f"fsdpfix-checkpoint-{max(previous, default=0) + 1}")
                 for old in previous.values():
                     _remove(old)
 
 
-def _local_state(entries: dict[str, LocalShard], ranks: Ranks) -> dict[str, Tensor]:
-    """What this rank is to write."""
-    state, flat = {}, {}
-    for key, shard in entries.items():
-        if tensors.is_dtensor(shard.owner):
-            state[key] = shard.as_dtensor(shard.local)
-        elif shard.group is not None:
-            flat[key] = shard
-        elif ranks.is_first:
-            state[key] = shard.local.reshape(shard.shape).contiguous()
-    # The format has no place for a slice of a flat parameter, so the ranks take full ones in turn.
-    turns = {key: at % shard.group.size() for at, (key, shard) in enumerate(flat.items())}
-    writes = all(group.rank() == 0 for group in ranks.groups[:-1])
-    for batch in transfer.in_batches(flat, _BATCH):
-        full = transfer.all_gather(batch.values(), ranks, transfer.CPU)
-        state |= {k: full[s] for k, s in batch.items() if writes and turns[k] == s.group.rank()}
-    return state
-
-
 def _saves(folder: Path) -> dict[int, Path]:
-    found = ((re.fullmatch(rf"{_NAME}(\d+)", each.name), each) for each in folder.iterdir())
-    return {int(match[1]): each for match, each in found if match and each.is_dir()}
+    found = ((_NAME.fullmatch(each.name), each) for each in folder.iterdir())
+    return {int(match[1]): each for match, each in found if match and not each.is_file()}
 
 
 def _remove(save: Path) -> None:
+    if save.is_symlink():  # what it points to is another run's
+        return save.unlink()
     for file in (save / ".metadata", *save.glob("__*.distcp")):
         file.unlink(missing_ok=True)
     if not any(save.iterdir()):
@@ -111,46 +117,24 @@ def _remove(save: Path) -> None:
 
 
 def _newest(folder: Path) -> Path:
-    if (folder / ".metadata").exists():
-        return folder
-    if not folder.is_dir() or not (saves := _saves(folder)):
+    """A save in a subfolder is newer than the copy of one that `folder` itself may be."""
+    if folder.is_dir() and (saves := _saves(folder)):
+        return saves[max(saves)]
+    if not (folder / ".metadata").exists():
         raise FsdpFixError(
             f"{folder} holds no checkpoint. Pass the folder that save_checkpoint was given; every "
             "rank must be able to read it."
         )
-    return saves[max(saves)]
+    return folder
 
 
 def open_newest(folder: Path) -> SavedCheckpoint:
     save = _newest(folder)
-    with folders.reading(save / ".metadata"):
-        stored, sizes = dcp.contents(save)
-    for file, size in sizes.items():
-        if not (save / file).is_file() or (save / file).stat().st_size < size:
-            raise FsdpFixError(f"{save / file} is missing or cut off. Restore it.")
-    if "notes" not in stored:
+    entries = dcp_shards.contents(save)
+    if "notes" not in entries:
         raise FsdpFixError(f"save_checkpoint did not write {save}. Load it with the tool that did.")
-    raw = torch.empty(stored.pop("notes")[0], dtype=torch.uint8)
-    dcp.load({"notes": raw}, save)
-    notes = torch.load(io.BytesIO(raw.numpy().tobytes()), "cpu", weights_only=False)
-    if notes["format"] > _FORMAT:
+    notes = from_bytes(raw := _read_bytes(save, entries, "notes"))
+    if notes["format"] > FORMAT:
         raise FsdpFixError(f"A later fsdpfix wrote {save}. Upgrade fsdpfix.")
-    return SavedCheckpoint(save, {_entry(key): value for key, value in stored.items()}, notes)
-
-
-def read(saved: SavedCheckpoint, wanted: Mapping[Entry, LocalShard]) -> dict[Entry, LocalShard]:
-    """This rank's shard of each entry, on CPU."""
-    shards = {}
-    for entry, shard in wanted.items():
-        local = torch.empty(shard.local.shape, dtype=saved.entries[entry][1])
-        shards[_key(entry)] = dataclasses.replace(shard, local=local)
-    direct = {k: s.as_dtensor(s.local) for k, s in shards.items() if tensors.is_dtensor(s.owner)}
-    if direct:
-        dcp.load(direct, saved.folder)
-    rest = {key: s for key, s in shards.items() if key not in direct and s.local.numel()}
-    for batch in transfer.in_batches(rest, _BATCH):
-        full = {key: torch.empty(s.shape, dtype=s.local.dtype) for key, s in batch.items()}
-        dcp.load(full, saved.folder)
-        for key, shard in batch.items():
-            shard.local.copy_(shard.cut(full[key]))
-    return {entry: shards[_key(entry)] for entry in wanted}
+    checksum = zlib.crc32(raw.numpy().data, dcp_shards.checksum(save))
+    return SavedCheckpoint(save, entries, notes, checksum)

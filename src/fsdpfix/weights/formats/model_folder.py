@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...errors import FsdpFixError
 from ...planning.sizes import parse_budget
+from .. import fingerprint
 from ..access import base
 from ..access.clone import UnshardedClone, own_class
 from ..access.view import View
@@ -43,6 +44,28 @@ def require_loadable(folder: Path) -> None:
     for file in files:
         with folders.reading(folder / file), safe_open(str(folder / file), "pt"):
             pass
+
+
+def require_no_other_model(folder: Path, view: View, adapted: fingerprint.Sums) -> None:
+    """transformers applies an adapter to the model beside it. That must be the adapter's base."""
+    from safetensors import safe_open
+
+    pickled = any(folder.glob("pytorch_model*.bin"))
+    files = [SINGLE] if (folder / SINGLE).exists() else []
+    files = files or (sorted(indexed(folder)) if (folder / INDEX).exists() else [])
+    if not (files or pickled) or not (folder / "config.json").exists():
+        return
+    same = []
+    for file in files:
+        with folders.reading(folder / file), safe_open(str(folder / file), "pt") as source:
+            for name in adapted.keys() & set(source.keys()):
+                same.append(fingerprint.has_sum(source.get_tensor(name), adapted[name]))
+    name = fingerprint.base_name(view)
+    if not (all(same) if same else name and Path(name).resolve() == folder.resolve()):
+        raise FsdpFixError(
+            f"{folder} holds a model that is not this adapter's base, such as a merged one, and "
+            "transformers would apply the adapter on top of it. Choose another folder."
+        )
 
 
 class Writer:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...compat import fsdp1, fsdp2, tensors
-from ...errors import FsdpFixError
+from ..compat import fsdp1, fsdp2, tensors
+from ..errors import FsdpFixError
 
 Place = tuple[nn.Module, str]
 
@@ -25,6 +25,11 @@ class LocalShard:
     bounds: tuple[tuple[int, int], ...] = ()  # each rank's start and stop along `dim`
     dim: int | None = None  # None stands for the flattened tensor
     span: slice | None = None  # where `local` lies in a flat `owner`
+
+    @classmethod
+    def whole(cls, shape: torch.Size) -> "LocalShard":
+        """The layout of a tensor that is not sharded."""
+        return cls(shape, empty := torch.empty(shape, device="meta"), empty)
 
     @property
     def nbytes(self) -> int:
@@ -75,9 +80,13 @@ class Reader:
                     )
                     self._shards[id(registered)] = param.sharded_param
 
+    def flat_shards(self, module: nn.Module) -> dict[str, LocalShard]:
+        """Those of `table` that FSDP1 has flattened."""
+        return self._flat.get(module, {})
+
     def table(self, module: nn.Module, prefix: str) -> dict[str, LocalShard]:
         """The parts of the module's own parameters."""
-        flat = self._flat.get(module, {})
+        flat = self.flat_shards(module)
         found = {}
         for key, param in module._parameters.items():
             if key in flat:

@@ -1,0 +1,159 @@
+"""accelerate's FSDP plugin, carried out by `apply_fsdp2` or `apply_fsdp1`."""
+
+import re
+import warnings
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..compat import fsdp2, tensors, watching
+from ..distributed import consistency
+from ..distributed.ranks import Ranks
+from ..errors import FsdpFixError
+from ..fsdp2 import apply
+from ..planning import plan_sharding, tree
+from ..planning.config import CLASSES
+from ..weights.first_rank import weights_from_first_rank
+from ..wrap import apply_fsdp1
+from . import settings
+
+_FSDP1_KEYWORDS = (
+    "cpu_offload backward_prefetch forward_prefetch use_orig_params param_init_fn limit_all_gathers"
+)
+
+
+def with_fsdp2(accelerator: Any, model: nn.Module) -> nn.Module | None:
+    """None leaves the model to accelerate."""
+    plugin = accelerator.state.fsdp_plugin
+    ignored = _ignored(plugin, model)
+    if not _is_ours(model, ignored):
+        return None
+    if obstacle := _obstacle(accelerator, model, ignored):
+        warnings.warn(
+            f"fsdpfix leaves this model to accelerate's own sharding, because it uses {obstacle}.",
+            stacklevel=2,
+        )
+        return None
+    _require_replicas(plugin, ignored)
+    quantised = any(map(tensors.is_packed, model.parameters()))
+    if not quantised:
+        _upcast(accelerator, model)
+    kwargs = {
+        "mesh": _mesh(accelerator),
+        "mp_policy": plugin.mixed_precision_policy or None,
+        "offload_policy": plugin.cpu_offload or None,
+        "reshard_after_forward": plugin.reshard_after_forward,
+    }
+    loading: Any = nullcontext()
+    if plugin.cpu_ram_efficient_loading and not quantised:
+        offload = isinstance(plugin.cpu_offload, fsdp2.api().CPUOffloadPolicy)
+        loading = weights_from_first_rank(model, Ranks.of_mesh(kwargs["mesh"]), offload)
+    options = settings.for_model(model)
+    with loading:
+        return apply.shard(model, kwargs, _config(plugin, model), None, ignored.keys(), **options)
+
+
+def with_fsdp1(accelerator: Any, model: nn.Module) -> nn.Module | None:
+    """None leaves the model to accelerate, which is right unless something trained stays whole."""
+    plugin = accelerator.state.fsdp_plugin
+    ignored = _ignored(plugin, model)
+    if not _is_ours(model, ignored):
+        return None
+    _require_replicas(plugin, ignored)
+    if settings.optimizer_needs_replicas(model):
+        ignored |= {name: param for name, param in model.named_parameters() if param.requires_grad}
+    if not any(param.requires_grad for param in ignored.values()):
+        return None
+    _upcast(accelerator, model)
+    config = _config(plugin, model)
+    if plugin.activation_checkpointing:
+        from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as torchs
+
+        units = plan_sharding(model, config).units
+        blocks = {model.get_submodule(unit.name) for unit in units if unit.kind == "block"}
+        torchs.apply_activation_checkpointing(model, check_fn=blocks.__contains__)
+    kwargs = {key: getattr(plugin, key) for key in _FSDP1_KEYWORDS.split()}
+    kwargs |= {
+        "sharding_strategy": plugin.sharding_strategy or plugin.reshard_after_forward,
+        "mixed_precision": plugin.mixed_precision_policy,
+        "ignored_states": list(ignored.values()),
+        "device_id": accelerator.device,
+    }
+    return apply_fsdp1(model, kwargs, config)
+
+
+def _ignored(plugin: Any, model: nn.Module) -> dict[str, nn.Parameter]:
+    given = getattr(plugin, "ignored_modules", None) or ()
+    if isinstance(given, str):
+        # FSDP2's activation checkpointing has added steps to the names by now.
+        names = (
+            (re.sub(r"\._checkpoint_wrapped_module", "", n), n, m) for n, m in model.named_modules()
+        )
+        given = [
+            m for plain, name, m in names if any(re.fullmatch(given, n) for n in (plain, name))
+        ]
+    ids = {id(param) for module in given for param in module.parameters()}
+    return {name: p for name, p in nn.Module.named_parameters(model) if id(p) in ids}
+
+
+def _is_ours(model: nn.Module, ignored: dict[str, nn.Parameter]) -> bool:
+    if tree.adapter_ids(tree.build(model)):
+        return True
+    if trained := [name for name, param in ignored.items() if param.requires_grad]:
+        warnings.warn(
+            f"{trained[0]} is trained and in ignored_modules, so each rank trains a copy of its "
+            "own: nothing averages its gradients. fsdpfix does that only in a model with adapters.",
+            stacklevel=2,
+        )
+    return False
+
+
+def _require_replicas(plugin: Any, ignored: dict[str, nn.Parameter]) -> None:
+    """Ignored modules may be each rank's own experts, which must not be made the first rank's."""
+    frozen = {name: param for name, param in ignored.items() if not param.requires_grad}
+    if plugin.cpu_ram_efficient_loading or len(frozen) in (0, len(ignored)):
+        return
+    lines = [f"{n} {watching.is_readable(p) and watching.checksum(p)}" for n, p in frozen.items()]
+    if not consistency.same_everywhere(lines, Ranks.of_group()):
+        raise FsdpFixError(
+            "ignored_modules has trained weights, which fsdpfix keeps the same on every rank, and "
+            "frozen ones that differ between the ranks. Load the same weights on every rank, or "
+            "prepare this model after fsdpfix.unpatch()."
+        )
+
+
+def _obstacle(accelerator: Any, model: nn.Module, ignored: dict[str, nn.Parameter]) -> str | None:
+    if ignored and not any(param.requires_grad for param in ignored.values()):
+        return "ignored_modules"
+    if any(map(tensors.is_dtensor, model.parameters())):
+        return "tensor or expert parallelism, or has parts that are already sharded"
+    return "fp8" if accelerator.mixed_precision == "fp8" else None
+
+
+def _upcast(accelerator: Any, model: nn.Module) -> None:
+    """accelerate's master weights are fp32."""
+    for param in model.parameters() if accelerator.mixed_precision != "no" else ():
+        if param.requires_grad:
+            param.data = param.data.to(torch.float32)
+
+
+def _mesh(accelerator: Any) -> Any:
+    from torch.distributed.device_mesh import init_device_mesh
+
+    mesh = getattr(accelerator, "torch_device_mesh", None)
+    if mesh is None:
+        return init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
+    return mesh[tuple(accelerator.parallelism_config.fsdp_dim_names)]
+
+
+def _config(plugin: Any, model: nn.Module) -> dict[str, Any]:
+    """What the user asked for. The classes that accelerate filled in are only the model's hints."""
+    policy = getattr(plugin.auto_wrap_policy, "func", plugin.auto_wrap_policy)
+    if getattr(policy, "__name__", "") == "size_based_auto_wrap_policy":
+        return {"min_num_params": plugin.min_num_params}
+    present = {type(module).__name__ for module in model.modules()}
+    names = set(plugin.transformer_cls_names_to_wrap or ())
+    hints = set(getattr(model, "_no_split_modules", None) or ())
+    return {} if names in (hints, hints & present) else {CLASSES: names}

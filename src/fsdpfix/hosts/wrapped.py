@@ -1,0 +1,50 @@
+"""Reading a model that a host has sharded, from whichever of its modules the host hands over."""
+
+import weakref
+
+from torch import nn
+
+from ..compat import fsdp_version, modules
+from ..errors import FsdpFixError
+from ..fsdp1 import summoning
+from ..planning import tree
+from ..unwrap import unwrap
+from ..weights.access.view import View
+
+# A module does not know the FSDP1 wrapper around it, and hosts often pass the module.
+_WRAPPERS: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def remember(wrapper: nn.Module) -> None:
+    if fsdp_version(wrapper) == 1:
+        for module in modules.walk(unwrap(wrapper)):
+            _WRAPPERS[module] = weakref.ref(wrapper)
+
+
+def outermost(model: nn.Module) -> nn.Module:
+    if fsdp_version(model):
+        return model
+    if root := vars(model).get(summoning.ROOT):
+        return root.wrapper
+    wrapper = _WRAPPERS[model]() if model in _WRAPPERS else None
+    return model if wrapper is None else wrapper
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return any(map(tree.holds_adapters, modules.walk(model)))
+
+
+def sharded_view(model: nn.Module) -> View | None:
+    """None unless FSDP shards it, in a way that can be read. Tensor parallelism cannot."""
+    try:
+        view = View(outermost(model))
+    except FsdpFixError:
+        return None
+    return view if view.sharded else None
+
+
+def adapted_view(model: nn.Module) -> View | None:
+    """Likewise, and None unless it has adapters."""
+    return sharded_view(model) if has_adapters(model) else None
