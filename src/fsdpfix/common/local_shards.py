@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import fsdp1, fsdp2, tensors
+from ..compat import fsdp1, fsdp2, modules, tensors, wrappers
 from ..errors import FsdpFixError
 
 Place = tuple[nn.Module, str]
@@ -79,6 +79,16 @@ class Reader:
                         param._module_info.param_name
                     )
                     self._shards[id(registered)] = param.sharded_param
+        for name, child in modules.children(module):
+            if name.startswith(modules.HOLDER):
+                self._note_holder(child)
+
+    def _note_holder(self, child: nn.Module) -> None:
+        """Its parameters count as being where they were before `fsdp1.uncalled` moved them."""
+        for holder in wrappers.layers(child):
+            self.note_units(holder)
+        for (module, attribute), key in holder.keys.items():
+            self._flat.setdefault(module, {})[attribute] = self.table(holder, "")[key]
 
     def flat_shards(self, module: nn.Module) -> dict[str, LocalShard]:
         """Those of `table` that FSDP1 has flattened."""

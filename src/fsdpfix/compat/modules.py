@@ -13,6 +13,7 @@ from torch import Tensor, nn
 IN_FSDP1 = "_fsdp_wrapped_module"
 IN_CHECKPOINT = "_checkpoint_wrapped_module"
 IN_COMPILE = "_orig_mod"
+HOLDER = "fsdpfix_held"  # begins the name of a child that keeps other modules' parameters
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

@@ -92,7 +92,7 @@ class _Holder(nn.Module):
 def move_out(caller: nn.Module, places: Sequence[Place]) -> nn.Module:
     """Move the parameters in `places` to a new child of `caller`, attach that, and return it."""
     count = sum(isinstance(child, _Holder) for child in caller.children())
-    holder = _Holder(caller, f"fsdpfix_held{count}", places)
+    holder = _Holder(caller, f"{modules.HOLDER}{count}", places)
     caller.add_module(holder.name, holder)
     fsdp1.after_state_dict(caller, holder.saved)
     modules.before_load(caller, holder.loading)

@@ -44,6 +44,8 @@ def load_adapter(
     def read() -> SavedAdapter:
         view.require_writable()
         saved = adapter_folder.read(adapter_folder.find(path, adapter_name))
+        for key in view.renamed.keys() & saved.weights.keys():
+            saved.weights[view.renamed[key]] = saved.weights.pop(key)
         clone = UnshardedClone(view, view.peft_model(), copy_buffers=True).module
         if adapter_name in clone.peft_config:
             _require_same_settings(clone, saved.config, adapter_name)

@@ -137,20 +137,20 @@ def load_checkpoint(
         saved = checkpoint_folder.open_newest(folders.as_path(path))
         for name, config in view.peft_configs().items():
             fingerprint.require_same_settings(saved.notes["settings"].get(name, {}), config, name)
-        shapes = {name: saved.entries[key][0] for name, key in _under("model/", saved).items()}
+        shapes = {name: saved.entries[key][0] for name, key in _weights(saved, view).items()}
         remedy = "Build the model and its adapters as they were for the save."
         if not isinstance(model, nn.Module):
             remedy += " Give several models in the same order, or under the same keys."
         fingerprint.require_same_shapes(shapes, trained.required(view), view.parts, remedy)
         view.require_values(view.parts[name] for name in shapes)
-        _require_optimizers(optimizers, _saved_optimizers(saved), names)
+        _require_optimizers(optimizers, _saved_optimizers(saved, view), names)
         return saved
 
     def describe(saved: SavedCheckpoint) -> list[str]:
         return [f"a save with the checksum {saved.checksum}"]
 
     saved = agreed(ranks, "load the checkpoint", open_and_check, describe)
-    notes, weights = saved.notes, _under("model/", saved)
+    notes, weights = saved.notes, _weights(saved, view)
     with ranks.raise_on_all_ranks(action):
         if check_base:
             fingerprint.require_same_base(view, notes["sample"], notes["base"], notes.get("sums"))
@@ -185,10 +185,18 @@ def _under(prefix: str, saved: SavedCheckpoint) -> dict[str, str]:
     return {key.removeprefix(prefix): key for key in saved.entries if key.startswith(prefix)}
 
 
-def _saved_optimizers(saved: SavedCheckpoint) -> dict[str, dict[str, Any]]:
-    if saved.notes["format"] == 1:  # it had room for one, among the other notes
-        return {"": saved.notes} if saved.notes["optimizer"] else {}
-    return saved.notes["optimizers"]
+def _weights(saved: SavedCheckpoint, view: View) -> dict[str, str]:
+    return {view.renamed.get(name, name): key for name, key in _under("model/", saved).items()}
+
+
+def _saved_optimizers(saved: SavedCheckpoint, view: View) -> dict[str, dict[str, Any]]:
+    notes, renamed = saved.notes, view.renamed
+    if notes["format"] > 1:
+        return notes["optimizers"]
+    # Format 1 had room for one, among the other notes.
+    groups = [g | {"params": [renamed.get(n, n) for n in g["params"]]} for g in notes["groups"]]
+    values = {renamed.get(name, name): each for name, each in notes["values"].items()}
+    return {"": notes | {"groups": groups, "values": values}} if notes["optimizer"] else {}
 
 
 def _require_optimizers(
@@ -208,9 +216,10 @@ def _require_optimizers(
 
 
 def _read_state(saved: SavedCheckpoint, label: str, view: View) -> State:
-    every = _saved_optimizers(saved)
+    every = _saved_optimizers(saved, view)
     notes, keys = every[label], _under(_prefix([*every].index(label)), saved)
-    places = {key: rest.rpartition("/")[::2] for rest, key in keys.items()}
+    split = ((key, rest.rpartition("/")) for rest, key in keys.items())
+    places = {key: (view.renamed.get(name, name), kind) for key, (name, _, kind) in split}
     shards = saved.shards({key: view.parts[name] for key, (name, _) in places.items()})
     sharded = {places[key]: shard for key, shard in shards.items()}
     by_name = notes.get("by_name", {})  # an older save has none

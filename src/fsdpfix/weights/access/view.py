@@ -28,6 +28,7 @@ class View:
         self.parts: dict[str, LocalShard] = {}  # a shared parameter comes under each of its names
         self.modules: dict[str, nn.Module] = {}  # by prefix: "" or "a.b."
         self.own_shards: dict[nn.Module, dict[str, LocalShard]] = {}
+        self.renamed: dict[str, str] = {}  # names that format 1 has, with those in `parts`
         self._steps = steps_in(model)
         self._in_gathered = any(step.in_gathered for step in self._steps)
         self._reader = Reader(self._in_gathered)
@@ -48,7 +49,13 @@ class View:
         self.own_shards[module] = own = self._reader.table(module, prefix)
         self.parts |= {prefix + key: shard for key, shard in own.items()}
         for key, child in modules.children(module):
-            self._read(child, f"{prefix}{key}.")
+            if not key.startswith(modules.HOLDER):
+                self._read(child, f"{prefix}{key}.")
+                continue
+            held = unwrap(child).old_keys.items()
+            self.renamed |= {
+                f"{prefix}{key}.{new}": prefix + modules.plain_name(old) for old, new in held
+            }
 
     def ranks(self) -> Ranks:
         """The ranks that train this model; for an unwrapped one, all that there are."""
@@ -155,4 +162,5 @@ class View:
 
 
 def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    return ((key, unwrap(child)) for key, child in modules.children(module))
+    found = modules.children(module)
+    return ((key, unwrap(child)) for key, child in found if not key.startswith(modules.HOLDER))
