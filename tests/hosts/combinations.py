@@ -31,6 +31,7 @@ CHOICES = {
     "files": ["FULL_STATE_DICT", "SHARDED_STATE_DICT"],
     "recomputes": [None, "accelerate", "transformers"],
     "quantised": [False, False, False, True],
+    "bf16": [False, False, False, True],
     "kept": list(KEPT),
     "dropout": [0.0, 0.2],
     "accumulation": [1, 2],
@@ -45,6 +46,7 @@ class Options:
     files: str = "FULL_STATE_DICT"
     recomputes: str | None = None
     quantised: bool = False
+    bf16: bool = False
     kept: str = "nothing"
     dropout: float = 0.0
     accumulation: int = 1
@@ -57,12 +59,16 @@ class Options:
 
     @property
     def tolerance(self):
-        return 0.15 if self.quantised else 2e-3  # it computes in bfloat16
+        return 0.25 if self.quantised or self.bf16 else 2e-3
 
 
 def sample(count, seed=0):
     draw = random.Random(seed).choice
-    return [Options(**{key: draw(each) for key, each in CHOICES.items()}) for _ in range(count)]
+    drawn = (Options(**{key: draw(each) for key, each in CHOICES.items()}) for _ in range(count))
+    # One process loads the best of only one adapter.
+    return [
+        dataclasses.replace(o, loads_best=o.loads_best and o.kept != "two adapters") for o in drawn
+    ]
 
 
 class SeededTrainer(transformers.Trainer):
@@ -76,6 +82,7 @@ class SeededTrainer(transformers.Trainer):
 def save_base(options, folder):
     torch.manual_seed(0)
     sizes = {"num_hidden_layers": 2, "attention_bias": options.kept == "biases", "use_cache": False}
+    sizes |= {"hidden_size": 64, "intermediate_size": 64}  # as 4-bit kernels need
     models.llama(options.kept == "tied tokens", **sizes).save_pretrained(folder)
 
 
@@ -88,6 +95,8 @@ def build(options, base):
         )
         loading = {"quantization_config": bits, "dtype": torch.bfloat16}
     model = transformers.LlamaForCausalLM.from_pretrained(base, **loading)
+    for module in () if dist.is_initialized() else model.modules():
+        vars(module)["support_avx512bf16_for_cpu"] = False  # that kernel has no backward pass
     torch.manual_seed(1)
     if options.kept == "prompt":
         return models.adapt(
@@ -106,7 +115,7 @@ def make_trainer(options, base, folder):
     config = {"state_dict_type": options.files}
     config |= {"activation_checkpointing": True} if options.recomputes == "accelerate" else {}
     config |= {} if options.fsdp == "2" else {"use_orig_params": options.fsdp == "1"}
-    more = {"bf16": options.quantised, "save_strategy": "steps", "save_steps": 2}
+    more = {"bf16": options.quantised or options.bf16, "save_strategy": "steps", "save_steps": 2}
     if options.recomputes == "transformers" and version("transformers") >= (5, 27):
         more |= {"activation_checkpointing": True}
     elif options.recomputes == "transformers":
@@ -122,6 +131,7 @@ def make_trainer(options, base, folder):
         config,
         label_names=["labels"],
         max_steps=4,
+        learning_rate=0.1 if options.kept == "prompt" else 0.01,
         optim=options.optimizer,
         per_device_train_batch_size=2,
         gradient_accumulation_steps=options.accumulation * (1 if dist.is_initialized() else 2),

@@ -78,9 +78,11 @@ def make_accelerator(mixed_precision="no", **options):
         "cpu_ram_efficient_loading": False,
         **options,
     }
-    plugin = accelerate.FullyShardedDataParallelPlugin(
-        fsdp_version=2, reshard_after_forward=True, **options
-    )
+    if options.get("fsdp_version") == 1:
+        options = {"use_orig_params": True, "sync_module_states": False, **options}
+    else:
+        options = {"fsdp_version": 2, "reshard_after_forward": True, **options}
+    plugin = accelerate.FullyShardedDataParallelPlugin(**options)
     return accelerate.Accelerator(fsdp_plugin=plugin, mixed_precision=mixed_precision)
 
 

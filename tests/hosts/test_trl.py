@@ -2,6 +2,8 @@
 
 # ruff: noqa: E402
 
+import contextlib
+
 import pytest
 import torch
 
@@ -11,14 +13,17 @@ import datasets
 import peft
 import tokenizers
 import transformers
-from harness import run_alone, run_ranks
+from harness import RankError, run_alone, run_ranks
 from scenarios import models
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl.distributed import DistributedBackend
+from trl.generation.vllm_generation import VLLMGeneration
 
 import fsdpfix
 from fsdpfix.fsdp2.step import steps_in
 
-from . import hf
+from . import combinations, hf
+from .combinations import Options
 from .common import distance, run_example, trainables, units
 
 pytestmark = pytest.mark.slow
@@ -76,17 +81,18 @@ def base():
     return models.llama()
 
 
-def train(method, folder, fsdp):
+def train(method, folder, fsdp, fsdp_config=None, adapted=False, kept=None, **more):
+    """Given an `adapted` model, TRL copies its adapter as the reference."""
     cls, config, columns, options, extras = METHODS[method]
     sample_by_row()
-    args = hf.arguments(config, folder, fsdp, bf16=False, **options)
-    lora = models.lora_config(["q_proj", "v_proj"], task_type="CAUSAL_LM")
+    args = hf.arguments(config, folder, fsdp, fsdp_config, bf16=False, **options, **more)
+    lora = models.lora_config(["q_proj", "v_proj"], task_type="CAUSAL_LM", modules_to_save=kept)
     trainer = cls(
-        base(),
+        models.adapt(base(), lora) if adapted else base(),
         args=args,
         train_dataset=dataset(*columns),
         processing_class=tokenizer(),
-        peft_config=lora,
+        peft_config=None if adapted else lora,
         **extras,
     )
     start = trainables(trainer.model)
@@ -103,12 +109,91 @@ def train(method, folder, fsdp):
 def test_trains_like_one_process_and_saves_a_plain_adapter(method, fsdp, tmp_path):
     want, start, norms = run_alone(lambda: train(method, tmp_path / "alone", fsdp))
     report = fsdpfix.patch("trl")
-    assert set(report.patched) == {"transformers", "accelerate", "peft"}
+    assert set(report.patched) == {"trl", "transformers", "accelerate", "peft"}
     for weights, _, got in run_ranks(lambda rank: train(method, tmp_path, fsdp), timeout=30):
         assert distance(weights, want, start) < 1e-3
         assert got == pytest.approx(norms, rel=1e-3)
     loaded = run_alone(lambda: trainables(peft.PeftModel.from_pretrained(base(), tmp_path)))
     assert distance(loaded, want, start) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("method", "originals", "options", "stock_error"),
+    [
+        ("sft", True, {"kept": ["lm_head"]}, "mat2 must be a matrix"),
+        ("sft", False, {"kept": ["lm_head"]}, "is a view and its base"),
+        ("dpo", True, {"adapted": True, "activation_checkpointing": True}, "Recomputed values"),
+        ("grpo", False, {"adapted": True, "kept": ["lm_head"]}, "storage of size 0"),
+    ],
+    ids=["sft-head", "sft-head-flat", "dpo-reference", "grpo-head-flat"],
+)
+def test_what_plain_fsdp1_cannot_run(method, originals, options, stock_error, tmp_path):
+    def run(rank):
+        return train(method, tmp_path, 1, {"use_orig_params": originals}, **options)
+
+    want, start, norms = run_alone(lambda: run(0))
+    with pytest.raises(RankError, match=stock_error):
+        run_ranks(run, timeout=20)
+    fsdpfix.patch("trl")
+    for weights, _, got in run_ranks(run, timeout=30):
+        assert distance(weights, want, start) < 1e-3
+        assert got == pytest.approx(norms, rel=1e-3)
+
+
+class Receiver:
+    """Stands in for the client of a vLLM server."""
+
+    def __init__(self):
+        self.weights = {}
+
+    def update_named_params(self, announced, params):
+        self.weights = {name: value.detach().clone() for name, value in params}
+        sent = [(k, str(v.dtype)[6:], list(v.shape)) for k, v in self.weights.items()]
+        assert sent == announced
+
+    def reset_prefix_cache(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        Options("1", kept="head"),
+        Options("1 flat", kept="tied tokens", recomputes="accelerate"),
+        Options("2", quantised=True),
+        Options("1", quantised=True),
+    ],
+    ids=str,
+)
+def test_vllm_is_sent_the_merged_model(options, tmp_path):
+    def sync(rank):
+        trainer = combinations.make_trainer(options, tmp_path / "base", tmp_path)
+        generation = object.__new__(VLLMGeneration)  # its constructor needs vLLM
+        vars(generation).update(model=trainer.model, accelerator=trainer.accelerator, mode="server")
+        vars(generation).update(
+            _dist=DistributedBackend(trainer.accelerator), _weight_metadata=None
+        )
+        generation.vllm_client = Receiver()
+        trainer.evaluate()  # which shards the model
+        generation.sync_weights()
+        return generation.vllm_client.weights
+
+    def merged():
+        model = combinations.build(options, tmp_path / "base")
+        if options.quantised:  # PEFT's merge would quantise again, and TRL's does not
+            return sync(0)
+        return dict(model.merge_and_unload().named_parameters())
+
+    def is_right(got):
+        close = (torch.allclose(got[k], want[k], 0.02 * options.quantised, 2e-3) for k in want)
+        return got.keys() == want.keys() and all(close)
+
+    run_alone(lambda: combinations.save_base(options, tmp_path / "base"))
+    want = run_alone(merged)
+    with contextlib.suppress(RankError):
+        assert not is_right(run_ranks(sync, timeout=20)[0])
+    fsdpfix.patch("trl")
+    assert is_right(run_ranks(sync)[0])
 
 
 def test_the_example(tmp_path):

@@ -53,6 +53,7 @@ def apply_fsdp1(
     with ranks.raise_on_all_ranks("shard the model"):
         plan = plan_sharding(model, config, is_lora)
         checks.require_shardable(model)
+        modules.keep_packing(model)
         ignored = _ignored(model, given)
         if not kwargs["use_orig_params"]:
             _refuse_hooks(model, {*ignored, *plan.replicated})

@@ -229,6 +229,9 @@ class FlatParam:
         if self._swapped and self.has_originals:
             for orig in self.origs:  # the forward pass may have switched adapters
                 orig.source.requires_grad = orig.leaf.requires_grad
+        for orig in self.origs if self._swapped and not self.has_originals else ():
+            for module, name in orig.places:
+                module._parameters.pop(name, None)  # bitsandbytes registers its view
         for table, name, value in self._swapped:
             table[name] = value
         if self._swapped:

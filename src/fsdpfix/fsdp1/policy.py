@@ -10,7 +10,7 @@ from torch import nn
 
 from ..compat import fsdp1, modules, tensors
 from ..errors import FsdpFixError
-from ..planning import Plan, plan_sharding, tree
+from ..planning import Plan, embeddings, plan_sharding, tree
 from ..planning.config import WrapConfig, read_config
 from ..planning.tree import Node
 from . import uncalled
@@ -63,8 +63,24 @@ class Policy:
             return True
         return module in self._wraps and not (self._rewrapping and self._wraps[module])
 
+    def limit(self, model: nn.Module) -> str | None:
+        """Why plain FSDP1 may not run `model` with this policy, if that is known."""
+        plan = plan_sharding(model, self.config, False)
+        try:
+            skippable = _Layout(model, plan, bool(self.is_lora)).skippable
+        except FsdpFixError:
+            return "plain FSDP1 cannot run this adapter"
+        if skippable:
+            return f"a rank may skip {skippable[0]}"
+        root = tree.build(model)
+        heads = embeddings.find_heads(root, embeddings.find_embeddings(root))
+        if any(param.requires_grad for head in heads for param in head.module.parameters()):
+            return "a fused loss may read the trained head without calling it"
+        return None
+
     def _lay_out(self, model: nn.Module) -> None:
         self._unplanned, self._rewrapping = None, False
+        modules.keep_packing(model)
         layout = _Layout(model, plan_sharding(model, self.config, False), bool(self.is_lora))
         self._wraps.update(dict.fromkeys(layout.wrapped, False))
         self._wraps.update(dict.fromkeys(layout.install(), True))
@@ -87,7 +103,7 @@ class _Layout:
         self.wrapped: list[nn.Module] = []
         self._attached: list[tuple[Node, Node]] = []
         self._moved: dict[tuple[nn.Module, Kind], list[tuple[Node, str]]] = {}
-        self._skippable: list[str] = []
+        self.skippable: list[str] = []
         self._towers, self._has_adapters = set(plan.towers), is_lora or bool(plan.adapters)
         self._paths = Counter(id(param) for node in root.walk() for _, param in node.params)
         named = dict(modules.named_parameters(model))
@@ -156,13 +172,13 @@ class _Layout:
         else:
             self.wrapped.append(node.module)
         if any(each.name in self._towers or _is_choice(each, unit) for each in (node, *inside)):
-            self._skippable.append(node.name)
+            self.skippable.append(node.name)
 
     def install(self) -> list[nn.Module]:
         """Attach the uncalled units to their callers, and return those units."""
-        if self._skippable:
+        if self.skippable:
             warnings.warn(
-                f"{self._skippable[0]} becomes an FSDP1 unit inside an expert or a tower. If some "
+                f"{self.skippable[0]} becomes an FSDP1 unit inside an expert or a tower. If some "
                 "rank skips it, training hangs or mixes up gradients. fsdpfix.apply_fsdp1 has no "
                 "such limit.",
                 stacklevel=2,

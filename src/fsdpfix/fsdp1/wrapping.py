@@ -4,7 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -59,6 +59,13 @@ def _wrapper_class() -> Any:
             for source, grad in zip(sources, grads, strict=True):
                 source.grad = None if grad is None else function(grad)
             return self
+
+        @staticmethod
+        def summon_full_params(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            """Code that takes one wrapper off inside the block may find another, and ask again."""
+            if (units := fsdp1.units(module)) and all(map(fsdp1.in_summon, units)):
+                return nullcontext()
+            return fsdp1.api().FullyShardedDataParallel.summon_full_params(module, *args, **kwargs)
 
         def register_comm_hook(self, state: object, hook: Any) -> None:
             raise FsdpFixError(

@@ -76,6 +76,7 @@ def shard(
         plan = plan_sharding(model, config, is_lora, replicate_adapters=replicate)
         plan = with_replicated(plan, {name: model.get_parameter(name) for name in ignored})
         _check_model(model, kwargs)
+        modules.keep_packing(model)
     policy, reshard = kwargs.get("mp_policy"), kwargs.get("reshard_after_forward", True)
     prefetch = read_config(config).forward_prefetch
     settings = (

@@ -5,13 +5,14 @@ accelerate's.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..common import optimizer_hook, replaced
-from ..compat import fsdp1, fsdp_version
+from ..compat import fsdp1, fsdp_version, modules
 from ..distributed import clip, meeting
 from ..errors import FsdpFixError
 from ..fsdp2.step import steps_in
@@ -56,9 +57,15 @@ def _prepare_fsdp2_model(original: Original, accelerator: Any, model: nn.Module)
         return original(accelerator, model)
     if (ours := accelerate_sharding.with_fsdp2(accelerator, model)) is not None:
         return ours
+    return _left_to_accelerate(model, lambda: original(accelerator, model))
+
+
+def _left_to_accelerate(model: nn.Module, shard: Callable[[], nn.Module]) -> nn.Module:
+    modules.keep_packing(model)
     tracker = replaced.Tracker(model)
-    tracker.finish(model := original(accelerator, model))
-    return model
+    tracker.finish(sharded := shard())
+    wrapped.remember(sharded)
+    return sharded
 
 
 def _prepare_model(
@@ -69,10 +76,7 @@ def _prepare_model(
         return original(accelerator, model, *args, **options)
     if (ours := accelerate_sharding.with_fsdp1(accelerator, model)) is not None:
         return original(accelerator, ours, *args, **options)
-    tracker = replaced.Tracker(model)
-    tracker.finish(model := original(accelerator, model, *args, **options))
-    wrapped.remember(model)
-    return model
+    return _left_to_accelerate(model, lambda: original(accelerator, model, *args, **options))
 
 
 def _keep_random_state(original: Original, accelerator: Any, model: nn.Module) -> nn.Module:

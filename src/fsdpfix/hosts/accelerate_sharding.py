@@ -1,5 +1,6 @@
 """accelerate's FSDP plugin, carried out by `apply_fsdp2` or `apply_fsdp1`."""
 
+import logging
 import re
 import warnings
 from contextlib import nullcontext
@@ -12,6 +13,7 @@ from ..compat import fsdp2, tensors, watching
 from ..distributed import consistency
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
+from ..fsdp1.policy import Policy
 from ..fsdp2 import apply
 from ..planning import plan_sharding, tree
 from ..planning.config import CLASSES
@@ -19,9 +21,7 @@ from ..weights.first_rank import weights_from_first_rank
 from ..wrap import apply_fsdp1
 from . import settings
 
-_FSDP1_KEYWORDS = (
-    "cpu_offload backward_prefetch forward_prefetch use_orig_params param_init_fn limit_all_gathers"
-)
+_FSDP1_KEYWORDS = "cpu_offload backward_prefetch forward_prefetch param_init_fn"
 
 
 def with_fsdp2(accelerator: Any, model: nn.Module) -> nn.Module | None:
@@ -56,18 +56,20 @@ def with_fsdp2(accelerator: Any, model: nn.Module) -> nn.Module | None:
 
 
 def with_fsdp1(accelerator: Any, model: nn.Module) -> nn.Module | None:
-    """None leaves the model to accelerate, which is right unless something trained stays whole."""
+    """None leaves the model to accelerate, wherever plain FSDP1 runs it rightly."""
     plugin = accelerator.state.fsdp_plugin
     ignored = _ignored(plugin, model)
     if not _is_ours(model, ignored):
         return None
-    _require_replicas(plugin, ignored)
     if settings.optimizer_needs_replicas(model):
         ignored |= {name: param for name, param in model.named_parameters() if param.requires_grad}
-    if not any(param.requires_grad for param in ignored.values()):
+    policy = plugin.auto_wrap_policy
+    if not (reason := _limit_of_plain_fsdp1(plugin, model, ignored)):
         return None
+    logging.getLogger("fsdpfix").info("apply_fsdp1 shards this model, because %s.", reason)
+    _require_replicas(plugin, ignored)
     _upcast(accelerator, model)
-    config = _config(plugin, model)
+    config = policy.config if isinstance(policy, Policy) else _config(plugin, model)
     if plugin.activation_checkpointing:
         from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as torchs
 
@@ -82,6 +84,20 @@ def with_fsdp1(accelerator: Any, model: nn.Module) -> nn.Module | None:
         "device_id": accelerator.device,
     }
     return apply_fsdp1(model, kwargs, config)
+
+
+def _limit_of_plain_fsdp1(plugin: Any, model: nn.Module, ignored: dict[str, Any]) -> str | None:
+    if any(param.requires_grad for param in ignored.values()):
+        return "FSDP1 does not average the gradients of weights that stay whole"
+    if not isinstance(policy := plugin.auto_wrap_policy, Policy):
+        return None
+    # These come of making a unit of each trained layer, which only a call of it unshards.
+    recomputes = plugin.activation_checkpointing or settings.will_recompute(model)
+    if recomputes and len(getattr(model, "peft_config", ())) > 1:
+        return "switching adapters changes what a recomputation sees"
+    if recomputes and plugin.mixed_precision_policy and not plugin.use_orig_params:
+        return "a recomputation would see the adapters in another dtype"
+    return policy.limit(model)
 
 
 def _ignored(plugin: Any, model: nn.Module) -> dict[str, nn.Parameter]:
@@ -113,14 +129,14 @@ def _is_ours(model: nn.Module, ignored: dict[str, nn.Parameter]) -> bool:
 def _require_replicas(plugin: Any, ignored: dict[str, nn.Parameter]) -> None:
     """Ignored modules may be each rank's own experts, which must not be made the first rank's."""
     frozen = {name: param for name, param in ignored.items() if not param.requires_grad}
-    if plugin.cpu_ram_efficient_loading or len(frozen) in (0, len(ignored)):
+    if plugin.cpu_ram_efficient_loading or not frozen:
         return
     lines = [f"{n} {watching.is_readable(p) and watching.checksum(p)}" for n, p in frozen.items()]
     if not consistency.same_everywhere(lines, Ranks.of_group()):
         raise FsdpFixError(
-            "ignored_modules has trained weights, which fsdpfix keeps the same on every rank, and "
-            "frozen ones that differ between the ranks. Load the same weights on every rank, or "
-            "prepare this model after fsdpfix.unpatch()."
+            "ignored_modules has frozen weights that differ between the ranks, and fsdpfix would "
+            "give all the first rank's. Load the same weights on every rank, or prepare this model "
+            "after fsdpfix.unpatch()."
         )
 
 

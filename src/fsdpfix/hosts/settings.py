@@ -3,7 +3,7 @@
 import logging
 import os
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import nn
 
@@ -14,6 +14,7 @@ from ..unwrap import unwrap
 
 chosen: dict[str, Any] = {}  # the arguments of `patch`
 _NEEDS: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # why its optimizer takes no shards
+_RECOMPUTED: WeakSet[nn.Module] = WeakSet()
 
 
 def resident() -> Any:
@@ -37,6 +38,16 @@ def expect_optimizer(model: nn.Module, cls: type) -> None:
     """Note what will step `model`, before it is sharded."""
     if reason := optimizer_hook.needs_plain_tensors(cls):
         _NEEDS[unwrap(model)] = f"{cls.__name__} {reason}"
+
+
+def expect_recomputation(model: nn.Module) -> None:
+    """Trainer turns it on in `train`, which may be after the model is sharded."""
+    _RECOMPUTED.add(unwrap(model))
+
+
+def will_recompute(model: nn.Module) -> bool:
+    flags = (vars(module).get("gradient_checkpointing") for module in model.modules())
+    return unwrap(model) in _RECOMPUTED or any(flags)
 
 
 def optimizer_needs_replicas(model: nn.Module) -> bool:

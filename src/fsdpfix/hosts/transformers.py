@@ -40,6 +40,9 @@ def _wrap_model(host: Any, original: Original, trainer: Any, *args: Any, **kwarg
     if model is not trainer.model or not _uses_fsdp1(trainer):
         return model
     if not _is_wrapped(model):
+        flags = "activation_checkpointing", "gradient_checkpointing"
+        if any(vars(trainer.args).get(flag) for flag in flags):
+            settings.expect_recomputation(model)
         _set_policy(host, trainer)
         model = trainer.model = trainer.model_wrapped = trainer.accelerator.prepare(model)
     if has_attr(model, "generate"):  # FSDP hands the call inward with the root still in shards

@@ -52,7 +52,7 @@ class View:
             if not key.startswith(modules.HOLDER):
                 self._read(child, f"{prefix}{key}.")
                 continue
-            held = unwrap(child).old_keys.items()
+            held = vars(unwrap(child))["old_keys"].items()
             self.renamed |= {
                 f"{prefix}{key}.{new}": prefix + modules.plain_name(old) for old, new in held
             }

@@ -1,0 +1,87 @@
+"""Combinations of Trainer's options, through train, save and resume, patched and stock.
+
+`FSDPFIX_TEST_COMBINATIONS=N` draws N of them.
+"""
+
+# ruff: noqa: E402
+
+import os
+
+import pytest
+
+pytest.importorskip("transformers", "5.0")
+pytest.importorskip("bitsandbytes")
+
+from harness import RankError, run_alone, run_ranks
+
+import fsdpfix
+
+from . import combinations
+from .combinations import Options
+
+pytestmark = pytest.mark.slow
+SHARDED = "SHARDED_STATE_DICT"
+
+# Each is wrong or fails without the patch.
+REPORTED = [
+    Options("2", recomputes="accelerate", dropout=0.2),
+    Options("1", SHARDED),
+    Options("2", kept="prompt"),
+    Options("1 flat", kept="head"),
+    Options("2", SHARDED, "accelerate", loads_best=True),
+    Options("2", kept="tied tokens"),
+    Options("2", SHARDED, optimizer="adamw_bnb_8bit"),
+    Options("1", optimizer="adafactor"),
+    Options("1 flat", recomputes="transformers", bf16=True),
+]
+DRAWN = combinations.sample(int(os.environ.get("FSDPFIX_TEST_COMBINATIONS", 4)))
+
+
+class Duel:
+    """Runs on two ranks, each held against one process's."""
+
+    def __init__(self, options, folder):
+        self.options, self.folder, self.base = options, folder, folder / "base"
+        run_alone(lambda: combinations.save_base(options, self.base))
+        self.first = run_alone(lambda: combinations.start(options, self.base, folder / "start"))
+        self.want = run_alone(lambda: combinations.run(options, self.base, folder / "alone"))
+
+    def faults(self, patched, name, resumes=None, files=True):
+        fsdpfix.patch() if patched else fsdpfix.unpatch()
+        arguments = self.options, self.base, self.folder / name, resumes and self.folder / resumes
+        try:
+            results = run_ranks(
+                lambda rank: combinations.run(*arguments), timeout=60 if patched else 5
+            )
+        except RankError as error:
+            return [str(error)]
+        found = [combinations.faults(r, self.want, self.first, self.options) for r in results]
+        return [fault for each in found for fault in each if files or "saved adapter" not in fault]
+
+
+def check(options, folder):
+    """Return what is wrong without the patch, apart from the final save."""
+    duel = Duel(options, folder)
+    assert duel.faults(True, "patched") == []
+    assert duel.faults(True, "resumed", "patched") == []
+    faults = duel.faults(False, "stock", files=False)
+    if not faults and options.kept != "two adapters":  # of which stock saves only one
+        assert duel.faults(True, "from stock", "stock") == []
+    faults = faults or duel.faults(False, "stock resumed", "stock", files=False)
+    if not faults:
+        assert duel.faults(False, "from patched", "patched", files=False) == []
+    return faults
+
+
+@pytest.mark.parametrize("options", REPORTED, ids=str)
+def test_a_fault_of_the_hosts_is_gone(options, tmp_path):
+    assert check(options, tmp_path)
+
+
+def test_qlora_works_with_the_patch_as_it_does_without(tmp_path):
+    assert check(Options("2", quantised=True), tmp_path) == []
+
+
+@pytest.mark.parametrize("options", DRAWN, ids=str)
+def test_patched_is_right_and_never_worse_than_stock(options, tmp_path):
+    check(options, tmp_path)

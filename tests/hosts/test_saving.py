@@ -1,0 +1,151 @@
+"""`save_pretrained` and its kin on a sharded model, on every rank and on one."""
+
+# ruff: noqa: E402
+
+import pytest
+
+pytest.importorskip("accelerate", "1.8")
+
+import peft
+import torch.distributed as dist
+from harness import RankError, needs_fsdp2, run_alone, run_ranks
+from harness.layouts import assert_same, lora_llama, refusal, seeded
+from harness.oracle import sgd
+from safetensors.torch import load_file
+from scenarios import models
+
+import fsdpfix
+
+from . import combinations
+from .combinations import Options
+from .common import make_accelerator, version
+
+pytestmark = [pytest.mark.slow, needs_fsdp2]
+FILE = "adapter_model.safetensors"
+
+
+def with_kept_modules():
+    return models.lora(models.llama(), modules_to_save=["norm", "lm_head"])
+
+
+def with_a_prompt():
+    config = peft.PromptEncoderConfig(
+        task_type="CAUSAL_LM", num_virtual_tokens=3, encoder_hidden_size=8
+    )
+    return models.adapt(models.llama(), config)
+
+
+def injected():
+    (model := models.llama()).add_adapter(models.lora_config())
+    return models.shake(model)
+
+
+def prepared(build, generation):
+    accelerator, model = make_accelerator(fsdp_version=generation), seeded(build)
+    return accelerator, accelerator.prepare(model, sgd(list(model.parameters())))[0]
+
+
+def check(job, build, folder):
+    run_alone(lambda: seeded(build).save_pretrained(folder / "want"))
+    fsdpfix.patch()
+    run_ranks(job, timeout=20)
+    assert_same(load_file(folder / "got" / FILE), load_file(folder / "want" / FILE), atol=1e-6)
+
+
+@pytest.mark.parametrize("generation", [1, 2])
+@pytest.mark.parametrize("build", [with_kept_modules, with_a_prompt, injected])
+@pytest.mark.parametrize("how", ["every rank", "gathered state", "inside gathered"])
+def test_it_writes_what_one_process_would(how, build, generation, tmp_path):
+    def run(rank):
+        accelerator, model = prepared(build, generation)
+        inner = accelerator.unwrap_model(model)
+        if how == "every rank":
+            inner.save_pretrained(tmp_path / "got", is_main_process=rank == 0)
+        elif how == "gathered state":
+            state = accelerator.get_state_dict(model)
+            if rank == 0:
+                inner.save_pretrained(tmp_path / "got", state_dict=state)
+        else:
+            with fsdpfix.gathered(model):
+                if rank == 0:
+                    inner.save_pretrained(tmp_path / "got")
+
+    check(run, build, tmp_path)
+
+
+def test_a_rank_with_an_empty_state_dict_does_not_empty_the_file(tmp_path):
+    def run(rank):
+        accelerator, model = prepared(lora_llama, 2)
+        state = accelerator.get_state_dict(model)
+        for turn in range(2):
+            if turn == rank:
+                model.save_pretrained(tmp_path / "got", state_dict=state)
+            dist.barrier()
+
+    check(run, lora_llama, tmp_path)
+
+
+def test_rank_0_alone_can_save_replicated_adapters(tmp_path):
+    def run(rank):
+        model = fsdpfix.apply_fsdp2(seeded(with_kept_modules), replicate_adapters=True)
+        if rank == 0:
+            model.save_pretrained(tmp_path / "got")
+
+    check(run, with_kept_modules, tmp_path)
+
+
+@pytest.mark.parametrize("generation", [1, 2])
+def test_rank_0_alone_is_told_which_call_it_was(generation, tmp_path, monkeypatch):
+    def alone(rank):
+        model = prepared(lora_llama, generation)[1]
+        if rank == 0:
+            model.save_pretrained(tmp_path / "got")
+
+    def run(rank):
+        accelerator, model = prepared(lora_llama, generation)
+        if rank == 0:
+            message = refusal(model.save_pretrained, tmp_path / "got")
+            assert "Rank 0 called save_pretrained()" in message and "if rank == 0" in message
+            assert "get_state_dict()" in refusal(accelerator.get_state_dict, model)
+            assert not (tmp_path / "got").exists()
+        dist.barrier()
+        monkeypatch.setenv("FSDPFIX_WAIT_SECONDS", "20")
+        model.save_pretrained(tmp_path / "got", is_main_process=rank == 0)  # nothing is spoilt
+
+    if generation == 1 or version("peft") >= (0, 22):
+        with pytest.raises(RankError, match=r"(?i)timed out|hung"):
+            run_ranks(alone, timeout=2)
+    monkeypatch.setenv("FSDPFIX_WAIT_SECONDS", "0.3")
+    check(run, lora_llama, tmp_path)
+
+
+def test_trainer_on_rank_0_alone(tmp_path, monkeypatch):
+    def run(rank):
+        trainer = combinations.make_trainer(Options(), tmp_path / "base", tmp_path)
+        trainer.train()
+        return refusal(trainer.save_model) if rank == 0 else None
+
+    run_alone(lambda: combinations.save_base(Options(), tmp_path / "base"))
+    monkeypatch.setenv("FSDPFIX_WAIT_SECONDS", "1")
+    fsdpfix.patch()
+    assert "Rank 0 called save_model()" in run_ranks(run)[0]
+
+
+def test_pissa_is_converted_to_plain_lora(tmp_path):
+    def build():
+        return peft.get_peft_model(models.llama(), models.lora_config(init_lora_weights="pissa"))
+
+    def save(name, shard):
+        model = seeded(build)
+        model.peft_config["default"].init_lora_weights = True
+        model.save_pretrained(tmp_path / f"{name}-start")
+        model.peft_config["default"].init_lora_weights = "pissa"
+        start = str(tmp_path / f"{name}-start")
+        shard(model).save_pretrained(
+            tmp_path / name, path_initial_model_for_weight_conversion=start
+        )
+
+    run_alone(lambda: save("want", lambda model: model))
+    fsdpfix.patch()
+    run_ranks(lambda rank: save(f"got{rank}", fsdpfix.apply_fsdp2))
+    assert_same(load_file(tmp_path / "got0" / FILE), load_file(tmp_path / "want" / FILE), atol=1e-6)
