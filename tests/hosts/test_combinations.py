@@ -3,8 +3,6 @@
 `FSDPFIX_TEST_COMBINATIONS=N` draws N of them.
 """
 
-# ruff: noqa: E402
-
 import os
 
 import pytest
@@ -66,7 +64,9 @@ def check(options, folder):
     assert duel.faults(True, "resumed", "patched") == []
     faults = duel.faults(False, "stock", files=False)
     if not faults and options.kept != "two adapters":  # of which stock saves only one
-        assert duel.faults(True, "from stock", "stock") == []
+        found = duel.faults(True, "from stock", "stock")
+        on_flat_shards = options.fsdp != "2" and options.optimizer != "adamw_torch"
+        assert not found or (on_flat_shards and "stepped FSDP1's flat shards" in found[0]), found
     faults = faults or duel.faults(False, "stock resumed", "stock", files=False)
     if not faults:
         assert duel.faults(False, "from patched", "patched", files=False) == []

@@ -79,12 +79,21 @@ def is_right(results, expected, tolerance=1e-3):
     )
 
 
-def assert_fixed(job, tolerance=1e-3, stock_is_wrong=True):
-    expected = run_alone(job)
+def on_ranks(job, folder=None, timeout=60):
+    """With a `folder`, the last step is taken by new ranks that resume from it."""
+    if folder is None:
+        return run_ranks(job, timeout=timeout)
+    run_ranks(lambda rank: job(rank, steps=[0, 1], save=folder), timeout=timeout)
+    return run_ranks(lambda rank: job(rank, steps=[2], load=folder), timeout=timeout)
+
+
+def assert_fixed(job, folder=None, tolerance=1e-3, stock_is_wrong=True):
+    expected, stock = run_alone(job), None
     with contextlib.suppress(RankError):
-        assert not (stock_is_wrong and is_right(run_ranks(job, timeout=10), expected, tolerance))
+        stock = on_ranks(job, folder and folder / "stock", 10) if stock_is_wrong else None
+    assert stock is None or not is_right(stock, expected, tolerance)
     fsdpfix.patch("accelerate")
-    assert is_right(run_ranks(job), expected, tolerance)
+    assert is_right(on_ranks(job, folder), expected, tolerance)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +128,9 @@ def test_adapters_in_ignored_modules(plugin, pattern):
         return models.lora(models.llama(use_cache=False))
 
     options = {"ignored_modules": pattern, "activation_checkpointing": "attn" in pattern}
-    assert_fixed(loop(plugin | options, build, clip="trainable"))
+    # Under FSDP2's checkpointing, the pattern matches nothing for stock accelerate.
+    stock_is_wrong = bool(plugin) or not options["activation_checkpointing"]
+    assert_fixed(loop(plugin | options, build, clip="trainable"), stock_is_wrong=stock_is_wrong)
 
 
 @pytest.mark.parametrize("plugin", GENERATIONS)
@@ -148,16 +159,6 @@ def lora_fa(model):
     return peft.optimizers.create_lorafa_optimizer(model, r=3, lora_alpha=6, lr=0.01)
 
 
-def resumed(job, folder):
-    def run(rank=None):
-        if rank is None:
-            return job()
-        job(rank, steps=[0, 1], save=folder)
-        return job(rank, steps=[2], load=folder)
-
-    return run
-
-
 @pytest.mark.skipif(version("peft") < (0, 20), reason="its LoRA-FA is another")
 @pytest.mark.parametrize(
     "make", [adafactor, lora_fa, pytest.param(adam_8bit, marks=needs_bitsandbytes)]
@@ -166,7 +167,7 @@ def resumed(job, folder):
     "plugin", [pytest.param(SHARDED, id="fsdp2"), pytest.param(V1, id="fsdp1")]
 )
 def test_an_optimizer_that_needs_whole_adapters_gets_them(plugin, make, tmp_path):
-    assert_fixed(resumed(loop(plugin, make=make), tmp_path), 0.02)
+    assert_fixed(loop(plugin, make=make), tmp_path, 0.02)
 
 
 def test_the_choice_is_logged_and_may_be_overruled():
@@ -193,9 +194,7 @@ def test_fsdp1_refuses_adafactor_once_the_adapters_are_flat():
 def test_quantised_state_of_flat_shards_resumes_on_the_same_ranks(tmp_path):
     job = loop(V1 | SHARDED, make=adam_8bit, optimizer_later=True)
     fsdpfix.patch("accelerate")
-    for (got, *_), (want, *_) in zip(
-        run_ranks(resumed(job, tmp_path)), run_ranks(job), strict=True
-    ):
+    for (got, *_), (want, *_) in zip(on_ranks(job, tmp_path), run_ranks(job), strict=True):
         torch.testing.assert_close(got, want, rtol=0, atol=0)
     with pytest.raises(RankError, match="the ranks and the sharding of the save"):
         run_ranks(lambda rank: job(rank % 2, load=tmp_path), 3)
@@ -205,7 +204,7 @@ def test_quantised_state_of_flat_shards_resumes_on_the_same_ranks(tmp_path):
 @pytest.mark.parametrize("plugin", [V1, FLAT], ids=["originals", "flat"])
 def test_fsdp1_resumes_its_optimizer_from_shards(plugin, build, tmp_path):
     job = loop(plugin | SHARDED, build, lambda m: adamw(trainable(m)), optimizer_later=True)
-    assert_fixed(resumed(job, tmp_path), stock_is_wrong=version("accelerate") >= (1, 16))
+    assert_fixed(job, tmp_path, stock_is_wrong=version("accelerate") >= (1, 16))
 
 
 @needs_bitsandbytes
@@ -217,5 +216,5 @@ def test_qlora_through_save_state(plugin, tmp_path):
     run_alone(lambda: combinations.save_base(Options(), tmp_path / "base"))
     job = loop(plugin, build, lambda model: adamw(trainable(model)))
     fsdpfix.patch("accelerate")
-    got, want = run_ranks(resumed(job, tmp_path / "state"))[0][0], run_ranks(job)[0][0]
+    got, want = on_ranks(job, tmp_path / "state")[0][0], run_ranks(job)[0][0]
     torch.testing.assert_close(got, want, rtol=0, atol=0)

@@ -1,7 +1,5 @@
 """`save_pretrained` and its kin on a sharded model, on every rank and on one."""
 
-# ruff: noqa: E402
-
 import pytest
 
 pytest.importorskip("accelerate", "1.8")
@@ -99,7 +97,7 @@ def test_rank_0_alone_is_told_which_call_it_was(generation, tmp_path, monkeypatc
     def alone(rank):
         model = prepared(lora_llama, generation)[1]
         if rank == 0:
-            model.save_pretrained(tmp_path / "got")
+            model.save_pretrained(tmp_path / "stock")
 
     def run(rank):
         accelerator, model = prepared(lora_llama, generation)

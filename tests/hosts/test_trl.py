@@ -159,7 +159,7 @@ class Receiver:
     "options",
     [
         Options("1", kept="head"),
-        Options("1 flat", kept="tied tokens", recomputes="accelerate"),
+        Options("1 flat", kept="biases", recomputes="accelerate"),
         Options("2", quantised=True),
         Options("1", quantised=True),
     ],
@@ -190,8 +190,10 @@ def test_vllm_is_sent_the_merged_model(options, tmp_path):
 
     run_alone(lambda: combinations.save_base(options, tmp_path / "base"))
     want = run_alone(merged)
+    stock = {}
     with contextlib.suppress(RankError):
-        assert not is_right(run_ranks(sync, timeout=20)[0])
+        stock = run_ranks(sync, timeout=20)[0]
+    assert not is_right(stock)
     fsdpfix.patch("trl")
     assert is_right(run_ranks(sync)[0])
 

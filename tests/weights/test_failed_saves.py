@@ -1,5 +1,6 @@
 """Saves that are killed or run out of room leave the previous one intact."""
 
+import copy
 import itertools
 import os
 import resource
@@ -42,6 +43,20 @@ def _load_adapter(path):
     return model
 
 
+def _two_adapters(model, path):
+    """The second is a copy of the first."""
+    model = copy.deepcopy(model)
+    model.add_adapter("copy", copy.deepcopy(model.peft_config["default"]))
+    peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(model), "copy")
+    fsdpfix.save_adapter(model, path)
+
+
+def _load_both(path):
+    model = _load_adapter(path)
+    torch.testing.assert_close(logits(_load_adapter(path / "copy")), logits(model))
+    return model
+
+
 def _load_checkpoint(path):
     fsdpfix.load_checkpoint(model := version(9), None, path)
     return model
@@ -58,6 +73,7 @@ def _checkpoint(model, path):
 # The first save, the second, and how to load either.
 KINDS = {
     "adapter": (fsdpfix.save_adapter, fsdpfix.save_adapter, _load_adapter),
+    "adapters": (_two_adapters, _two_adapters, _load_both),
     "checkpoint": (_checkpoint, _checkpoint, _load_checkpoint),
     "merged": (_merged(25_000), _merged(25_000), hf.LlamaForCausalLM.from_pretrained),
     "merged-one-to-many": (_merged(None), _merged(25_000), hf.LlamaForCausalLM.from_pretrained),
@@ -68,6 +84,7 @@ KINDS = {
 # The change to the folder that puts the second save in the place of the first.
 COMMITS = {
     "adapter": "os.rename adapter_model.safetensors",
+    "adapters": "os.rename adapter_model.safetensors",
     "checkpoint": "os.rename fsdpfix-checkpoint-2",
     "merged": "os.rename model.safetensors.index.json",
     "merged-one-to-many": "os.remove model.safetensors",
@@ -112,7 +129,7 @@ def test_killed_at_every_step(kind, tmp_path):
         return shutil.copytree(tmp_path / "old", tmp_path / name)
 
     def check():
-        old, new = version(1), version(2, alpha=12 if kind == "adapter" else 6)
+        old, new = version(1), version(2, alpha=12 if "adapter" in kind else 6)
         old_logits, new_logits = logits(old), logits(new)
         assert not torch.allclose(old_logits, new_logits, atol=1e-2)
         first(old, tmp_path / "old")
@@ -160,3 +177,18 @@ def test_out_of_room_on_one_rank(kind, tmp_path):
 
     first, second = run_ranks(on_rank)
     assert first == second and "too large" in first
+
+
+def test_no_room_for_the_second_adapter_keeps_the_first_as_it_was(tmp_path):
+    def check():
+        (model := version(1)).add_adapter(
+            "large", peft.LoraConfig(r=64, target_modules=["up_proj"])
+        )
+        fsdpfix.save_adapter(model, tmp_path)
+        before = (tmp_path / "adapter_model.safetensors").read_bytes()
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2 * len(before), limits[1]))
+        assert "too large" in refusal(fsdpfix.save_adapter, retrained(model), tmp_path)
+        assert (tmp_path / "adapter_model.safetensors").read_bytes() == before
+
+    run_alone(check)

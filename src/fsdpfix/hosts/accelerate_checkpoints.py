@@ -53,11 +53,24 @@ def _save_model(original: Original, *args: Any, **options: Any) -> Any:
     return host_models.save(view, place, peft_keys=not own_keys)
 
 
+class _AsFirstRank:
+    process_index = 0
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
+
+
 def _load_model(host: Any, original: Original, *args: Any, **options: Any) -> Any:
     call = _arguments(original, args, options)
     if (place := _place(call, "model")) and (view := _adapters_alone(call)):
         call["accelerator"].wait_for_everyone()
         return host_models.load(view, place)
+    if place and not place.root and fsdp_version(call["model"]) == 1:
+        # Unless the model's class is FSDP itself, accelerate loads on rank 0 alone.
+        return original(**call | {"accelerator": _AsFirstRank(call["accelerator"])})
     result = original(*args, **options)
     if result is not None or call["accelerator"].is_main_process or not steps_in(call["model"]):
         return result

@@ -3,6 +3,7 @@
 import logging
 import re
 import warnings
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -61,14 +62,16 @@ def with_fsdp1(accelerator: Any, model: nn.Module) -> nn.Module | None:
     ignored = _ignored(plugin, model)
     if not _is_ours(model, ignored):
         return None
+    whole: Sequence[str] = ()
     if settings.optimizer_needs_replicas(model):
-        ignored |= {name: param for name, param in model.named_parameters() if param.requires_grad}
-    policy = plugin.auto_wrap_policy
-    if not (reason := _limit_of_plain_fsdp1(plugin, model, ignored)):
+        whole = plan_sharding(model, replicate_adapters=True).replicated
+    kept = [*ignored.values(), *map(model.get_parameter, whole)]
+    if not (reason := _limit_of_plain_fsdp1(plugin, model, kept)):
         return None
     logging.getLogger("fsdpfix").info("apply_fsdp1 shards this model, because %s.", reason)
     _require_replicas(plugin, ignored)
     _upcast(accelerator, model)
+    policy = plugin.auto_wrap_policy
     config = policy.config if isinstance(policy, Policy) else _config(plugin, model)
     if plugin.activation_checkpointing:
         from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as torchs
@@ -80,14 +83,14 @@ def with_fsdp1(accelerator: Any, model: nn.Module) -> nn.Module | None:
     kwargs |= {
         "sharding_strategy": plugin.sharding_strategy or plugin.reshard_after_forward,
         "mixed_precision": plugin.mixed_precision_policy,
-        "ignored_states": list(ignored.values()),
+        "ignored_states": kept,
         "device_id": accelerator.device,
     }
     return apply_fsdp1(model, kwargs, config)
 
 
-def _limit_of_plain_fsdp1(plugin: Any, model: nn.Module, ignored: dict[str, Any]) -> str | None:
-    if any(param.requires_grad for param in ignored.values()):
+def _limit_of_plain_fsdp1(plugin: Any, model: nn.Module, whole: list[nn.Parameter]) -> str | None:
+    if any(param.requires_grad for param in whole):
         return "FSDP1 does not average the gradients of weights that stay whole"
     if not isinstance(policy := plugin.auto_wrap_policy, Policy):
         return None

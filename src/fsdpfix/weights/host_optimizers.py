@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..common import optimizer_hook
 from ..compat import modules, purge_fsdp, tensors
 from ..errors import FsdpFixError, listed
 from . import optimizer_state
@@ -87,6 +88,9 @@ def _read(stored: Stored, view: View, optimizer: Any, action: str) -> State:
             g | {"params": [*map(ours, g.get("params", ()))]} for g in stored.tree["param_groups"]
         ]
         groups = _matching_groups(optimizer_state.read_groups(optimizer, names), saved, view)
+        _require_whole_state(
+            stored.tree.get("state", {}), optimizer, lambda n: view.parts.get(ours(n))
+        )
     wanted, others = {}, dict[str, dict[str, Any]]()
     for name, entry in stored.tree.get("state", {}).items():
         shard = view.parts.get(name := ours(name))
@@ -106,6 +110,20 @@ def _read(stored: Stored, view: View, optimizer: Any, action: str) -> State:
     others = pickling.join(rest, stored.whole(inside))
     by_name = {name: others.pop(name) for name in list(others) if name not in view.parts}
     return State(type(optimizer).__name__, groups, others, sharded, by_name)
+
+
+def _require_whole_state(state: dict[str, Any], optimizer: Any, shard_of: Any) -> None:
+    """Plain FSDP1 steps each rank's flat part, and saves rank 0's statistics as the weight's."""
+    for name, entry in state.items() if optimizer_hook.needs_plain_tensors(type(optimizer)) else ():
+        shape = getattr(shard_of(name), "shape", None)
+        nested = (each for each in entry.values() if isinstance(each, dict))  # bitsandbytes'
+        moment = next((each["state1"] for each in (entry, *nested) if "state1" in each), None)
+        unfactored = "RMS" in entry and "exp_avg_sq" in entry
+        if shape and ((unfactored and len(shape) > 1) or getattr(moment, "shape", shape) != shape):
+            raise FsdpFixError(
+                f"Its {type(optimizer).__name__} stepped FSDP1's flat shards, so the state does "
+                "not fit whole adapters. Remove the checkpoint's optimizer files to go on."
+            )
 
 
 def _matching_groups(ours: list[Any], saved: list[Any], view: View) -> list[Any]:

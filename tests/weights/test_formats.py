@@ -1,0 +1,66 @@
+"""What earlier releases wrote still loads, and what a later one wrote is refused."""
+
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+from harness import device, needs_fsdp2
+from harness.layouts import refusal
+from harness.ranks import run_alone, run_ranks
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+import fsdpfix
+from fsdpfix.weights.formats import adapter_folder, checkpoint_folder
+
+from .format_1 import make
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.stack]
+needs_its_torch = pytest.mark.skipif(torch.__version__ < (2, 6), reason="torch 2.6 wrote it")
+
+
+def with_policy(model):
+    policy = fsdpfix.fsdp_auto_wrap_policy(model)
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device())
+
+
+@pytest.mark.parametrize(
+    ("name", "shard"),
+    [
+        ("fsdp1", lambda model: fsdpfix.apply_fsdp1(model, {"device_id": device()})),
+        pytest.param("fsdp2", fsdpfix.apply_fsdp2, marks=[needs_fsdp2, needs_its_torch]),
+        pytest.param("policy", with_policy, marks=needs_its_torch),
+    ],
+    ids=["fsdp1", "fsdp2", "policy"],
+)
+def test_format_1_loads(name, shard):
+    folder = Path(make.__file__).with_name(name)
+    build = functools.partial(make.build, "all" if name == "policy" else "none")
+
+    def uninterrupted():
+        optimizer = make.optimizer_of(model := build())
+        make.train(model, optimizer, [0, 1])
+        return fsdpfix.adapter_state_dict(model), make.train(model, optimizer, [2, 3])
+
+    def on_rank(rank):
+        fsdpfix.load_adapter(other := shard(build()), folder)
+        optimizer = make.optimizer_of(model := shard(build()))
+        assert fsdpfix.load_checkpoint(model, optimizer, folder) == {"step": 2}
+        return fsdpfix.adapter_state_dict(other), make.train(model, optimizer, [2, 3], device())
+
+    want = run_alone(uninterrupted)
+    for got in run_ranks(on_rank):
+        torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
+
+
+def test_a_later_format_is_refused(tmp_path, monkeypatch):
+    def check():
+        with monkeypatch.context() as later:
+            later.setattr(checkpoint_folder, "FORMAT", checkpoint_folder.FORMAT + 1)
+            later.setattr(adapter_folder, "FORMAT", adapter_folder.FORMAT + 1)
+            fsdpfix.save_checkpoint(model := make.build(), None, tmp_path)
+            fsdpfix.save_adapter(model, tmp_path)
+        assert "Upgrade fsdpfix" in refusal(fsdpfix.load_checkpoint, model, None, tmp_path)
+        assert "Upgrade fsdpfix" in refusal(fsdpfix.load_adapter, model, tmp_path)
+
+    run_alone(check)
