@@ -92,9 +92,9 @@ def make_gloo_average():
         return
     scatter = dist.reduce_scatter_tensor
 
-    def average(output, input, op=dist.ReduceOp.SUM, group=None, **options):
+    def average(output, input, op=dist.ReduceOp.SUM, group=None, *more, **options):
         if op != dist.ReduceOp.AVG:
-            return scatter(output, input, op, group, **options)
+            return scatter(output, input, op, group, *more, **options)
         return scatter(output, input / dist.get_world_size(group), group=group, **options)
 
     dist.reduce_scatter_tensor = average

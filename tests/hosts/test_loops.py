@@ -120,7 +120,6 @@ def test_dropout_under_activation_checkpointing(adapted):
     assert_fixed(loop({"activation_checkpointing": True}, build))
 
 
-@pytest.mark.skipif(version("accelerate") < (1, 10), reason="it takes no pattern")
 @pytest.mark.parametrize("pattern", [r".*lora_[AB]\.default", r".*layers\.1\.self_attn"])
 @pytest.mark.parametrize("plugin", GENERATIONS)
 def test_adapters_in_ignored_modules(plugin, pattern):
@@ -128,9 +127,9 @@ def test_adapters_in_ignored_modules(plugin, pattern):
         return models.lora(models.llama(use_cache=False))
 
     options = {"ignored_modules": pattern, "activation_checkpointing": "attn" in pattern}
-    # Under FSDP2's checkpointing, the pattern matches nothing for stock accelerate.
-    stock_is_wrong = bool(plugin) or not options["activation_checkpointing"]
-    assert_fixed(loop(plugin | options, build, clip="trainable"), stock_is_wrong=stock_is_wrong)
+    # Stock FSDP2 ignores nothing on older torch, nor once checkpointing has changed the names.
+    ignores = version("torch") >= (2, 7) and not options["activation_checkpointing"]
+    assert_fixed(loop(plugin | options, build, clip="trainable"), stock_is_wrong=bool(plugin) or ignores)
 
 
 @pytest.mark.parametrize("plugin", GENERATIONS)
@@ -159,10 +158,7 @@ def lora_fa(model):
     return peft.optimizers.create_lorafa_optimizer(model, r=3, lora_alpha=6, lr=0.01)
 
 
-@pytest.mark.skipif(version("peft") < (0, 20), reason="its LoRA-FA is another")
-@pytest.mark.parametrize(
-    "make", [adafactor, lora_fa, pytest.param(adam_8bit, marks=needs_bitsandbytes)]
-)
+@pytest.mark.parametrize("make", [adafactor, lora_fa, pytest.param(adam_8bit, marks=needs_bitsandbytes)])
 @pytest.mark.parametrize(
     "plugin", [pytest.param(SHARDED, id="fsdp2"), pytest.param(V1, id="fsdp1")]
 )

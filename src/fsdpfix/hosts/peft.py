@@ -59,7 +59,8 @@ def save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -
     else:
         clone, plain = host_saving.from_state_dict(view, model, state, call, base)
         kwargs |= {"state_dict": plain} if "state_dict" in kwargs else {}
-    return original(clone, *args, **kwargs)
+    # transformers 4 would write the whole base on the other ranks.
+    return original(clone, *args, **kwargs) if given.get("is_main_process", True) else None
 
 
 def _saving(module: Any) -> list[Edit]:

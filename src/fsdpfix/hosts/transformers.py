@@ -108,10 +108,16 @@ def _edits(module: Any) -> list[Edit]:
     ]
 
 
-def _saving(module: Any) -> list[Edit]:
+def _save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
     """For a model that has adapters from transformers' own `add_adapter`."""
+    if getattr(model.config, "distributed_config", None):  # transformers has sharded it itself
+        return original(model, *args, **kwargs)
+    return peft.save_pretrained(original, model, *args, **kwargs)
+
+
+def _saving(module: Any) -> list[Edit]:
     name = "PreTrainedModel.save_pretrained"
-    return [Edit(name, "self save_directory ...", peft.save_pretrained, around=True)]
+    return [Edit(name, "self save_directory ...", _save_pretrained, around=True)]
 
 
 HOST = Host(
