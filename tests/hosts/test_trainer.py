@@ -28,11 +28,7 @@ def make_trainer(folder, fsdp, fsdp_config=None, **options):
     torch.manual_seed(0)
     model = models.lora(models.llama(), task_type="CAUSAL_LM")
     args.label_names = ["labels"]
-    trainer = Trainer(model, args, train_dataset=hf.rows(), eval_dataset=hf.rows(4))
-    if fsdp == 2 and version("torch") < (2, 7):  # it cannot resume an empty parameter group
-        decayed = [name for name, _ in model.named_parameters() if "lora_A" in name]
-        trainer.get_decay_parameter_names = lambda model: decayed
-    return trainer
+    return Trainer(model, args, train_dataset=hf.rows(), eval_dataset=hf.rows(4))
 
 
 def play(calls, folder, fsdp, fsdp_config=None, **options):
