@@ -129,7 +129,9 @@ def test_adapters_in_ignored_modules(plugin, pattern):
     options = {"ignored_modules": pattern, "activation_checkpointing": "attn" in pattern}
     # Stock FSDP2 ignores nothing on older torch, nor once checkpointing has changed the names.
     ignores = version("torch") >= (2, 7) and not options["activation_checkpointing"]
-    assert_fixed(loop(plugin | options, build, clip="trainable"), stock_is_wrong=bool(plugin) or ignores)
+    assert_fixed(
+        loop(plugin | options, build, clip="trainable"), stock_is_wrong=bool(plugin) or ignores
+    )
 
 
 @pytest.mark.parametrize("plugin", GENERATIONS)
@@ -158,7 +160,9 @@ def lora_fa(model):
     return peft.optimizers.create_lorafa_optimizer(model, r=3, lora_alpha=6, lr=0.01)
 
 
-@pytest.mark.parametrize("make", [adafactor, lora_fa, pytest.param(adam_8bit, marks=needs_bitsandbytes)])
+@pytest.mark.parametrize(
+    "make", [adafactor, lora_fa, pytest.param(adam_8bit, marks=needs_bitsandbytes)]
+)
 @pytest.mark.parametrize(
     "plugin", [pytest.param(SHARDED, id="fsdp2"), pytest.param(V1, id="fsdp1")]
 )

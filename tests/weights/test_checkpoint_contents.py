@@ -156,11 +156,14 @@ def test_such_a_weight_is_missed_by_name_where_fsdpfix_did_not_see_it_run(tmp_pa
 
 @BOTH
 def test_an_adapter_that_is_merged_at_the_save_is_not_applied_twice(layout, tmp_path):
+    def tied():
+        return models.lora(models.llama(tied=True), ["q_proj", "lm_head"])
+
     def on_rank(rank):
-        want = logits(model := start(layout)[0])
+        want = logits(model := start(layout, tied)[0])
         model.merge_adapter()
         save_checkpoint(model, None, tmp_path)
-        load_checkpoint(model := start(layout)[0], None, tmp_path)
+        load_checkpoint(model := start(layout, tied)[0], None, tmp_path)
         torch.testing.assert_close(logits(model), want)
 
     run_ranks(on_rank)
@@ -217,6 +220,61 @@ def test_each_ranks_buffers_and_extra_state(layout, tmp_path):
     assert run_ranks(on_three, 3) == [3, 3, 3]
     size = sum(file.stat().st_size for file in tmp_path.rglob("*.distcp"))
     assert 9 * 2**20 < size < 9.5 * 2**20  # both ranks' queues, the counts once, and no mask
+
+
+@BOTH
+def test_going_back_to_an_earlier_save(layout, tmp_path):
+    def on_rank(rank):
+        model, optimizer = start(layout, Remembers)
+        save_checkpoint(model, optimizer, tmp_path)
+        model(torch.randn(3, 4).to(device()))
+        load_checkpoint(model, optimizer, tmp_path)
+        inner = fsdpfix.unwrap(model)
+        assert (inner.first, len(inner.seen), inner.calls) == (None, 0, 0)
+        assert not inner.queue.any() and not inner.counts.any()
+
+    run_ranks(on_rank)
+
+
+@BOTH
+def test_a_changed_buffer_that_is_not_persistent_is_named(layout, tmp_path):
+    def on_rank(rank):
+        logits(model := start(layout)[0])
+        next(each for name, each in model.named_buffers() if name.endswith(".inv_freq")).add_(1)
+        with pytest.warns(UserWarning, match="inv_freq: changed, but not saved"):
+            save_checkpoint(model, None, tmp_path)
+
+    run_ranks(on_rank)
+
+
+@BOTH
+@pytest.mark.parametrize("build", [models.llama, lora_llama])
+def test_a_frozen_average_that_never_ran(layout, build, tmp_path):
+    def pair():
+        return [start(layout)[0], LAYOUTS[layout](seeded(build).requires_grad_(False))]
+
+    def on_rank(rank):
+        for param in norms((before := pair())[1]):
+            param.detach().mul_(1 + 1e-5)
+        save_checkpoint(before, None, tmp_path)
+        load_checkpoint(after := pair(), None, tmp_path)
+        assert_equal(after[1].parameters(), before[1].parameters())
+
+    run_ranks(on_rank)
+
+
+def test_an_extra_state_that_fails_to_load_changes_nothing(tmp_path):
+    def check():
+        pairs = [start("unwrapped", lambda: nn.Sequential(Remembers(), Remembers())) for _ in "ab"]
+        (model, optimizer), (fresh, new) = pairs
+        sum(each(torch.randn(3, 4).to(device())).sum() for each in model).backward()
+        optimizer.step()
+        save_checkpoint(model, optimizer, tmp_path)
+        fresh[1].set_extra_state = lambda state: 1 / 0
+        assert "ZeroDivisionError" in refusal(load_checkpoint, fresh, new, tmp_path)
+        assert not new.state and [each.calls for each in fresh] == [0, 0]
+
+    run_alone(check)
 
 
 def test_pythons_random_numbers_go_on(tmp_path):

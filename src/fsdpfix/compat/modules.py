@@ -31,10 +31,14 @@ def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def is_persistent(module: nn.Module, key: str) -> bool:
+    return key not in module._non_persistent_buffers_set
+
+
 def stored_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """The module's own buffers that belong in a state dict."""
     for key, buffer in module._buffers.items():
-        if buffer is not None and key not in module._non_persistent_buffers_set:
+        if buffer is not None and is_persistent(module, key):
             yield key, buffer
 
 

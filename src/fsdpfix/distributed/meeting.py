@@ -1,13 +1,13 @@
-"""Telling a rank that it is alone in a call that needs them all.
-
-A collective cannot tell: it would wait in silence, or pair with the other ranks' next one. So the
-ranks first count themselves in the process group's store.
-"""
+"""Telling a rank that it is alone in a call that needs them all."""
 
 import logging
 import os
+import threading
 import time
 import zlib
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any
 
 import torch.distributed as dist
 
@@ -19,33 +19,73 @@ _VARIABLE, _SECONDS = "FSDPFIX_WAIT_SECONDS", 15
 _log = logging.getLogger("fsdpfix")
 
 
-def wait_for_all(ranks: Ranks, call: str, *, usually_alone: bool = False) -> None:
-    """Return once every rank has made `call`. Warn after a short wait, and raise after a timeout.
+def wait_for_all(ranks: Ranks, call: str) -> None:
+    """A barrier that names `call`: in the log after a short wait, and in the error at a timeout."""
+    if ranks.size == 1:
+        return
+    patience = _patience()
+    timer = threading.Timer(patience, _log.warning, ["%s Still waiting.", _absent(call, patience)])
+    timer.daemon, start = True, time.monotonic()
+    timer.start()
+    try:
+        ranks.maximum([0])
+    except RuntimeError as error:
+        raise FsdpFixError(f"{_absent(call, time.monotonic() - start)} ({error})") from error
+    finally:
+        timer.cancel()
 
-    If scripts make the call `usually_alone`, under `if rank == 0`, rank 0 raises after the short
-    wait. The others still wait for it, since it is the one that logs and uploads.
+
+def require_all(ranks: Ranks, call: str) -> None:
+    """For a `call` that scripts often make under `if rank == 0`: rank 0 raises after a short wait.
+
+    The others wait longer for it, since it is the one that logs and uploads. A collective cannot be
+    given up, so the ranks count themselves in the process group's store.
     """
+    if len(ranks.groups) > 1 and ranks.size != dist.get_world_size():
+        ranks = ranks.shards()
     if ranks.size == 1 or ranks.simulated:
         return
-    members = [dist.get_process_group_ranks(group) for group in ranks.groups]
-    if len(members) > 1 and ranks.size != dist.get_world_size():
-        return wait_for_all(ranks.shards(), call, usually_alone=usually_alone)
-    named = zlib.crc32(repr(members[0] if len(members) == 1 else "all").encode())
-    store, key = host_group.default_store(), f"fsdpfix/calls/{named}"
-    patience, limit = _patience(), host_group.seconds_to_wait(ranks.shard_group, ranks.device)
-    limit = min(limit, patience) if usually_alone and ranks.is_first else limit
-    start, count, warned = time.monotonic(), store.add(key, 1), False
-    goal = -(-count // ranks.size) * ranks.size  # the count runs on from call to call
-    while count < goal:
-        waited = time.monotonic() - start
-        if waited > limit and int(store.compare_set(key, str(count), str(count - 1))) < count:
-            remedy = f" If they are only late, set {_VARIABLE} higher." * (limit == patience)
-            raise FsdpFixError(_absent(call, goal - count, ranks, waited) + remedy)
-        if waited > patience and not warned and limit > patience:
-            _log.warning("%s Still waiting.", _absent(call, goal - count, ranks, waited))
-            warned = True
-        time.sleep(min(0.001 + waited / 10, 0.2))
-        count = store.add(key, 0)
+    members = dist.get_process_group_ranks(ranks.groups[0]) if len(ranks.groups) == 1 else "all"
+    named = zlib.crc32(repr(members).encode())
+    store = dist.PrefixStore(f"fsdpfix/calls/{named}", host_group.default_store())
+    limit = (
+        _patience()
+        if ranks.is_first
+        else host_group.seconds_to_wait(ranks.shard_group, ranks.device)
+    )
+    start = time.monotonic()
+    with closing(_lead(store, ranks.size) if ranks.is_first else _follow(store)) as waiting:
+        for _ in waiting:
+            if (waited := time.monotonic() - start) > limit:
+                remedy = f" If they are only late, set {_VARIABLE} higher." * ranks.is_first
+                raise FsdpFixError(_absent(call, waited) + remedy)
+            time.sleep(min(0.001 + waited / 10, 0.2))
+
+
+# Each meeting has a number of its own, since the store may outlive ranks that died in one.
+# `add(key, 0)` reads a key without waiting for it.
+
+
+def _lead(store: Any, size: int) -> Generator[None, None, None]:
+    number = store.add("latest", 1)
+    while store.add(f"{number}/present", 0) < size - 1:
+        yield
+    store.add(f"{number}/over", 1)
+
+
+def _follow(store: Any) -> Generator[None, None, None]:
+    joined = 0
+    try:
+        while True:
+            latest = store.add("latest", 0)
+            if joined and store.add(f"{joined}/over", 0):
+                return
+            if latest != joined and not store.add(f"{latest}/over", 0):
+                store.add(f"{(joined := latest)}/present", 1)
+            yield
+    except GeneratorExit:
+        store.add(f"{joined}/present", -1)
+        raise
 
 
 def _patience() -> float:
@@ -55,9 +95,9 @@ def _patience() -> float:
         raise FsdpFixError(f"{_VARIABLE} is {os.environ[_VARIABLE]!r}. Give a number.") from None
 
 
-def _absent(call: str, count: int, ranks: Ranks, waited: float) -> str:
+def _absent(call: str, waited: float) -> str:
     return (
-        f"Rank {dist.get_rank()} called {call}, and after {waited:.0f} s {count} of the "
-        f"{ranks.size} ranks have not. Each holds only its own shards, so every rank must make the "
-        "call: take it out of `if rank == 0` or `if is_main_process`."
+        f"Rank {dist.get_rank()} called {call}, and after {waited:.0f} s some other rank has not. "
+        "Each holds only its own shards, so every rank must make the call: take it out of "
+        "`if rank == 0` or `if is_main_process`."
     )

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..common import fsdp_flag, replaced
+from ..common import fsdp_flag, replaced, start_values
 from ..compat import fsdp2, modules
 from ..distributed import checks, consistency
 from ..distributed.ranks import Ranks, device_type_for, require_process_group
@@ -95,6 +95,7 @@ def shard(
     tracker = replaced.Tracker(model)
     _fill(model, plan, _shard(model, plan, kwargs, ranks))
     tracker.finish(model)
+    start_values.record_if_frozen(model)
     ranks.host_barrier(long_timeout=True)  # reading the weights may take one rank much longer
     fsdp_flag.remove(unmarked)
     step = Step(model, plan, ranks, budget, replicated)

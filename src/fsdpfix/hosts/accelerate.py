@@ -145,7 +145,7 @@ def _get_state_dict(
     original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if accelerator.distributed_type == "FSDP" and (view := wrapped.adapted_view(model)):
-        meeting.wait_for_all(view.ranks(), "get_state_dict() or save_model()", usually_alone=True)
+        meeting.require_all(view.ranks(), "get_state_dict() or save_model()")
     return original(accelerator, model, *args, **kwargs)
 
 

@@ -83,7 +83,7 @@ def save_adapter(
         adapted = fingerprint.sums_of_adapted(view)
         if ranks.is_first:
             for place in places.values():
-                model_folder.require_no_other_model(folder / place, view, adapted)
+                model_folder.require_no_other_model(folder / place, adapted)
             adapter_folder.settle(folder)
     try:
         for name, place in places.items():

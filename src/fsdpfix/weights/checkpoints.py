@@ -1,6 +1,9 @@
 """`save_checkpoint` and `load_checkpoint`: what training changes, on any number of ranks."""
 
+import logging
+import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +14,23 @@ from ..common.local_shards import LocalShard
 from ..compat import modules, purge_fsdp, tensors
 from ..distributed import meeting
 from ..distributed.consistency import agreed
-from ..errors import FsdpFixError
-from . import fingerprint, method_state, optimizer_state, random_state, rank_state, trained
+from ..errors import FsdpFixError, listed
+from . import (
+    fingerprint,
+    method_state,
+    module_state,
+    optimizer_state,
+    random_state,
+    rank_state,
+    trained,
+)
 from .access.view import View
 from .formats import checkpoint_folder, folders
 from .formats.checkpoint_folder import SavedCheckpoint
 from .optimizer_state import State
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
+_log = logging.getLogger("fsdpfix")
 
 
 def save_checkpoint(
@@ -43,7 +55,10 @@ def save_checkpoint(
         if len(ranks.groups) > 1 and ranks.size != dist.get_world_size():
             raise FsdpFixError("The 2-D mesh covers only some ranks. Use save_adapter.")
         states = [optimizer_state.read(each, names) for each in optimizers.values()]
-        required = trained.required(view)
+        trained.require_unmerged(view)
+        required = trained.required(view) + trained.of_frozen_models(
+            view, _labelled(model).values()
+        )
         view.require_values(view.parts[name] for name in required)
         checkpoint_folder.require_writable(folder := folders.as_path(path))
         return folder, states, required
@@ -53,7 +68,9 @@ def save_checkpoint(
     states = [optimizer_state.completed(state, view, ranks) for state in states]
     # What an optimizer has stepped was trained, even if it is frozen now.
     stepped = [name for state in states for name in state.stepped]
-    weights = sorted({*required, *stepped, *trained.changed(view, ranks)})
+    if frozen := set(trained.changed(view, ranks)).difference(required, stepped):
+        _log.info("The checkpoint includes %s: frozen, but changed.", listed(frozen))
+    weights = sorted({*required, *stepped, *frozen})
     shards = {f"model/{name}": view.parts[name] for name in weights}
     skip = set(shards.values())
     for at, state in enumerate(states):
@@ -152,13 +169,18 @@ def load_checkpoint(
     saved = agreed(ranks, "load the checkpoint", open_and_check, describe)
     notes, weights = saved.notes, _weights(saved, view)
     with ranks.raise_on_all_ranks(action):
+        later = set(trained.changed(view, ranks)) - weights.keys()
         if check_base:
             fingerprint.require_same_base(view, notes["sample"], notes["base"], notes.get("sums"))
+        if later:  # no error, since merging and unmerging an adapter rounds its weight
+            warnings.warn(
+                f"{listed(later)}: changed since the save, and not restored.", stacklevel=2
+            )
     with ranks.raise_on_all_ranks(action), tensors.lasting_tensors():
         shards = saved.shards({key: view.parts[name] for name, key in weights.items()})
         values = [(view.parts[name].local, shards[key].local) for name, key in weights.items()]
         parts = rank_state.read(saved, view, ranks, resumes=bool(optimizers))
-        restore_parts = rank_state.restorer(saved, parts, view)
+        buffers = module_state.new_buffers(view, parts)
         if optimizers and view.is_fsdp1:
             purge_fsdp(view.model)  # a flat parameter must have the size of its shard
         optimizers = {k: optimizer_state.unwrap_optimizer(v) for k, v in optimizers.items()}
@@ -166,11 +188,13 @@ def load_checkpoint(
             optimizer_state.state_dict(each, names, _read_state(saved, label, view))
             for label, each in optimizers.items()
         ]
-    with ranks.raise_on_all_ranks(action):
-        for each, state_dict in zip(optimizers.values(), state_dicts, strict=True):
-            each.load_state_dict(state_dict)
-        for restore in restore_parts:
-            restore()
+    with ExitStack() as undo:
+        with ranks.raise_on_all_ranks(action):
+            undo.enter_context(module_state.setting_extra_states(view, parts))
+        with ranks.raise_on_all_ranks(action):
+            for each, state_dict in zip(optimizers.values(), state_dicts, strict=True):
+                each.load_state_dict(state_dict)
+    module_state.set_buffers(buffers)
     view.write(values)
     trained.remember(view, weights)
     if "methods" in notes and values:

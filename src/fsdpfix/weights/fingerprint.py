@@ -31,17 +31,13 @@ _NOT_COMPARED = re.compile(
 )
 
 
-def _frozen_weights(
-    view: View, skip: Container[LocalShard] = (), adapted: bool = True
-) -> dict[str, LocalShard]:
+def _frozen_weights(view: View, skip: Container[LocalShard] = ()) -> dict[str, LocalShard]:
     """The base's untrained weights, under its own names."""
-    found = {}
+    found, merged = {}, base.adapted_shards(view, merged=True)
     for layer in base.layers(view.root):
-        if layer.adapted and (not adapted or getattr(layer.module, "merged", False)):
-            continue
         for key, shard in view.own_shards[base.original(layer.module)].items():
-            plain = tensors.holds_values(shard.owner)
-            if plain and shard.nbytes and not shard.owner.requires_grad and shard not in skip:
+            frozen = not shard.owner.requires_grad and shard not in skip and shard not in merged
+            if frozen and shard.nbytes and tensors.holds_values(shard.owner):
                 found[layer.prefix + key] = shard
     return found
 
@@ -55,8 +51,8 @@ def sums_of_adapted(view: View) -> Sums:
     """Of those that a merge changes, and that the base's files have as the model does."""
     if any(map(rewrites_base, view.peft_configs().values())):
         return {}
-    others = _frozen_weights(view, adapted=False)
-    return _sums(view, _some({k: s for k, s in _frozen_weights(view).items() if k not in others}))
+    adapted = base.adapted_shards(view)
+    return _sums(view, _some({k: s for k, s in _frozen_weights(view).items() if s in adapted}))
 
 
 def _some(shards: dict[str, LocalShard]) -> dict[str, LocalShard]:
@@ -90,9 +86,9 @@ def _summed(rows: torch.Tensor, shards: Mapping[str, LocalShard]) -> dict[str, A
     return {name: totals[shard.group][at] for at, (name, shard) in enumerate(shards.items())}
 
 
-def sums(view: View, skip: Container[LocalShard] = ()) -> Sums:
+def sums(view: View, skip: Iterable[LocalShard] = ()) -> Sums:
     """Every rank must call this. Weights under an adapter are left out: merging rounds them."""
-    return _sums(view, _frozen_weights(view, skip, adapted=False))
+    return _sums(view, _frozen_weights(view, {*skip, *base.adapted_shards(view)}))
 
 
 def _sums(view: View, shards: dict[str, LocalShard]) -> Sums:

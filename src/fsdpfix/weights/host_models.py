@@ -30,7 +30,11 @@ def save(view: View, place: Place, peft_keys: bool) -> None:
         # With several adapters, another may be active at the resume.
         if keys.complete and len(peft_model.peft_config) == 1:
             shards -= {view.parts[name] for name in keys.needed}
-    tree |= {name: buffer.detach().cpu() for name, buffer, _ in trained.buffers(view)}
+    tree |= {
+        name: buffer.detach().cpu()
+        for name, buffer, _ in trained.buffers(view)
+        if buffer is not None
+    }
     entries = {(name,): shard for name, shard in view.parts.items() if shard in shards}
     accelerate_folder.write(place, tree, entries, ranks)
 

@@ -41,7 +41,7 @@ def gathered_clone(
     if at_hand.keys() >= set(names := choose()):
         return filled_clone(view, model, at_hand, names)
     if call:
-        meeting.wait_for_all(view.ranks(), call, usually_alone=True)
+        meeting.require_all(view.ranks(), call)
     shards = [view.parts[name] for name in agreed(view.ranks(), "save the adapter", choose, list)]
     full: dict[LocalShard, Tensor] = {}
     for batch in transfer.in_batches(dict(enumerate(dict.fromkeys(shards))), transfer.BATCH):
@@ -67,7 +67,7 @@ def from_state_dict(
     state = {modules.plain_name(key): value for key, value in state.items()}
     names = [*view.parts] if base else trained.required(view)
     if any(map(tensors.is_dtensor, state.values())):  # it is not gathered after all
-        meeting.wait_for_all(view.ranks(), call, usually_alone=True)
+        meeting.require_all(view.ranks(), call)
         names += [
             n
             for a in model.peft_config

@@ -7,27 +7,25 @@ DTensor inside a part is saved once, by all ranks together.
 import dataclasses
 import warnings
 import zlib
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..common import start_values
 from ..common.local_shards import LocalShard
-from ..compat import dtensor, modules, tensors, watching
+from ..compat import dtensor, tensors, watching
 from ..distributed import consistency
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError, listed
-from . import trained
+from . import module_state
 from .access import pickling
 from .access.view import View
 from .formats import checkpoint_folder
 from .formats.checkpoint_folder import SavedCheckpoint
+from .module_state import Key
 
-Key = tuple[str, str]  # "buffer", "state" or "extra", and the name of the buffer or the module
 Part = tuple[bytes, list[Any]]  # as `pickling.split` gives it
 EXTRA: Key = "extra", ""
 
@@ -42,68 +40,71 @@ class Saved:
 def collect(view: View, ranks: Ranks, extra: Any, action: str) -> Saved:
     """Every rank must call this."""
 
-    def read() -> tuple[dict[Key, Part], list[str]]:
-        buffers, states = list(trained.buffers(view)), trained.with_extra_state(view)
-        found: dict[Key, Any] = {("buffer", name): buffer for name, buffer, _ in buffers}
-        found |= {("state", at): module.get_extra_state() for at, module in states.items()}
-        parts = {key: pickling.split(value) for key, value in found.items()}
-        try:
+    def read() -> dict[Key, Part]:
+        parts = {key: pickling.split(value) for key, value in module_state.read(view).items()}
+        with suppress(*([] if ranks.is_first else [Exception])):  # the first rank's will do
             parts[EXTRA] = pickling.split(extra)
-        except Exception:
-            if ranks.is_first:
-                raise
-        return parts, [name for name, _, as_built in buffers if as_built]
+        return parts
 
-    def dtensors(found: tuple[dict[Key, Part], list[str]]) -> list[str]:
+    def sharded(parts: dict[Key, Part]) -> list[str]:
         return [
             f"a DTensor {tuple(each.shape)} {each.dtype} {each.placements} in {_label(key)}"
-            for key, (_, inside) in found[0].items()
-            for each in filter(tensors.is_dtensor, inside)
+            for key, (_, inside) in parts.items()
+            for each in filter(_is_sharded, inside)
         ]
 
-    parts, as_built = consistency.agreed(ranks, action, read, dtensors)
+    parts = consistency.agreed(ranks, action, read, sharded)
     sums = {key: [_checksum(each) for each in inside] for key, (_, inside) in parts.items()}
     # In `extra`, only tensors make a rank's own count.
     marks = {key: (key == EXTRA or zlib.crc32(parts[key][0]), own) for key, own in sums.items()}
     first = ranks.gather(marks if ranks.is_first else None)[0]
     own = [key for key in parts if marks[key] != first.get(key) and (key != EXTRA or sums[key])]
-    in_extra = zip(parts[EXTRA][1], sums[EXTRA], strict=True) if EXTRA in own else ()
-    unlike = [tensor for tensor, mark in in_extra if mark not in first[EXTRA][1]]
-    reports = ranks.gather((own, _has_a_shards_shape(unlike, view), view.layout()))
+    has_shards = None
+    if EXTRA in own:
+        found = zip(parts[EXTRA][1], sums[EXTRA], strict=True)
+        has_shards = _has_a_shards_shape(
+            [t for t, mark in found if mark not in first[EXTRA][1]], view
+        )
+    every_own, votes, layouts = zip(*ranks.gather((own, has_shards, view.layout())), strict=True)
     shards: dict[str, LocalShard] = {}
     stored = {
         key: (rest, [_stored(each, view, shards) for each in inside])
         for key, (rest, inside) in parts.items()
     }
     notes: dict[str, Any] = {
-        "as_built": as_built,
-        "own": [keys for keys, _, _ in reports],
-        "layouts": [layout for *_, layout in reports] if any(r[1] for r in reports) else None,
+        "own": every_own,
+        "layouts": layouts if set(votes) - {None} == {True} else None,
     }
     with ranks.raise_on_all_ranks(action):
         if ranks.is_first:  # as bytes, so that a rank unpickles only what it needs
             notes["first"] = {key: checkpoint_folder.as_bytes(part) for key, part in stored.items()}
-    return Saved(
-        shards, {f"rank/{ranks.position}": {k: stored[k] for k in own}} if own else {}, notes
-    )
+    values = {f"rank/{ranks.position}": {key: stored[key] for key in own}} if own else {}
+    return Saved(shards, values, notes)
+
+
+def _is_sharded(tensor: Any) -> bool:
+    """Or partial. Either way, it takes every rank to read it."""
+    return tensors.is_dtensor(tensor) and not all(at.is_replicate() for at in tensor.placements)
 
 
 def _label(key: Key) -> str:
     return {"buffer": key[1], "state": f"{key[1]}get_extra_state()", "extra": "extra"}[key[0]]
 
 
-def _checksum(tensor: Tensor) -> Any:
+def _checksum(tensor: Tensor) -> int | None:
     if tensors.is_dtensor(tensor):
         return None
-    if watching.is_readable(tensor):
-        return tuple(tensor.shape), watching.checksum(tensor)
-    return zlib.crc32(checkpoint_folder.as_bytes(tensor).numpy().data)
+    if not watching.is_readable(tensor):
+        return zlib.crc32(checkpoint_folder.as_bytes(tensor).numpy().data)
+    raw = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    return zlib.crc32(raw.numpy().data, zlib.crc32(repr(tensor.shape).encode()))
 
 
 def _has_a_shards_shape(found: list[Tensor], view: View) -> bool:
     """A copy of an FSDP1 parameter, or of a DTensor's local part, is a plain tensor."""
-    sharded = (shard.owner for shard in view.parts.values() if shard.group is not None)
-    return not {each.shape for each in found}.isdisjoint(tensors.local(p).shape for p in sharded)
+    owners = (shard.owner for shard in view.parts.values() if shard.group is not None)
+    shapes = (tensors.local(param).shape for param in owners if param.requires_grad)
+    return not {each.shape for each in found}.isdisjoint(shapes)
 
 
 def _stored(tensor: Any, view: View, shards: dict[str, LocalShard]) -> dict[str, Any]:
@@ -119,7 +120,7 @@ def _stored(tensor: Any, view: View, shards: dict[str, LocalShard]) -> dict[str,
         and tensors.is_dtensor(owner := shard.owner)
         and (owner.shape, owner.placements, owner.device_mesh) == layout
     ]
-    if not alike:
+    if not alike or not _is_sharded(tensor):
         return about | {"value": tensors.whole(tensor).cpu(), "cuts": dtensor.cuts(tensor)}
     name, shard = max(alike, key=lambda each: each[1].owner.requires_grad)
     entry = f"tensor/{len(shards)}"
@@ -130,7 +131,9 @@ def _stored(tensor: Any, view: View, shards: dict[str, LocalShard]) -> dict[str,
 def read(saved: SavedCheckpoint, view: View, ranks: Ranks, resumes: bool) -> dict[Key, Any]:
     """The parts for this rank. No collective."""
     if saved.notes["format"] == 1:
-        found = {("buffer", k): v for k, v in saved.notes["buffers"].items() if k in view.buffers()}
+        found: dict[Key, Any] = {
+            ("buffer", k): (v, False) for k, v in saved.notes["buffers"].items()
+        }
         return found | {EXTRA: saved.notes["extra"]}
     notes = saved.notes["ranks"]
     same_ranks, layouts = len(notes["own"]) == ranks.size, notes["layouts"]
@@ -166,7 +169,7 @@ def read(saved: SavedCheckpoint, view: View, ranks: Ranks, resumes: bool) -> dic
 def _like(stored: dict[str, Any], saved: SavedCheckpoint, view: View) -> LocalShard:
     """The parameter whose layout a DTensor had. Without one, the tensor comes back whole."""
     shape, shard = saved.entries[stored["entry"]][0], view.parts.get(stored["like"])
-    if shard is not None and shard.shape == shape and shard.span is None:
+    if shard is not None and shard.shape == shape and tensors.is_dtensor(shard.owner):
         return shard
     return LocalShard.whole(shape)
 
@@ -191,37 +194,3 @@ def _restored(
     if stored["parameter"]:
         return torch.nn.Parameter(value, stored["grad"])
     return value
-
-
-def restorer(saved: SavedCheckpoint, parts: dict[Key, Any], view: View) -> list[Callable[[], Any]]:
-    """Calls that put `parts` into the model. It refuses one for which the model has no place."""
-    as_built = saved.notes["ranks"]["as_built"] if saved.notes["format"] > 1 else None
-    states, calls = trained.with_extra_state(view), list[Callable[[], Any]]()
-    for (kind, name), value in sorted(parts.items(), key=lambda part: part[0][0], reverse=True):
-        key = name.rpartition(".")[2]
-        module = states.get(name) if kind == "state" else view.modules.get(name.removesuffix(key))
-        now = None if module is None else modules.own_buffers(module).get(key)
-        keeps_its_own = kind == "buffer" and (as_built is None or name in as_built)
-        if kind == "extra" or (keeps_its_own and (now is None or now.shape != value.shape)):
-            continue
-        if module is None:
-            raise FsdpFixError(
-                f"It has {_label((kind, name))}, for which the model has no place. Build the model "
-                "as it was for the save."
-            )
-        if kind == "state":
-            calls.append(partial(module.set_extra_state, value))
-        else:
-            calls.append(partial(_set_buffer, module, key, value, keeps_its_own))
-    return calls
-
-
-def _set_buffer(module: torch.nn.Module, key: str, value: Tensor, as_built: bool) -> None:
-    now = modules.own_buffers(module).get(key)
-    if now is None or now.shape != value.shape or now.layout != torch.strided:
-        vars(module).pop(key, None)  # `self.x = None` may have stood for it
-        modules.own_buffers(module)[key] = value if now is None else value.to(now.device)
-    else:
-        now.detach().copy_(value)
-    if not as_built:
-        start_values.mark_changed(module, key)

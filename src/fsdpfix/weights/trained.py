@@ -1,17 +1,25 @@
 """Which of a model's weights and buffers a resume needs."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from torch import Tensor, nn
 
 from ..common import start_values
+from ..common.local_shards import LocalShard
 from ..compat import modules, watching
 from ..distributed.ranks import Ranks
+from ..errors import FsdpFixError
+from ..planning import tree
 from .access import base
 from .access.clone import UnshardedClone
 from .access.view import View
 
 _LARGE = 2**20  # elements
+
+
+def _places(view: View) -> Iterator[tuple[nn.Module, str, LocalShard]]:
+    for module, own in view.own_shards.items():
+        yield from ((module, key, shard) for key, shard in own.items())
 
 
 def required(view: View) -> list[str]:
@@ -20,19 +28,33 @@ def required(view: View) -> list[str]:
     return [name for s, name in view.names().items() if s.owner.requires_grad or s in adapted]
 
 
+def of_frozen_models(view: View, models: Iterable[nn.Module]) -> list[str]:
+    """All the weights of each model that has nothing else to save, such as an EMA."""
+    names, found = view.names(), list[str]()
+    for inside in map(modules.walk, models):
+        shards = [shard for module in inside for shard in view.own_shards.get(module, {}).values()]
+        if not any(s.owner.requires_grad for s in shards) and not any(
+            map(tree.holds_adapters, inside)
+        ):
+            found += [names[shard] for shard in shards if not shard.local.is_meta]
+    return found
+
+
+def require_unmerged(view: View) -> None:
+    """A merged weight is left out, lest the adapter apply twice. So it must be the base's."""
+    merged = base.adapted_shards(view, merged=True)
+    for module, key, shard in _places(view):
+        if shard in merged and (shard.owner.requires_grad or start_values.was_trained(module, key)):
+            raise FsdpFixError(
+                f"{view.names()[shard]} has been trained, and has an adapter merged into it. "
+                "Call unmerge_adapter() first."
+            )
+
+
 def changed(view: View, ranks: Ranks) -> list[str]:
     """The weights that are known to have changed. Every rank must call this."""
-    names, layers = view.names(), base.layers(view.root)
-    # The adapter is saved, and would be applied a second time.
-    merged = {
-        base.original(each.module) for each in layers if getattr(each.module, "merged", False)
-    }
-    places = [
-        (module, key, shard)
-        for module, own in view.own_shards.items()
-        for key, shard in own.items()
-        if module not in merged
-    ]
+    names, merged = view.names(), base.adapted_shards(view, merged=True)
+    places = [place for place in _places(view) if place[2] not in merged]
     answers = [start_values.changed(module, key, shard.local) for module, key, shard in places]
     here = watching.read([False if answer is None else answer for answer in answers])
     found = {shard for (_, _, shard), yes in zip(places, here, strict=True) if yes}
@@ -43,23 +65,49 @@ def changed(view: View, ranks: Ranks) -> list[str]:
 def remember(view: View, names: Collection[str]) -> None:
     """Keep these in later saves, even if they are frozen by then."""
     shards = {view.parts[name] for name in names}
-    for module, own in view.own_shards.items():
-        for key in (key for key, shard in own.items() if shard in shards):
+    for module, key, shard in _places(view):
+        if shard in shards:
             start_values.mark_changed(module, key)
 
 
-def buffers(view: View) -> Iterator[tuple[str, Tensor, bool]]:
-    """Each buffer to save, with its name and whether it is known to be as it was built."""
+def buffer_changed(module: nn.Module, key: str) -> bool | None:
+    """None if that is not known."""
+    answer = start_values.changed(module, key, modules.own_buffers(module).get(key))
+    return None if answer is None else bool(answer)
+
+
+def buffers(view: View) -> Iterator[tuple[str, Tensor | None, bool | None]]:
+    """Each persistent buffer's name and value, and whether it has changed.
+
+    The value is None for large integers that stay as they are: a mask, or a base such as GPTQ's.
+    """
     for prefix, module in view.modules.items():
-        for key, buffer in modules.stored_buffers(module):
-            answer = start_values.changed(module, key, buffer)
-            as_built = answer is not None and not answer
-            # Large integers that stay as they are: a mask, or a quantised base such as GPTQ's.
-            if not as_built or buffer.is_floating_point() or buffer.numel() <= _LARGE:
-                yield prefix + key, buffer, as_built
+        for key, buffer in modules.own_buffers(module).items():
+            if not modules.is_persistent(module, key):
+                continue
+            has_changed = buffer_changed(module, key)
+            if buffer is not None and not buffer.is_floating_point() and buffer.numel() > _LARGE:
+                is_weight = has_changed is None and hasattr(module, "in_features")
+                if is_weight or has_changed is False:
+                    buffer, has_changed = None, False
+            yield prefix + key, buffer, has_changed
+
+
+def unsaved_buffers(view: View) -> list[str]:
+    """Those with `persistent=False` that have changed."""
+    return [
+        prefix + key
+        for prefix, module in view.modules.items()
+        for key in modules.own_buffers(module)
+        if not modules.is_persistent(module, key) and buffer_changed(module, key)
+    ]
 
 
 def with_extra_state(view: View) -> dict[str, nn.Module]:
-    """By prefix."""
-    default = nn.Module.get_extra_state
-    return {at: m for at, m in view.modules.items() if type(m).get_extra_state is not default}
+    """By prefix, the modules that can both give it and take it back."""
+    methods = "get_extra_state", "set_extra_state"
+    return {
+        prefix: module
+        for prefix, module in view.modules.items()
+        if all(getattr(type(module), name) is not getattr(nn.Module, name) for name in methods)
+    }

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...common.local_shards import LocalShard
 from ...compat import modules
 from ...planning import tree
 from ...unwrap import unwrap
@@ -46,6 +47,13 @@ def layers(module: nn.Module, prefix: str = "") -> Iterator[Layer]:
     yield Layer(prefix, module, adapted := is_peft_layer(module))
     for key, child in () if adapted else children(module):
         yield from layers(child, f"{prefix}{key}.")
+
+
+def adapted_shards(view: View, *, merged: bool = False) -> set[LocalShard]:
+    """The base's weights that have an adapter, or that have one `merged` in."""
+    found = (each.module for each in layers(view.root) if each.adapted)
+    found = (module for module in found if not merged or getattr(module, "merged", False))
+    return {shard for module in found for shard in view.own_shards[original(module)].values()}
 
 
 def replacement(layer: Any) -> nn.Module | None:

@@ -20,7 +20,7 @@ from ..access import base
 from ..access.clone import UnshardedClone, own_class
 from ..access.view import View
 from . import adapter_folder, folders
-from .tensor_files import INDEX, SINGLE, Files, indexed
+from .tensor_files import INDEX, MERGED, SINGLE, Files, indexed
 
 
 def require_loadable(folder: Path) -> None:
@@ -46,22 +46,20 @@ def require_loadable(folder: Path) -> None:
             pass
 
 
-def require_no_other_model(folder: Path, view: View, adapted: fingerprint.Sums) -> None:
+def require_no_other_model(folder: Path, adapted: fingerprint.Sums) -> None:
     """transformers applies an adapter to the model beside it. That must be the adapter's base."""
     from safetensors import safe_open
 
-    pickled = any(folder.glob("pytorch_model*.bin"))
     files = [SINGLE] if (folder / SINGLE).exists() else []
     files = files or (sorted(indexed(folder)) if (folder / INDEX).exists() else [])
-    if not (files or pickled) or not (folder / "config.json").exists():
-        return
-    same = []
-    for file in files:
+    same, merged = [], False
+    for file in files if (folder / "config.json").exists() else ():
         with folders.reading(folder / file), safe_open(str(folder / file), "pt") as source:
+            merged |= MERGED in (source.metadata() or {})
             for name in adapted.keys() & set(source.keys()):
                 same.append(fingerprint.has_sum(source.get_tensor(name), adapted[name]))
-    name = fingerprint.base_name(view)
-    if not (all(same) if same else name and Path(name).resolve() == folder.resolve()):
+    # A quantised base has nothing to compare, and nor has one that the adapter's start rewrote.
+    if not all(same) or (merged and not same):
         raise FsdpFixError(
             f"{folder} holds a model that is not this adapter's base, such as a merged one, and "
             "transformers would apply the adapter on top of it. Choose another folder."

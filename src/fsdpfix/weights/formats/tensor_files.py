@@ -18,6 +18,7 @@ from ...errors import FsdpFixError
 from . import folders
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+MERGED = "fsdpfix_merged"  # in the metadata
 _SHARD_FILE = re.compile(r"(fsdpfix-[0-9a-f]{8}-)?model-\d{5}-of-\d{5}\.safetensors")
 
 
@@ -63,7 +64,7 @@ class Files:
         self._staging, self._shapes, self._files = staging, shapes, split(shapes, limit)
         self._places: dict[str, tuple[str, int]] = {}  # of what is yet to be written
         for file, names in self._files.items():
-            header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+            header: dict[str, object] = {"__metadata__": {"format": "pt", MERGED: "true"}}
             starts, end = {}, 0
             for name in sorted(names, key=lambda name: -shapes[name].element_size()):  # aligned
                 tensor = shapes[name]
