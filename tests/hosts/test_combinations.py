@@ -63,7 +63,9 @@ def check(options, folder):
     assert duel.faults(True, "patched") == []
     assert duel.faults(True, "resumed", "patched") == []
     faults = duel.faults(False, "stock", files=False)
-    if not faults and options.kept != "two adapters":  # of which stock saves only one
+    # Stock saves only one adapter, and on CPU wrong moments for FSDP1's original parameters.
+    loses = options.kept == "two adapters" or (options.fsdp, options.files) == ("1", Options.files)
+    if not faults and not loses:
         found = duel.faults(True, "from stock", "stock")
         on_flat_shards = options.fsdp != "2" and options.optimizer != "adamw_torch"
         assert not found or (on_flat_shards and "stepped FSDP1's flat shards" in found[0]), found

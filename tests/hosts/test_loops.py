@@ -146,6 +146,36 @@ def test_ignored_weights_that_differ_are_not_overwritten(plugin):
     assert all("differ between the ranks" in message for message in run_ranks(run))
 
 
+def test_a_cache_is_not_filled_twice_under_activation_checkpointing():
+    def build():
+        return models.lora(models.t5(), ["q", "v"], task_type="SEQ_2_SEQ_LM")
+
+    def prefixed(rank):
+        config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        job = loop({"activation_checkpointing": True}, lambda: models.adapt(models.gpt2(), config))
+        return refusal(job, rank)
+
+    assert_fixed(loop({"activation_checkpointing": True}, build))
+    assert "Prefix tuning" in run_ranks(prefixed)[0]
+
+
+@pytest.mark.parametrize("plugin", [V1, FLAT], ids=["originals", "flat"])
+def test_adaloras_penalty_under_fsdp1(plugin):
+    def build():
+        sizes = {"init_r": 3, "target_r": 2, "total_step": 9}
+        config = peft.AdaLoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], **sizes)
+        return models.adapt(models.llama(), config)
+
+    assert_fixed(loop(plugin, build, optimizer_later=True))
+
+
+def test_shared_adapters_through_save_state(tmp_path):
+    def build():
+        return models.lora(models.llama(tied=True), trainable_token_indices=[3, 5])
+
+    assert_fixed(loop({}, build, lambda model: adamw(trainable(model))), tmp_path)
+
+
 def adafactor(model):
     return transformers.Adafactor(trainable(model), 0.01, relative_step=False)
 

@@ -5,6 +5,7 @@ import pytest
 pytest.importorskip("accelerate", "1.8")
 
 import peft
+import torch
 import torch.distributed as dist
 from harness import RankError, needs_fsdp2, run_alone, run_ranks
 from harness.layouts import assert_same, lora_llama, refusal, seeded
@@ -100,11 +101,10 @@ def test_rank_0_alone_is_told_which_call_it_was(generation, tmp_path, monkeypatc
             model.save_pretrained(tmp_path / "stock")
 
     def run(rank):
-        accelerator, model = prepared(lora_llama, generation)
+        model = prepared(lora_llama, generation)[1]
         if rank == 0:
             message = refusal(model.save_pretrained, tmp_path / "got")
             assert "Rank 0 called save_pretrained()" in message and "if rank == 0" in message
-            assert "get_state_dict()" in refusal(accelerator.get_state_dict, model)
             assert not (tmp_path / "got").exists()
         dist.barrier()
         monkeypatch.setenv("FSDPFIX_WAIT_SECONDS", "20")
@@ -127,6 +127,55 @@ def test_trainer_on_rank_0_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("FSDPFIX_WAIT_SECONDS", "1")
     fsdpfix.patch()
     assert "Rank 0 called save_model()" in run_ranks(run)[0]
+
+
+class KeepsMore(combinations.SeededTrainer):
+    def _save(self, output_dir=None, state_dict=None):
+        super()._save(output_dir, state_dict)
+        if self.args.should_save:
+            torch.save([v for k, v in state_dict.items() if "embed" in k], f"{output_dir}/more.pt")
+
+
+@pytest.mark.parametrize("fsdp", ["1 flat", "2"])
+@pytest.mark.parametrize("kind", ["subclass", "injected"])
+def test_trainer_gathers_the_base_for_whoever_saves_it(kind, fsdp, tmp_path, monkeypatch):
+    def run(rank):
+        combinations.make_trainer(Options(fsdp), tmp_path / "base", tmp_path).train()
+
+    def inject(options, base):
+        return peft.inject_adapter_in_model(models.lora_config(), seeded(models.llama))
+
+    if kind == "subclass":
+        monkeypatch.setattr(combinations, "SeededTrainer", KeepsMore)
+    else:
+        monkeypatch.setattr(combinations, "build", inject)
+    run_alone(lambda: combinations.save_base(Options(), tmp_path / "base"))
+    fsdpfix.patch()
+    run_ranks(run)
+    if kind == "subclass":
+        (got,) = torch.load(tmp_path / "checkpoint-2" / "more.pt")
+        want = load_file(tmp_path / "base" / "model.safetensors")["model.embed_tokens.weight"]
+    else:
+        got = load_file(tmp_path / "checkpoint-2" / "model.safetensors")["lm_head.weight"]
+        want = seeded(models.llama).lm_head.weight
+    assert got.equal(want)
+
+
+@pytest.mark.parametrize("fsdp", ["1", "2"])
+def test_trainer_resumes_from_an_adapter_alone(fsdp, tmp_path):
+    def resume(rank):
+        return combinations.run(Options(fsdp), tmp_path / "base", tmp_path / "new", tmp_path)[0]
+
+    def save():
+        combinations.save_base(Options(), tmp_path / "base")
+        trainer = combinations.make_trainer(Options(), tmp_path / "base", tmp_path)
+        trainer.args.save_only_model = True
+        trainer.train()
+
+    run_alone(save)
+    want = run_alone(lambda: resume(0))
+    fsdpfix.patch()
+    assert_same(run_ranks(resume)[0], want, atol=1e-4)
 
 
 def test_pissa_is_converted_to_plain_lora(tmp_path):

@@ -74,6 +74,8 @@ def _prepare_model(
     evaluates = args[1] if len(args) > 1 else options.get("evaluation_mode")
     if not _uses_fsdp1(accelerator) or evaluates or fsdp1.units(model):
         return original(accelerator, model, *args, **options)
+    if accelerator.state.fsdp_plugin.activation_checkpointing:
+        accelerate_sharding.turn_cache_off(model)
     if (ours := accelerate_sharding.with_fsdp1(accelerator, model)) is not None:
         return original(accelerator, ours, *args, **options)
     return _left_to_accelerate(model, lambda: original(accelerator, model, *args, **options))
@@ -81,6 +83,7 @@ def _prepare_model(
 
 def _keep_random_state(original: Original, accelerator: Any, model: nn.Module) -> nn.Module:
     """accelerate recomputes with new random numbers, and so with other dropout masks."""
+    accelerate_sharding.turn_cache_off(model)
     model = original(accelerator, model)
     for module in model.modules():
         function = vars(module).get("checkpoint_fn")
@@ -145,7 +148,7 @@ def _get_state_dict(
     original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if accelerator.distributed_type == "FSDP" and (view := wrapped.adapted_view(model)):
-        meeting.require_all(view.ranks(), "get_state_dict() or save_model()")
+        meeting.wait_for_all(view.ranks(), "get_state_dict() or save_model()")
     return original(accelerator, model, *args, **kwargs)
 
 

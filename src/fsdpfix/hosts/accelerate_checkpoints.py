@@ -7,7 +7,7 @@ from typing import Any
 from ..compat import fsdp_version, versions
 from ..distributed import meeting
 from ..fsdp2.step import steps_in
-from ..weights import host_models, host_optimizers
+from ..weights import host_models, host_optimizers, trained
 from ..weights.access.view import View
 from ..weights.formats.accelerate_folder import Place
 from . import wrapped
@@ -36,11 +36,15 @@ def _place(call: dict[str, Any], kind: str) -> Place | None:
 def _adapters_alone(call: dict[str, Any]) -> View | None:
     """The model, if accelerate would leave out its base."""
     view = wrapped.adapted_view(call["model"]) if call.get("adapter_only") else None
-    if view is None:
-        return None
-    from peft import PeftModel
+    return view if view and wrapped.is_peft_model(view.root) else None
 
-    return view if isinstance(view.root, PeftModel) else None
+
+def _whole_model(call: dict[str, Any], place: Place) -> View | None:
+    """The model, if torch would load it from one file, and lose track of shared weights."""
+    view = None if place.root else wrapped.adapted_view(call["model"])
+    if view is None or view.is_fsdp1 or trained.with_extra_state(view):
+        return None
+    return view if len(view.peft_models()) == 1 else None
 
 
 def _save_model(original: Original, *args: Any, **options: Any) -> Any:
@@ -65,7 +69,9 @@ class _AsFirstRank:
 
 def _load_model(host: Any, original: Original, *args: Any, **options: Any) -> Any:
     call = _arguments(original, args, options)
-    if (place := _place(call, "model")) and (view := _adapters_alone(call)):
+    if (place := _place(call, "model")) and (
+        view := _adapters_alone(call) or _whole_model(call, place)
+    ):
         call["accelerator"].wait_for_everyone()
         return host_models.load(view, place)
     if place and not place.root and fsdp_version(call["model"]) == 1:

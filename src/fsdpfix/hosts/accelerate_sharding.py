@@ -18,9 +18,10 @@ from ..fsdp1.policy import Policy
 from ..fsdp2 import apply
 from ..planning import plan_sharding, tree
 from ..planning.config import CLASSES
+from ..weights import adalora
 from ..weights.first_rank import weights_from_first_rank
 from ..wrap import apply_fsdp1
-from . import settings
+from . import settings, wrapped
 
 _FSDP1_KEYWORDS = "cpu_offload backward_prefetch forward_prefetch param_init_fn"
 
@@ -92,15 +93,37 @@ def with_fsdp1(accelerator: Any, model: nn.Module) -> nn.Module | None:
 def _limit_of_plain_fsdp1(plugin: Any, model: nn.Module, whole: list[nn.Parameter]) -> str | None:
     if any(param.requires_grad for param in whole):
         return "FSDP1 does not average the gradients of weights that stay whole"
+    if any(map(adalora.is_adalora, _peft_configs(model))):
+        return "AdaLoRA's penalty reads every adapter at once"
     if not isinstance(policy := plugin.auto_wrap_policy, Policy):
         return None
     # These come of making a unit of each trained layer, which only a call of it unshards.
     recomputes = plugin.activation_checkpointing or settings.will_recompute(model)
-    if recomputes and len(getattr(model, "peft_config", ())) > 1:
+    if recomputes and len(_peft_configs(model)) > 1:
         return "switching adapters changes what a recomputation sees"
     if recomputes and plugin.mixed_precision_policy and not plugin.use_orig_params:
         return "a recomputation would see the adapters in another dtype"
     return policy.limit(model)
+
+
+def _peft_configs(model: nn.Module) -> list[Any]:
+    holders = (module for module in model.modules() if tree.holds_adapters(module))
+    found = (getattr(module, "peft_config", None) for module in holders)
+    return list(next((each for each in found if isinstance(each, dict)), {}).values())
+
+
+def turn_cache_off(model: nn.Module) -> None:
+    """A recomputed block would add to the key-value cache again. `generate` asks for its own."""
+    if not wrapped.has_adapters(model):
+        return
+    if any(config.peft_type == "PREFIX_TUNING" for config in _peft_configs(model)):
+        raise FsdpFixError(
+            "Prefix tuning works through the key-value cache, which a recomputed block would add "
+            "to again. Turn FSDP's activation_checkpointing off."
+        )
+    for module in model.modules():
+        if getattr(vars(module).get("config"), "use_cache", False):
+            vars(module)["config"].use_cache = False
 
 
 def _ignored(plugin: Any, model: nn.Module) -> dict[str, nn.Parameter]:

@@ -5,13 +5,16 @@ Under FSDP1 it must wrap once, with PEFT's policy, and always run the wrapper.
 
 import functools
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from ..compat import fsdp_version
+from ..distributed import meeting
 from ..unwrap import call_method, has_attr
-from ..weights import host_saving
+from ..weights import host_saving, load_adapter
+from ..wrap import fsdp_auto_wrap_policy
 from . import peft, settings, wrapped
 from .edits import Edit, Host, Original, require
 
@@ -67,17 +70,34 @@ def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> 
     if view is None:
         return original(trainer, *args, **kwargs)
     accelerator, in_checkpoint = trainer.accelerator, any(args[1:]) or kwargs.get("_internal_call")
-    plugin = accelerator.state.fsdp_plugin
+    plugin, call = accelerator.state.fsdp_plugin, None if in_checkpoint else "save_model()"
+    # A subclass may read any weight from the state dict.
+    own_save = type(trainer)._save.__module__ != original.__module__  # noqa: SLF001
     with ExitStack() as undo:
-        if adapters_alone := "" in view.peft_models() and hasattr(view.root, "save_pretrained"):
-            call = None if in_checkpoint else "save_model()"
-            state = host_saving.gathered_clone(view, view.root, call).state_dict()
+        if adapters_alone := wrapped.saves_adapters_alone(view.root) and not own_save:
+            state = host_saving.gathered_clone(view, host_saving.wanted(view), call).state_dict()
             vars(accelerator)["get_state_dict"] = lambda *args, **kwargs: state
             undo.callback(vars(accelerator).pop, "get_state_dict")
+        elif call:
+            meeting.require_all(view.ranks(), call)
         if adapters_alone or not in_checkpoint:
             undo.callback(setattr, plugin, "state_dict_type", plugin.state_dict_type)
             plugin.state_dict_type = type(plugin.state_dict_type).FULL_STATE_DICT
         return original(trainer, *args, **kwargs)
+
+
+def _resume(
+    original: Original, trainer: Any, resume_from_checkpoint: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Trainer does not see the PEFT model in an FSDP1 wrapper, as after `save_only_model`."""
+    folder = resume_from_checkpoint
+    view = wrapped.adapted_view(trainer.model) if _uses_fsdp1(trainer) else None
+    if not view or not wrapped.is_peft_model(view.root) or any(Path(folder).glob("pytorch_model*")):
+        return original(trainer, folder, *args, **kwargs)
+    for name in view.peft_configs():
+        if name == "default" or Path(folder, name).is_dir():
+            load_adapter(view.model, Path(folder), name, check_base=False)
+    return None
 
 
 def _unwrap_model(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
@@ -89,6 +109,9 @@ def _unwrap_model(original: Original, model: nn.Module, *args: Any, **kwargs: An
 
 def _set_policy(host: Any, trainer: Any) -> None:
     """Trainer's own step that chooses PEFT's policy and QLoRA's dtype."""
+    plugin = trainer.accelerator.state.fsdp_plugin
+    if not plugin.use_orig_params and wrapped.has_adapters(trainer.model):
+        plugin.auto_wrap_policy = fsdp_auto_wrap_policy(trainer.model)  # it may be no PeftModel
     if hasattr(host.Trainer, "_fsdp_qlora_plugin_updates"):
         trainer._fsdp_qlora_plugin_updates()  # noqa: SLF001
     elif host._is_peft_model(trainer.model):  # noqa: SLF001
@@ -101,6 +124,9 @@ def _edits(module: Any) -> list[Edit]:
     wrap_model = functools.partial(_wrap_model, module)
     return [
         Edit("Trainer._wrap_model", "self model ...", wrap_model, around=True),
+        Edit(
+            "Trainer._load_from_checkpoint", "self resume_from_checkpoint ...", _resume, around=True
+        ),
         Edit("Trainer.save_model", "self output_dir _internal_call ...", _save_model, around=True),
         Edit(
             "unwrap_model", "model ...", _unwrap_model, around=True, optional=True, everywhere=False

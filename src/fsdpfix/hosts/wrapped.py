@@ -36,6 +36,15 @@ def has_adapters(model: nn.Module) -> bool:
     return any(map(tree.holds_adapters, modules.walk(model)))
 
 
+def is_peft_model(model: nn.Module) -> bool:
+    return any(cls.__name__ == "PeftModel" for cls in type(model).__mro__)
+
+
+def saves_adapters_alone(model: nn.Module) -> bool:
+    """Whether its `save_pretrained` leaves out the base."""
+    return is_peft_model(model) or bool(vars(model).get("_hf_peft_config_loaded"))
+
+
 def sharded_view(model: nn.Module) -> View | None:
     """None unless FSDP shards it, in a way that can be read. Tensor parallelism cannot."""
     try:

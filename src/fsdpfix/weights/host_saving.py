@@ -1,6 +1,6 @@
-"""Running a host's own `save_pretrained` on an unsharded clone of the model."""
+"""Unsharded clones of a model, on which a host's own `save_pretrained` can run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,64 +15,52 @@ from .access.clone import UnshardedClone
 from .access.view import View
 
 
-def gathered_clone(
-    view: View, model: Any, call: str | None, embeddings: bool | str = "auto", base: bool = False
-) -> nn.Module:
-    """A clone of `model` with its adapters on CPU, and with its `base` if that is asked for.
+def wanted(view: View, embeddings: bool | str = "auto", base: bool = False) -> list[str]:
+    """The parameters that a save may read: all that is trained, or the `base` too."""
+    keys = [adapters.cached_keys(view, view.root, a, embeddings) for a in view.peft_configs()]
+    return (
+        [*view.parts] if base else [*trained.required(view), *(n for k in keys for n in k.needed)]
+    )
 
-    If any of that is sharded, every rank must make the `call`.
-    """
 
-    def choose() -> list[str]:
-        keys = [adapters.cached_keys(view, model, name, embeddings) for name in model.peft_config]
-        return [*view.parts] if base else [name for each in keys for name in each.needed]
-
-    at_hand = {
-        prefix + key: shard.local.view(shard.shape) if shard.group is None else getattr(module, key)
-        for prefix, module in view.modules.items()
-        for key, shard in view.own_shards[module].items()
-        if shard.group is None or view.is_gathered
-    }
-    at_hand = {
-        n: t
-        for n, t in at_hand.items()
-        if t.shape == view.parts[n].shape and not tensors.is_dtensor(t)
-    }
-    if at_hand.keys() >= set(names := choose()):
-        return filled_clone(view, model, at_hand, names)
+def gathered_clone(view: View, names: list[str], call: str | None) -> nn.Module:
+    """It has the parameters `names` on CPU. If any is sharded, every rank must make the `call`."""
+    if (whole := _at_hand(view)).keys() >= set(names):
+        return _filled_clone(view, whole, names)
     if call:
         meeting.require_all(view.ranks(), call)
-    shards = [view.parts[name] for name in agreed(view.ranks(), "save the adapter", choose, list)]
+    agreed(view.ranks(), "save the adapter", lambda: names, list)
+    shards = dict.fromkeys(view.parts[name] for name in names)
     full: dict[LocalShard, Tensor] = {}
-    for batch in transfer.in_batches(dict(enumerate(dict.fromkeys(shards))), transfer.BATCH):
+    for batch in transfer.in_batches(dict(enumerate(shards)), transfer.BATCH):
         full |= transfer.all_gather(batch.values(), view.ranks(), transfer.CPU)
-    return UnshardedClone(view, model, full, copy_buffers=True).module
+    return UnshardedClone(view, view.root, full, copy_buffers=True).module
 
 
-def filled_clone(
-    view: View, model: Any, state: Mapping[str, Tensor], names: list[str]
-) -> nn.Module:
-    """A clone that takes the parameters `names` from `state`. No collective."""
-    shards = {view.parts[name]: state[name] for name in names if name in state}
-    values = {
-        s: v.detach().cpu() if not v.is_meta else v for s, v in shards.items() if v.shape == s.shape
-    }
-    return UnshardedClone(view, model, values, copy_buffers=True).module
+def _at_hand(view: View) -> dict[str, Tensor]:
+    """The parameters that this rank has whole."""
+    found = {}
+    for prefix, module in view.modules.items():
+        for key, shard in view.own_shards[module].items():
+            if shard.group is None:
+                found[prefix + key] = shard.local.view(shard.shape)
+            elif view.is_gathered and not tensors.is_dtensor(value := getattr(module, key)):
+                found |= {prefix + key: value} if value.shape == shard.shape else {}
+    return found
 
 
 def from_state_dict(
-    view: View, model: Any, state: Mapping[str, Any], call: str, base: bool
+    view: View, names: list[str], state: Mapping[str, Any], call: str
 ) -> tuple[nn.Module, dict[str, Any]]:
-    """A clone for a state dict that the user has gathered, and that state dict, made plain."""
+    """A clone for a state dict that the user gives, and that state dict under plain names."""
     state = {modules.plain_name(key): value for key, value in state.items()}
-    names = [*view.parts] if base else trained.required(view)
-    if any(map(tensors.is_dtensor, state.values())):  # it is not gathered after all
+    if sharded := [name for name in dict.fromkeys(names) if tensors.is_dtensor(state.get(name))]:
         meeting.require_all(view.ranks(), call)
-        names += [
-            n
-            for a in model.peft_config
-            for n in adapters.cached_keys(view, model, a, "auto").needed
-        ]
-        for name in filter(lambda name: tensors.is_dtensor(state.get(name)), names):
-            state[name] = tensors.whole(state[name]).cpu()
-    return filled_clone(view, model, state, names), state
+        state |= {name: tensors.whole(state[name]).cpu() for name in sharded}
+    return _filled_clone(view, state, names), state
+
+
+def _filled_clone(view: View, state: Mapping[str, Tensor], names: Iterable[str]) -> nn.Module:
+    found = {view.parts[name]: state[name] for name in names if name in state}
+    values = {s: v.detach().cpu() for s, v in found.items() if v.shape == s.shape and not v.is_meta}
+    return UnshardedClone(view, view.root, values, copy_buffers=True).module
