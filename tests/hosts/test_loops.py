@@ -155,7 +155,8 @@ def test_a_cache_is_not_filled_twice_under_activation_checkpointing():
         job = loop({"activation_checkpointing": True}, lambda: models.adapt(models.gpt2(), config))
         return refusal(job, rank)
 
-    assert_fixed(loop({"activation_checkpointing": True}, build))
+    whole_blocks = version("accelerate") >= (1, 16)  # 1.10 recomputes the layers inside them
+    assert_fixed(loop({"activation_checkpointing": True}, build), stock_is_wrong=whole_blocks)
     assert "Prefix tuning" in run_ranks(prefixed)[0]
 
 

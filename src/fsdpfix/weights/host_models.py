@@ -1,17 +1,21 @@
-"""An adapted model's part of a host's checkpoint, and the host's own `save_pretrained`.
+"""An adapted model's part of a host's checkpoint.
 
 A host's code assumes plain modules in many places, and keeps only the active adapter. These read
 and write the same files through local shards.
 """
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
+from ..common.local_shards import LocalShard
 from ..compat import modules
 from ..distributed.consistency import agreed
-from ..errors import FsdpFixError, listed
-from . import adapter_loading, adapters, trained
+from ..errors import listed
+from . import adapter_loading, adapters, fingerprint, module_state, trained
 from .access.view import View
 from .formats import accelerate_folder
 from .formats.accelerate_folder import Place
@@ -39,55 +43,65 @@ def save(view: View, place: Place, peft_keys: bool) -> None:
     accelerate_folder.write(place, tree, entries, ranks)
 
 
+@dataclass(frozen=True)
+class _Match:
+    """How the entries of a file fit the model."""
+
+    found: dict[LocalShard, Tensor]
+    for_peft: bool  # PEFT must convert some of them
+    unknown: list[str]
+
+
 def load(view: View, place: Place) -> None:
     """It takes either kind of key, and so whatever any version of the host has written."""
     ranks, peft_model, action = view.ranks(), view.peft_model(), f"resume from {place.path}"
-    stored = accelerate_folder.read(place, ranks)
+    stored, active = accelerate_folder.read(place, ranks), adapters.active(peft_model)[0]
     given = {modules.plain_name(key): value for key, value in stored.tree.items()}
-    active, buffers = adapters.active(peft_model)[0], view.buffers()
-    with ranks.raise_on_all_ranks(action), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+
+    def whole(keys: Iterable[str]) -> dict[str, Tensor]:
+        keys = list(keys)
+        return dict(zip(keys, stored.whole([given[key] for key in keys]), strict=True))
+
+    now = view.buffers()
+    saved = {
+        ("buffer", name): (value, False if value.shape == now[name].shape else None)
+        for name, value in whole(key for key in given if key in now).items()
+    }
+    with ranks.raise_on_all_ranks(action):
         view.require_writable()
-        keys = adapters.find_keys(view, peft_model, active, True)
-        own = {view.parts[n] for n in adapters.find_keys(view, peft_model, active, False).needed}
-        found = {view.parts[n]: given[key] for key, n in keys.direct.items() if key in given}
-        found |= {shard: given[name] for name, shard in view.parts.items() if name in given}
-        # A quantised weight's scales come under its name.
-        rest = [k for k in given if not _is_known(k, view.parts, buffers, keys.direct)]
-        missing = [s for s in view.names() if s.owner.requires_grad and s not in found]
-        learns_prompts = "num_virtual_tokens" in vars(peft_model.peft_config[active])
-        by_peft = bool(rest) and not keys.complete and bool(missing or not learns_prompts)
-        if not by_peft and (lost := own.intersection(missing)):
-            raise FsdpFixError(f"It lacks {listed(view.names()[s] for s in lost)}. {_REMEDY}")
-        for shard, value in found.items():
-            if value.shape != shard.shape:
-                raise FsdpFixError(
-                    f"{view.names()[shard]} has the shape {tuple(value.shape)}, where the model "
-                    f"has {tuple(shard.shape)}. {_REMEDY}"
-                )
-    if lacking := [view.names()[shard] for shard in missing if shard not in own]:
-        warnings.warn(f"{place.path} lacks {listed(lacking)}, which start anew.", stacklevel=2)
-    if rest and keys.complete:
-        warnings.warn(f"The model has no place for {listed(rest)} of {place.path}.", stacklevel=2)
-    if by_peft:
-        pefts = adapters.export(view, active, False)[0].keys() | keys.direct.keys()
-        wanted = [key for key in given if key in pefts or key in rest]
-        weights = dict(zip(wanted, stored.whole([given[key] for key in wanted]), strict=True))
-        saved = SavedAdapter(peft_model.peft_config[active], weights, None)
-        adapter_loading.load_weights(view, saved, active, action)
-    fitting = [n for n, buffer in buffers.items() if n in given and given[n].shape == buffer.shape]
-    values = list(
-        zip((buffers[n] for n in fitting), stored.whole([given[n] for n in fitting]), strict=True)
-    )
-    values += [(shard.local, value) for shard, value in found.items() if not value.is_meta]
-    large = [(value, shard) for shard, value in found.items() if value.is_meta]
+        match, buffers = _match(view, given, active), module_state.new_buffers(view, saved)
+    if match.for_peft:
+        pefts = adapters.export(view, active, False)[0].keys() | set(match.unknown)
+        weights = whole(key for key in given if key in pefts)
+        adapter = SavedAdapter(peft_model.peft_config[active], weights, None)
+        adapter_loading.load_weights(view, adapter, active, action)
+    large = [(value, shard) for shard, value in match.found.items() if value.is_meta]
+    values = [(shard.local, value) for shard, value in match.found.items() if not value.is_meta]
     values += [(s.local, got.local) for (_, s), got in zip(large, stored.fetch(large), strict=True)]
     view.write(values)
+    module_state.set_buffers(buffers)
 
 
-_REMEDY = "Build the model and its adapters as they were for the save."
-
-
-def _is_known(key: str, parts: Collection[str], *others: Collection[str]) -> bool:
-    owner = "".join(key.partition(".weight")[:2])
-    return key in parts or owner in parts or any(key in each for each in others)
+def _match(view: View, given: dict[str, Tensor], active: str) -> _Match:
+    peft_model, names = view.peft_model(), view.names()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PEFT's, about embeddings
+        keys, least = (adapters.find_keys(view, peft_model, active, each) for each in (True, False))
+    found = {view.parts[name]: given[key] for key, name in keys.direct.items() if key in given}
+    found |= {shard: given[name] for name, shard in view.parts.items() if name in given}
+    known = {*view.parts, *view.buffers(), *keys.direct}
+    # A quantised weight's scales come under its name.
+    unknown = [k for k in given if known.isdisjoint([k, "".join(k.partition(".weight")[:2])])]
+    missing = {name for s, name in names.items() if s.owner.requires_grad and s not in found}
+    # PEFT's entry for a prompt is only its encoder's output.
+    is_prompt = "num_virtual_tokens" in vars(peft_model.peft_config[active])
+    for_peft = bool(unknown) and not keys.complete and bool(missing or not is_prompt)
+    shapes = {names[shard]: value.shape for shard, value in found.items()}
+    remedy = "Build the model and its adapters as they were for the save."
+    needed = () if for_peft else missing.intersection(least.needed)
+    fingerprint.require_same_shapes(shapes, needed, view.parts, remedy)
+    if others := missing.difference(least.needed):
+        warnings.warn(f"The checkpoint lacks {listed(others)}, which start anew.", stacklevel=2)
+    if unknown and keys.complete:
+        warnings.warn(f"The model has no place for the saved {listed(unknown)}.", stacklevel=2)
+    return _Match(found, for_peft, unknown)
