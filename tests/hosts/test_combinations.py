@@ -75,7 +75,11 @@ def check(options, folder):
     return faults
 
 
-@pytest.mark.parametrize("options", REPORTED, ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [*REPORTED[:5], *(pytest.param(o, marks=pytest.mark.extra) for o in REPORTED[5:])],
+    ids=str,
+)
 def test_a_fault_of_the_hosts_is_gone(options, tmp_path):
     assert check(options, tmp_path)
 

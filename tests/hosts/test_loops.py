@@ -231,6 +231,7 @@ def test_quantised_state_of_flat_shards_resumes_on_the_same_ranks(tmp_path):
         run_ranks(lambda rank: job(rank % 2, load=tmp_path), 3)
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("build", [lora_llama, models.llama])
 @pytest.mark.parametrize("plugin", [V1, FLAT], ids=["originals", "flat"])
 def test_fsdp1_resumes_its_optimizer_from_shards(plugin, build, tmp_path):

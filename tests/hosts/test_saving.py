@@ -21,6 +21,7 @@ from .common import make_accelerator, version
 
 pytestmark = [pytest.mark.slow, needs_fsdp2]
 FILE = "adapter_model.safetensors"
+ON_RANK_0 = "gathered state", "inside gathered"
 
 
 def with_kept_modules():
@@ -53,7 +54,9 @@ def check(job, build, folder):
 
 @pytest.mark.parametrize("generation", [1, 2])
 @pytest.mark.parametrize("build", [with_kept_modules, with_a_prompt, injected])
-@pytest.mark.parametrize("how", ["every rank", "gathered state", "inside gathered"])
+@pytest.mark.parametrize(
+    "how", ["every rank", *(pytest.param(how, marks=pytest.mark.extra) for how in ON_RANK_0)]
+)
 def test_it_writes_what_one_process_would(how, build, generation, tmp_path):
     def run(rank):
         accelerator, model = prepared(build, generation)
@@ -136,6 +139,7 @@ class KeepsMore(combinations.SeededTrainer):
             torch.save([v for k, v in state_dict.items() if "embed" in k], f"{output_dir}/more.pt")
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("fsdp", ["1 flat", "2"])
 @pytest.mark.parametrize("kind", ["subclass", "injected"])
 def test_trainer_gathers_the_base_for_whoever_saves_it(kind, fsdp, tmp_path, monkeypatch):

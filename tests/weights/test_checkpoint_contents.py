@@ -238,10 +238,14 @@ def test_going_back_to_an_earlier_save(layout, tmp_path):
 
 @BOTH
 def test_a_changed_buffer_that_is_not_persistent_is_named(layout, tmp_path):
+    def build():
+        (model := lora_llama()).register_buffer("total", torch.zeros(2), persistent=False)
+        return model
+
     def on_rank(rank):
-        logits(model := start(layout)[0])
-        next(each for name, each in model.named_buffers() if name.endswith(".inv_freq")).add_(1)
-        with pytest.warns(UserWarning, match="inv_freq: changed, but not saved"):
+        logits(model := start(layout, build)[0])
+        fsdpfix.unwrap(model).total.add_(1)
+        with pytest.warns(UserWarning, match="total: changed, but not saved"):
             save_checkpoint(model, None, tmp_path)
 
     run_ranks(on_rank)

@@ -17,7 +17,7 @@ from .local_shards import Reader
 @dataclass(frozen=True)
 class _Start:
     dtype: torch.dtype | None  # None for a buffer that is None
-    digest: Tensor | None
+    checksum: int | None
     trainable: bool = False
 
 
@@ -26,22 +26,25 @@ _STARTS: WeakKeyDictionary[nn.Module, dict[str, _Start | None]] = WeakKeyDiction
 
 
 def record(model: nn.Module) -> None:
-    """Take a digest of each local shard and buffer that has none. It does not wait for a device."""
-    reader = Reader(in_gathered=False)
+    """Take a checksum of each local shard and buffer that has none."""
+    reader, new = Reader(in_gathered=False), []
     for module in modules.walk(model):
         reader.note_units(module)
+        table = reader.table(module, "").items()
         # bitsandbytes may repack a quantised weight when it first runs.
-        shards = {
-            k: s for k, s in reader.table(module, "").items() if tensors.holds_values(s.owner)
-        }
+        shards = {key: shard for key, shard in table if tensors.holds_values(shard.owner)}
         own = {key: shard.local for key, shard in shards.items()} | modules.own_buffers(module)
         known = _STARTS.setdefault(module, {}) if own else {}
         for key in own.keys() - known.keys():
-            if (local := own[key]) is None:
+            if own[key] is None:
                 known[key] = _Start(None, None)
-            elif watching.is_readable(local):
-                trainable = key in shards and shards[key].owner.requires_grad
-                known[key] = _Start(local.dtype, watching.digest(local), trainable)
+            elif watching.is_readable(own[key]):
+                new.append(
+                    (known, key, own[key], key in shards and shards[key].owner.requires_grad)
+                )
+    sums = watching.checksums([local for _, _, local, _ in new])
+    for (known, key, local, trainable), checksum in zip(new, sums, strict=True):
+        known[key] = _Start(local.dtype, checksum, trainable)
 
 
 def record_if_frozen(model: nn.Module) -> None:
@@ -62,18 +65,17 @@ def was_trained(module: nn.Module, key: str) -> bool:
 def began_as_none(module: nn.Module, key: str) -> bool:
     """Or is not known not to have."""
     start = _STARTS.get(module, {}).get(key)
-    return start is None or start.digest is None
+    return start is None or start.checksum is None
 
 
-def changed(module: nn.Module, key: str, local: Tensor | None) -> watching.Answer | None:
+def changed(module: nn.Module, key: str, local: Tensor | None) -> bool | None:
     """Whether this rank's part has. None if there is no record, or it has been cast since."""
     if key not in (known := _STARTS.get(module, {})):
         return None
     if (start := known[key]) is None:
         return True
-    if local is None or start.digest is None:
-        return local is not start.digest
+    if local is None or start.checksum is None:
+        return local is not None or start.checksum is not None
     if start.dtype != local.dtype or not watching.is_readable(local):
         return None
-    now = watching.digest(local)
-    return now.shape != start.digest.shape or (now != start.digest.to(now.device)).any()
+    return watching.checksum(local) != start.checksum

@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -42,8 +43,8 @@ def is_marked(tensor: Tensor) -> bool:
 def compare(tensor: Tensor) -> Callable[..., Tensor]:
     """Return a function that tells whether `tensor`, or another like it, has other values than
     `tensor` has now. It leaves no mark, and may miss a reordering of a few values."""
-    before = digest(tensor)
-    return lambda now=tensor: (digest(now) != before).any()
+    before = _digest(tensor)
+    return lambda now=tensor: (_digest(now) != before).any()
 
 
 def unwatch(tensor: Tensor) -> None:
@@ -72,11 +73,22 @@ def differ(one: Tensor, other: Tensor) -> Tensor:
 
 def checksum(tensor: Tensor) -> int:
     """A digest of the bytes, at the speed of one read."""
-    return zlib.crc32(repr(digest(tensor).tolist()).encode())
+    return checksums([tensor])[0]
+
+
+def checksums(batch: Sequence[Tensor]) -> list[int]:
+    """That of each, at one wait for each device."""
+    found = {}
+    for device in {each.device for each in batch}:
+        digests = {at: _digest(each) for at, each in enumerate(batch) if each.device == device}
+        numbers = iter(torch.cat(list(digests.values())).tolist())
+        for at, digest in digests.items():
+            found[at] = zlib.crc32(repr(list(islice(numbers, len(digest)))).encode())
+    return [found[at] for at in range(len(batch))]
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """Whether it has bytes of its own for `digest` and `checksum`."""
+    """Whether it has bytes of its own for `checksum`."""
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_conj())
 
@@ -94,8 +106,7 @@ def _words(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return data[:end].view(torch.int64) if end else data[:0], data[end:]
 
 
-def digest(tensor: Tensor) -> Tensor:
-    """A few hundred numbers, on the tensor's device."""
+def _digest(tensor: Tensor) -> Tensor:
     words, rest = _words(tensor)
     # The sum sees every byte but not their order; the sample sees order.
     sample = words[:: max(1, words.numel() // 256)]

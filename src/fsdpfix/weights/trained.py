@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ..common import start_values
 from ..common.local_shards import LocalShard
-from ..compat import modules, watching
+from ..compat import modules
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
 from ..planning import tree
@@ -55,9 +55,7 @@ def changed(view: View, ranks: Ranks) -> list[str]:
     """The weights that are known to have changed. Every rank must call this."""
     names, merged = view.names(), base.adapted_shards(view, merged=True)
     places = [place for place in _places(view) if place[2] not in merged]
-    answers = [start_values.changed(module, key, shard.local) for module, key, shard in places]
-    here = watching.read([False if answer is None else answer for answer in answers])
-    found = {shard for (_, _, shard), yes in zip(places, here, strict=True) if yes}
+    found = {s for module, key, s in places if start_values.changed(module, key, s.local)}
     anywhere = ranks.maximum([shard in found for shard in names])
     return [name for name, yes in zip(names.values(), anywhere, strict=True) if yes]
 
@@ -72,8 +70,7 @@ def remember(view: View, names: Collection[str]) -> None:
 
 def buffer_changed(module: nn.Module, key: str) -> bool | None:
     """None if that is not known."""
-    answer = start_values.changed(module, key, modules.own_buffers(module).get(key))
-    return None if answer is None else bool(answer)
+    return start_values.changed(module, key, modules.own_buffers(module).get(key))
 
 
 def buffers(view: View) -> Iterator[tuple[str, Tensor | None, bool | None]]:
