@@ -77,10 +77,10 @@ def test_every_method_as_peft_saves_and_loads_it(method, tmp_path):
         fsdpfix.save_adapter(fsdpfix.apply_fsdp2(trained), ours)
         assert_same(load_file(ours / WEIGHTS), load_file(theirs / WEIGHTS))
         configs = [peft.PeftConfig.from_pretrained(each).to_dict() for each in (ours, theirs)]
-        assert {**configs[0], "base_model_name_or_path": 0} == {
-            **configs[1],
-            "base_model_name_or_path": 0,
-        }
+        for config in configs:  # PEFT writes a set in an order that depends on the hash seed
+            config["target_parameters"] = sorted(config.get("target_parameters") or ())
+            del config["base_model_name_or_path"]
+        assert configs[0] == configs[1]
         model = fsdpfix.apply_fsdp2(seeded(METHODS[method]))
         name = "default"
         if method == "p-tuning":
