@@ -4,6 +4,7 @@
 """
 
 import os
+import shutil
 
 import pytest
 
@@ -46,7 +47,10 @@ class Duel:
 
     def faults(self, patched, name, resumes=None, files=True):
         fsdpfix.patch() if patched else fsdpfix.unpatch()
-        arguments = self.options, self.base, self.folder / name, resumes and self.folder / resumes
+        folder = self.folder / name
+        if resumes:  # Trainer looks for the best checkpoint in its own folder
+            shutil.copytree(self.folder / resumes / "checkpoint-2", folder / "checkpoint-2")
+        arguments = self.options, self.base, folder, resumes and folder
         try:
             results = run_ranks(
                 lambda rank: combinations.run(*arguments), timeout=60 if patched else 5
