@@ -1,5 +1,6 @@
 """accelerate's FSDP checkpoints. Those of a model with adapters go through its local shards."""
 
+import functools
 import inspect
 from pathlib import Path
 from typing import Any
@@ -33,25 +34,23 @@ def _place(call: dict[str, Any], kind: str) -> Place | None:
     return Place(folder if is_itself else folder / f"{name}_{index}", kind)
 
 
-def _adapters_alone(call: dict[str, Any]) -> View | None:
-    """The model, if accelerate would leave out its base."""
-    view = wrapped.adapted_view(call["model"]) if call.get("adapter_only") else None
-    return view if view and wrapped.is_peft_model(view.root) else None
+def _is_adapters_alone(call: dict[str, Any], view: View) -> bool:
+    """Whether accelerate would leave out the base."""
+    return bool(call.get("adapter_only")) and wrapped.is_peft_model(view.root)
 
 
-def _whole_model(call: dict[str, Any], place: Place) -> View | None:
-    """The model, if torch would load it from one file, and lose track of shared weights."""
-    view = None if place.root else wrapped.adapted_view(call["model"])
-    if view is None or view.is_fsdp1 or trained.with_extra_state(view):
-        return None
-    return view if len(view.peft_models()) == 1 else None
+def _is_whole_model(place: Place, view: View) -> bool:
+    """Whether torch would load it from one file, and lose track of shared weights."""
+    if place.root or view.is_fsdp1 or trained.with_extra_state(view):
+        return False
+    return len(view.peft_models()) == 1
 
 
 def _save_model(original: Original, *args: Any, **options: Any) -> Any:
     call = _arguments(original, args, options)
     if view := wrapped.adapted_view(call["model"]):
         meeting.wait_for_all(view.ranks(), "save_state() or save_fsdp_model()")
-    if not (place := _place(call, "model")) or not (view := _adapters_alone(call)):
+    if not (place := _place(call, "model")) or not view or not _is_adapters_alone(call, view):
         return original(*args, **options)
     own_keys = place.root is None and not view.is_fsdp1 and versions.accelerate_saves_own_keys()
     return host_models.save(view, place, peft_keys=not own_keys)
@@ -69,9 +68,8 @@ class _AsFirstRank:
 
 def _load_model(host: Any, original: Original, *args: Any, **options: Any) -> Any:
     call = _arguments(original, args, options)
-    if (place := _place(call, "model")) and (
-        view := _adapters_alone(call) or _whole_model(call, place)
-    ):
+    place, view = _place(call, "model"), wrapped.adapted_view(call["model"])
+    if place and view and (_is_adapters_alone(call, view) or _is_whole_model(place, view)):
         call["accelerator"].wait_for_everyone()
         return host_models.load(view, place)
     if place and not place.root and fsdp_version(call["model"]) == 1:
@@ -116,10 +114,7 @@ def _load_optimizer(original: Original, *args: Any, **options: Any) -> Any:
 def edits(module: Any) -> list[Edit]:
     if not hasattr(module, "_prepare_sd_options"):
         return []  # it came with FSDP2's full checkpoints
-
-    def load_model(original: Original, *args: Any, **options: Any) -> Any:
-        return _load_model(module, original, *args, **options)
-
+    load_model = functools.partial(_load_model, module)
     model = "fsdp_plugin accelerator model {}_dir model_index ..."
     optimizer = "fsdp_plugin accelerator optimizer model {}_dir optimizer_index ..."
     return [

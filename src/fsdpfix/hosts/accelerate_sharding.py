@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat import fsdp2, tensors, watching
+from ..compat import fsdp2, modules, tensors, watching
 from ..distributed import consistency
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
@@ -131,7 +131,7 @@ def _ignored(plugin: Any, model: nn.Module) -> dict[str, nn.Parameter]:
     if isinstance(given, str):
         # FSDP2's activation checkpointing has added steps to the names by now.
         names = (
-            (re.sub(r"\._checkpoint_wrapped_module", "", n), n, m) for n, m in model.named_modules()
+            (n.replace(f".{modules.IN_CHECKPOINT}", ""), n, m) for n, m in model.named_modules()
         )
         given = [
             m for plain, name, m in names if any(re.fullmatch(given, n) for n in (plain, name))

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ...common.local_shards import LocalShard
@@ -60,8 +59,7 @@ def write(
     with ranks.raise_on_all_ranks(f"save to {place.path}"):
         place.path.parent.mkdir(parents=True, exist_ok=True)
         if place.root:
-            group = ranks.groups[0] if len(ranks.groups) == 1 else dist.group.WORLD
-            dcp.save({place.root: tree}, place.path, group if ranks.size > 1 else None)
+            dcp_shards.save({place.root: tree}, place.path, ranks)
         elif ranks.is_first:
             with folders.temporary_staging(place.path.parent, "state", True) as staging:
                 folders.make_empty(staging)

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ...common.local_shards import LocalShard
@@ -89,8 +88,7 @@ def write(
                     "on every rank, on a file system that they share."
                 )
         with ranks.raise_on_all_ranks(action):
-            group = ranks.groups[0] if len(ranks.groups) == 1 else dist.group.WORLD
-            dcp.save(state, new, group if ranks.size > 1 else None)
+            dcp_shards.save(state, new, ranks)
         with ranks.raise_on_all_ranks(action):
             if ranks.is_first:
                 if lost := shards.keys() - dcp_shards.contents(new).keys():

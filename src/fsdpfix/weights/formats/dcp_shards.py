@@ -4,7 +4,7 @@ import dataclasses
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -43,6 +43,12 @@ def _writes(shard: LocalShard, turn: int, ranks: Ranks) -> bool:
     size = shard.group.size()
     in_first_replica = size == ranks.size or dist.get_global_rank(shard.group, 0) == 0
     return in_first_replica and turn % size == shard.group.rank()
+
+
+def save(state: dict[str, Any], folder: Path, ranks: Ranks) -> None:
+    """Write what the ranks' states hold between them."""
+    group = ranks.groups[0] if len(ranks.groups) == 1 else dist.group.WORLD
+    dcp.save(state, folder, group if ranks.size > 1 else None)
 
 
 def contents(folder: Path) -> Contents:

@@ -23,6 +23,13 @@ from . import adapter_folder, folders
 from .tensor_files import INDEX, MERGED, SINGLE, Files, indexed
 
 
+def _weight_files(folder: Path) -> list[str]:
+    """Those that transformers would read: a single file comes before an index."""
+    if (folder / SINGLE).exists():
+        return [SINGLE]
+    return sorted(indexed(folder)) if (folder / INDEX).exists() else []
+
+
 def require_loadable(folder: Path) -> None:
     """Name the file that is at fault, which transformers does not, and let no pickle through."""
     from safetensors import safe_open
@@ -33,9 +40,7 @@ def require_loadable(folder: Path) -> None:
             f"{folder} holds an adapter, which transformers would load by itself. Pass the base "
             "model as source, and the adapter's own folder as adapter=."
         )
-    files = [SINGLE] if (folder / SINGLE).exists() else []
-    if not files and (folder / INDEX).exists():
-        files = sorted(indexed(folder))
+    files = _weight_files(folder)
     if not any(folder.glob("*.safetensors")) or any(not f.endswith(".safetensors") for f in files):
         raise FsdpFixError(
             f"{folder} has no safetensors weights, and a pickle (.bin) can run code. If you trust "
@@ -50,9 +55,7 @@ def require_no_other_model(folder: Path, adapted: fingerprint.Sums) -> None:
     """transformers applies an adapter to the model beside it. That must be the adapter's base."""
     from safetensors import safe_open
 
-    files = [SINGLE] if (folder / SINGLE).exists() else []
-    files = files or (sorted(indexed(folder)) if (folder / INDEX).exists() else [])
-    same, merged = [], False
+    files, same, merged = _weight_files(folder), [], False
     for file in files if (folder / "config.json").exists() else ():
         with folders.reading(folder / file), safe_open(str(folder / file), "pt") as source:
             merged |= MERGED in (source.metadata() or {})
