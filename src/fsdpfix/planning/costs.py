@@ -4,10 +4,13 @@ A step is one forward and one backward pass, after the first, in which each bloc
 A collective's bytes are those of its whole buffer, with FSDP's padding.
 """
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,18 +32,25 @@ class Job:
     param_dtype: torch.dtype | None = None  # of a mixed-precision policy that reduces in float32
     replicates_adapters: bool = False
     by_columns: frozenset[int] = frozenset()  # the `id` of each parameter cut with no padding
+    packed: frozenset[int] = frozenset()  # the `id` of each weight that stands for a 4-bit one
 
     def shard_numel(self, param: nn.Parameter) -> int:
         if id(param) in self.by_columns:
             return param.numel() // self.shards
         return -(-param.shape[0] // self.shards) * math.prod(param.shape[1:])
 
-    def shard_bytes(self, params: Iterable[nn.Parameter]) -> int:
-        return sum(self.shard_numel(param) * param.element_size() for param in params)
+    def shard_bytes(self, params: Iterable[nn.Parameter], width: int | None = None) -> int:
+        # No policy casts a 4-bit weight. It is padded as in the widest storage: 8 to 4 bytes.
+        return sum(
+            4 * -(-param.numel() // (8 * self.shards))
+            if id(param) in self.packed
+            else self.shard_numel(param) * (width or param.element_size())
+            for param in params
+        )
 
     def whole_bytes(self, params: Iterable[nn.Parameter], dtype: torch.dtype | None) -> int:
-        size = dtype and torch.finfo(dtype).bits // 8
-        return self.shards * sum(self.shard_numel(p) * (size or p.element_size()) for p in params)
+        width = torch.finfo(dtype).bits // 8 if dtype else None
+        return self.shards * self.shard_bytes(params, width)
 
     def unsharded_bytes(self, params: Iterable[nn.Parameter]) -> int:
         return self.whole_bytes(params, self.param_dtype)
@@ -72,13 +82,10 @@ class Traffic:
 
 class Costs:
     def __init__(self, model: nn.Module, plan: Plan, job: Job) -> None:
-        self._model, self._plan, self._stock_job = model, plan, job
+        self._model, self._plan = model, plan
         named = dict(modules.named_parameters(model))
         self._params = list(named.values())
         self._owned = {unit.name: [named[n] for n in unit.parameters] for unit in plan.units}
-        can_choose = fsdp2.api() is None or fsdp2.places_shards()
-        flat = (id(p) for p in self._owned[""] if fsdp2.shard_dim(p.shape, job.shards))
-        self._job = replace(job, by_columns=frozenset(flat if can_choose else ()))
         self._replicated = [named[name] for name in plan.replicated]
         self._adapters = {id(named[name]) for name in plan.adapters}
         self._blocks = [unit.name for unit in plan.units if unit.kind == "block"]
@@ -86,17 +93,34 @@ class Costs:
         starts = units_that_start_graph(model, plan)
         reached = (at for at, name in enumerate(self._blocks) if name in starts)
         self._first_reached = next(reached, len(self._blocks))  # by backward
-        self._resident = self._choose_resident()
-
-    def _choose_resident(self) -> dict[str, Params]:
-        frozen = {
+        self._frozen = {
             unit.name: [p for p in self._owned[unit.name] if not self._may_train(p)]
-            for unit in sorted(self._plan.units, key=lambda unit: RESIDENT_ORDER.index(unit.kind))
+            for unit in sorted(plan.units, key=lambda unit: RESIDENT_ORDER.index(unit.kind))
         }
-        taken = within_budget(
-            [self._job.unsharded_bytes(each) for each in frozen.values()], self._job.budget
-        )
-        return {name: frozen[name] for name, keep in zip(frozen, taken, strict=True) if keep}
+        self._set_job(job)
+
+    def _set_job(self, job: Job) -> None:
+        can_choose = fsdp2.api() is None or fsdp2.places_shards()
+        flat = (id(p) for p in self._owned[""] if fsdp2.shard_dim(p.shape, job.shards))
+        self.job, self._job = job, replace(job, by_columns=frozenset(flat if can_choose else ()))
+        taken = within_budget([*self.frozen_bytes().values()], job.budget)
+        self._resident = dict(compress(self._frozen.items(), taken))
+
+    def under(self, **changes: Any) -> "Costs":
+        """The same plan's costs, with some fields of the job changed."""
+        other = copy.copy(self)
+        Costs._set_job(other, replace(self.job, **changes))
+        return other
+
+    def frozen_bytes(self) -> dict[str, int]:
+        """What each unit would take of the budget, in the order in which it is spent."""
+        return {name: self._job.unsharded_bytes(each) for name, each in self._frozen.items()}
+
+    def received(self) -> dict[str, int]:
+        """The bytes that each unit's all-gather brings to a rank: all but its own shard."""
+        job = self._job
+        whole = {name: job.unsharded_bytes(self._live(name)) for name in self._owned}
+        return {name: size - size // job.shards for name, size in whole.items()}
 
     def _may_train(self, param: nn.Parameter) -> bool:
         return param.requires_grad or id(param) in self._adapters
@@ -182,7 +206,7 @@ class Costs:
         for param in self._params:
             if param.ndim:
                 members.setdefault(homes[id(param)], []).append(param)
-        first, traffic = self._first_reached, Traffic(self._stock_job)
+        first, traffic = self._first_reached, Traffic(self.job)
         for owner, params in members.items():
             # Backward fetches one block ahead, even one that it never reaches.
             again = owner is not None and self._numbers.get(owner, first) >= first - 1

@@ -56,3 +56,17 @@ def within_budget(sizes: Sequence[int], budget: float) -> list[bool]:
         taken.append(0 < size <= budget)
         budget -= size * taken[-1]
     return taken
+
+
+def least_budget(sizes: Sequence[int], wanted: Sequence[bool]) -> int:
+    """The smallest budget with which `within_budget` takes every wanted unit."""
+    budget = 0
+    for size, is_wanted in zip(reversed(sizes), reversed(wanted), strict=True):
+        budget += size * (is_wanted or size <= budget)  # one that fits is taken, wanted or not
+    return budget
+
+
+def budget_text(size: int) -> str:
+    """`size`, rounded up, as `parse_budget` reads it."""
+    unit = "GiB" if size >= 2**30 else "MiB" if size >= 2**20 else "KiB"
+    return f"{math.ceil(100 * size / _BYTES_IN[unit.lower()]) / 100:.10g}{unit}"
