@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -122,3 +123,33 @@ def test_the_plan_equals_a_real_run(config, flags, layouts, tmp_path, monkeypatc
         assert facts["step"][layout] == real, layout
         if layout == "fsdpfix" and config != "llava":  # its tower's last norm gets no gradient
             assert memory.items() <= facts["memory_per_rank"].items()
+
+
+@pytest.mark.slow
+def test_a_suggested_budget_keeps_real_4_bit_blocks_resident(tmp_path, monkeypatch, capfd):
+    pytest.importorskip("bitsandbytes")
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")
+    m.llama_config().save_pretrained(tmp_path)
+    flags = "--world-size 2 --json --load-in-4bit --rank 2 --targets q_proj"
+    flags += " --tokens 1 --tflops 100 --bandwidth 1GB/s"
+
+    def plan(budget):
+        assert main(["plan", str(tmp_path), *flags.split(), "--resident", budget]) == 0
+        return json.loads(capfd.readouterr().out)
+
+    suggested = plan("0")["estimate"]["resident"]["budget"]
+    planned = {budget: plan(budget)["step"]["fsdpfix"]["all_gather"] for budget in ("0", suggested)}
+    assert planned[suggested]["calls"] == 3  # the root, the embedding and the head
+
+    def measure(budget):
+        torch.manual_seed(0)
+        base = m.quantized(hf.LlamaForCausalLM(m.llama_config()).to(device()), torch.float32)
+        model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+        fsdpfix.apply_fsdp2(model, resident=budget)
+        ids = torch.ones(1, 4, dtype=torch.long, device=device())
+        for _ in range(2):
+            with count_collectives() as counted:
+                model(input_ids=ids, labels=ids).loss.backward()
+        return {"calls": counted.calls["allgather"], "bytes": counted.bytes["allgather"]}
+
+    assert run_ranks(lambda rank: {budget: measure(budget) for budget in planned})[0] == planned

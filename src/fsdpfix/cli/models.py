@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torch import nn
 
 from ..checking.shrinking import parts_of
 from ..errors import FsdpFixError
+from ..planning.tree import base_layer
 from . import sources
 from .files import read_json
 
@@ -165,6 +167,17 @@ def dtype_of(config: Any) -> torch.dtype:
     dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
     dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
+
+
+def four_bit_weights(model: Any, skipped: Sequence[str]) -> frozenset[int]:
+    """The `id` of each weight that bitsandbytes would pack. It leaves fused experts as they are."""
+    head = base_layer(getattr(model, "get_output_embeddings", lambda: None)() or model)
+    return frozenset(
+        id(layer.weight)
+        for name, layer in model.named_modules()
+        if (type(layer) is nn.Linear or type(layer).__name__ == "Conv1D") and layer is not head
+        if not (layer.weight.requires_grad or any(f".{each}." in f".{name}." for each in skipped))
+    )
 
 
 def _is_mixer(module: nn.Module) -> bool:

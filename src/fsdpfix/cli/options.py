@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,6 +20,8 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)  # --rank is not short for --ranks
 
     def error(self, message: str) -> NoReturn:
+        if message.endswith("bandwidth: expected one argument"):  # as after "-1GB/s"
+            message += ", a rate above 0 such as 100Gb/s"
         raise FsdpFixError(f"{message}. See `{self.prog} --help`.")
 
 
@@ -34,6 +37,17 @@ def _number(kind: type, least: float, most: float) -> Callable[[str], Any]:
         return value
 
     return read
+
+
+def _bandwidth(text: str) -> float:
+    """Bytes a second. Case is all that tells bits from bytes, so "gb/s" is not guessed at."""
+    match = re.fullmatch(r"(.*?)\s*([MGT])(i?)(B|b|bit)(/s|ps)", text.strip())
+    if not match:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} has no clear unit. Write it as 100Gb/s for bits, or 12.5GB/s for bytes"
+        )
+    unit = (1024 if match[3] else 1000) ** (2 + "MGT".index(match[2]))
+    return _number(float, 0.001, 10**6)(match[1]) * unit / (1 if match[4] == "B" else 8)
 
 
 def _dtype(text: str) -> str:
@@ -53,7 +67,17 @@ def parser() -> argparse.ArgumentParser:
     add, ranks = plan.add_argument, _number(int, 1, 2**20)
     add("--world-size", type=ranks, required=True, metavar="N", help="how many ranks")
     add("--fsdp-size", type=ranks, metavar="N", help="ranks that share one copy (default: all)")
+    packed = "count the base's linear layers as bitsandbytes' 4-bit weights"
+    add("--load-in-4bit", action="store_true", help=packed)
     _add_shared(plan, "the config's")
+    add = plan.add_argument_group("to estimate whether the all-gathers are hidden").add_argument
+    add("--tokens", type=_number(int, 1, 10**9), metavar="N", help="on a rank, in a micro-batch")
+    compute = "the TFLOP/s that a rank reaches in matrix products"
+    add("--tflops", type=_number(float, 0.001, 10**6), metavar="X", help=compute)
+    link = "what a rank receives in an all-gather, such as 100Gb/s (bits) or 12.5GB/s (bytes)"
+    add("--bandwidth", type=_bandwidth, metavar="RATE", help=link)
+    add("--node-size", type=ranks, metavar="N", help="ranks in a node, to try a hybrid mesh")
+    add("--node-bandwidth", type=_bandwidth, metavar="RATE", help="the bandwidth inside a node")
 
     about = "train a shrunken model on local ranks, and compare it with one process"
     epilog = "The exit status is 0 if they agree, 1 if they do not, and 2 for bad input."

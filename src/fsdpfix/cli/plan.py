@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import FsdpFixError
 from ..planning import Plan
 from ..planning.costs import Costs, Job, Traffic
-from . import output
+from . import estimate, models, output
 from .request import read_request
 
 _KINDS = ("all_gather", "reduce_scatter", "all_reduce")
@@ -22,6 +22,7 @@ _MEMORY = {
 
 
 def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
+    rates = estimate.read_rates(args)
     request = read_request(args)
     recipe, settings, world = request.recipe, request.settings, args.world_size
     if settings.hybrid and not (args.fsdp_size or settings.fsdp_size):
@@ -32,15 +33,24 @@ def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
     shards = args.fsdp_size or min(settings.fsdp_size or world, world)
     if world % shards:
         raise FsdpFixError(f"An FSDP size of {shards} does not divide the world size, {world}.")
+    if args.load_in_4bit and recipe.adapter is None:
+        raise FsdpFixError("--load-in-4bit needs an adapter to train. Give a --rank above 0.")
     model: Any = recipe.on_meta()
     plan = request.plan(model)
     dtype, replicates = request.param_dtype, request.replicate_adapters
-    job = Job(world, shards, request.budget, settings.reshard, dtype, replicates)
+    quantised = getattr(recipe.config, "quantization_config", None)
+    bnb = quantised if isinstance(quantised, dict) else {}
+    packed: frozenset[int] = frozenset()
+    if args.load_in_4bit or (rates and bnb.get("load_in_4bit")):
+        packed = models.four_bit_weights(model, bnb.get("llm_int8_skip_modules") or ())
+    job = Job(world, shards, request.budget, settings.reshard, dtype, replicates, packed=packed)
     costs = Costs(model, plan, job)
     memory = costs.memory()
     facts = request.facts(model)
     notes = ["Activations are left out of the memory figures."]
-    if getattr(recipe.config, "quantization_config", None):
+    if packed:
+        notes.append("Linear layers are counted in 4 bits, without their scales.")
+    elif quantised:
         notes.append(f"The model is quantised, but is counted here in {facts['dtype']}.")
     if plan.towers and 2 * plan.units[0].numel > sum(unit.numel for unit in plan.units):
         notes.append(
@@ -67,6 +77,7 @@ def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
             "per_matrix": _counts(costs.stock(per_matrix=True)),
         },
         "notes": notes,
+        **({"estimate": estimate.examine(model, plan, costs, rates)} if rates else {}),
     }
 
 
@@ -121,3 +132,5 @@ def show(plan: Plan, facts: dict[str, Any]) -> None:
     ]
     headers = "Layout", "All-gather", "Reduce-scatter", "All-reduce", "Collectives", "Bytes a step"
     output.table(headers, steps, range(1, 6))
+    if "estimate" in facts:
+        estimate.show(facts["estimate"])
