@@ -6,6 +6,8 @@ project their weights in the forward pass, and cuDNN's RNNs move theirs to a buf
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import compress, count
+from operator import ne
 from typing import Any
 
 import torch
@@ -23,27 +25,40 @@ class Writes:
 
     def __init__(self, copies: Sequence[Tensor], homes: Sequence[Tensor]) -> None:
         self._copies, self._homes = copies, homes
-        for copy, home in zip(copies, homes, strict=True):
-            if not tensors.shares_storage(copy, home) and copy.shape == home.shape:
-                copy.data = home  # a recomputation has moved it
+        for at in self._moved():
+            if copies[at].shape == homes[at].shape:
+                copies[at].data = homes[at]
         self._versions = list(map(tensors.version, copies))
-        self._trained = [at for at, copy in enumerate(copies) if copy.requires_grad]
+        self._flags = list(map(tensors.requires_grad, copies))
+        self._trained = list(compress(count(), self._flags))
         for at in self._trained:
-            watching.mark(self._homes[at])
+            watching.mark(homes[at])
+
+    def _moved(self) -> list[int]:
+        """Those that have left their homes, as in a recomputation that assigns to `.data`."""
+        at_home = list(map(tensors.shares_storage, self._copies, self._homes))
+        return [] if all(at_home) else [at for at, stays in enumerate(at_home) if not stays]
+
+    def toggled(self) -> list[int]:
+        """Those that were frozen or unfrozen, as by `set_adapter`."""
+        return list(
+            compress(count(), map(ne, map(tensors.requires_grad, self._copies), self._flags))
+        )
 
     def finish(self) -> tuple[list[int], list[int]]:
         """The indices of those that may have been written to, and numbers that describe the sure
         writes, for the order check."""
         copies, homes = self._copies, self._homes
-        maybe = {at for at in self._trained if not watching.is_marked(homes[at])}
-        for at in self._trained:
-            watching.unwatch(homes[at])
-        surely = []
-        for at, (copy, home, version) in enumerate(zip(copies, homes, self._versions, strict=True)):
-            if tensors.shares_storage(copy, home):
-                surely += [at] * (tensors.version(copy) != version)
-            elif copy.shape == home.shape:
-                copy.data = home.copy_(copy.data)  # or later all-gathers would not reach it
+        marked = [homes[at] for at in self._trained]
+        suspects = () if watching.are_marked(marked) else self._trained
+        maybe = {at for at in suspects if not watching.is_marked(homes[at])}
+        for home in marked:
+            watching.unwatch(home)
+        moved, bumped = self._moved(), map(ne, map(tensors.version, copies), self._versions)
+        surely = sorted(set(compress(count(), bumped)).difference(moved))
+        for at in moved:
+            if (copy := copies[at]).shape == homes[at].shape:
+                copy.data = homes[at].copy_(copy.data)  # or later all-gathers would not reach it
                 maybe.add(at)
             else:
                 maybe.discard(at)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
-from operator import is_, methodcaller
+from operator import is_
 from typing import Any
 
 import torch
@@ -86,13 +86,15 @@ def parameters_by_owner(
 def watch_tree(model: nn.Module) -> Callable[[], bool]:
     """Return a function, quick enough for every step, that tells if a module or parameter came,
     went or was replaced since now."""
-    tables = [table for each in model.modules() for table in (each._modules, each._parameters)]
+    tables = [table for each in walk(model) for table in (each._modules, each._parameters)]
+    empty, views = [t for t in tables if not t], [t.values() for t in tables if t]
+    before = list(chain.from_iterable(views))
 
-    def entries() -> list[Any]:
-        return list(chain.from_iterable(map(methodcaller("values"), tables)))
+    def changed() -> bool:
+        now = list(chain.from_iterable(views))
+        return any(empty) or len(now) != len(before) or not all(map(is_, now, before))
 
-    before = entries()
-    return lambda: len(now := entries()) != len(before) or not all(map(is_, now, before))
+    return changed
 
 
 def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
@@ -122,11 +124,15 @@ def above_and_beside(
     model: nn.Module, names: Iterable[str]
 ) -> tuple[list[nn.Module], list[nn.Module]]:
     """`model` and the modules above those called `names`; then their children that have weights."""
-    paths = [name.split(".") for name in names]
-    above = {".".join(path[:depth]) for path in paths for depth in range(len(path))} | {""}
-    found = dict.fromkeys(model.get_submodule(name) for name in sorted(above))
+    found = above(model, names)
     beside = dict.fromkeys(child for module in found for child in _callable_children(module))
-    return list(found), list(beside)
+    return found, list(beside)
+
+
+def above(model: nn.Module, names: Iterable[str]) -> list[nn.Module]:
+    paths = [name.split(".") for name in names]
+    found = {".".join(path[:depth]) for path in paths for depth in range(len(path))} | {""}
+    return list(dict.fromkeys(model.get_submodule(name) for name in sorted(found)))
 
 
 def _callable_children(module: nn.Module) -> Iterator[nn.Module]:

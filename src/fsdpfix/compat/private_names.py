@@ -24,8 +24,10 @@ NEWEST_TESTED = (2, 16)
 
 # By owner. "name>=2.8" is needed from that version on, and "name<2.5" only before it.
 NEEDED = {
-    "torch": "_foreach_norm _foreach_mul_ _foreach_add_ _foreach_copy_>=2.1",
-    "torch._C": "_is_alias_of _current_graph_task_id _ImperativeEngine _autograd",
+    "torch": "_foreach_norm _foreach_mul_ _foreach_add_ _foreach_copy_>=2.1 _utils",
+    "torch._utils": "_flatten_dense_tensors _unflatten_dense_tensors",
+    "torch._C": """_is_alias_of _current_graph_task_id _ImperativeEngine _autograd
+        _are_functorch_transforms_active>=2.4""",
     "torch.autograd.Variable": "_execution_engine",
     "torch.Tensor": """_version _has_grad_dtype_override>=2.15 _backward_hooks
         _post_accumulate_grad_hooks>=2.1""",
@@ -63,12 +65,12 @@ NEEDED = {
         free_unsharded_param init_all_gather_outputs init_unsharded_param offload_to_cpu orig_dtype
         keep_unsharded_storage>=2.16
         padded_sharded_param_size param_dtype reduce_dtype reset_sharded_param sharded_param
-        sharded_size sharded_state to_sharded_dtensor to_unsharded
+        sharded_size sharded_state to_sharded_dtensor
         unsharded_accumulated_grad<2.15""",
     "FSDPParam's annotations": """_sharded_post_forward_param _sharded_post_forward_param_data
         _unsharded_inner_tensors""",
     "ParamModuleInfo": "module param_name shared_modules shared_param_names",
-    "FSDP2's TrainingState": "IDLE FORWARD",
+    "FSDP2's TrainingState": "IDLE FORWARD POST_BACKWARD",
     "ShardedState": "SHARDED SHARDED_POST_FORWARD UNSHARDED",
     # FSDP1
     "_runtime_utils": "_cast_forward_inputs _lazy_init _reshard _root_pre_forward",
@@ -94,6 +96,9 @@ NEEDED = {
 # any other, and Muon rounds as it does under plain FSDP2.
 OPTIONAL = "_lazy_clone _is_cow_tensor _timeout _orig_mod _zeropower_via_newtonschulz"
 OPTIONAL += " _in_backward_optimizers"  # only that one function of torch's sets it
+# How the user's settings reach an all-gather. None of them changes its result.
+OPTIONAL += " _all_gather_comm _all_gather_output_fn allocate_memory_from_process_group"
+OPTIONAL += " unshard_in_backward"
 
 
 def _release(version: str) -> tuple[int, ...]:

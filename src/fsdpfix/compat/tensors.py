@@ -2,8 +2,10 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import compress
+from operator import attrgetter, is_
 from typing import Any, TypeVar, cast
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 
 _C: Any = torch._C
 TORCH: Any = torch.__version__  # compares with tuples
+OUR_SHARD = "_fsdpfix_shard"
+_HAS_FOREACH_COPY = TORCH >= (2, 1)
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -31,6 +35,13 @@ def is_dtensor(tensor: object) -> bool:
 def local(tensor: Any) -> Tensor:
     """This rank's part of a DTensor, or the tensor itself. It shares the storage."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def layout_and_local(tensor: Any) -> tuple[Hashable, Tensor]:
+    """`local`, after a key that is equal only for tensors that the same ranks share."""
+    if (spec := getattr(tensor, "_spec", None)) is None:
+        return tensor.device, tensor
+    return (id(spec.mesh), *map(type, spec.placements)), tensor._local_tensor
 
 
 def replace_local(dtensor: Any, other: Any) -> None:
@@ -62,8 +73,10 @@ def storage_key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def shares_storage(one: Tensor, other: Tensor) -> bool:
-    return _C._is_alias_of(one, other)
+# These are mapped over thousands of tensors in each step, so they are no Python functions.
+shares_storage: Callable[[Tensor, Tensor], bool] = getattr(_C, "_is_alias_of", is_)
+version: Callable[[Tensor], int] = attrgetter("_version")
+requires_grad: Callable[[Tensor], bool] = attrgetter("requires_grad")
 
 
 def is_packed(param: Tensor) -> bool:
@@ -100,9 +113,15 @@ def move_scales(param: Any, device: torch.device) -> None:
         param.CB, param.SCB = param.data, param.SCB.to(device)
 
 
-@contextmanager
-def lasting_tensors() -> Iterator[None]:
+def lasting_tensors() -> AbstractContextManager[Any]:
     """Tensors made here can be used in training, even if the caller is in inference mode."""
+    if torch.is_inference_mode_enabled():
+        return _outside_inference_mode()
+    return torch.set_grad_enabled(False)
+
+
+@contextmanager
+def _outside_inference_mode() -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad():
         yield
 
@@ -111,8 +130,12 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def version(tensor: Tensor) -> int:
-    return tensor._version
+def in_functorch() -> bool:
+    return _C._are_functorch_transforms_active()
+
+
+def is_compiling() -> bool:
+    return torch.compiler.is_compiling()
 
 
 def eager(function: _F) -> _F:
@@ -121,12 +144,21 @@ def eager(function: _F) -> _F:
     return cast(_F, compiler.disable(function))
 
 
+def never_compile(function: Any) -> None:
+    """Make `torch.compile` begin no graph in the code of `function`, but only in what that calls.
+
+    `disable(recursive=False)` would have it look at the frame again on every call.
+    """
+    frames = importlib.import_module("torch._dynamo.eval_frame")
+    getattr(frames, "skip_code", id)(function.__code__)
+
+
 def mark_our_shard(param: Tensor) -> None:
-    vars(param)["_fsdpfix_shard"] = True
+    vars(param)[OUR_SHARD] = True
 
 
 def is_our_shard(param: Tensor | None) -> bool:
-    return param is not None and "_fsdpfix_shard" in vars(param)
+    return param is not None and OUR_SHARD in vars(param)
 
 
 def reduce_scatter(output: Tensor, full: Tensor, op: Any, group: Any, *async_op: bool) -> Any:
@@ -134,6 +166,13 @@ def reduce_scatter(output: Tensor, full: Tensor, op: Any, group: Any, *async_op:
     dist = torch.distributed
     call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     return call(output, full, op, group, *async_op)
+
+
+def all_gather(output: Tensor, part: Tensor, group: Any, async_op: bool) -> Any:
+    """`all_gather_into_tensor`, likewise."""
+    dist = torch.distributed
+    call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return call(output, part, group=group, async_op=async_op)
 
 
 def whole(shard: Any) -> Tensor:
@@ -149,12 +188,29 @@ def norms(batch: list[Tensor], order: float) -> list[Tensor]:
     return [torch.linalg.vector_norm(each, order, dtype=torch.float32) for each in batch]
 
 
-def copy_each(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
-    if targets and TORCH >= (2, 1):
-        torch._foreach_copy_(targets, list(sources))
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if not _HAS_FOREACH_COPY:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
         return
-    for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+    dtypes = [source.dtype for source in sources]
+    for dtype in (kinds := set(dtypes)):  # a mixture would take a kernel for each tensor
+        wanted = [each is dtype for each in dtypes]
+        pair = (list(compress(each, wanted)) for each in (targets, sources))
+        torch._foreach_copy_(*(pair if len(kinds) > 1 else (targets, sources)))
+
+
+def flatten(batch: list[Tensor]) -> Tensor:
+    return torch._utils._flatten_dense_tensors(batch)
+
+
+def unflatten(flat: Tensor, like: list[Tensor]) -> Sequence[Tensor]:
+    """Views of `flat`, in the shapes of `like`."""
+    # torch's own cannot take those.
+    if any(map(is_dtensor, like)) or not all(map(Tensor.numel, like)):
+        parts = flat.split([each.numel() for each in like])
+        return [part.view(each.shape) for part, each in zip(parts, like, strict=True)]
+    return torch._utils._unflatten_dense_tensors(flat, like)
 
 
 def add_each(targets: list[Tensor], others: list[Tensor]) -> None:

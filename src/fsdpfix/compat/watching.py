@@ -11,6 +11,7 @@ from torch import Tensor
 
 _C: Any = torch._C
 
+
 Answer = bool | Tensor  # a tensor is still on its device: see `read`
 
 
@@ -40,6 +41,10 @@ def is_marked(tensor: Tensor) -> bool:
     return hasattr(_C, "_is_cow_tensor") and _C._is_cow_tensor(tensor)
 
 
+def are_marked(batch: Sequence[Tensor]) -> bool:
+    return not batch or (is_marked(batch[0]) and all(map(_C._is_cow_tensor, batch)))
+
+
 def compare(tensor: Tensor) -> Callable[..., Tensor]:
     """Return a function that tells whether `tensor`, or another like it, has other values than
     `tensor` has now. It leaves no mark, and may miss a reordering of a few values."""
@@ -55,6 +60,8 @@ def unwatch(tensor: Tensor) -> None:
 def read(answers: Sequence[Answer]) -> list[bool]:
     """The value of each, at one wait for the device in all."""
     values: list[Any] = list(answers)
+    if set(map(type, values)) <= {bool}:
+        return values
     waiting: dict[torch.device, list[int]] = defaultdict(list)
     for index, value in enumerate(values):
         if isinstance(value, Tensor):

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -54,15 +55,20 @@ def clip_grad_norm_(
     if not norm_type > 0:
         raise FsdpFixError(f"norm_type is {norm_type}. Give a positive number, or inf.")
     by_sharding: dict[Sharding, list[Tensor]] = defaultdict(list)
+    by_layout: dict[Any, list[Tensor]] = {}  # asking a mesh for its groups is slow
     for param in params:
         if fsdp1.is_flattened(param):
             # A rank that holds no part of any gradient must still join the others.
             by_sharding[_flat_sharding(param)] += [] if param.grad is None else [param.grad]
-        elif param.grad is not None:
-            by_sharding[_sharding_of(param.grad)].append(tensors.local(param.grad))
+        elif (grad := param.grad) is not None:
+            layout, local = tensors.layout_and_local(grad)
+            if layout not in by_layout:
+                by_layout[layout] = by_sharding[_sharding_of(grad)]
+            by_layout[layout].append(local)
     if not by_sharding:
         return torch.tensor(0.0)
-    norms = [_norm(grads, norm_type, *where) for where, grads in by_sharding.items()]
+    batches = {where: _batches(grads) for where, grads in by_sharding.items()}
+    norms = [_norm(each, norm_type, *where) for where, each in batches.items()]
     total = _combine(norms, norm_type, norms[0].device)
     if error_if_nonfinite and not total.isfinite():
         raise FsdpFixError(
@@ -70,7 +76,7 @@ def clip_grad_norm_(
             "clipped. Skip this step, or pass error_if_nonfinite=False."
         )
     scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    for batch in _batches([grad for grads in by_sharding.values() for grad in grads]):
+    for batch in chain.from_iterable(batches.values()):
         tensors.multiply_(batch, scale.to(batch[0].device), foreach is not False)
     return total
 
@@ -100,11 +106,11 @@ def _batches(grads: list[Tensor]) -> list[list[Tensor]]:
     return list(alike.values())
 
 
-def _norm(grads: list[Tensor], order: float, device_type: str, *groups: Any) -> Tensor:
+def _norm(batches: list[list[Tensor]], order: float, device_type: str, *groups: Any) -> Tensor:
     device = current_device(device_type)
     norms = [torch.zeros((), device=device)]  # this rank's shards may all be empty
-    for batch in _batches(grads):
-        norms.append(_combine(tensors.norms(batch, order), order, batch[0].device))
+    for batch in batches:
+        norms.append(_reduce(torch.stack(tensors.norms(batch, order)).float(), order))
     norm = _combine(norms, order, device)
     for group in groups:
         # Gathering, unlike a maximum, carries a NaN to every rank.
@@ -115,5 +121,8 @@ def _norm(grads: list[Tensor], order: float, device_type: str, *groups: Any) -> 
 
 
 def _combine(norms: list[Tensor], order: float, device: torch.device) -> Tensor:
-    stacked = torch.stack([norm.to(device, torch.float32) for norm in norms])
+    return _reduce(torch.stack([norm.to(device, torch.float32) for norm in norms]), order)
+
+
+def _reduce(stacked: Tensor, order: float) -> Tensor:
     return stacked.max() if order == math.inf else torch.linalg.vector_norm(stacked, order)

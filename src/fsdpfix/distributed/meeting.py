@@ -17,6 +17,10 @@ from .ranks import Ranks
 
 _VARIABLE, _SECONDS = "FSDPFIX_WAIT_SECONDS", 15
 _log = logging.getLogger("fsdpfix")
+_EVERY_RANK = (
+    "Each holds only its own shards, so every rank must make the call: take it out of "
+    "`if rank == 0` or `if is_main_process`."
+)
 
 
 def wait_for_all(ranks: Ranks, call: str) -> None:
@@ -35,7 +39,7 @@ def wait_for_all(ranks: Ranks, call: str) -> None:
         timer.cancel()
 
 
-def require_all(ranks: Ranks, call: str) -> None:
+def require_all(ranks: Ranks, call: str, remedy: str = _EVERY_RANK) -> None:
     """For a `call` that scripts often make under `if rank == 0`: rank 0 raises after a short wait.
 
     The others wait longer for it, since it is the one that logs and uploads. A collective cannot be
@@ -57,8 +61,8 @@ def require_all(ranks: Ranks, call: str) -> None:
     with closing(_lead(store, ranks.size) if ranks.is_first else _follow(store)) as waiting:
         for _ in waiting:
             if (waited := time.monotonic() - start) > limit:
-                remedy = f" If they are only late, set {_VARIABLE} higher." * ranks.is_first
-                raise FsdpFixError(_absent(call, waited) + remedy)
+                late = f" If they are only late, set {_VARIABLE} higher." * ranks.is_first
+                raise FsdpFixError(_absent(call, waited, remedy) + late)
             time.sleep(min(0.001 + waited / 10, 0.2))
 
 
@@ -95,9 +99,6 @@ def _patience() -> float:
         raise FsdpFixError(f"{_VARIABLE} is {os.environ[_VARIABLE]!r}. Give a number.") from None
 
 
-def _absent(call: str, waited: float) -> str:
-    return (
-        f"Rank {dist.get_rank()} called {call}, and after {waited:.0f} s some other rank has not. "
-        "Each holds only its own shards, so every rank must make the call: take it out of "
-        "`if rank == 0` or `if is_main_process`."
-    )
+def _absent(call: str, waited: float, remedy: str = _EVERY_RANK) -> str:
+    rank = dist.get_rank()
+    return f"Rank {rank} called {call}, and after {waited:.0f} s some other rank has not. {remedy}"

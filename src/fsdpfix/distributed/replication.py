@@ -68,26 +68,34 @@ def average(
     for (own, home), batch in batches.items():
         wide = torch.empty(0, dtype=dtype or torch.promote_types(own, torch.float32), device="cpu")
         for bucket in buckets([params[at].numel() * wide.element_size() for at in batch]):
-            parts = [_flat(params[at], grads[at], ranks.device) for at in batch[bucket]]
-            flat = torch.cat(parts).to(wide.dtype).div_(factor or ranks.size)
+            like = [params[at] for at in batch[bucket]]
+            flat = _flat(like, [grads[at] for at in batch[bucket]], ranks.device)
+            flat = flat.to(wide.dtype, copy=len(like) == 1).div_(factor or ranks.size)
             ranks.all_reduce(flat)
             if hook is not None:
                 hook(flat)
-            parts = flat.to(home, own).split([len(part) for part in parts])
-            means |= {at: _like(params[at], p) for at, p in zip(batch[bucket], parts, strict=True)}
+            means.update(zip(batch[bucket], _split(flat.to(home, own), like), strict=True))
     return [means[at] for at in range(len(params))]
 
 
-def _flat(param: Tensor, grad: Tensor | None, device: torch.device) -> Tensor:
-    if grad is None:
-        return torch.zeros(param.numel(), dtype=param.dtype, device=device)
-    return grad.detach().to_dense().to(device).reshape(-1)
+@torch.no_grad()
+def _flat(params: list[Tensor], grads: list[Tensor | None], device: torch.device) -> Tensor:
+    """It may be a view of the only gradient."""
+    dense = [
+        torch.zeros(param.shape, dtype=param.dtype, device=device)
+        if grad is None
+        else grad
+        if grad.layout is torch.strided and grad.device == device
+        else grad.to_dense().to(device)
+        for param, grad in zip(params, grads, strict=True)
+    ]
+    return tensors.flatten(dense).detach()
 
 
-def _like(param: Tensor, part: Tensor) -> Tensor:
-    grad = part.view(param.shape).data  # with a version counter of its own
-    # A fused optimizer needs the strides of the parameter.
-    return grad if param.is_contiguous() else torch.empty_like(param).copy_(grad)
+def _split(flat: Tensor, params: list[Tensor]) -> list[Tensor]:
+    # `.data` has a version counter of its own. A fused optimizer needs the parameter's strides.
+    pairs = zip(params, tensors.unflatten(flat, params), strict=True)
+    return [g.data if p.is_contiguous() else torch.empty_like(p).copy_(g) for p, g in pairs]
 
 
 def average_grads(params: Sequence[nn.Parameter], ranks: Ranks) -> None:

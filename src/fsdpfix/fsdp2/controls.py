@@ -6,7 +6,7 @@ holds for the embedding and the head.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -88,15 +88,19 @@ class Controls:
     def _home(self, param: Tensor) -> nn.Module:
         return self._homes.get(id(param), self._step.model)
 
-    def factor_and_hook(self, param: Tensor) -> tuple[Any, Any]:
-        if not self._arguments:
-            return None, None
-        found = self._arguments[self._step.model] | self._arguments[self._home(param)]
-        return found.get("factor"), found.get("hook")
+    def factors_and_hooks(self, params: Sequence[Tensor]) -> list[tuple[Any, Any]]:
+        if not (given := self._arguments):
+            return [(None, None)] * len(params)
+        found = (given[self._step.model] | given[self._home(param)] for param in params)
+        return [(each.get("factor"), each.get("hook")) for each in found]
+
+    @property
+    def has_attributes(self) -> bool:
+        return bool(self._attributes)
 
     def attributes(self, group: ParamGroup, shard: Tensor) -> tuple[tuple[str, Any], ...]:
         """What to set on torch's side of `group` while it reduces the gradient of `shard`."""
-        if not self._attributes or group is not self._step.root:
+        if group is not self._step.root:
             return ()
         wanted, now = self._attributes[self._home(shard)], vars(group.inner)
         return tuple((key, wanted[key]) for key in sorted(wanted) if wanted[key] != now[key])

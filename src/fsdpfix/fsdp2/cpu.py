@@ -73,8 +73,8 @@ def all_gather_large(step: "Step") -> None:
         work.wait()
 
 
-def _send_and_receive(mine: Tensor, whole: Tensor, group: Any) -> list[Any]:
-    works, parts = [], whole.view(group.size(), -1)
+def _send_and_receive(mine: Tensor, parts: Tensor, group: Any) -> list[Any]:
+    works = []
     for rank, part in enumerate(parts):
         if rank != group.rank():
             peer = dist.get_global_rank(group, rank)

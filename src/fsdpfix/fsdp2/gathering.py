@@ -50,6 +50,7 @@ def gathered(step: Step) -> Iterator[None]:
         needed = [group for group in step.groups if step.awaits_backward and group.is_cached]
         step.catch_up()
         for group in step.groups:
+            group.make_all_active()
             if group not in needed:
                 stack.callback(group.free)
             for param in group.params:

@@ -10,7 +10,7 @@ end up with a gradient.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import compress, islice
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,7 +22,9 @@ from ..compat import tensors
 from ..distributed import drift, host_group, replication
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
+from . import params as batched
 from .held import SetAside
+from .mask import FROZEN, UNUSED, USED, Mask
 from .param import Param
 from .param_group import ParamGroup
 
@@ -41,7 +43,8 @@ class Gradients:
         self._halfway: set[ParamGroup] = set()  # reduce-scattered, and not yet all-reduced
         self._used: dict[Param, bool] = {}  # reduced ahead of the mask; did this rank have one?
         self._watched: dict[Any, zero_grad.Watch] = defaultdict(zero_grad.Watch)  # by parameter
-        self._backend_sums = _sums_when_asked_to_average(step.ranks)
+        self.predivides = _sums_when_asked_to_average(step.ranks)
+        self._mask = Mask(step.order, step.ranks)
         self._drift = drift.Drift() if step.replicated.has_adapters else None
         self.aside: SetAside | None = None  # between `begin` and `end`
         self.unsynced = False  # a backward pass has left gradients unreduced
@@ -54,10 +57,9 @@ class Gradients:
         if self.aside is not None:
             return False
         self.obey_zero_grad()
-        shards = [param.shard for group in self._groups for param in group.params]
-        self.aside = SetAside(
-            [s for s in shards if s.requires_grad], self._replicated.params, self._ranks.device
-        )
+        trained = batched.trained(chain.from_iterable(group.active for group in self._groups))
+        replicated = [p for p in self._replicated.params if p.requires_grad or p.grad is not None]
+        self.aside = SetAside(batched.shards(trained), replicated, self._ranks.device)
         return True
 
     def end(self, *, reduced: bool = True) -> None:
@@ -86,6 +88,8 @@ class Gradients:
         if group not in self._ran or not group.reduces:
             return
         self._ran.remove(group)
+        if not (batched.trained(group.active) or batched.with_grads(group.active)):
+            return
         for index, param in enumerate(group.params):
             has_grad = param.has_grad()
             if has_grad or param.shard.requires_grad:
@@ -109,7 +113,7 @@ class Gradients:
         self._replicated.collect()
         self._ran |= {group for group in self._halfway if group.syncs}
         for group in self._others:
-            if group in self._ran and any(param.shard.requires_grad for param in group.params):
+            if group in self._ran and batched.trained(group.active):
                 self.fill_missing(group)
                 group.reduce()
         self.unsynced = not (syncs and all(group.syncs for group in self._others))
@@ -124,27 +128,31 @@ class Gradients:
 
     def _reduce_used(self) -> list[Param]:
         root, replicated, pending = self._root, self._replicated.params, self._replicated.pending
-        in_root = root.params if root and root not in self._halfway else []
+        in_root = root.params if root and root not in self._halfway else ()
         groups = [*self._others, *self._halfway.intersection([root])] if self._used else []
         early = [param for group in groups for param in group.params]
-        every = any(group.zeros_for_unused for group in self._groups)
+        every = self._if_trainable == USED
         digest = self.aside.digest if self.aside else 0
-        mask = [digest, -digest]
-        mask += self._drift.bounds(replicated) if self._drift else ()
-        mask += [p.has_grad() or (every and p.shard.requires_grad) for p in in_root]
-        mask += [param in pending or (every and param.requires_grad) for param in replicated]
-        mask += [self._used.get(param, False) for param in early]
-        used = iter(self._order.check_with(mask))
+        head = [digest, -digest]
+        head += self._drift.bounds(replicated) if self._drift else ()
+        head += [self._used.get(param, False) for param in early]
+        here = self._usage_in_root(root.active if root and in_root else [])
+        usage = (lambda params: list(map(here.get, params, repeat(FROZEN)))), self._usage_replicated
+        head, (sharded, whole) = self._mask.exchange(head, (in_root, replicated), usage)
+        used = iter(head)
         if next(used) + next(used) and self.aside:
             self.aside.agreed = False
         if self._drift:
             drift.check(next(used), next(used))
-        for param, wanted in zip(in_root, used, strict=False):
-            if wanted and not param.has_grad():
+        self._step.residency.update(sharded[FROZEN], [*sharded[UNUSED], *sharded[USED]])
+        for param in sharded[USED]:
+            if param.resident and root:  # another rank has unfrozen it
+                root.make_all_active()
+            if here.get(param) != USED or (every and not param.has_grad()):
                 param.put_zeros()
         if root:
             root.reduce()
-        averaged = list(compress(replicated, list(islice(used, len(replicated)))))
+        averaged = whole[USED]
         grads = [pending.get(param) for param in averaged]
         for each, own, mean in zip(averaged, grads, self.average(averaged, grads), strict=True):
             each.grad = mean if own is None or own.grad_fn is None else _with_graph(mean, own)
@@ -156,11 +164,24 @@ class Gradients:
         self.may_be_local = False
         return unused
 
+    @property
+    def _if_trainable(self) -> int:
+        return USED if any(group.zeros_for_unused for group in self._groups) else UNUSED
+
+    def _usage_in_root(self, params: Sequence[Param]) -> dict[Param, int]:
+        usage = dict.fromkeys(self._step.residency.cannot_idle(), UNUSED)
+        usage |= dict.fromkeys(batched.trained(params), self._if_trainable)
+        return usage | dict.fromkeys(batched.with_grads(params), USED)
+
+    def _usage_replicated(self, params: Sequence[Tensor]) -> list[int]:
+        used, trainable = set(map(id, self._replicated.pending)), self._if_trainable
+        return [USED if id(p) in used else trainable if p.requires_grad else FROZEN for p in params]
+
     def average(self, params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Tensor]:
         """Whole gradients, averaged as the user has set each parameter's unit to."""
         batches: dict[Any, list[int]] = defaultdict(list)
-        for at, param in enumerate(params):
-            batches[self._step.controls.factor_and_hook(param)].append(at)
+        for at, key in enumerate(self._step.controls.factors_and_hooks(params)):
+            batches[key].append(at)
         dtype = getattr(self._replicated.policy, "reduce_dtype", None)
         means: dict[int, Tensor] = {}
         for (factor, hook), batch in batches.items():
@@ -170,7 +191,7 @@ class Gradients:
         return [means[at] for at in range(len(params))]
 
     def predivide(self, grad: Tensor, reduce_dtype: torch.dtype) -> Tensor:
-        if not self._backend_sums or reduce_dtype == torch.float16:  # there FSDP2 divides itself
+        if not self.predivides or reduce_dtype == torch.float16:  # there FSDP2 divides itself
             return grad
         return grad.to(reduce_dtype) / self._ranks.shard_group.size()
 

@@ -7,7 +7,8 @@ hooked too. Whichever is called first is the forward root: it begins the pass, a
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Container
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -40,6 +41,9 @@ def install(step: Step, plan: Plan, *, reshards: bool) -> None:
             special = name == "generate" or (name.startswith("forward") and module in above)
             if special and (name != "forward" or module is model):
                 methods.wrap(module, name, partial(_call_method, step, ends, name == "generate"))
+    for function in _call_method, Arguments.run, vars(model).get("forward"):
+        if inspect.isroutine(function):  # each would be one more graph break
+            tensors.never_compile(function)
     for module in above:
         vars(module)[ATTRIBUTE] = step
 
@@ -56,10 +60,20 @@ class _EmbeddingAndHead:
         kinds = [unit.kind for unit in plan.units]
         before_blocks = kinds[: kinds.index("block")] if "block" in kinds else []
         self._leading = step.by_kind["embedding"][: before_blocks.count("embedding")]
+        self._under: dict[nn.Module | None, set[ParamGroup]] = defaultdict(set)
+        for unit in plan.units:
+            if unit.kind in ("embedding", "head"):
+                group = step.by_module[step.model.get_submodule(unit.name)]
+                for module in modules.above(step.model, [unit.name]):
+                    self._under[module].add(group)
+        self._ahead: Container[ParamGroup] = ()
 
-    def begin_forward(self) -> None:
+    def begin_forward(self, root: nn.Module | None) -> None:
+        """Only those under `root`, the module that is called, are unsharded ahead."""
+        self._ahead = self._under.get(root, ())
         for group in self._leading:
-            self._step.unshard(group)
+            if group in self._ahead:
+                self._step.unshard(group)
 
     def before_block(self) -> None:
         for group in self._step.by_kind["embedding"] if self._reshards else ():
@@ -70,7 +84,7 @@ class _EmbeddingAndHead:
 
     def after_block(self, group: ParamGroup | None) -> None:
         if group is self._step.by_kind["block"][-1]:
-            for head in self._step.by_kind["head"]:
+            for head in filter(self._ahead.__contains__, self._step.by_kind["head"]):
                 self._step.root_state.free_all_gather_buffer()
                 self._step.unshard(head)
 
@@ -85,10 +99,32 @@ class _ForwardHooks:
         self._depth = 0  # calls of this module inside the one that began the pass
         self._calls: list[tuple[Arguments, int]] = []  # with the number of autograd's next node
         before, after = tensors.eager(self._before), tensors.eager(self._after)
-        module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
-        module.register_forward_hook(after, always_call=True)
+        self._eager_before, self._eager_after = before, after
+        always = module is step.model or self._block is not None
+        pre_hook, hook = (before, after) if always else (self._pre_hook, self._hook)
+        module.register_forward_pre_hook(pre_hook, prepend=True, with_kwargs=True)
+        module.register_forward_hook(hook, always_call=True)
         if self._group is not None or module is step.model:
             step.root_state.around_forward_methods(module, self._before_method, after)
+
+    # torch.compile traces these two, so a call that they leave alone is no graph break.
+
+    def _pre_hook(self, module: nn.Module, args: Any, kwargs: Any) -> Inputs | None:
+        if self._step.is_nested and not self._calls and self._needs_nothing(args, kwargs):
+            return None
+        return self._eager_before(module, args, kwargs)
+
+    def _hook(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return self._eager_after(module, args, output) if self._calls else None
+
+    def _needs_nothing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """A compiled model uses the embedding and the head as it does when it only reads them."""
+        if self._group is None:
+            return True
+        if not tensors.is_compiling():
+            return False
+        casts = self._step.root_state.casts_any((*args, *kwargs.values()))
+        return self._group.is_unsharded and not casts
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         self._calls.append((call := Arguments(args, kwargs), 0))
@@ -105,7 +141,7 @@ class _ForwardHooks:
         begins = not self._step.in_pass
         inputs = tensors.eager(self._before)(*arguments)
         if begins and self._step.forward and (frame := inspect.currentframe()):
-            self._step.forward.frame = frame.f_back
+            self._step.forward.frame, self._step.is_nested = frame.f_back, False
         return inputs
 
     def _enter(self, module: nn.Module, call: Arguments) -> None:
@@ -113,11 +149,13 @@ class _ForwardHooks:
         if not step.in_pass:
             self._depth = 0
             del self._calls[:-1]
-            step.begin_forward(self, call)
-            if self._above_units:
-                self._ends.begin_forward()
+            is_part = not self._above_units and self._block is None
+            step.begin_forward(self, call, part=module if is_part else None)
+            self._ends.begin_forward(module)
         elif step.forward and step.forward.root is self:
             self._depth += 1
+        else:
+            step.enter(module)
         if self._block is not None:
             if step.forward:
                 self._ends.before_block()
@@ -162,9 +200,7 @@ class _ForwardHooks:
 
     def _note_call(self, module: nn.Module, call: Arguments, start: int, output: Any) -> None:
         step = self._step
-        enter = step.root_state.backward_hook(
-            step.model if self._group in step.unhooked else module
-        )
+        enter = step.root_state.backward_hook(module, unshards=self._group not in step.unhooked)
         hidden = calls.hides_tensors(output, call)
         step.calls.add("end" if self._block is None else "block", start, enter, hidden)
 
@@ -209,7 +245,7 @@ def _call_method(
     is_root = not step.in_pass
     try:
         if is_root:
-            tensors.eager(_begin_forward)(step, ends, call, generates)
+            tensors.eager(_begin_forward)(step, ends, module, call, generates)
         with generation.in_step(step, module, call.kwargs, is_root) if generates else nullcontext():
             output = call.run(method)
     except BaseException as error:
@@ -220,6 +256,8 @@ def _call_method(
     return tensors.eager(step.end_forward)(output) if is_root else output
 
 
-def _begin_forward(step: Step, ends: _EmbeddingAndHead, call: Arguments, generates: bool) -> None:
+def _begin_forward(
+    step: Step, ends: _EmbeddingAndHead, module: nn.Module, call: Arguments, generates: bool
+) -> None:
     step.begin_forward(call, call, trains=not generates)
-    ends.begin_forward()
+    ends.begin_forward(step.model if generates else module)

@@ -1,8 +1,8 @@
 """One parameter of an FSDP2 unit: its shard, its unsharded value and its unreduced gradient."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,18 +14,32 @@ def _never() -> bool:
     return False
 
 
+class Output(NamedTuple):
+    """Views of an unsharded parameter's memory. Writing to them leaves its version as it is."""
+
+    home: Tensor  # in its shape, whatever has been assigned to its `.data`
+    rows: Tensor  # one for each rank
+    strided: Tensor | None  # likewise, if it is cut along another dimension than the first
+    storage: Any
+    nbytes: int
+
+
 class Param:
     """Wraps torch's `FSDPParam`, which is `inner`."""
 
     def __init__(self, inner: Any) -> None:
-        self.inner = inner
+        self.inner, place = inner, inner._module_info
+        self.module, self.name = place.module, place.param_name
+        plain_setattr = type(self.module).__setattr__ is nn.Module.__setattr__
+        self.has_one_place = plain_setattr and not place.shared_modules  # the module's table
         self.packed = tensors.is_packed(inner.sharded_param)
         self.extended = hasattr(tensors.local(self.shard), "fsdp_pre_all_gather")
+        self.is_adapter = False
         self.cached = False  # the unsharded parameter is in memory, and up to date
         self.resident = False  # resharding does not free it
         self.edited: Callable[[], watching.Answer] = _never  # the shard, since it was all-gathered
         self._user_has_views = False  # of a resident unsharded parameter
-        self._home: tuple[Tensor, Tensor] | None = None
+        self.output: Output | None = None
         tensors.mark_our_shard(self.shard)
 
     @property
@@ -45,8 +59,18 @@ class Param:
     @property
     def registered(self) -> Any:
         """What the module holds under this parameter's name now."""
+        return self.module._parameters.get(self.name)
+
+    def is_in(self, modules: Container[nn.Module]) -> bool:
+        if self.module in modules or self.has_one_place:
+            return self.module in modules
+        return any(module in modules for module in self.inner._module_info.shared_modules)
+
+    @property
+    def keeps_ties(self) -> bool:
         place = self.inner._module_info
-        return place.module._parameters.get(place.param_name)
+        others = zip(place.shared_modules, place.shared_param_names, strict=True)
+        return all(module._parameters.get(name) is self.shard for module, name in others)
 
     @property
     def unsharded_dtype(self) -> torch.dtype:
@@ -86,11 +110,28 @@ class Param:
         tensors.move_scales(whole, inner.device)
         tensors.copy_packing(whole, self.shard)  # the moved scales
 
-    def home(self) -> Tensor:
-        """The unsharded parameter's own memory, whatever has been assigned to its `.data`."""
-        if self._home is None or self._home[0] is not self.inner._unsharded_param:
-            self._home = self.inner._unsharded_param, self.inner._unsharded_param.data
-        return self._home[1]
+    def make_output(self) -> Output:
+        """Allocate the unsharded parameter, if that has not been done."""
+        inner, shard = self.inner, self.shard
+        count, dim = shard.device_mesh.size(-1), shard.placements[-1].dim
+        with tensors.lasting_tensors():
+            self._init_output(inner._sharded_param_data.numel(), self.unsharded_dtype)
+            inner.alloc_all_gather_outputs()
+            inner.init_unsharded_param()
+            flat = self.buffer.data
+            home, rows = (
+                flat[: shard.numel()].view(shard.shape),
+                flat.view(count, len(flat) // count),
+            )
+            strided = home.unflatten(dim, (count, -1)).movedim(dim, 0) if dim else None
+        self.output = Output(home, rows, strided, flat.untyped_storage(), flat.nbytes)
+        return self.output
+
+    @property
+    def is_even(self) -> bool:
+        """Whether all ranks' parts have one size, once dimension 0 is padded."""
+        dim = self.shard.placements[-1].dim
+        return not (dim and self.shard.size(dim) % self.shard.device_mesh.size(-1))
 
     def own_parts(self) -> tuple[Tensor, Tensor]:
         """This rank's part of the shard, and of the unsharded parameter."""
@@ -99,10 +140,21 @@ class Param:
 
     def watch_shard(self) -> None:
         """Make `edited` tell whether the shard was written to or replaced since now."""
-        data = self.inner._sharded_param_data
+        self.edited = self.new_watch()
+
+    def mark_shard(self) -> bool:
+        """Whether it can be watched without reading it. This hides earlier edits."""
+        return watching.mark(self.inner._sharded_param_data)
+
+    def new_watch(self) -> Callable[[], watching.Answer]:
+        inner, data = self.inner, self.inner._sharded_param_data
         written = watching.watch(data)
-        self.edited = lambda: (
-            not tensors.shares_storage(self.inner._sharded_param_data, data) or written()
+        return lambda: (
+            (
+                (now := inner._sharded_param_data) is not data
+                and not tensors.shares_storage(now, data)
+            )
+            or written()
         )
 
     @contextmanager
@@ -110,9 +162,10 @@ class Param:
         """Inside, unsharding gives tensors that stay valid afterwards. Enter and leave it sharded.
 
         FSDP2 frees a parameter by shrinking its storage, under whoever still has a view of it. So
-        the user gets new memory, unless the parameter is resident.
+        the user gets new memory, unless the parameter is a resident one of the base.
         """
-        own, shared = vars(self.inner), self.resident and not self.shard.requires_grad
+        own = vars(self.inner)
+        shared = self.resident and not (self.shard.requires_grad or self.is_adapter)
         names = "all_gather_outputs", "_unsharded_param", "_unsharded_inner_tensors"
         before = {name: own[name] for name in names if name in own}
         state = self.cached and self.resident, self.edited
@@ -136,11 +189,7 @@ class Param:
     def all_gather_buffers(self) -> tuple[Tensor, Tensor]:
         """The input and the output of an all-gather that the caller runs."""
         (mine,) = self.inner.all_gather_inputs
-        self._init_output(mine)
-        self.inner.alloc_all_gather_outputs()
-        self.inner.init_unsharded_param()
-        # `.data` has a version of its own, so a pending backward sees no change.
-        return mine, self.buffer.data
+        return mine, self.make_output().rows
 
     def as_bytes(self) -> dict[str, Tensor]:
         """Attributes that make torch all-gather a packed weight as bytes.
@@ -148,13 +197,13 @@ class Param:
         CUDA's `_foreach_copy_` passes 16-bit floats through float32, which turns every bit pattern
         that is a NaN into one and the same. About one packed word in a thousand is such.
         """
-        self._init_output(self.inner._sharded_param_data)
+        self._init_output(self.inner._sharded_param_data.numel(), self.shard.dtype)
         own, names = vars(self.inner), ("_sharded_param_data", "_sharded_post_forward_param_data")
         return {name: own[name].view(torch.uint8) for name in names if own.get(name) is not None}
 
-    def _init_output(self, mine: Tensor) -> None:
+    def _init_output(self, numel: int, dtype: torch.dtype) -> None:
         shards, device = self.shard.device_mesh.size(-1), self.inner.device
-        self.inner.init_all_gather_outputs([mine.numel()], [mine.dtype], shards, device)
+        self.inner.init_all_gather_outputs([numel], [dtype], shards, device)
 
     @property
     def keeps_storage(self) -> bool:
@@ -164,12 +213,15 @@ class Param:
         self.inner._sharded_post_forward_param = self.inner._sharded_post_forward_param_data = None
         if self._user_has_views and not getattr(self.unsharded, "requires_grad", False):
             self._disown_unsharded()
-        self.inner.free_unsharded_param()
+        if self.output is None or self.extended:
+            self.inner.free_unsharded_param()
+        elif self.output.storage.nbytes():
+            self.output.storage.resize_(0)
         self.cached, self.edited = False, _never  # the watch would keep a moved shard's old memory
 
     def _disown_unsharded(self) -> None:
         """Leave its memory to whoever refers to it. The next all-gather makes a new parameter."""
-        self._user_has_views, self._home = False, None
+        self._user_has_views, self.output = False, None
         self.cached, self.edited = False, _never
         self.inner.all_gather_outputs = []
         vars(self.inner).pop("_unsharded_param", None)
@@ -194,7 +246,7 @@ class Param:
         return True
 
     def has_grad(self) -> bool:
-        summed = vars(self.inner).get("unsharded_accumulated_grad")
+        summed = getattr(self.inner, "unsharded_accumulated_grad", None)
         return summed is not None or getattr(self.unsharded, "grad", None) is not None
 
     def take_grad(self) -> Tensor | None:

@@ -1,7 +1,7 @@
 """The parameters of one FSDP2 unit: unsharding them, caching them and reducing their gradients.
 
-torch still runs every collective and owns every buffer. A few methods of its `FSDPParamGroup` are
-replaced, on our own instances alone, and each replacement calls the original.
+A few methods of torch's `FSDPParamGroup` are replaced, on our own instances alone. torch still runs
+every reduction, and any all-gather that `AllGather` does not cover.
 
 Note: cached parameters
 -----------------------
@@ -13,8 +13,10 @@ A pending backward, `resident=` and `gathered` all use this state.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from itertools import filterfalse
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,11 +25,23 @@ from torch import Tensor, nn
 from ..common import forward_writes
 from ..compat import tensors, watching
 from ..compat.fsdp2 import setting
+from . import frozen
+from . import params as batched
+from .all_gather import AllGather
 from .param import Param
 from .phases import Phase
 
 if TYPE_CHECKING:
     from .step import Step
+
+# What the user may change about a unit's all-gathers, in one version or another.
+_ALL_GATHER_SETTINGS = (
+    "unshard_in_backward",
+    "allocate_memory_from_process_group",
+    "_all_gather_comm",
+    "_all_gather_output_fn",
+)
+_is_cached, _is_resident = attrgetter("cached"), attrgetter("resident")
 
 
 class ParamGroup:
@@ -36,13 +50,21 @@ class ParamGroup:
     def __init__(self, step: "Step", module: nn.Module, inner: Any) -> None:
         self.module, self.inner, self._step = module, inner, step
         self.params = [Param(each) for each in inner.fsdp_params]
+        self._frozen: frozen.Frozen | None = None
+        self.active = self.params  # those that are not in `_frozen`
         self.prefetchable = True  # a later unit's backward may all-gather this one ahead
         self.stays_after_forward = False  # by `set_reshard_after_forward(False)`
         self.kept = False  # cached for the next pass, unless a shard is edited before it
         self._hybrid = self.params[0].shard.device_mesh.ndim > 1
-        self._writes: tuple[list[Param], forward_writes.Writes] | None = None
+        self._writes: list[tuple[list[Param], forward_writes.Writes]] = []
+        self.only: Sequence[Param] | None = None  # all that this pass needs, if not every one
         self._shown: Sequence[Param] = ()
         self._gathering: Sequence[Param] = ()  # their all-gather is in flight
+        self._own: AllGather | None = None  # that all-gather, unless it is torch's
+        self._settings = list(map(vars(inner).get, _ALL_GATHER_SETTINGS))
+        plain = all(param.is_even and not param.extended for param in self.params)
+        self._is_plain = plain and step.ranks.shard_group.size() > 1
+        self._states, self._training = type(inner._sharded_state), type(inner._training_state)
         self._post_forward_cached = False  # the larger shards of `reshard_after_forward=<int>` are
         self._torch = type(inner)
         vars(inner).update(
@@ -63,9 +85,26 @@ class ParamGroup:
         return self.inner.is_sharded
 
     @property
+    def is_unsharded(self) -> bool:
+        return self.inner._sharded_state is self._states.UNSHARDED
+
+    @property
     def is_cached(self) -> bool:
         """Whether an unsharded parameter that is not resident is in memory."""
-        return any(param.allocated for param in self.params if not param.resident)
+        return any(param.allocated for param in self.not_resident())
+
+    def not_resident(self) -> list[Param]:
+        return list(filterfalse(_is_resident, self.active))
+
+    def set_frozen_apart(self) -> None:
+        """Call it once the resident parameters are checked, unless a backward pass is pending."""
+        if new := set(frozen.eligible(self.active)):
+            self.active = [param for param in self.active if param not in new]
+            active = set(self.active)
+            self._frozen = frozen.Frozen([param for param in self.params if param not in active])
+
+    def make_all_active(self) -> None:
+        self._frozen, self.active = None, self.params
 
     @property
     def is_sharded_post_forward(self) -> bool:
@@ -92,9 +131,6 @@ class ParamGroup:
         self.to_sharded()
         self._all_gather(params, False)
         self._copy_out()
-        for param in params:
-            param.cached = True
-        self._register_shards()
 
     def cache_with_flag(self, params: Sequence[Param], flag: bool) -> Tensor:
         """Like `cache`, and tell at no extra cost whether any rank raised `flag`.
@@ -110,7 +146,7 @@ class ParamGroup:
     def join(self) -> None:
         """Take part in another rank's all-gather of this unit, and leave the unit as it was."""
         was_sharded, was_cached = self.is_sharded, self.is_cached
-        self.cache([param for param in self.params if not param.resident])
+        self.cache(self.not_resident())
         if not was_sharded:
             self.unshard()
         elif not was_cached:  # or a pending backward may read it
@@ -120,6 +156,7 @@ class ParamGroup:
         if not self._step.in_pass and self.is_sharded:
             # The user's own `unshard()`. Nobody has checked what is cached.
             self._post_forward_cached = False
+            self.make_all_active()
             for param in self.params:
                 param.cached = False
             self._start_unshard(async_op)
@@ -129,34 +166,53 @@ class ParamGroup:
             self.keep()
         self._start_unshard(async_op or self in self._step.prefetcher)
 
+    @property
+    def _needed(self) -> Sequence[Param]:
+        return self.active if self.only is None else self.only
+
     def _start_unshard(self, async_op: bool = False) -> None:
-        if self._gathering or self.inner.is_unsharded:
+        if self._gathering or self.is_unsharded:
             return
         if self._post_forward_cached:
             self._post_forward_cached = False
-            self._set_state("SHARDED_POST_FORWARD")
-        if missing := [param for param in self.params if not param.cached]:
+            self.inner._sharded_state = state = self._states.SHARDED_POST_FORWARD
+            for param in self.params:
+                param.inner.sharded_state = state
+        if missing := list(filterfalse(_is_cached, self._needed)):
             self._step.order.before_all_gather(self)
             self._all_gather(missing, async_op)
 
     def _wait_for_unshard(self) -> None:
-        arrived = set(self._gathering)
-        if arrived:
+        if arrives := bool(self._gathering):
             self._copy_out()
-        elif self.inner.is_unsharded or not all(param.cached for param in self.params):
+        elif (
+            self.is_unsharded or self._shown is self.only or not all(map(_is_cached, self._needed))
+        ):
             return
-        for param in self.params:
-            if param not in arrived:
-                param.inner.to_unsharded()
-        self.inner._sharded_state = type(self.inner._sharded_state).UNSHARDED
+        if self.only is None:
+            self.inner._sharded_state = state = self._states.UNSHARDED
+            batched.register_unsharded(self.active, state)
+            if self._frozen:
+                self._frozen.register(sharded=False)
+        else:
+            self.show(self.only)
         if self._step.phase is Phase.FORWARD:
-            watched = [param for param in self.params if not (param.packed or param.extended)]
-            leaves = [param.inner._unsharded_param for param in watched]
-            self._writes = watched, forward_writes.Writes(leaves, [p.home() for p in watched])
-        if arrived:
+            self._writes = [self._frozen.writes] if self._frozen and self.only is None else []
+            if self._needed:
+                watched, leaves, homes = batched.watchable(self._needed)
+                self._writes.append((watched, forward_writes.Writes(leaves, homes)))
+        if arrives:
             self._step.prefetcher.after_all_gather(self)
 
     def _all_gather(self, params: Sequence[Param], async_op: bool) -> None:
+        inner = self.inner
+        settings = list(map(vars(inner).get, _ALL_GATHER_SETTINGS))
+        is_usual = settings == self._settings and inner.is_sharded and not tensors.in_functorch()
+        if self._is_plain and is_usual and params:
+            streams = () if async_op else self._all_gather_streams()
+            self._own = AllGather(params, self._step.ranks, streams, async_op)
+            self._gathering = params
+            return
         with self._narrowed_to(params), ExitStack() as stack:
             for param in params:
                 if param.packed:
@@ -168,14 +224,29 @@ class ParamGroup:
 
     def _copy_out(self) -> None:
         params, self._gathering = self._gathering, ()
-        if self.inner._all_gather_result is None:
+        own, self._own = self._own, None
+        if own is not None:
+            own.finish()
+            in_forward = self.inner._training_state is self._training.FORWARD
+            self._step.root_state.release_all_gather(own, later=in_forward)
+        elif self.inner._all_gather_result is None:
             return  # when backward ends, torch drops a prefetch that nothing needed
-        with self._narrowed_to(params):
-            self._torch.wait_for_unshard(self.inner)
-            for param in params:
-                if param.resident:
-                    param.cached = True
-                    param.watch_shard()
+        else:
+            with self._narrowed_to(params):
+                self._torch.wait_for_unshard(self.inner)
+            batched.register_shards(params, self._states.SHARDED)  # as `AllGather` leaves them
+            self.inner._sharded_state = self._states.SHARDED
+        for param in params:
+            param.cached = True
+            if param.resident:
+                param.watch_shard()
+
+    def drop_prefetch(self) -> None:
+        """When backward ends, as torch does with its own."""
+        if self._own is not None:
+            self._own.wait()
+            self._step.root_state.release_all_gather(self._own, later=False)
+            self._own, self._gathering = None, ()
 
     @contextmanager
     def _narrowed_to(self, params: Sequence[Param]) -> Iterator[None]:
@@ -184,18 +255,25 @@ class ParamGroup:
 
     def _on_all_gather_streams(self) -> AbstractContextManager[Any]:
         """FSDP2 uses its own streams only for a unit that is about to run."""
-        inner, state = self.inner, self.inner._training_state
-        stream = getattr(inner.comm_ctx, "all_gather_copy_in_stream", None)  # from the first pass
-        if stream is None or inner.device.type == "cpu" or state.name != "IDLE":
-            return nullcontext()
+        if self.inner._training_state is self._training.IDLE and self._all_gather_streams():
+            return self.inner.use_training_state(self._training.FORWARD)
+        return nullcontext()
+
+    def _all_gather_streams(self) -> Sequence[Any]:
+        comm, device_type = self.inner.comm_ctx, self.inner.device.type
+        stream = getattr(comm, "all_gather_copy_in_stream", None)  # from the first pass
+        if stream is None or device_type == "cpu":
+            return ()
         if not self._step.in_pass:  # a pass begins with this wait for the optimizer
-            stream.wait_stream(getattr(torch, inner.device.type).current_stream())
-        return inner.use_training_state(type(state).FORWARD)
+            stream.wait_stream(getattr(torch, device_type).current_stream())
+        return stream, comm.all_gather_stream
 
     def _record_post_forward(self) -> None:
         # While ranks join each other, they run units in orders that backward must not follow.
         if self.prefetchable and not self._step.order.is_joining:
-            self._torch._record_post_forward(self.inner)
+            last = self.inner.comm_ctx.post_forward_order[-1:]
+            if last != [self.inner] or self not in self._step.by_kind["head"]:  # see `postpones`
+                self._torch._record_post_forward(self.inner)
 
     # Resharding
 
@@ -203,8 +281,8 @@ class ParamGroup:
         """Put the shards on the module, and leave the unsharded parameters cached."""
         if self._gathering:
             self._copy_out()
-        if self.inner.is_unsharded:
-            for param in self.params:
+        if self.is_unsharded:
+            for param in filterfalse(_is_cached, self._needed):
                 param.cached = True
         self._post_forward_cached |= self.inner.is_sharded_post_forward
         self._register_shards()
@@ -218,24 +296,25 @@ class ParamGroup:
     def free(self, *, resident: bool = False) -> None:
         """Free the cached parameters: the resident ones too, if asked."""
         self._post_forward_cached = self.kept = False
-        for param in self.params:
+        if resident:
+            self.make_all_active()
+        for param in self.params if resident else self.not_resident():
             if (self._step.graph_reads_weights or param.keeps_storage) and not resident:
-                param.cached &= param.resident
-            elif resident or not param.resident:
+                param.cached = False
+            else:
                 param.free()
 
     def keep(self) -> None:
         """Let the next pass use what is cached now."""
         if not self.kept:
             self.kept = True
-            for param in self.params:
-                if not param.resident:
-                    param.watch_shard()
+            for param in self.not_resident():
+                param.watch_shard()
 
     @property
     def edited(self) -> bool:
         """Whether a shard may have changed since `keep`."""
-        return any(watching.read([p.edited() for p in self.params if not p.resident]))
+        return any(watching.read([param.edited() for param in self.not_resident()]))
 
     def purge(self) -> None:
         if not self._step.in_gathered:
@@ -246,12 +325,12 @@ class ParamGroup:
         """All-gather the unit when it is next needed, as ranks that have not cached it will."""
         self.to_sharded()
         self._post_forward_cached = self.kept = False
-        for param in self.params:
-            param.cached &= param.resident
+        for param in self.not_resident():
+            param.cached = False
 
     def end_pass(self) -> None:
         self.to_sharded()
-        self.inner._training_state = type(self.inner._training_state).IDLE
+        self.inner._training_state, self.only = self._training.IDLE, None
 
     def _to_sharded_post_forward(self) -> None:
         # A rank that joins takes part in all-gathers on the whole process group.
@@ -268,50 +347,60 @@ class ParamGroup:
         """Put just these cached parameters on their modules. To torch the unit stays sharded."""
         self.to_sharded()
         self._shown = params
-        for param in params:
-            param.inner._setattr_on_modules(param.inner._unsharded_param)
+        batched.register_unsharded(params, self._states.SHARDED)
 
     def _register_shards(self) -> None:
-        for param in self._shown:
-            param.inner._setattr_on_modules(param.shard)
-        self._shown = ()
-        if not self.is_sharded:
+        if self._writes:
             self._keep_writes()
-            for param in self.params:
-                param.inner._setattr_on_modules(param.shard)
-            self._set_state("SHARDED")
+        if self.inner._sharded_state is not self._states.SHARDED:
+            self.inner._sharded_state = self._states.SHARDED
+            batched.register_shards(self.active, self._states.SHARDED)
+            if self._frozen:
+                self._frozen.register(sharded=True)
+        elif self._shown:
+            batched.register_shards(self._shown, self._states.SHARDED)
+        self._shown = ()
 
     def _keep_writes(self) -> None:
         """Carry over to the shards what the forward pass wrote to the unsharded parameters."""
-        if self._writes is None:
-            return
-        (params, writes), self._writes = self._writes, None
-        maybe, surely = writes.finish()
-        for value in surely:
-            self._step.order.note(value)  # each rank keeps its own part, so all must write alike
-        if maybe:
-            forward_writes.merge([params[at].own_parts() for at in maybe])
-            self._step.root_state.order_all_gathers()
-
-    def _set_state(self, name: str) -> None:
-        self.inner._sharded_state = state = type(self.inner._sharded_state)[name]
-        for param in self.params:
-            param.inner.sharded_state = state
+        watches, self._writes = self._writes, []
+        for params, writes in watches:
+            maybe, surely = writes.finish()
+            for value in surely:
+                self._step.order.note(
+                    value
+                )  # each rank keeps its own part, so all must write alike
+            if maybe:
+                forward_writes.merge([params[at].own_parts() for at in maybe])
+                self._step.root_state.order_all_gathers()
+            for at in (toggled := writes.toggled()):
+                params[at].shard.requires_grad_(params[at].inner._unsharded_param.requires_grad)
+            if maybe or toggled:
+                self.make_all_active()
 
     # Between passes
 
-    def reset_sharded_params(self) -> None:
-        """Catch up with what was done to the shards since the unit last ran."""
-        gone = [param for param in self.params if not tensors.is_dtensor(param.registered)]
+    def reset_sharded_params(self, spared: Container[Param] = ()) -> None:
+        """Catch up with what was done to the shards since the unit last ran.
+
+        Of the cached parameters, only those that are `spared`, kept or resident stay so.
+        """
+        if self._frozen and not self._frozen.is_unchanged:
+            self.make_all_active()
+        changed = batched.changed(self.active)
+        gone = {param for param in changed if not tensors.is_dtensor(param.registered)}
         if gone:  # a deleted adapter, which torch would put back
             for param in gone:
                 param.inner._post_load_hook_handle.remove()
             self.params = [param for param in self.params if param not in gone]
             self.inner.fsdp_params = [param.inner for param in self.params]
+            self.make_all_active()
+            self._step.residency.forget_deleted()
         cast = self._post_forward_cached = False
-        for param in self.params:
+        for param in filterfalse(gone.__contains__, changed):
             cast |= param.reset_sharded_param()
-            param.cached &= param.resident or self.kept
+        for param in () if self.kept else self.not_resident():
+            param.cached = param.cached and param in spared
         if gone or cast:
             self._init_mp_dtypes()
             getattr(self.inner, "_init_reduce_scatter_param_order", list)()
@@ -350,7 +439,7 @@ class ParamGroup:
         if self.syncs or not self.inner.reduce_grads:
             return self.syncs
         # torch keeps one buffer for a half-reduced gradient, and so assumes one layout.
-        return len(self._batches(p for p in self.params if p.shard.requires_grad)) <= 1
+        return len(self._batches(batched.trained(self.active))) <= 1
 
     @property
     def reshards_after_backward(self) -> bool:
@@ -366,14 +455,20 @@ class ParamGroup:
 
     def _batches(self, params: Iterable[Param]) -> dict[Any, list[Param]]:
         batches: dict[Any, list[Param]] = defaultdict(list)
+        controls = self._step.controls
         for param in params:
-            attributes = self._step.controls.attributes(self, param.shard)
+            attributes = controls.attributes(self, param.shard) if controls.has_attributes else ()
             batches[param.inner.orig_dtype, param.inner.reduce_dtype, attributes].append(param)
         return batches
 
     def reduce(self, *, withheld: bool = False) -> None:
         """Finish this unit's backward, with one reduce-scatter for each dtype."""
-        batches = self._batches(filter(Param.has_grad, self.params))
+        batches = self._batches(batched.with_grads(self.active))
+        if not (batches or batched.trained(self.active)):  # all that torch would do
+            self.inner._training_state = self._training.POST_BACKWARD
+            if self.reshards_after_backward:
+                self.reshard()
+            return
         # `Gradients` has made the zeros. torch's would be for every batch, and of any dtype.
         zeros = {"reduce_scatter_unused_params": False} if self.zeros_for_unused else {}
         with setting(self.inner, **zeros):
@@ -383,31 +478,44 @@ class ParamGroup:
                 self._reduce_each(batches)
             else:
                 with setting(self.inner, reduce_grads=False):
-                    self._run_post_backward()
+                    self._run_post_backward([p for batch in batches.values() for p in batch])
 
     def _reduce_each(self, batches: dict[Any, list[Param]]) -> None:
-        grads: dict[Param, Any] = {p: p.take_grad() for batch in batches.values() for p in batch}
-        predivide = self._step.gradients.predivide
+        gradients = self._step.gradients
+        as_they_are = len(batches) == 1 and not gradients.predivides
+        as_they_are = as_they_are and batched.have_alike_grads(*batches.values())
+        taken = () if as_they_are else batches.values()
+        grads: dict[Param, Any] = {param: param.take_grad() for batch in taken for param in batch}
         for (orig_dtype, reduce_dtype, attributes), batch in batches.items():
-            widest = max({grads[param].dtype for param in batch}, key=lambda dtype: dtype.itemsize)
             with setting(self.inner, **dict(attributes)):
-                sums = getattr(self.inner, "force_sum_reduction_for_comms", False)
-                for param in batch:
-                    grad = grads.pop(param).to(widest)
-                    param.put_grad(grad if sums else predivide(grad, reduce_dtype or widest))
-                del grad  # torch frees it as soon as it is copied
+                if not as_they_are:  # torch frees each as soon as it is copied, so none stays here
+                    self._put_grads({param: grads.pop(param) for param in batch}, reduce_dtype)
                 vars(self.inner).update(_orig_dtype=orig_dtype, _reduce_dtype=reduce_dtype)
-                self._run_post_backward()
+                self._run_post_backward(batch)
 
-    def _run_post_backward(self) -> None:
-        # torch 2.4 reads gradients only off parameters that it takes to be unsharded.
+    def _put_grads(self, grads: dict[Param, Tensor], reduce_dtype: torch.dtype | None) -> None:
+        widest = max({grad.dtype for grad in grads.values()}, key=lambda dtype: dtype.itemsize)
+        sums = getattr(self.inner, "force_sum_reduction_for_comms", False)
+        predivide = self._step.gradients.predivide
+        for param in list(grads):
+            grad = grads.pop(param).to(widest)
+            param.put_grad(grad if sums else predivide(grad, reduce_dtype or widest))
+
+    def _run_post_backward(self, params: Sequence[Param]) -> None:
         with ExitStack() as stack:
-            for param in self.params if self.is_sharded else ():
+            if not hasattr(self.inner, "_init_reduce_scatter_param_order"):  # which has indices
+                stack.enter_context(setting(self.inner, fsdp_params=[p.inner for p in params]))
+            # torch 2.4 reads gradients only off parameters that it takes to be unsharded.
+            for param in params if self.is_sharded else ():
                 unsharded = type(param.inner.sharded_state).UNSHARDED
                 stack.enter_context(setting(param.inner, sharded_state=unsharded))
             self._torch.post_backward(self.inner)
 
     def _post_backward(self, *unused: Any) -> None:
+        if not self._step.postpones(self):
+            self.finish_backward()
+
+    def finish_backward(self) -> None:
         # In a double backward, gradients also come from the nodes that the first pass made.
         later = self._step.graph_reads_weights or self is self._step.root
         if not later:

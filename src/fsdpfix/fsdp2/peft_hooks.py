@@ -133,9 +133,11 @@ def _merge(step: Step, name: str, layer: nn.Module, method: Any, call: Arguments
             "adapter is disabled. That would change the unsharded weight, and never reach the "
             "shards. Call unmerge_adapter() before disable_adapter()."
         )
-    if any(tensors.is_dtensor(param) for _, _, param in modules.places(layer)):  # or it is nested
-        step.find_params()  # an adapter added since the last step still differs between ranks
-    if any(tensors.is_dtensor(p) and tensors.is_packed(p) for _, _, p in modules.places(layer)):
+    own = [param for _, _, param in modules.places(layer)]
+    # An adapter added since the last step still differs between ranks. A nested call has no shard.
+    if any(map(tensors.is_dtensor, own)) and not step.replicated.knows(own):
+        step.find_params()
+    if any(tensors.is_dtensor(p) and tensors.is_packed(p) for p in own):
         raise FsdpFixError(
             f"An adapter cannot be merged into a sharded 4-bit weight in place. {_SAVE_MERGED}."
         )

@@ -30,6 +30,7 @@ class Replicated:
         self._adapter_names, self.has_adapters = adapters, bool(adapters)
         self.adapters: set[int] = set()  # the `id` of each that counts as one while it is frozen
         self.params: list[nn.Parameter] = []
+        self._ids: set[int] = set()
         self.casts: dict[Tensor, nn.Parameter] = {}
         self.pending: dict[Tensor, Tensor] = {}  # this rank's gradients, not yet averaged
         self._places: list[tuple[dict[str, Any], str, Tensor]] = []
@@ -51,12 +52,16 @@ class Replicated:
 
     def found(self, params: Iterable[nn.Parameter]) -> None:
         """Take these as the model's replicated parameters. New ones start from the first rank's."""
-        found, known = list(dict.fromkeys(params)), set(self.params)
-        if new := [param for param in found if param not in known]:
+        found = list(dict.fromkeys(params))
+        if new := [param for param in found if id(param) not in self._ids]:
             replication.sync_replicated(self._model, new, self._ranks, self.move)
-        self.params, self._layout = found, None
+        self.params, self._ids, self._layout = found, set(map(id, found)), None
         named = modules.named_parameters(self._model) if self._adapter_names else ()
         self.adapters = {id(param) for name, param in named if name in self._adapter_names}
+
+    def knows(self, params: Iterable[Tensor]) -> bool:
+        """Whether each is a shard, or has been `found`."""
+        return all(tensors.is_our_shard(param) or id(param) in self._ids for param in params)
 
     def catch_up(self) -> None:
         self.move(self.params)

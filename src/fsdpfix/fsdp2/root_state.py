@@ -1,7 +1,7 @@
 """FSDP2's own hooks, called by fsdpfix instead of by the modules and by autograd."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,7 @@ class RootState:
             step.root.inner._register_post_backward_hook = lambda args, kwargs: (args, kwargs)
         # An embedding's backward needs no weights.
         no_unshard = {step.model, *(group.module for group in step.by_kind["embedding"])}
+        self._without_unshard = {unit: self._backward_hook(unit, None) for unit in self._states}
         for unit, each in self._states.items():
             each._pre_forward_hook_handle.remove()
             each._post_forward_hook_handle.remove()
@@ -41,9 +42,9 @@ class RootState:
 
         return tensors.eager(hook)
 
-    def backward_hook(self, unit: nn.Module) -> Callable[[Any], Any]:
+    def backward_hook(self, unit: nn.Module, *, unshards: bool) -> Callable[[Any], Any]:
         """What runs when a gradient reaches an output of `unit`."""
-        return self._states[unit]._pre_backward
+        return self._states[unit]._pre_backward if unshards else self._without_unshard[unit]
 
     def around_forward_methods(self, unit: nn.Module, before: Any, after: Any) -> None:
         """Give `register_fsdp_forward_method` our forward hooks to call."""
@@ -89,6 +90,15 @@ class RootState:
         if policy.param_dtype and policy.cast_forward_inputs and module in self._states:
             call.convert(partial(_cast, policy.param_dtype))
 
+    def casts_any(self, inputs: Iterable[Any]) -> bool:
+        """Whether the policy may change a call of a unit with these."""
+        policy = self._state._mp_policy
+        dtype = policy.param_dtype if policy.cast_forward_inputs else None
+        for each in inputs if dtype is not None else ():
+            if not isinstance(each, Tensor) or (each.is_floating_point() and each.dtype != dtype):
+                return True
+        return policy.output_dtype is not None
+
     def cast_output(self, module: nn.Module, output: Any) -> Any:
         dtype = self._state._mp_policy.output_dtype
         casts = dtype and module in self._states
@@ -98,6 +108,8 @@ class RootState:
         self._torch._pre_backward(self._state, None)
 
     def final_callback(self) -> None:
+        for group in self._step.groups:
+            group.drop_prefetch()
         self._torch._root_post_backward_final_callback(self._state)
 
     def reset(self) -> None:
@@ -151,10 +163,19 @@ class RootState:
         """FSDP2 holds the last all-gather's buffer until it has made the next. Free it now."""
         comm = self._state._comm_ctx
         if pending := comm.all_gather_state:
-            if pending.event is not None:
-                comm.all_gather_copy_in_stream.wait_event(pending.event)
-                comm.all_gather_stream.wait_event(pending.event)
+            self.release_all_gather(pending, later=False)
             comm.all_gather_state = None
+
+    def release_all_gather(self, done: Any, *, later: bool) -> None:
+        """Let its buffer be used again. In a forward pass that is done `later`, so that the next
+        all-gather need not wait for this one's copy-out."""
+        comm = self._state._comm_ctx
+        if later:
+            self.free_all_gather_buffer()
+            comm.all_gather_state = done if done.event is not None else None
+        elif done.event is not None:
+            comm.all_gather_copy_in_stream.wait_event(done.event)
+            comm.all_gather_stream.wait_event(done.event)
 
 
 def _cast(dtype: torch.dtype, found: list[Tensor]) -> list[Tensor]:

@@ -23,10 +23,13 @@ from ..distributed.ranks import Ranks
 from ..planning import Plan
 from ..planning.backward import blocks_that_start_graph
 from . import data_assignment, phases
+from . import params as batched
 from .controls import Controls
 from .cpu import Prefetcher
 from .gradients import Gradients
+from .param import Param
 from .param_group import ParamGroup
+from .parts import Part, Parts
 from .phases import Event, Phase
 from .replicated import Replicated
 from .requests import Requests
@@ -43,6 +46,7 @@ class _Forward:
     builds_graph: bool
     start: int  # the number of autograd's next node
     continues: bool  # it may use what an earlier pass made inside a block
+    part: Part | None  # the one that was called, while the pass has needed no more
     frame: FrameType | None = None  # of a method that may raise, and tell no hook of it
 
     @property
@@ -72,17 +76,22 @@ class Step:
         self.by_module = {group.module: group for group in self.groups}
         self.block_numbers = {group.module: at for at, group in enumerate(self.by_kind["block"])}
         adapters = {id(model.get_parameter(name)) for name in plan.adapters}
-        self._adapters = {p for g in self.groups for p in g.params if id(p.shard) in adapters}
+        self._adapters = [p for g in self.groups for p in g.params if id(p.shard) in adapters]
+        for param in self._adapters:
+            param.is_adapter = True
 
         self.root_state = RootState(self)
         self.order = Order(named, tuple(unit.numel for unit in plan.units), ranks)
         self.controls = Controls(self)
         self.gradients = Gradients(self)
         self.prefetcher = Prefetcher(self)
-        self._residency = Residency(self, self._adapters, budget) if budget else None
+        self.residency = Residency(self, budget)
+        self._parts = Parts(self)
 
         self.phase = Phase.IDLE
         self.forward: _Forward | None = None
+        self.is_nested = False  # a forward pass has begun, and has all of the root unsharded
+        self._in_backward = False
         self.awaits_backward = False  # so what a backward pass needs stays cached
         self.thread: int | None = None  # of the last forward pass
         self.backward_passes = 0
@@ -92,8 +101,11 @@ class Step:
         self.require_input_grad: set[int] = set()  # the numbers of blocks
         self.unhooked: set[ParamGroup] = set()  # resident blocks, which skip FSDP2's hooks
         self._uncalled: set[ParamGroup] = set()  # heads, which may be read and have no hook
+        self._finishing: list[ParamGroup] | None = None  # heads; None outside a backward pass
         self._ends_gradients = False  # the engine's wrapper has not announced this backward pass
         self._params: list[tuple[nn.Parameter, int | None]] = []  # each with its block's number
+        self._leaves: list[nn.Parameter] = []  # the same, alone
+        self._trainable: list[bool] | None = None  # of each, when `_trained_blocks` was found
         self._tree_changed: Callable[[], bool] = lambda: True
         self._has_new_params = True
         self._trained_blocks: set[int] = set()
@@ -107,6 +119,7 @@ class Step:
 
     def advance(self, event: Event) -> None:
         self.phase = phases.after(self.phase, event)
+        self._in_backward = self.phase in (Phase.BACKWARD, Phase.BACKWARD_IN_FORWARD)
 
     @property
     def in_pass(self) -> bool:
@@ -121,12 +134,8 @@ class Step:
     def in_gathered(self) -> bool:
         return self.phase is Phase.GATHERED
 
-    @property
-    def _in_backward(self) -> bool:
-        return self.phase in (Phase.BACKWARD, Phase.BACKWARD_IN_FORWARD)
-
     def shard_ids(self) -> set[int]:
-        return {id(param.shard) for group in self.groups for param in group.params}
+        return {id(shard) for group in self.groups for shard in batched.shards(group.params)}
 
     def leaf_ids(self) -> set[int]:
         """Of what stands for the parameters in a graph."""
@@ -135,20 +144,24 @@ class Step:
 
     # Forward
 
-    def catch_up(self) -> None:
+    def catch_up(self, part: Part | None = None) -> None:
         """Take in whatever was done to the model since it last ran."""
         self.recover()
+        self._parts.forget(part.module if part else None)
+        spared: set[Param] = set()  # a pending backward pass needs them, and this call does not
+        if part:
+            spared = self._parts.cached_params().union(self.root.params if self.root else ())
+            spared.difference_update(part.params)
         with tensors.lasting_tensors():
             for group in self.groups:
                 group.to_sharded()
-                group.reset_sharded_params()
+                group.reset_sharded_params(spared)
             self._check_kept()
             self.root_state.lazy_init()
             self.find_params()
             self.replicated.catch_up()
             self.gradients.obey_zero_grad()
-            if self._residency:
-                self._residency.refresh()
+            self.residency.refresh(gathers_root=part is None)
 
     def _check_kept(self) -> None:
         kept = [group for group in self.groups if group.kept]
@@ -166,16 +179,21 @@ class Step:
             self.replicated.found(param for param, _ in self._params if id(param) not in sharded)
             self.controls.find_homes()
             self._tree_changed, self._has_new_params = modules.watch_tree(self.model), True
-        adapters = {id(param.shard) for param in self._adapters}  # a load may replace the tensors
-        adapters |= self.replicated.adapters
-        trains = any(param.requires_grad for param, _ in self._params)
+            self._leaves, self._trainable = [param for param, _ in self._params], None
+        if (trainable := list(map(tensors.requires_grad, self._leaves))) == self._trainable:
+            return
+        self._trainable = trainable
+        adapters = set(map(id, batched.shards(self._adapters))) | self.replicated.adapters
         blocks = blocks_that_start_graph(self._params, adapters, self._has_towers)
-        self._trained_blocks = blocks if trains else set()
+        self._trained_blocks = blocks if any(trainable) else set()
 
-    def begin_forward(self, root: object, call: Arguments, *, trains: bool = True) -> None:
+    def begin_forward(
+        self, root: object, call: Arguments, *, trains: bool = True, part: nn.Module | None = None
+    ) -> None:
+        """`part` is the module that is called, if it has no block in it."""
         builds_graph = trains and torch.is_grad_enabled()
         try:
-            self.catch_up()
+            needed = self._catch_up_for(part, builds_graph)
             if self._has_new_params:
                 self._has_new_params = False
                 start_values.record(self.model)
@@ -183,22 +201,56 @@ class Step:
                 # A reference pass must not change what a pending backward will recompute.
                 self.require_input_grad = self._trained_blocks
             self._set_prefetchable(builds_graph)
-            if self._residency and (builds_graph or not self.awaits_backward):
-                self.unhooked = self._residency.whole_blocks()
+            if builds_graph or not self.awaits_backward:
+                self.unhooked = self.residency.whole_blocks()
             continues = builds_graph and self.awaits_backward and may_continue_graph(call)
             self.graph_reads_weights &= builds_graph  # a pass through that graph gathers again
             self.advance(Event.FORWARD_BEGINS)
-            self.forward = _Forward(root, builds_graph, self.calls.begin(call), continues)
+            self.forward = _Forward(root, builds_graph, self.calls.begin(call), continues, needed)
+            self.is_nested = needed is None
             self.thread = threading.get_ident() if builds_graph else self.thread
             self.controls.begin_forward()
             self.replicated.use_casts(fresh=True)
             self.prefetcher.begin_forward()
+            if self.root and needed:
+                self.root.only = needed.in_root
             self.root_state.pre_forward(self.model, call)
             if builds_graph:
                 self._hook_gradients()
+            if builds_graph and not needed:
+                self.residency.watch_frozen_adapters()
         except BaseException:
             self.abort_forward()
             raise
+
+    def _catch_up_for(self, module: nn.Module | None, builds_graph: bool) -> Part | None:
+        """Return the part, if the pass will unshard only that."""
+        self.recover()
+        if module is not None and (part := self._parts.reuse(module)):
+            self.replicated.catch_up()
+            self.gradients.obey_zero_grad()
+            return part
+        part = None if module is None else self._parts.find(module)
+        if part and part.in_root and builds_graph and not self.awaits_backward:
+            part = None  # its backward pass would all-gather the rest of the root
+        self.catch_up(part)
+        return part
+
+    def enter(self, module: nn.Module) -> None:
+        """A call inside a pass. One that leaves the part needs all of the root after all."""
+        if self.forward and self.forward.part and module not in self.forward.part.inside:
+            self._unshard_whole_root(fresh=True)
+
+    def _unshard_whole_root(self, *, fresh: bool) -> None:
+        if self.forward:
+            self.forward.part = None
+        self._parts.forget()
+        for group in self.groups:
+            if fresh and group.is_sharded:
+                group.invalidate()
+        if self.root and self.root.only is not None:
+            self.root.only = None
+            self.root.unshard()
 
     def _set_prefetchable(self, builds_graph: bool) -> None:
         """Backward prefetches the unit before. Spare it those that it never reaches."""
@@ -212,9 +264,9 @@ class Step:
     def _hook_gradients(self) -> None:
         # FSDP2 learns of a backward pass from hooks on the outputs, which it cannot find inside a
         # custom object and loses when one is changed in place. A gradient cannot pass unseen here.
-        for param in self.root.params if self.root else ():
+        for param in batched.trained(self.root.active) if self.root else ():
             leaf = param.unsharded
-            if leaf is not None and leaf.requires_grad and self._hooked.get(param) is not leaf:
+            if self._hooked.get(param) is not leaf and leaf is not None and leaf.requires_grad:
                 self._hooked[param] = leaf
                 leaf.register_hook(self._begin_backward)
 
@@ -240,10 +292,14 @@ class Step:
             self.calls.add("root", self.forward.start, self._begin_backward, self.forward.continues)
         if self.forward and self.forward.builds_graph:
             self.awaits_backward |= bool(self._trained_blocks or _needs_grad(output))
+        part = self.forward.part if self.forward else None
         self._leave(Event.FORWARD_ENDS)
+        if part and self.awaits_backward:
+            self._parts.remember(part)
         return output
 
     def abort_forward(self) -> None:
+        self._parts.forget()
         self._leave(Event.FORWARD_ENDS)
         self.root_state.reset()
         self.order.reset()
@@ -253,6 +309,8 @@ class Step:
             self.recover()  # of a backward pass inside it
         self.advance(event)
         self.forward = self.forward if self.phase is Phase.FORWARD else None
+        self.is_nested &= self.forward is not None
+        self._finishing = None
         self.replicated.restore(for_all=self.phase is Phase.IDLE)
         for group in self.groups:
             group.end_pass()
@@ -268,8 +326,21 @@ class Step:
     def pre_backward(self, module: nn.Module) -> None:
         """A gradient has reached the output of a unit."""
         self._begin_backward()
-        if group := self.by_module.get(module):
+        if module in self.block_numbers:
+            self._finish_heads()
+        if (group := self.by_module.get(module)) and group not in self.unhooked:
             self.gradients.note_run(group)
+
+    def postpones(self, group: ParamGroup) -> bool:
+        """A head may have been called on many chunks. It stays until backward enters a block."""
+        if self._finishing is None or group not in self.by_kind["head"]:
+            return False
+        self._finishing += [] if group in self._finishing else [group]
+        return True
+
+    def _finish_heads(self) -> None:
+        while self._finishing:
+            self._finishing.pop(0).finish_backward()
 
     def _begin_backward(self, *unused: Any) -> None:
         if self._in_backward:
@@ -277,6 +348,8 @@ class Step:
         self.advance(Event.BACKWARD_BEGINS)
         backward.when_it_ends(self._end_backward, self.recover)
         self.backward_passes += 1
+        self._finishing = []
+        self._unshard_whole_root(fresh=False)
         self.graph_reads_weights |= self.creates_graph
         self._ends_gradients = self.gradients.begin()
         self.replicated.use_casts(fresh=False)
@@ -298,6 +371,8 @@ class Step:
 
     @torch.no_grad()
     def _end_backward(self) -> None:
+        self._finish_heads()
+        self._finishing = None
         self.order.end_of_backward()
         unused = self.gradients.reduce()
         self.root_state.final_callback()

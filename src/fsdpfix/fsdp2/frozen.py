@@ -1,0 +1,54 @@
+"""A unit's resident parameters that nobody trains, handled as a whole.
+
+There may be tens of thousands: the base, and every idle adapter. Their tensors are held in
+parallel lists, so that checking and swapping them runs no Python for each.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from operator import attrgetter, is_, setitem
+
+from ..common import forward_writes
+from ..compat import tensors, watching
+from . import params as batched
+from .param import Param
+
+_local = attrgetter("_local_tensor")
+
+
+def eligible(params: Iterable[Param]) -> list[Param]:
+    """Ask it when each resident one is known to be unedited."""
+    found = batched.frozen(p for p in params if p.resident and p.cached and p.has_one_place)
+    return [
+        p for p in found if watching.is_marked(p.inner._sharded_param_data) and not p.has_grad()
+    ]
+
+
+class Frozen:
+    """Drop it before anything else is done to one of `params`."""
+
+    def __init__(self, params: list[Param]) -> None:
+        self.params = params
+        self._tables = [param.module._parameters for param in params]
+        self._names = [param.name for param in params]
+        self._shards = batched.shards(params)
+        self._locals = list(map(_local, self._shards))
+        self._flat = [param.inner._sharded_param_data for param in params]
+        self._unsharded = [param.inner._unsharded_param.requires_grad_(False) for param in params]
+        watched, leaves, homes = batched.watchable(params)
+        self.writes = watched, forward_writes.Writes(leaves, homes)
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether no shard was replaced, moved, unfrozen or written to."""
+        return (
+            all(map(is_, map(dict.get, self._tables, self._names), self._shards))
+            and all(map(is_, map(_local, self._shards), self._locals))
+            and not any(map(tensors.requires_grad, self._shards))
+            and all(map(tensors.shares_storage, self._locals, self._flat))
+            and watching.are_marked(self._flat)
+        )
+
+    def register(self, *, sharded: bool) -> None:
+        values = self._shards if sharded else self._unsharded
+        deque(map(setitem, self._tables, self._names, values), maxlen=0)

@@ -1,0 +1,101 @@
+"""What each pass does to many parameters at once.
+
+A model may have thousands, so these loops make no Python call for a usual one.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compat import tensors
+from .param import Param
+
+
+def shards(params: Iterable[Param]) -> list[Any]:
+    return [param.inner.sharded_param for param in params]
+
+
+def trained(params: Iterable[Param]) -> list[Param]:
+    return [param for param in params if param.inner.sharded_param.requires_grad]
+
+
+def frozen(params: Iterable[Param]) -> list[Param]:
+    return [param for param in params if not param.inner.sharded_param.requires_grad]
+
+
+def with_grads(params: Iterable[Param]) -> list[Param]:
+    """Those with a gradient that awaits reduction."""
+    return [
+        param
+        for param in params
+        if getattr(getattr(param.inner, "_unsharded_param", None), "grad", None) is not None
+        or getattr(param.inner, "unsharded_accumulated_grad", None) is not None
+    ]
+
+
+def have_alike_grads(params: Sequence[Param]) -> bool:
+    """Whether each one's gradient is all in `.grad`, and they have one dtype."""
+    summed = [getattr(param.inner, "unsharded_accumulated_grad", None) is None for param in params]
+    return all(summed) and len({p.inner._unsharded_param.grad.dtype for p in params}) == 1
+
+
+def register_shards(params: Iterable[Param], state: Any) -> None:
+    """Put the shards on the modules. `state` is torch's `ShardedState`."""
+    for param in params:
+        inner = param.inner
+        inner.sharded_state = state
+        if param.has_one_place:
+            param.module._parameters[param.name] = inner.sharded_param
+        else:
+            inner._setattr_on_modules(inner.sharded_param)
+
+
+def register_unsharded(params: Iterable[Param], state: Any) -> None:
+    """Likewise, the unsharded parameters, which take `requires_grad` from the shards."""
+    for param in params:
+        inner = param.inner
+        inner.sharded_state, whole = state, inner._unsharded_param
+        if whole.requires_grad != inner.sharded_param.requires_grad:
+            whole.requires_grad_(inner.sharded_param.requires_grad)
+        if param.has_one_place:
+            param.module._parameters[param.name] = whole
+        else:
+            inner._setattr_on_modules(whole)
+
+
+def watchable(params: Iterable[Param]) -> tuple[list[Param], list[Tensor], list[Tensor]]:
+    """Those whose writes can be carried over, with the unsharded parameter and its own memory."""
+    plain = [param for param in params if not (param.packed or param.extended)]
+    homes = [(param.output or param.make_output()).home for param in plain]
+    return plain, [param.inner._unsharded_param for param in plain], homes
+
+
+def changed(params: Iterable[Param]) -> list[Param]:
+    """Those whose shards may have been moved, cast, replaced, untied or deleted."""
+    shares_storage = tensors.shares_storage
+    return [
+        param
+        for param in params
+        if (shard := (inner := param.inner).sharded_param)
+        is not param.module._parameters.get(param.name)
+        or not shares_storage(shard._local_tensor, inner._sharded_param_data)
+        or shard.dtype is not getattr(inner, "orig_dtype", None)
+        or tensors.OUR_SHARD not in shard.__dict__
+        or not (param.has_one_place or param.keeps_ties)
+    ]
+
+
+def all_gather_inputs(
+    params: Sequence[Param], device: torch.device
+) -> tuple[list[Tensor], torch.dtype]:
+    """The flat, padded shards on `device`, and the dtype in which they travel."""
+    flat = [param.inner._sharded_param_data for param in params]
+    if params[0].inner.offload_to_cpu:
+        flat = [each.to(device, non_blocking=True) for each in flat]
+    dtypes = [p.inner.param_dtype or each.dtype for p, each in zip(params, flat, strict=True)]
+    if len(set(dtypes)) == 1 and not any([param.packed for param in params]):  # noqa: C419
+        return flat, dtypes[0]
+    cast = map(Tensor.to, flat, dtypes)
+    return [each.view(torch.uint8) for each in cast], torch.uint8
