@@ -1,6 +1,6 @@
 """`apply_fsdp1`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from .flat_param import FlatParam
 from .param_init import ParamInit
 from .policy import Policy
 from .schedule import Schedule
+from .uncalled import Place
 
 # Keywords that apply_fsdp1 carries out itself.
 _OURS = ("auto_wrap_policy", "param_init_fn", "sync_module_states")
@@ -138,9 +139,10 @@ def _outside_units(model: nn.Module, plan: Plan) -> tuple[list[nn.Module], list[
     names = [unit.name for unit in plan.units[1:]]
     units = set(map(model.get_submodule, names))
     above, children = modules.above_and_beside(model, names)
+    taken = {*above, *units}
     return (
         [module for module in above if module not in units],
-        [child for child in children if child not in above and child not in units],
+        [child for child in children if child not in taken],
     )
 
 
@@ -162,8 +164,8 @@ def _wrap(
     del named  # it would keep the unsharded weights alive
     replicated = init.parameters(names)
     replication.move(replicated, ranks.device)
-    places = {unit.name: _places(model, model.get_submodule(unit.name)) for unit in plan.units}
     targets = {unit.name: model.get_submodule(unit.name) for unit in plan.units}
+    places = _places(model, targets.values())
     units = {}
     for entry in reversed(plan.units):
         names = [name for name in entry.parameters if name not in whole]
@@ -180,19 +182,20 @@ def _wrap(
         unit = FlatGroup(entry.kind, wrappers[-1], flats, stays, entry.name in may_train)
         for wrapper in wrappers:
             vars(wrapper)["fsdpfix"] = unit
-        for parent, name in places[entry.name]:
+        for parent, name in places[targets[entry.name]]:
             setattr(parent, name, unit.wrapper)
         units[entry.name] = unit
     return dict(reversed(units.items())), replicated
 
 
-def _places(model: nn.Module, target: nn.Module) -> list[tuple[nn.Module, str]]:
-    return [
-        (parent, name)
-        for parent in model.modules()
-        for name, child in modules.children(parent)
-        if child is target
-    ]
+def _places(model: nn.Module, targets: Iterable[nn.Module]) -> dict[nn.Module, list[Place]]:
+    """Each target's parents, with its name there."""
+    found: dict[nn.Module, list[Place]] = {target: [] for target in targets}
+    for parent in modules.walk(model):
+        for name, child in modules.children(parent):
+            if child in found:
+                found[child].append((parent, name))
+    return found
 
 
 def _stack(
