@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress, count, islice
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
@@ -63,15 +64,17 @@ class Schedule:
         self._prefetches_backward = self.root.wrapper.backward_prefetch is not None
         self._owners = {unit.wrapper: unit for unit in self.units}
         self._replicated = {id(param): param for param in known}
+        self._flat_numbers = {flat: at for at, flat in enumerate(self.flats, len(self.units))}
         self._numbers = count()
         self._running: list[FlatGroup] = []
         self._pass = _Pass([])
         self._after: dict[FlatGroup, FlatGroup] = {}  # what came next, the last time
         self._latest: FlatGroup | None = None
-        self._has_run = self._awaits_backward = False
+        self._has_run = self._awaits_backward = self._began_summoned = False
         self._unhooked_output = False  # an output could not be hooked, so nothing may be freed
         self._backward: int | None = None
         self._passes: list[_Pass] = []  # those that the backward pass has reached
+        self._waiting: list[_Call] = []  # their expected calls, the next to be visited last
         self._open: list[FlatGroup] = []
         self._reducing: FlatParam | None = None
         self.offloaded = ranks.device.type != "cpu" and self.root.wrapper.cpu_offload.offload_params
@@ -91,6 +94,8 @@ class Schedule:
 
     @property
     def summoned(self) -> bool:
+        if self._running and self._began_summoned:  # or each unit would ask every other
+            return True
         return all(flat.summoned for flat in self.flats)
 
     @property
@@ -139,7 +144,8 @@ class Schedule:
     # Forward
 
     def _on_entry(self, unit: FlatGroup) -> None:
-        first = not self._running
+        if first := not self._running:
+            self._began_summoned = self.summoned
         self._running.append(unit)
         if self.summoned:
             return
@@ -192,20 +198,17 @@ class Schedule:
         """Parameters outside every flat one: scalars, tied views and adapters added later."""
         model, found = self.root.wrapper, {}
         for param, unit in modules.parameters_by_owner(model, self._owners):
-            if not fsdp1.is_flattened(param) and not self._replaces_shard(param):
+            if not fsdp1.is_flattened(param):
                 found[id(param)] = param
             unit.may_train |= param.requires_grad and unit is not self.root
+        if found.keys() - self._replicated.keys():  # a new one may have replaced a shard
+            for flat in self.flats:
+                flat.reset_sharded_params()
+            found = {key: param for key, param in found.items() if not fsdp1.is_flattened(param)}
         if new := [param for key, param in found.items() if key not in self._replicated]:
             with tensors.lasting_tensors():
                 replication.sync_replicated(model, new, self.ranks)
         self._replicated = found
-
-    def _replaces_shard(self, param: nn.Parameter) -> bool:
-        if id(param) in self._replicated:
-            return False
-        for flat in self.flats:
-            flat.reset_sharded_params()
-        return fsdp1.is_flattened(param)
 
     def _on_exit(
         self, unit: FlatGroup, was_unsharded: bool, output: Any, ran: tuple[Arguments, int] | None
@@ -289,21 +292,21 @@ class Schedule:
         self._begin_backward()
         if this not in self._passes:
             self._passes.append(this)
+            self._waiting += (each for each in this.calls if each.expected)
+            self._waiting.sort(key=attrgetter("number"))
             for unit in this.throughout:
                 unit.unshard()
         if call is None or call.visited == self._backward:
             return
-        waiting = self._waiting()
-        for missed in waiting:
-            if missed.number > call.number:
-                self._visit(missed)
+        while (missed := self._next_call()) and missed.number > call.number:
+            self._visit(missed)
         self._visit(call)
 
-    def _waiting(self) -> list[_Call]:
-        """The calls that backward has yet to visit, in the order in which it will."""
-        calls = (call for this in self._passes for call in this.calls)
-        waiting = [call for call in calls if call.expected and call.visited != self._backward]
-        return sorted(waiting, key=lambda call: -call.number)
+    def _next_call(self) -> _Call | None:
+        """The latest of the calls that backward has yet to visit."""
+        while self._waiting and self._waiting[-1].visited == self._backward:
+            self._waiting.pop()
+        return self._waiting[-1] if self._waiting else None
 
     def _visit(self, call: _Call) -> None:
         call.visited = cast(int, self._backward)
@@ -313,7 +316,7 @@ class Schedule:
         if call.unit not in self._open:
             self._open.append(call.unit)
         call.unit.prefetch()
-        for following in self._waiting()[:1] if self._prefetches_backward else ():
+        if self._prefetches_backward and (following := self._next_call()):
             following.unit.prefetch()
         call.unit.unshard()
 
@@ -333,13 +336,13 @@ class Schedule:
             self._reducing.finish_reduce(self.ranks.groups)
         self._reducing = flat
         if flat is not None:
-            self.order.note(len(self.units) + self.flats.index(flat))
+            self.order.note(self._flat_numbers[flat])
             flat.reduce(self.ranks.size)
 
     @torch.no_grad()
     def _end_backward(self) -> None:
         try:
-            for call in self._waiting():
+            while call := self._next_call():
                 self._visit(call)
             for unit in self._open[::-1]:
                 self._close(unit)
@@ -383,7 +386,7 @@ class Schedule:
         replication.average_grads(list(compress(replicated, agreed)), self.ranks)
 
     def _leave_backward(self) -> None:
-        self._backward, self._passes, self._open = None, [], []
+        self._backward, self._passes, self._waiting, self._open = None, [], [], []
         if self._running:  # the forward pass took a gradient of its own
             return
         self._awaits_backward = self._unhooked_output = False
