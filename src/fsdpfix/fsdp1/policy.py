@@ -105,6 +105,7 @@ class _Layout:
         self._moved: dict[tuple[nn.Module, Kind], list[tuple[Node, str]]] = {}
         self.skippable: list[str] = []
         self._towers, self._has_adapters = set(plan.towers), is_lora or bool(plan.adapters)
+        self._lists = set(filter(_holds_like_modules, root.walk()))
         self._paths = Counter(id(param) for node in root.walk() for _, param in node.params)
         named = dict(modules.named_parameters(model))
         _refuse_tied_views(plan, named)
@@ -171,7 +172,9 @@ class _Layout:
             self._attached.append((readers[-1] if readers else _callable_at(node), node))
         else:
             self.wrapped.append(node.module)
-        if any(each.name in self._towers or _is_choice(each, unit) for each in (node, *inside)):
+        # A list of like modules inside a block is most likely a set of experts.
+        experts = self._lists if unit.parent is not None else ()
+        if any(each.name in self._towers or each in experts for each in (node, *inside)):
             self.skippable.append(node.name)
 
     def install(self) -> list[nn.Module]:
@@ -208,10 +211,9 @@ def _reads_weights(node: Node) -> bool:
     return any(tree.holds_adapters(part.core) or not part.callable for part in parts)
 
 
-def _is_choice(node: Node, unit: Node) -> bool:
-    """A list of like modules inside a block is most likely a set of experts."""
+def _holds_like_modules(node: Node) -> bool:
     alike = len({type(child.core) for child in node.children}) == 1 < len(node.children)
-    return alike and unit.parent is not None and isinstance(node.core, nn.ModuleList)
+    return alike and isinstance(node.core, nn.ModuleList)
 
 
 def _refuse_targeted_parameters(root: Node) -> None:

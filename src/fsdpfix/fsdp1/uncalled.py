@@ -59,16 +59,18 @@ class _Holder(nn.Module):
         self.name = name
         self.keys: dict[Place, str] = {}
         taken: dict[int, str] = {}
+        held: dict[nn.Module, list[str]] = {}
         for module, attribute in dict.fromkeys(places):
             param = modules.own_parameters(module).pop(attribute)
-            key = attribute if attribute not in self.keys.values() else f"{attribute}{len(taken)}"
+            is_free = attribute not in modules.own_parameters(self)
+            key = attribute if is_free else f"{attribute}{len(taken)}"
             self.keys[module, attribute] = key = taken.setdefault(id(param), key)
             self.register_parameter(key, param)
+            held.setdefault(module, []).append(attribute)
         self.old_keys = {
-            f"{path}.{attribute}".lstrip("."): key
-            for path, each in caller.named_modules(remove_duplicate=False)
-            for (module, attribute), key in self.keys.items()
-            if module is each
+            f"{path}.{attribute}".lstrip("."): self.keys[module, attribute]
+            for path, module in caller.named_modules(remove_duplicate=False)
+            for attribute in held.get(module, ())
         }
         self.set_on_modules()
 
