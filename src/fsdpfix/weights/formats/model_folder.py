@@ -100,8 +100,9 @@ class Writer:
             with suppress(Exception):
                 from transformers.modeling_utils import revert_weight_conversion
 
-                shapes = revert_weight_conversion(model, shapes)
-                self._as_stored = partial(revert_weight_conversion, model)
+                # Even with nothing to convert, each call may search the whole model.
+                if (stored := revert_weight_conversion(model, shapes)) is not shapes:
+                    shapes, self._as_stored = stored, partial(revert_weight_conversion, model)
         self._configs = list(staging.iterdir())
         self._files = Files(staging, shapes, limit)
 
