@@ -15,6 +15,7 @@ from ..planning import tree
 from . import adalora, adapters, fingerprint
 from .access import base, transfer
 from .access.clone import UnshardedClone
+from .access.peft_state import peft_state
 from .access.view import View
 from .formats import adapter_folder, folders
 from .formats.adapter_folder import SavedAdapter
@@ -139,12 +140,12 @@ def _checked_weights(clone: Any, saved: SavedAdapter, name: str) -> dict[str, Te
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            needed = adapters.peft_state(clone, name, False)
-            allowed = adapters.peft_state(clone, name, True)
+            needed = peft_state(clone, name, False)
+            allowed = peft_state(clone, name, True)
         except Exception:  # the method needs values to tell, and the clone may have none yet
             if all(param.is_meta for param in clone.parameters()):
                 return given
-            needed = allowed = adapters.peft_state(clone, name, False)
+            needed = allowed = peft_state(clone, name, False)
     if pruned:
         given = adalora.unpruned(given, saved.config.rank_pattern, needed)
     converted = given
@@ -212,7 +213,7 @@ def _require_faithful(clone: UnshardedClone, saved: SavedAdapter, name: str) -> 
             "sharding. Load it with PEFT before sharding."
         )
     if (prompt := saved.weights.get("prompt_embeddings")) is not None:
-        ours = adapters.peft_state(clone.module, name, False)["prompt_embeddings"]
+        ours = peft_state(clone.module, name, False)["prompt_embeddings"]
         if not ours.equal(prompt.to(ours)):
             raise FsdpFixError(
                 "The file holds only the output of the prompt encoder, not the network that the "

@@ -1,7 +1,6 @@
 """`adapter_state_dict` and `save_adapter`: an adapter's full weights under PEFT's keys."""
 
 import copy
-import inspect
 import warnings
 import weakref
 from contextlib import nullcontext, suppress
@@ -17,6 +16,7 @@ from ..errors import FsdpFixError, listed
 from . import adalora, fingerprint
 from .access import base, transfer
 from .access.clone import UnshardedClone, own_class
+from .access.peft_state import peft_state
 from .access.view import View, children
 from .formats import adapter_folder, folders, model_folder
 
@@ -30,7 +30,7 @@ class Keys:
     complete: bool  # False if PEFT computes some entries, or takes them from elsewhere
 
 
-# PEFT's search for keys is quadratic and may ask the hub, and RL loops export every step.
+# PEFT's search for keys is slow and may ask the hub, and RL loops export every step.
 _KEYS_CACHE: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[Any, Keys]]]
 _KEYS_CACHE = weakref.WeakKeyDictionary()
 
@@ -187,14 +187,6 @@ def active(model: Any) -> list[str]:
     names = getattr(model, "active_adapters", None) or getattr(model, "active_adapter", None)
     names = names() if callable(names) else names
     return [names] if isinstance(names, str) else list(names or model.peft_config)
-
-
-def peft_state(clone: nn.Module, name: str, embeddings: bool | str) -> dict[str, Tensor]:
-    from peft import get_peft_model_state_dict
-
-    takes = "save_embedding_layers" in inspect.signature(get_peft_model_state_dict).parameters
-    options = {"save_embedding_layers": embeddings} if takes else {}
-    return get_peft_model_state_dict(clone, clone.state_dict(keep_vars=True), name, **options)
 
 
 def cached_keys(view: View, peft_model: Any, name: str, embeddings: bool | str) -> Keys:
