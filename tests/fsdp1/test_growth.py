@@ -118,3 +118,23 @@ def policy_on_experts(experts):
 )
 def test_grows_linearly(prepare):
     assert outgrowing(prepare) == {}
+
+
+def test_the_mask_is_not_read_again_for_each_adapter():
+    """`all` and `any` loop without running a line."""
+
+    def rank(rank):
+        model, reads = fsdpfix.apply_fsdp1(llama(2)), []
+        flat = model.fsdpfix.flats[0]
+        accumulate = flat.accumulate_grads
+
+        class Mask(list):
+            def __iter__(self):
+                reads.append(1)
+                return super().__iter__()
+
+        flat.accumulate_grads = lambda used: accumulate(Mask(used))
+        loss(model).backward()
+        return len(reads)
+
+    assert 0 < run_ranks(rank)[0] <= 3

@@ -289,10 +289,11 @@ class FlatParam:
         if not self.has_originals:
             _accumulate(self.param, reduced)
             return
+        all_used = all(used)
         for orig, wanted in zip(self.origs, used, strict=True):
             if wanted and orig.source.numel():
                 part = reduced[orig.mine].view(orig.source.shape)
-                _accumulate(orig.source, part if all(used) else part.clone())
+                _accumulate(orig.source, part if all_used else part.clone())
         # `summon_full_params(with_grads=True)` rebuilds these two from the originals.
         self.param.grad = None
         mask = "_is_grad_none" if hasattr(self.param, "_is_grad_none") else "_is_grad_none_mask"
