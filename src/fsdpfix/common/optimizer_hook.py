@@ -4,18 +4,15 @@ Keep `HOOK` for each sharded model, and for each unsharded parameter that `gathe
 optimizer that holds none of fsdpfix's tensors is left alone.
 """
 
-from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import filterfalse
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..compat import tensors
 from ..errors import FsdpFixError
-from . import replaced
+from . import optimizer_views, replaced
 from .process import Patch
 
 
@@ -97,8 +94,8 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         args = (optimizer, _finishing(args[1], optimizer, params), *args[2:])
     else:
         finish_reductions(params)
-    if any(map(_is_mixed, optimizer.param_groups)):
-        args = (_unmixed(optimizer), *args[1:])
+    if (stand_in := optimizer_views.stand_in(optimizer, params)) is not optimizer:
+        args = (stand_in, *args[1:])
     return args, kwargs
 
 
@@ -112,41 +109,3 @@ def _finishing(closure: Callable[[], Any], optimizer: Any, params: list[Tensor])
         return loss
 
     return run
-
-
-def _unmixed(optimizer: Any) -> Any:
-    """`foreach` and fused kernels refuse plain tensors among DTensors.
-
-    So the step runs on a stand-in that sees other groups, and shares all else with the optimizer.
-    """
-    cls = type(optimizer)
-    groups = property(lambda _: list(_unmixed_groups(optimizer)))
-    subclass: Any = type(cls.__name__, (cls,), {"param_groups": groups})
-    stand_in = object.__new__(subclass)
-    stand_in.__dict__ = vars(optimizer)
-    return stand_in
-
-
-def _is_mixed(group: Any) -> bool:
-    if group.get("foreach", False) is False and not group.get("fused"):
-        return False
-    params = [param for param in group["params"] if param.requires_grad or param.grad is not None]
-    return any(map(tensors.is_our_shard, params)) and not all(map(tensors.is_dtensor, params))
-
-
-def _unmixed_groups(optimizer: Any) -> Iterator[Any]:
-    for group in optimizer.param_groups:
-        if not _is_mixed(group):
-            yield group
-        elif type(optimizer).step.__module__.startswith("torch.optim"):
-            yield _GroupView({"params": [*filter(tensors.is_dtensor, group["params"])]}, group)
-            yield _GroupView({"params": [*filterfalse(tensors.is_dtensor, group["params"])]}, group)
-        else:  # it may keep a count or a norm for each group, so the group stays in one piece
-            yield _GroupView({"foreach": False}, group)
-
-
-class _GroupView(ChainMap[str, Any]):
-    """A group, read with some entries replaced. Writes reach the group."""
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        self.maps[-1][key] = value

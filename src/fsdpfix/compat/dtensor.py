@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -45,6 +46,29 @@ def fill_gaps() -> Callable[[], None]:
         whole = _on_whole(muon["_zeropower_via_newtonschulz"])
         _replace(undo, muon, "_zeropower_via_newtonschulz", whole)
     return undo.close
+
+
+def adam_on_locals(cls: Any) -> dict[str, Any]:
+    """Methods for a subclass of torch's Adam that make its step compute with local tensors."""
+
+    def init_group(optimizer: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        result = cls._init_group(optimizer, group, *args, **kwargs)
+        # The parameters, their gradients and each moment. The step counts are plain already.
+        sharded = [each for each in args[:-1] if isinstance(each, list) and each]
+        if not (kwargs or group["differentiable"]) and _laid_out_alike(sharded):
+            for each in sharded:
+                each[:] = map(attrgetter("_local_tensor"), each)
+        return result
+
+    return {"_init_group": init_group}
+
+
+def _laid_out_alike(lists: list[list[Any]]) -> bool:
+    try:
+        layouts = [list(map(attrgetter("_spec.mesh", "_spec.placements"), each)) for each in lists]
+    except AttributeError:  # a plain tensor
+        return False
+    return all(each == layouts[0] for each in layouts)
 
 
 def _copy_each(op: Any, args: Any, kwargs: Any) -> None:

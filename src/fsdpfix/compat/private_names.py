@@ -99,6 +99,7 @@ OPTIONAL += " _in_backward_optimizers"  # only that one function of torch's sets
 # How the user's settings reach an all-gather. None of them changes its result.
 OPTIONAL += " _all_gather_comm _all_gather_output_fn allocate_memory_from_process_group"
 OPTIONAL += " unshard_in_backward"
+OPTIONAL += " _init_group"  # without it, Adam steps DTensors
 
 
 def _release(version: str) -> tuple[int, ...]:
