@@ -39,10 +39,10 @@ LAYOUTS = {
 class Experts(nn.Module):
     """Each token goes to the two that the router likes best."""
 
-    def __init__(self, make, count):
+    def __init__(self, experts):
         super().__init__()
-        self.router = nn.Linear(WIDTH, count, bias=False)
-        self.experts = nn.ModuleList(make() for _ in range(count))
+        self.router = nn.Linear(WIDTH, len(experts), bias=False)
+        self.experts = experts
 
     def forward(self, x):
         weights, chosen = self.router(x).softmax(-1).topk(2)
@@ -58,7 +58,7 @@ def llama(blocks, experts=0, adapters=1):
     config = hf.LlamaConfig(vocab_size=VOCAB, num_hidden_layers=blocks, use_cache=False, **sizes)
     base = hf.LlamaForCausalLM(config)
     for block in base.model.layers if experts else ():
-        block.mlp = Experts(lambda kind=type(block.mlp): kind(config), experts)
+        block.mlp = Experts(nn.ModuleList(type(block.mlp)(config) for _ in range(experts)))
     model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=r".*_proj"))
     for number in range(1, adapters):
         model.add_adapter(f"idle{number}", peft.LoraConfig(r=8, target_modules=r".*_proj"))
