@@ -5,7 +5,7 @@ the parameters' norms travels with the mask. A device's is read a step late, to 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,9 @@ class Drift:
         self._sum: Tensor | None = None
         self._copied: Any = None  # an event
 
-    def bounds(self, params: Sequence[Tensor]) -> list[int]:
+    def bounds(
+        self, params: Sequence[Tensor], trained: Callable[[], Sequence[Tensor]]
+    ) -> list[int]:
         """Two numbers, whose maxima over the ranks go to `check`. Call it once a step."""
         arrived = self._sum if self._copied is not None and self._copied.query() else None
         self._sum = self._copied = None
@@ -38,7 +40,7 @@ class Drift:
             self._versions + writes,
         )
         if unusual or self._steps <= 4 or self._steps % 16 == 0:
-            self._measure([p for p in params if p.is_floating_point() and p.requires_grad])
+            self._measure([param for param in trained() if param.is_floating_point()])
         total = self._sum if self._sum is not None and self._copied is None else arrived
         if total is None or not abs(value := total.item() * _SCALE) < -_NOTHING:
             return [_NOTHING, _NOTHING]

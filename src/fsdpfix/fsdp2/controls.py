@@ -152,8 +152,10 @@ class Controls:
     def _in_unsharded_units(self) -> list[Param]:
         """The root's parameters that plain FSDP2 would now have unsharded."""
         step, homes = self._step, set(self._unsharded)
+        if not (homes and step.root):  # PEFT reshards every unit when it switches adapters
+            return []
         homes.update(end.module for end in self._ends if step.model in homes)
-        return [p for p in step.root.params if self._home(p.shard) in homes] if step.root else []
+        return [param for param in step.root.params if self._home(param.shard) in homes]
 
     def _show_adapters(self) -> None:
         """The others stay shards, so that `zero_grad()` and a new optimizer find them."""

@@ -134,7 +134,7 @@ class Gradients:
         every = self._if_trainable == USED
         digest = self.aside.digest if self.aside else 0
         head = [digest, -digest]
-        head += self._drift.bounds(replicated) if self._drift else ()
+        head += self._drift.bounds(replicated, self._may_drift) if self._drift else ()
         head += [self._used.get(param, False) for param in early]
         here = self._usage_in_root(root.active if root and in_root else [])
         usage = (lambda params: list(map(here.get, params, repeat(FROZEN)))), self._usage_replicated
@@ -163,6 +163,12 @@ class Gradients:
         pending.clear()
         self.may_be_local = False
         return unused
+
+    def _may_drift(self) -> list[Tensor]:
+        """Ranks may train different adapters, and must all measure the same ones."""
+        replicated = self._replicated
+        first = [p for p in replicated.params if p.requires_grad or id(p) in replicated.adapters]
+        return self._mask.trained_replicated or first
 
     @property
     def _if_trainable(self) -> int:

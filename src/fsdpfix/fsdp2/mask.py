@@ -47,6 +47,11 @@ class Mask:
     def __init__(self, order: Order, ranks: Ranks) -> None:
         self._order, self._ranks, self._entries = order, ranks, (_Entries(), _Entries())
 
+    @property
+    def trained_replicated(self) -> list[Any]:
+        """Those that some rank trained at the last exchange. It is the same on every rank."""
+        return self._entries[1].listed
+
     def exchange(
         self, head: list[int], params: Sequence[Sequence[Any]], usage: Sequence[Usage]
     ) -> tuple[list[int], list[ByUsage]]:
