@@ -164,7 +164,7 @@ class Gradients:
         self.may_be_local = False
         return unused
 
-    def _may_drift(self) -> list[Tensor]:
+    def _may_drift(self) -> Sequence[Tensor]:
         """Ranks may train different adapters, and must all measure the same ones."""
         replicated = self._replicated
         first = [p for p in replicated.params if p.requires_grad or id(p) in replicated.adapters]
