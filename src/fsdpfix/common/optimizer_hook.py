@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..compat import tensors
 from ..errors import FsdpFixError
 from . import optimizer_views, replaced
 from .process import Patch
@@ -23,14 +24,18 @@ class Trained(Protocol):
         """If some of `params` are its own, reduce what has accumulated without sync."""
 
     def check_optimizer(self, optimizer: Any, params: Sequence[Tensor]) -> None:
-        """Refuse an optimizer that would be wrong on those of `params` that are its shards."""
+        """Refuse an optimizer that would be wrong on those of `params` that are its shards, or
+        else prepare for its step."""
 
     def mean_loss(self, loss: Any, params: Sequence[Tensor]) -> Any:
         """The mean of `loss` over the ranks, if some of `params` are its own."""
 
 
 def _install() -> Callable[[], bool]:
-    handle: Any = register_optimizer_step_pre_hook(_before_step)
+    eager = tensors.eager(_before_step)
+    handle: Any = register_optimizer_step_pre_hook(
+        lambda optimizer, args, kwargs: eager(optimizer, args, kwargs, tensors.is_compiling())
+    )
 
     def remove() -> bool:
         # The garbage collector may call this while torch is looping over other libraries' hooks.
@@ -82,7 +87,7 @@ _NOT_ELEMENTWISE = {
 }
 
 
-def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: Any, compiled: bool) -> Any:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     refuse_unsharded(params, "The optimizer")
     replaced.refuse_stale(params, "The optimizer")
@@ -94,7 +99,7 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         args = (optimizer, _finishing(args[1], optimizer, params), *args[2:])
     else:
         finish_reductions(params)
-    if (stand_in := optimizer_views.stand_in(optimizer, params)) is not optimizer:
+    if (stand_in := optimizer_views.stand_in(optimizer, params, compiled)) is not optimizer:
         args = (stand_in, *args[1:])
     return args, kwargs
 

@@ -17,11 +17,11 @@ from torch import Tensor
 from ..compat import dtensor, tensors
 
 
-def stand_in(optimizer: Any, params: Sequence[Tensor]) -> Any:
+def stand_in(optimizer: Any, params: Sequence[Tensor], compiled: bool) -> Any:
     """The optimizer itself, if it needs none."""
     cls: Any = type(optimizer)
     is_adam = cls in (torch.optim.Adam, torch.optim.AdamW)
-    is_adam = is_adam and any(map(tensors.is_our_shard, params)) and not tensors.is_compiling()
+    is_adam = is_adam and any(map(tensors.is_our_shard, params)) and not compiled
     if not (is_adam or any(map(_is_mixed, optimizer.param_groups))):
         return optimizer
     found = object.__new__(_subclass(cls, is_adam))

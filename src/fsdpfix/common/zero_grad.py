@@ -1,7 +1,7 @@
 """Noticing `zero_grad()` on a parameter that does not hold the real gradient."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,15 +18,11 @@ class Watch:
 
     def __init__(self) -> None:
         self._grad: Any = None
-        self._version, self._marked, self._edited = 0, False, False
+        self._versions, self._marked, self._edited = (0, 0), False, False
 
     def _touched(self, param: Tensor) -> bool:
-        if (
-            param.grad is not self._grad
-            or tensors.version(cast(Tensor, self._grad)) != self._version
-        ):
+        if param.grad is not self._grad or _versions(self._grad) != self._versions:
             return True
-        # `foreach` kernels leave a DTensor's version as it is.
         return self._marked and not watching.is_marked(tensors.local(self._grad))
 
     def start(self, param: Tensor) -> None:
@@ -35,7 +31,7 @@ class Watch:
             param.grad = torch.zeros_like(param)
             tensors.local(param.grad).neg_()  # clipping leaves a negative zero; clearing does not
         if self._touched(param):
-            self._grad, self._version = param.grad, tensors.version(param.grad)
+            self._grad, self._versions = param.grad, _versions(param.grad)
             local = tensors.local(param.grad)
             self._marked = bool(local.numel()) and watching.mark(local)
 
@@ -55,6 +51,11 @@ class Watch:
                 "a step, or clip with fsdpfix.clip_grad_norm_."
             )
         return False
+
+
+def _versions(grad: Any) -> tuple[int, int]:
+    """`foreach` kernels leave a DTensor's own as it is, and on CUDA the mark too."""
+    return tensors.version(grad), watching.version(tensors.local(grad))
 
 
 def mirror(shard: Tensor, unsharded: Tensor) -> Callable[[Tensor], None] | None:

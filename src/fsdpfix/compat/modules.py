@@ -1,6 +1,6 @@
 """Fast and exact access to a module tree."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from operator import is_
@@ -42,12 +42,13 @@ def stored_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield key, buffer
 
 
-def walk(model: nn.Module) -> list[nn.Module]:
+def walk(model: nn.Module, skipping: Container[nn.Module] = ()) -> list[nn.Module]:
     """`list(model.modules())`, several times as fast."""
     found: dict[int, nn.Module] = {}
     waiting: list[Any] = [model]
     while waiting:
-        if (module := waiting.pop()) is not None and id(module) not in found:
+        module = waiting.pop()
+        if module is not None and id(module) not in found and module not in skipping:
             found[id(module)] = module
             waiting += reversed(module._modules.values())
     return list(found.values())
@@ -95,6 +96,11 @@ def watch_tree(model: nn.Module) -> Callable[[], bool]:
         return any(empty) or len(now) != len(before) or not all(map(is_, now, before))
 
     return changed
+
+
+def forward_hooks(module: nn.Module) -> set[int]:
+    """The ids of its forward hooks and pre-hooks."""
+    return {*module._forward_hooks, *module._forward_pre_hooks}
 
 
 def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:

@@ -40,6 +40,7 @@ NEEDED = {
     "RNN": "_flat_weights _flat_weights_names",
     "CheckpointWrapper": "_checkpoint_wrapped_module",
     "Module": """_parameters _buffers _modules _non_persistent_buffers_set _apply
+        _forward_hooks _forward_pre_hooks
         _compiled_call_impl>=2.1 _register_load_state_dict_pre_hook<2.5
         _register_state_dict_hook<2.5""",
     # FSDP2

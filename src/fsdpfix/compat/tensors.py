@@ -48,6 +48,10 @@ def replace_local(dtensor: Any, other: Any) -> None:
     dtensor._local_tensor, dtensor._spec = other._local_tensor.contiguous(), other._spec
 
 
+def share_version(alias: Any, dtensor: Any) -> None:
+    alias._local_tensor = dtensor._local_tensor.detach()
+
+
 def local_slice(full: Tensor, like: Any) -> Tensor:
     """The part of `full` that this rank holds of the DTensor `like`. No collective."""
     mesh = like.device_mesh
@@ -134,8 +138,7 @@ def in_functorch() -> bool:
     return _C._are_functorch_transforms_active()
 
 
-def is_compiling() -> bool:
-    return torch.compiler.is_compiling()
+is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 
 
 def eager(function: _F) -> _F:

@@ -18,19 +18,29 @@ Answer = bool | Tensor  # a tensor is still on its device: see `read`
 def watch(tensor: Tensor) -> Callable[[], Answer]:
     """Return a function that tells whether `tensor` may have been written to since now.
 
-    Version counters miss writes through `.data` and NumPy. Copy-on-write storage misses none,
-    and costs nothing: with its only clone gone, the first write takes the buffer back uncopied.
-    Pinned, shared and mapped memory cannot be marked so, and some allocators' is copied instead.
-    Such a tensor is read at each call.
+    Version counters miss writes through `.data` and NumPy. Copy-on-write storage sees those, and
+    costs nothing: with its only clone gone, the first write takes the buffer back uncopied. But
+    CUDA's `foreach` kernels write without asking for the buffer, so both are used. Pinned, shared,
+    mapped and NumPy's memory cannot be marked, and some allocators' is copied instead. Such a
+    tensor is read at each call.
     """
     if tensor.numel() == 0 or tensor.untyped_storage().device.type == "meta":
         return lambda: False
-    return (lambda: not is_marked(tensor)) if mark(tensor) else compare(tensor)
+    if not mark(tensor):
+        return compare(tensor)
+    before = version(tensor)
+    return lambda: not is_marked(tensor) or version(tensor) != before
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def mark(tensor: Tensor) -> bool:
     """Make the storage copy-on-write, and return whether that could be done."""
     try:
+        if not tensor.untyped_storage().resizable():  # NumPy has a view, which the mark would miss
+            return False
         torch._lazy_clone(tensor)
     except (AttributeError, RuntimeError):
         return False

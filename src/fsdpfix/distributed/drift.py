@@ -4,8 +4,10 @@ Each rank updates its own copy, so an update that depends on the rank would go u
 the parameters' norms travels with the mask. A device's is read a step late, to save waiting for it.
 """
 
+import zlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -21,15 +23,17 @@ _TOLERANCE = 1e-6  # unlike devices may round an optimizer's step differently
 
 class Drift:
     def __init__(self) -> None:
-        self._steps = self._versions = self._writes = 0
+        self._steps = self._versions = self._writes = self._which = 0
         self._sum: Tensor | None = None
         self._copied: Any = None  # an event
 
-    def bounds(
-        self, params: Sequence[Tensor], trained: Callable[[], Sequence[Tensor]]
-    ) -> list[int]:
-        """Two numbers, whose maxima over the ranks go to `check`. Call it once a step."""
+    def bounds(self, params: Sequence[Tensor], trained: Sequence[Tensor]) -> list[int]:
+        """Four numbers, whose maxima over the ranks go to `check`. Call it once a step.
+
+        `trained` are those that some rank trained in the last step, if there was one.
+        """
         arrived = self._sum if self._copied is not None and self._copied.query() else None
+        which = self._which
         self._sum = self._copied = None
         self._steps += 1
         # An optimizer writes as often in each step. Anything else may be a new initialisation.
@@ -40,11 +44,16 @@ class Drift:
             self._versions + writes,
         )
         if unusual or self._steps <= 4 or self._steps % 16 == 0:
-            self._measure([param for param in trained() if param.is_floating_point()])
-        total = self._sum if self._sum is not None and self._copied is None else arrived
+            ids = set(map(id, trained or [param for param in params if param.requires_grad]))
+            chosen = [id(param) in ids and param.is_floating_point() for param in params]
+            self._measure(list(compress(params, chosen)))
+            self._which = zlib.crc32(bytes(chosen))
+        total = arrived
+        if self._sum is not None and self._copied is None:
+            total, which = self._sum, self._which
         if total is None or not abs(value := total.item() * _SCALE) < -_NOTHING:
-            return [_NOTHING, _NOTHING]
-        return [round(value), -round(value)]
+            return [_NOTHING] * 4
+        return [round(value), -round(value), which, -which]
 
     def _measure(self, params: list[Tensor]) -> None:
         batches: dict[torch.dtype, list[Tensor]] = defaultdict(list)
@@ -57,8 +66,9 @@ class Drift:
                 self._copied = getattr(torch, total.device.type).current_stream().record_event()
 
 
-def check(most: int, least_negated: int) -> None:
-    if most + least_negated > _TOLERANCE * abs(most) + 1:
+def check(most: int, least_negated: int, which: int, which_negated: int) -> None:
+    comparable = which == -which_negated  # ranks may begin with different adapters
+    if comparable and most + least_negated > _TOLERANCE * abs(most) + 1:
         raise FsdpFixError(
             "The replicated adapters differ between the ranks. Something has changed them by each "
             "rank's own data or random numbers: a new initialisation, a write in the forward pass, "

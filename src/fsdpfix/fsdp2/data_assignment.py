@@ -1,7 +1,8 @@
-"""Making `shard.data = other` take effect.
+"""Making `shard.data = other` take effect, and a write to `shard.detach()` seen.
 
 On a DTensor that statement swaps the metadata and keeps the old values, with no error. EMA swaps
-are often written so. Only fsdpfix's own shards behave differently under this setter.
+are often written so. Others write to a state dict's tensors with `foreach` kernels, which on CUDA
+only the local tensor's version tells of. Only fsdpfix's own shards behave differently.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from ..compat import tensors
 
 def _install() -> Callable[[], None]:
     cls = tensors.dtensor_api().DTensor
-    if "data" in vars(cls):  # torch's own, or another library's
+    if vars(cls).keys() & {"data", "detach"}:  # torch's own, or another library's
         return lambda: None
     original: Any = Tensor.data
 
@@ -25,8 +26,17 @@ def _install() -> Callable[[], None]:
             tensors.replace_local(self, value)
         original.__set__(self, value)
 
-    cls.data = property(original.__get__, assign)
-    return lambda: delattr(cls, "data")
+    def detach(self: Any) -> Any:
+        result = Tensor.detach(self)
+        if not tensors.is_compiling() and tensors.is_our_shard(self):
+            tensors.share_version(result, self)
+        return result
+
+    def uninstall() -> None:
+        del cls.data, cls.detach
+
+    cls.data, cls.detach = property(original.__get__, assign), detach
+    return uninstall
 
 
 SETTER = Patch(_install)

@@ -19,6 +19,7 @@ _local = attrgetter("_local_tensor")
 def eligible(params: Iterable[Param]) -> list[Param]:
     """Ask it when each resident one is known to be unedited."""
     found = batched.frozen(p for p in params if p.resident and p.cached and p.has_one_place)
+    found = [param for param in found if not _local(param.shard).is_inference()]
     return [
         p for p in found if watching.is_marked(p.inner._sharded_param_data) and not p.has_grad()
     ]
@@ -33,19 +34,27 @@ class Frozen:
         self._names = [param.name for param in params]
         self._shards = batched.shards(params)
         self._locals = list(map(_local, self._shards))
+        self._versions = list(map(tensors.version, self._locals))
         self._flat = [param.inner._sharded_param_data for param in params]
         self._unsharded = [param.inner._unsharded_param.requires_grad_(False) for param in params]
         watched, leaves, homes = batched.watchable(params)
         self.writes = watched, forward_writes.Writes(leaves, homes)
 
     @property
+    def is_in_place(self) -> bool:
+        """Whether the modules hold the same shards, and none was unfrozen."""
+        same = all(map(is_, map(dict.get, self._tables, self._names), self._shards))
+        return same and not any(map(tensors.requires_grad, self._shards))
+
+    @property
     def is_unchanged(self) -> bool:
-        """Whether no shard was replaced, moved, unfrozen or written to."""
+        """Whether, besides, no shard was moved or written to."""
         return (
-            all(map(is_, map(dict.get, self._tables, self._names), self._shards))
+            self.is_in_place
             and all(map(is_, map(_local, self._shards), self._locals))
-            and not any(map(tensors.requires_grad, self._shards))
+            and not any(map(tensors.requires_grad, self._unsharded))
             and all(map(tensors.shares_storage, self._locals, self._flat))
+            and list(map(tensors.version, self._locals)) == self._versions
             and watching.are_marked(self._flat)
         )
 

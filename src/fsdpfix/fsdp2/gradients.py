@@ -10,7 +10,7 @@ end up with a gradient.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -134,7 +134,7 @@ class Gradients:
         every = self._if_trainable == USED
         digest = self.aside.digest if self.aside else 0
         head = [digest, -digest]
-        head += self._drift.bounds(replicated, self._may_drift) if self._drift else ()
+        head += self._drift.bounds(replicated, self._mask.trained_replicated) if self._drift else ()
         head += [self._used.get(param, False) for param in early]
         here = self._usage_in_root(root.active if root and in_root else [])
         usage = (lambda params: list(map(here.get, params, repeat(FROZEN)))), self._usage_replicated
@@ -143,8 +143,9 @@ class Gradients:
         if next(used) + next(used) and self.aside:
             self.aside.agreed = False
         if self._drift:
-            drift.check(next(used), next(used))
-        self._step.residency.update(sharded[FROZEN], [*sharded[UNUSED], *sharded[USED]])
+            drift.check(*islice(used, 4))
+        if in_root:
+            self._step.residency.update({*sharded[UNUSED], *sharded[USED]})
         for param in sharded[USED]:
             if param.resident and root:  # another rank has unfrozen it
                 root.make_all_active()
@@ -163,12 +164,6 @@ class Gradients:
         pending.clear()
         self.may_be_local = False
         return unused
-
-    def _may_drift(self) -> Sequence[Tensor]:
-        """Ranks may train different adapters, and must all measure the same ones."""
-        replicated = self._replicated
-        first = [p for p in replicated.params if p.requires_grad or id(p) in replicated.adapters]
-        return self._mask.trained_replicated or first
 
     @property
     def _if_trainable(self) -> int:

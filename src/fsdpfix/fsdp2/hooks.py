@@ -7,8 +7,7 @@ hooked too. Whichever is called first is the forward root: it begins the pass, a
 
 import inspect
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -60,31 +59,38 @@ class _EmbeddingAndHead:
         kinds = [unit.kind for unit in plan.units]
         before_blocks = kinds[: kinds.index("block")] if "block" in kinds else []
         self._leading = step.by_kind["embedding"][: before_blocks.count("embedding")]
-        self._under: dict[nn.Module | None, set[ParamGroup]] = defaultdict(set)
-        for unit in plan.units:
-            if unit.kind in ("embedding", "head"):
-                group = step.by_module[step.model.get_submodule(unit.name)]
-                for module in modules.above(step.model, [unit.name]):
-                    self._under[module].add(group)
-        self._ahead: Container[ParamGroup] = ()
+        names = [unit.name for unit in plan.units if unit.kind == "head"]
+        above = (modules.above(step.model, [name]) for name in names)
+        self._above = dict(zip(step.by_kind["head"], above, strict=True))
+        self._root = step.model
+        self.own_hooks: set[int] = set()
 
-    def begin_forward(self, root: nn.Module | None) -> None:
-        """Only those under `root`, the module that is called, are unsharded ahead."""
-        self._ahead = self._under.get(root, ())
+    def begin_forward(self, root: nn.Module) -> None:
+        """`root` is the module that is called, and has blocks in it."""
+        self._root = root
         for group in self._leading:
-            if group in self._ahead:
-                self._step.unshard(group)
+            self._step.unshard(group)
+
+    def _may_read(self, head: ParamGroup) -> bool:
+        """Whether the call in progress may. One of the backbone alone would need a hook to."""
+        if self._root in self._above[head]:
+            return True
+        blocks = self._step.block_numbers
+        later = [*modules.walk(self._root, skipping=blocks), self._step.by_kind["block"][-1].module]
+        return any(modules.forward_hooks(module) - self.own_hooks for module in later)
 
     def before_block(self) -> None:
         for group in self._step.by_kind["embedding"] if self._reshards else ():
-            stays = group.stays_after_forward or not group.reshards_after_backward
+            stays = (
+                group.in_compiled or group.stays_after_forward or not group.reshards_after_backward
+            )
             # transformers takes the first parameter's device for the model's.
             if not (stays or (group.offloaded and group in self._leading[:1])):
                 group.reshard()
 
     def after_block(self, group: ParamGroup | None) -> None:
         if group is self._step.by_kind["block"][-1]:
-            for head in filter(self._ahead.__contains__, self._step.by_kind["head"]):
+            for head in filter(self._may_read, self._step.by_kind["head"]):
                 self._step.root_state.free_all_gather_buffer()
                 self._step.unshard(head)
 
@@ -102,8 +108,8 @@ class _ForwardHooks:
         self._eager_before, self._eager_after = before, after
         always = module is step.model or self._block is not None
         pre_hook, hook = (before, after) if always else (self._pre_hook, self._hook)
-        module.register_forward_pre_hook(pre_hook, prepend=True, with_kwargs=True)
-        module.register_forward_hook(hook, always_call=True)
+        first = module.register_forward_pre_hook(pre_hook, prepend=True, with_kwargs=True)
+        ends.own_hooks |= {first.id, module.register_forward_hook(hook, always_call=True).id}
         if self._group is not None or module is step.model:
             step.root_state.around_forward_methods(module, self._before_method, after)
 
@@ -124,7 +130,10 @@ class _ForwardHooks:
         if not tensors.is_compiling():
             return False
         casts = self._step.root_state.casts_any((*args, *kwargs.values()))
-        return self._group.is_unsharded and not casts
+        if casts or not self._group.is_unsharded:
+            return False
+        self._group.in_compiled = True  # for good: another rank may run this call eagerly
+        return True
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         self._calls.append((call := Arguments(args, kwargs), 0))
@@ -151,7 +160,8 @@ class _ForwardHooks:
             del self._calls[:-1]
             is_part = not self._above_units and self._block is None
             step.begin_forward(self, call, part=module if is_part else None)
-            self._ends.begin_forward(module)
+            if self._above_units:
+                self._ends.begin_forward(module)
         elif step.forward and step.forward.root is self:
             self._depth += 1
         else:

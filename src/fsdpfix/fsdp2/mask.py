@@ -14,7 +14,7 @@ from ..distributed.ranks import Ranks
 FROZEN, UNUSED, USED = range(3)  # the ranks take the maximum
 
 Usage = Callable[[Sequence[Any]], list[int]]  # on this rank
-ByUsage = tuple[list[Any], ...]  # on any rank; under FROZEN, only those that have just become so
+ByUsage = tuple[list[Any], ...]  # on any rank; FROZEN lacks those that already were
 
 
 class _Entries:

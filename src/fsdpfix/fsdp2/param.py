@@ -147,15 +147,25 @@ class Param:
         return watching.mark(self.inner._sharded_param_data)
 
     def new_watch(self) -> Callable[[], watching.Answer]:
-        inner, data = self.inner, self.inner._sharded_param_data
-        written = watching.watch(data)
-        return lambda: (
-            (
-                (now := inner._sharded_param_data) is not data
-                and not tensors.shares_storage(now, data)
-            )
-            or written()
-        )
+        data, local = self.inner._sharded_param_data, self.shard._local_tensor
+        written, version = watching.watch(data), watching.version(local)
+
+        def edited() -> watching.Answer:
+            if not tensors.shares_storage(self.inner._sharded_param_data, data):
+                return True
+            now = self.shard._local_tensor  # `to()` may have made an alias, which counts from 0
+            bumped = now is not local and watching.version(now) not in (0, version)
+            return bumped or watching.version(local) != version or written()
+
+        return edited
+
+    @property
+    def was_only_read(self) -> bool:
+        """Whether `numpy()` took a cached parameter's mark off, and its values are as they were."""
+        if self.inner._sharded_param_data.untyped_storage().resizable() or self.extended:
+            return False
+        shard, copy = self.own_parts()
+        return not watching.differ(shard.to(copy.device, copy.dtype), copy)
 
     @contextmanager
     def given_to_user(self) -> Iterator[None]:

@@ -54,11 +54,13 @@ class ParamGroup:
         self.active = self.params  # those that are not in `_frozen`
         self.prefetchable = True  # a later unit's backward may all-gather this one ahead
         self.stays_after_forward = False  # by `set_reshard_after_forward(False)`
+        self.in_compiled = False  # a compiled graph has used it, so it stays until backward ends
         self.kept = False  # cached for the next pass, unless a shard is edited before it
         self._hybrid = self.params[0].shard.device_mesh.ndim > 1
         self._writes: list[tuple[list[Param], forward_writes.Writes]] = []
         self.only: Sequence[Param] | None = None  # all that this pass needs, if not every one
         self._shown: Sequence[Param] = ()
+        self._toggled: dict[Param, bool] = {}  # frozen or unfrozen in this pass
         self._gathering: Sequence[Param] = ()  # their all-gather is in flight
         self._own: AllGather | None = None  # that all-gather, unless it is torch's
         self._settings = list(map(vars(inner).get, _ALL_GATHER_SETTINGS))
@@ -102,6 +104,11 @@ class ParamGroup:
             self.active = [param for param in self.active if param not in new]
             active = set(self.active)
             self._frozen = frozen.Frozen([param for param in self.params if param not in active])
+
+    def check_frozen(self) -> None:
+        """For a pass that goes on with the cached values, as backward does."""
+        if self._frozen and self.is_sharded and not self._shown and not self._frozen.is_in_place:
+            self.make_all_active()
 
     def make_all_active(self) -> None:
         self._frozen, self.active = None, self.params
@@ -189,6 +196,7 @@ class ParamGroup:
             self.is_unsharded or self._shown is self.only or not all(map(_is_cached, self._needed))
         ):
             return
+        self._keep_later_toggles()
         if self.only is None:
             self.inner._sharded_state = state = self._states.UNSHARDED
             batched.register_unsharded(self.active, state)
@@ -330,6 +338,7 @@ class ParamGroup:
 
     def end_pass(self) -> None:
         self.to_sharded()
+        self._keep_later_toggles()
         self.inner._training_state, self.only = self._training.IDLE, None
 
     def _to_sharded_post_forward(self) -> None:
@@ -374,9 +383,17 @@ class ParamGroup:
                 forward_writes.merge([params[at].own_parts() for at in maybe])
                 self._step.root_state.order_all_gathers()
             for at in (toggled := writes.toggled()):
-                params[at].shard.requires_grad_(params[at].inner._unsharded_param.requires_grad)
+                self._toggled[params[at]] = flag = params[at].inner._unsharded_param.requires_grad
+                params[at].shard.requires_grad_(flag)
             if maybe or toggled:
                 self.make_all_active()
+
+    def _keep_later_toggles(self) -> None:
+        """The caller may undo a toggle after resharding, through the tensor that it holds."""
+        while self._toggled:
+            param, flag = self._toggled.popitem()
+            if param.unsharded is not None and param.unsharded.requires_grad != flag:
+                param.shard.requires_grad_(not flag)
 
     # Between passes
 
@@ -389,21 +406,28 @@ class ParamGroup:
             self.make_all_active()
         changed = batched.changed(self.active)
         gone = {param for param in changed if not tensors.is_dtensor(param.registered)}
-        if gone:  # a deleted adapter, which torch would put back
+        cast = self._post_forward_cached = False
+        for param in filterfalse(gone.__contains__, changed):
+            cast |= param.reset_sharded_param()
+        self.drop(gone)  # a deleted adapter, which torch would put back
+        for param in () if self.kept else self.not_resident():
+            param.cached = param.cached and param in spared
+        if cast:
+            self._init_dtypes_and_order()
+
+    def drop(self, gone: set[Param]) -> None:
+        if gone:
             for param in gone:
                 param.inner._post_load_hook_handle.remove()
             self.params = [param for param in self.params if param not in gone]
             self.inner.fsdp_params = [param.inner for param in self.params]
             self.make_all_active()
-            self._step.residency.forget_deleted()
-        cast = self._post_forward_cached = False
-        for param in filterfalse(gone.__contains__, changed):
-            cast |= param.reset_sharded_param()
-        for param in () if self.kept else self.not_resident():
-            param.cached = param.cached and param in spared
-        if gone or cast:
-            self._init_mp_dtypes()
-            getattr(self.inner, "_init_reduce_scatter_param_order", list)()
+            self._step.forget(gone)
+            self._init_dtypes_and_order()
+
+    def _init_dtypes_and_order(self) -> None:
+        self._init_mp_dtypes()
+        getattr(self.inner, "_init_reduce_scatter_param_order", list)()
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         # Someone who moves a model off the GPU wants the resident parameters freed too.
@@ -473,7 +497,7 @@ class ParamGroup:
         zeros = {"reduce_scatter_unused_params": False} if self.zeros_for_unused else {}
         with setting(self.inner, **zeros):
             if not batches:
-                self._torch.post_backward(self.inner)
+                self._run_post_backward(self.active)
             elif self.reduces and not withheld:
                 self._reduce_each(batches)
             else:
@@ -506,8 +530,8 @@ class ParamGroup:
             if not hasattr(self.inner, "_init_reduce_scatter_param_order"):  # which has indices
                 stack.enter_context(setting(self.inner, fsdp_params=[p.inner for p in params]))
             # torch 2.4 reads gradients only off parameters that it takes to be unsharded.
-            for param in params if self.is_sharded else ():
-                unsharded = type(param.inner.sharded_state).UNSHARDED
+            unsharded = self._states.UNSHARDED
+            for param in [p for p in params if p.inner.sharded_state is not unsharded]:
                 stack.enter_context(setting(param.inner, sharded_state=unsharded))
             self._torch.post_backward(self.inner)
 

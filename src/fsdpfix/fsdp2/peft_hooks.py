@@ -106,6 +106,11 @@ def _add(step: Step, name: str, module: nn.Module, method: Any, call: Arguments)
     return result
 
 
+def _delete(step: Step, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:
+    step.deleted_adapter = True
+    return call.run(method)
+
+
 def _resize_ranks(step: Step, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
     """PEFT's own loader calls it for a pruned AdaLoRA adapter."""
     adapter = call.get(1, "adapter_name")
@@ -151,6 +156,7 @@ _MODEL_HOOKS: dict[str, Any] = {
     "resize_modules_by_rank_pattern": _resize_ranks,
     "inject_adapter": _add,
     "add_adapter": _add,
+    "delete_adapter": _delete,
     "merge_and_unload": _refuse_unload,
     "unload": _refuse_unload,
 }

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..common import backward, calls, optimizer_hook
 from ..common.backward import Request
 from ..common.process import Patch
-from ..compat import dtensor, tensors
+from ..compat import dtensor, tensors, watching
 from ..errors import REPLICATE, FsdpFixError
 from .phases import Phase
 
@@ -149,6 +149,11 @@ class Requests:
                 f"{type(optimizer).__name__} {reason}, and was given shards. {REPLICATE} "
                 "Or use an optimizer such as torch's AdamW."
             )
+        self._step.parts.forget()
+        if any(group.get("fused") for group in optimizer.param_groups):
+            for param in filter(tensors.is_our_shard, params):
+                if param.grad is not None:  # on CUDA, such a kernel would leave the mark on
+                    watching.unwatch(tensors.local(param))
 
     def mean_loss(self, loss: Any, params: Sequence[Tensor]) -> Any:
         if not self._holds_any(params):

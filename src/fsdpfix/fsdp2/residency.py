@@ -4,8 +4,8 @@ An adapter is idle once a step has ended in which no rank trained it or edited i
 all the adapters unsharded anyway, so keeping those adds nothing to a step's peak.
 """
 
-from collections.abc import Callable, Iterable
-from itertools import compress
+from collections.abc import Callable
+from itertools import compress, filterfalse
 from typing import TYPE_CHECKING
 
 from ..compat import watching
@@ -59,8 +59,6 @@ class Residency:
         self._filled = True
         for group in self._groups:
             group.make_all_active()
-        for group, params in self._frozen.items():
-            params[:] = filter(set(group.params).__contains__, params)
         sizes = [sum(param.unsharded_bytes for param in each) for each in self._frozen.values()]
         chosen = within_budget(sizes, self._budget)
         for params, resident in zip(self._frozen.values(), chosen, strict=True):
@@ -87,9 +85,9 @@ class Residency:
         raised = root.cache_with_flag(others, flag)  # the step needs this all-gather anyway
         return flag if self._ranks.simulated else bool(raised)
 
-    def forget_deleted(self) -> None:
-        present = {param for group in self._groups for param in group.params}
-        self._idle[:] = filter(present.__contains__, self._idle)
+    def forget(self, gone: set[Param]) -> None:
+        for params in self._idle, *self._frozen.values():
+            params[:] = filterfalse(gone.__contains__, params)
 
     def whole_blocks(self) -> set[ParamGroup]:
         """The blocks that leave FSDP2 nothing to all-gather or reduce."""
@@ -116,11 +114,11 @@ class Residency:
         edited = watching.read([self._watches[param]() for param in found])
         return awake.difference(found).union(compress(found, edited))
 
-    def update(self, frozen: Iterable[Param], trained: Iterable[Param]) -> None:
-        """Take in what the mask says of the root's parameters on all the ranks."""
-        self._wake([param for param in trained if param.resident and param.is_adapter])
-        for param in frozen:
-            if param.is_adapter and not param.resident:
+    def update(self, busy: set[Param]) -> None:
+        """`busy` are those that some rank trains, or has named in `cannot_idle`."""
+        self._wake([param for param in busy if param.resident and param.is_adapter])
+        for param in self._root.not_resident() if self._root and self._unedited else ():
+            if param.is_adapter and param not in busy:
                 param.resident, param.edited = True, self._watches.pop(param)
                 self._unedited.remove(param)
                 self._idle.append(param)

@@ -86,7 +86,7 @@ class Step:
         self.gradients = Gradients(self)
         self.prefetcher = Prefetcher(self)
         self.residency = Residency(self, budget)
-        self._parts = Parts(self)
+        self.parts = Parts(self)
 
         self.phase = Phase.IDLE
         self.forward: _Forward | None = None
@@ -106,8 +106,8 @@ class Step:
         self._params: list[tuple[nn.Parameter, int | None]] = []  # each with its block's number
         self._leaves: list[nn.Parameter] = []  # the same, alone
         self._trainable: list[bool] | None = None  # of each, when `_trained_blocks` was found
-        self._tree_changed: Callable[[], bool] = lambda: True
-        self._has_new_params = True
+        self.tree_changed: Callable[[], bool] = lambda: True
+        self._has_new_params, self.deleted_adapter = True, False
         self._trained_blocks: set[int] = set()
         self._hooked: dict[Any, Tensor] = {}
         vars(model)[ATTRIBUTE] = self
@@ -147,21 +147,34 @@ class Step:
     def catch_up(self, part: Part | None = None) -> None:
         """Take in whatever was done to the model since it last ran."""
         self.recover()
-        self._parts.forget(part.module if part else None)
+        self.parts.forget(part)
         spared: set[Param] = set()  # a pending backward pass needs them, and this call does not
         if part:
-            spared = self._parts.cached_params().union(self.root.params if self.root else ())
+            spared = self.parts.cached_params().union(self.root.params if self.root else ())
             spared.difference_update(part.params)
         with tensors.lasting_tensors():
             for group in self.groups:
                 group.to_sharded()
                 group.reset_sharded_params(spared)
+            self._drop_deleted_adapters()
             self._check_kept()
             self.root_state.lazy_init()
             self.find_params()
             self.replicated.catch_up()
             self.gradients.obey_zero_grad()
             self.residency.refresh(gathers_root=part is None)
+
+    def _drop_deleted_adapters(self) -> None:
+        """Only after PEFT's own call: a module that is merely out of the tree may come back."""
+        if self.deleted_adapter and not self.awaits_backward:
+            self.deleted_adapter, present = False, set(modules.walk(self.model))
+            for group in self.groups:
+                group.drop({p for p in group.params if p.is_adapter and not p.is_in(present)})
+
+    def forget(self, gone: set[Param]) -> None:
+        self._adapters = [param for param in self._adapters if param not in gone]
+        self._hooked = {param: leaf for param, leaf in self._hooked.items() if param not in gone}
+        self.residency.forget(gone)
 
     def _check_kept(self) -> None:
         kept = [group for group in self.groups if group.kept]
@@ -173,12 +186,12 @@ class Step:
 
     def find_params(self) -> None:
         """Find the replicated parameters, and the blocks that backward must reach on every rank."""
-        if self._tree_changed():
+        if self.tree_changed():
             self._params = list(modules.parameters_by_owner(self.model, self.block_numbers))
             sharded = self.shard_ids()
             self.replicated.found(param for param, _ in self._params if id(param) not in sharded)
             self.controls.find_homes()
-            self._tree_changed, self._has_new_params = modules.watch_tree(self.model), True
+            self.tree_changed, self._has_new_params = modules.watch_tree(self.model), True
             self._leaves, self._trainable = [param for param, _ in self._params], None
         if (trainable := list(map(tensors.requires_grad, self._leaves))) == self._trainable:
             return
@@ -226,11 +239,11 @@ class Step:
     def _catch_up_for(self, module: nn.Module | None, builds_graph: bool) -> Part | None:
         """Return the part, if the pass will unshard only that."""
         self.recover()
-        if module is not None and (part := self._parts.reuse(module)):
+        if module is not None and (part := self.parts.reuse(module)):
             self.replicated.catch_up()
             self.gradients.obey_zero_grad()
             return part
-        part = None if module is None else self._parts.find(module)
+        part = None if module is None else self.parts.find(module)
         if part and part.in_root and builds_graph and not self.awaits_backward:
             part = None  # its backward pass would all-gather the rest of the root
         self.catch_up(part)
@@ -244,8 +257,9 @@ class Step:
     def _unshard_whole_root(self, *, fresh: bool) -> None:
         if self.forward:
             self.forward.part = None
-        self._parts.forget()
+        self.parts.forget()
         for group in self.groups:
+            group.check_frozen()
             if fresh and group.is_sharded:
                 group.invalidate()
         if self.root and self.root.only is not None:
@@ -283,7 +297,8 @@ class Step:
 
     def end_forward(self, output: Any) -> Any:
         try:
-            self.order.end_of_forward(bool(self.forward and self.forward.builds_graph))
+            if not (self.forward and self.parts.is_cached(self.forward.part)):  # ranks may differ
+                self.order.end_of_forward(bool(self.forward and self.forward.builds_graph))
             output = self.root_state.post_forward(self.model, output)
         except BaseException:
             self.abort_forward()
@@ -295,11 +310,11 @@ class Step:
         part = self.forward.part if self.forward else None
         self._leave(Event.FORWARD_ENDS)
         if part and self.awaits_backward:
-            self._parts.remember(part)
+            self.parts.remember(part)
         return output
 
     def abort_forward(self) -> None:
-        self._parts.forget()
+        self.parts.forget()
         self._leave(Event.FORWARD_ENDS)
         self.root_state.reset()
         self.order.reset()
@@ -335,7 +350,7 @@ class Step:
         """A head may have been called on many chunks. It stays until backward enters a block."""
         if self._finishing is None or group not in self.by_kind["head"]:
             return False
-        self._finishing += [] if group in self._finishing else [group]
+        self._finishing += [] if group in self._finishing or group.in_compiled else [group]
         return True
 
     def _finish_heads(self) -> None:
@@ -355,7 +370,8 @@ class Step:
         self.replicated.use_casts(fresh=False)
         self.root_state.pre_backward()
         for group in self.groups:
-            if group in self.unhooked or (group in self._uncalled and not group.is_cached):
+            has_no_hook = group in self._uncalled or group.in_compiled
+            if group in self.unhooked or (has_no_hook and not group.is_cached):
                 group.unshard()
             if self.graph_reads_weights:
                 self.gradients.note_run(group)
