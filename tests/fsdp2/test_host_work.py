@@ -7,7 +7,7 @@ import pytest
 import torch
 from fsdp1.test_growth import OURS, lines_run, llama, outgrowing
 from harness import device, needs_fsdp2, run_ranks, stock
-from harness.oracle import Fsdp2, assert_equals_oracle
+from harness.oracle import Fsdp2, Scenario, assert_equals_oracle
 from scenarios import TABLE
 from scenarios import models as m
 
@@ -65,6 +65,25 @@ def test_a_compiled_model_has_no_more_graph_breaks_than_under_plain_fsdp2(tied):
     ours, plain = (compiled_steps(shard, tied) for shard in (fsdpfix.apply_fsdp2, stock.per_block))
     assert ours == ours[:1] * 3
     assert 0 < ours[0][1] <= plain[0][1]
+
+
+def compiled_step_on_one_eager_rank(run):
+    """The embedding is recomputed in backward, and the second rank has stopped compiling."""
+    torch._functorch.config.activation_memory_budget = 0
+    model = torch.compile(run.model, backend="aot_eager_decomp_partition")
+    optimizer = run.optimizer()
+    step_optimizer = torch.compile(optimizer.step, backend="eager")
+    for number in range(2):
+        for rank in run.ranks:
+            forward = model if run.sharded and not (number and rank) else run.model
+            (forward(**run.batch(number, rank)).loss / len(run.ranks)).backward()
+        step_optimizer() if run.sharded else optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.extra
+def test_a_compiled_model_trains_its_embedding_and_head():
+    assert_equals_oracle(Scenario(m.llama, m.text, compiled_step_on_one_eager_rank), Fsdp2())
 
 
 def compile_blocks(model):

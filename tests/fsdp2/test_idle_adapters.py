@@ -1,5 +1,6 @@
 """Adapters that no rank trains cost no traffic, and still follow every switch and edit."""
 
+import ctypes
 from dataclasses import replace
 
 import pytest
@@ -53,6 +54,20 @@ def test_a_step_sends_what_it_would_without_them(way):
         step(among)
         assert sent(among) == sent(alone)
         assert all(map(tensors.is_dtensor, among.parameters())) or way == "replicated"
+
+    run_ranks(rank)
+
+
+def test_a_deleted_adapter_is_neither_sent_nor_kept():
+    def rank(_):
+        alone, model = map(fsdpfix.apply_fsdp2, (with_adapters(), with_adapters("a")))
+        model.base_model.set_adapter(["default", "a"])
+        for each in alone, model:
+            step(each)
+        model.delete_adapter("a")
+        with track_memory() as memory:
+            assert sent(model) == sent(alone)
+            assert memory.settled(0) == 0
 
     run_ranks(rank)
 
@@ -169,6 +184,31 @@ def gather_then_switch(run, optimizer, number):
     assert not run.sharded or taken.equal(before)
 
 
+def unfreeze_before_backward(run, optimizer, number):
+    for rank in run.ranks:
+        run.model.set_adapter("a")
+        loss = run.loss(number, rank)
+        run.model.set_adapter("default")
+        (run.loss(number + 10, rank) / len(run.ranks)).backward()
+        with torch.no_grad():
+            run.forward(number, rank)
+        run.model.set_adapter("a")
+        (loss / len(run.ranks)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def write_like_a_cuda_foreach(run, optimizer, number):
+    """Such a kernel takes a read-only pointer, which leaves the mark on, and bumps the version."""
+    run.step(optimizer, number)
+    run.step(optimizer, number + 10)
+    if (local := tensors.local(named(run, "a")[0].detach())).is_cpu:
+        values, start = 2 * local, torch._C._data_address(local) + 4 * local.storage_offset()
+        ctypes.memmove(start, values.data_ptr(), values.nbytes)
+        torch.autograd.graph.increment_version(local)
+    evaluate(run, number, "a")
+
+
 def purge(run, optimizer, number):
     fsdpfix.purge_fsdp(run.model)
     run.step(optimizer, number)
@@ -177,7 +217,7 @@ def purge(run, optimizer, number):
 BODIES = (
     *(switch, switch_on_one_rank, average_into, edit_on_one_rank, edit_before_backward),
     *(reference_before_backward, switch_while_accumulating, switch_inside_forward),
-    *(gather_then_switch, purge),
+    *(gather_then_switch, unfreeze_before_backward, write_like_a_cuda_foreach, purge),
 )
 TABLE = {f.__name__: Scenario(lambda: with_adapters(*"ab"), m.text, loop(f)) for f in BODIES}
 TABLE["offloaded"] = replace(TABLE["average_into"], fsdp_kwargs=offload)
@@ -190,8 +230,13 @@ CASES = [
 ]
 
 
+@pytest.mark.stack
+def test_a_rank_may_switch_alone():
+    assert_equals_oracle(TABLE["switch_on_one_rank"], Fsdp2())
+
+
 @pytest.mark.slow
-@pytest.mark.device
+@pytest.mark.device(extra=True)
 @pytest.mark.parametrize(("name", "way"), in_turn(CASES, 0, 2))
 def test_training_equals_one_process(name, way):
     assert_equals_oracle(TABLE[name], Fsdp2(**WAYS[way]))

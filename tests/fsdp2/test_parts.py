@@ -39,7 +39,7 @@ def chunked_step(model, chunks):
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.parametrize("resident", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", MODELS)
 def test_more_chunks_send_nothing_more(kind, resident):
     def rank(_):
@@ -97,6 +97,44 @@ CASES = [pytest.param(kind, name) for kind in MODELS for name in LOOPS]
 @pytest.mark.parametrize(("kind", "name"), in_turn(CASES, 0, 4))
 def test_training_equals_one_process(kind, name, options):
     assert_equals_oracle(Scenario(MODELS[kind], m.text, LOOPS[name]), Fsdp2(**options))
+
+
+def with_task_heads():
+    model = m.lora(m.llama())
+    heads = (torch.nn.Linear(m.WIDTH, size) for size in (2, 2, 5))
+    model.get_base_model().tasks = torch.nn.ModuleList(heads)
+    return model
+
+
+def train_own_task(run):
+    body, tasks = parts(run.inner)[0], run.inner.get_base_model().tasks
+
+    def loss(number, rank):
+        hidden = body(input_ids=run.batch(number, rank)["input_ids"]).last_hidden_state
+        return sum(tasks[(number + rank * turn) % 3](hidden).sin().mean() for turn in (1, 2))
+
+    optimizer = run.optimizer()
+    for number in range(3):
+        run.step(optimizer, number, loss)
+
+
+@pytest.mark.device
+def test_ranks_may_call_different_heads():
+    assert_equals_oracle(Scenario(with_task_heads, m.text, train_own_task), Fsdp2())
+
+
+def test_a_hook_in_the_backbone_may_read_the_head_and_numpy_its_shard():
+    def rank(rank):
+        body, head = parts(fsdpfix.apply_fsdp2(MODELS["frozen"]()))
+        seen = []
+        body.norm.register_forward_hook(lambda _, args, out: seen.append(out @ head.weight.T))
+        hidden = body(input_ids=ids()).last_hidden_state
+        torch.testing.assert_close(head(hidden), seen[0])
+        if rank == 0:
+            tensors.local(head.weight.data).cpu().numpy()
+        assert counted(head, hidden).total == 0
+
+    run_ranks(rank)
 
 
 @pytest.mark.slow

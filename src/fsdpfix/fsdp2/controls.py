@@ -109,7 +109,9 @@ class Controls:
     def withholds_adapters(self) -> bool:
         """Whether sync is off for every block, and the root has nothing of its own to reduce."""
         step = self._step
-        if not step.by_kind["block"] or any(block.reduces for block in step.by_kind["block"]):
+        if not step.by_kind["block"] or any(
+            block.reduction.communicates for block in step.by_kind["block"]
+        ):
             return False
         shards = [param.shard for param in step.root.params] if step.root else []
         trained = (param for param in (*shards, *step.replicated.params) if param.requires_grad)
@@ -119,7 +121,7 @@ class Controls:
     def syncing(self) -> Iterator[None]:
         with ExitStack() as stack:
             for group in self._step.groups:
-                stack.enter_context(group.syncing())
+                stack.enter_context(group.reduction.syncing())
             yield
 
     # Unsharding by hand

@@ -85,7 +85,7 @@ class Gradients:
 
     def fill_missing(self, group: ParamGroup) -> None:
         """A unit that reduces before the mask is known sends zeros."""
-        if group not in self._ran or not group.reduces:
+        if group not in self._ran or not group.reduction.communicates:
             return
         self._ran.remove(group)
         if not (batched.trained(group.active) or batched.with_grads(group.active)):
@@ -95,34 +95,38 @@ class Gradients:
             if has_grad or param.shard.requires_grad:
                 self._order.note(index)
                 earlier = self._used.get(param, param.shard.grad is not None)
-                self._used[param] = earlier or has_grad or group.zeros_for_unused
+                self._used[param] = earlier or has_grad or group.reduction.zeros_for_unused
                 if not has_grad:
                     param.put_zeros()
-                if not group.syncs:
+                if not group.reduction.syncs:
                     self._halfway.add(group)
 
     @property
     def syncs(self) -> bool:
         if self._step.controls.withholds_adapters:
             return False
-        return self._root.syncs if self._root else all(group.syncs for group in self._others)
+        return (
+            self._root.reduction.syncs
+            if self._root
+            else all(group.reduction.syncs for group in self._others)
+        )
 
     def reduce(self) -> list[Param]:
         """Reduce all that is left. Return the parameters whose gradient is only made-up zeros."""
         root, syncs = self._root, self.syncs
         self._replicated.collect()
-        self._ran |= {group for group in self._halfway if group.syncs}
+        self._ran |= {group for group in self._halfway if group.reduction.syncs}
         for group in self._others:
             if group in self._ran and batched.trained(group.active):
                 self.fill_missing(group)
-                group.reduce()
-        self.unsynced = not (syncs and all(group.syncs for group in self._others))
-        if root and (root in self._halfway or not root.syncs):
+                group.reduction.run()
+        self.unsynced = not (syncs and all(group.reduction.syncs for group in self._others))
+        if root and (root in self._halfway or not root.reduction.syncs):
             self._ran.add(root)
             self.fill_missing(root)
         if not syncs:
             if root:
-                root.reduce(withheld=root.syncs)
+                root.reduction.run(withheld=root.reduction.syncs)
             return []
         return self._reduce_used()
 
@@ -152,14 +156,14 @@ class Gradients:
             if here.get(param) != USED or (every and not param.has_grad()):
                 param.put_zeros()
         if root:
-            root.reduce()
+            root.reduction.run()
         averaged = whole[USED]
         grads = [pending.get(param) for param in averaged]
         for each, own, mean in zip(averaged, grads, self.average(averaged, grads), strict=True):
             each.grad = mean if own is None or own.grad_fn is None else _with_graph(mean, own)
         unused = [p for p, on in zip(early, used, strict=True) if not on and p in self._used]
         self._used.clear()
-        self._halfway = {group for group in self._halfway if not group.syncs}
+        self._halfway = {group for group in self._halfway if not group.reduction.syncs}
         self._watched.clear()
         pending.clear()
         self.may_be_local = False
@@ -167,7 +171,7 @@ class Gradients:
 
     @property
     def _if_trainable(self) -> int:
-        return USED if any(group.zeros_for_unused for group in self._groups) else UNUSED
+        return USED if any(group.reduction.zeros_for_unused for group in self._groups) else UNUSED
 
     def _usage_in_root(self, params: Sequence[Param]) -> dict[Param, int]:
         usage = dict.fromkeys(self._step.residency.cannot_idle(), UNUSED)
@@ -226,7 +230,7 @@ class Gradients:
 
     def _forget_halfway(self, group: ParamGroup) -> None:
         self._halfway.remove(group)
-        group.drop_partial_reduction()
+        group.reduction.drop_partial()
         for param in group.params:
             self._used.pop(param, None)
 

@@ -40,7 +40,8 @@ def install(step: Step, plan: Plan, *, reshards: bool) -> None:
             special = name == "generate" or (name.startswith("forward") and module in above)
             if special and (name != "forward" or module is model):
                 methods.wrap(module, name, partial(_call_method, step, ends, name == "generate"))
-    for function in _call_method, Arguments.run, vars(model).get("forward"):
+    hooks = _ForwardHooks.pre_hook, _ForwardHooks.hook, _ForwardHooks.needs_nothing
+    for function in *hooks, _call_method, Arguments.run, vars(model).get("forward"):
         if inspect.isroutine(function):  # each would be one more graph break
             tensors.never_compile(function)
     for module in above:
@@ -107,7 +108,7 @@ class _ForwardHooks:
         before, after = tensors.eager(self._before), tensors.eager(self._after)
         self._eager_before, self._eager_after = before, after
         always = module is step.model or self._block is not None
-        pre_hook, hook = (before, after) if always else (self._pre_hook, self._hook)
+        pre_hook, hook = (before, after) if always else (self.pre_hook, self.hook)
         first = module.register_forward_pre_hook(pre_hook, prepend=True, with_kwargs=True)
         ends.own_hooks |= {first.id, module.register_forward_hook(hook, always_call=True).id}
         if self._group is not None or module is step.model:
@@ -115,15 +116,15 @@ class _ForwardHooks:
 
     # torch.compile traces these two, so a call that they leave alone is no graph break.
 
-    def _pre_hook(self, module: nn.Module, args: Any, kwargs: Any) -> Inputs | None:
-        if self._step.is_nested and not self._calls and self._needs_nothing(args, kwargs):
+    def pre_hook(self, module: nn.Module, args: Any, kwargs: Any) -> Inputs | None:
+        if self._step.is_nested and not self._calls and self.needs_nothing(args, kwargs):
             return None
         return self._eager_before(module, args, kwargs)
 
-    def _hook(self, module: nn.Module, args: Any, output: Any) -> Any:
+    def hook(self, module: nn.Module, args: Any, output: Any) -> Any:
         return self._eager_after(module, args, output) if self._calls else None
 
-    def _needs_nothing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def needs_nothing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """A compiled model uses the embedding and the head as it does when it only reads them."""
         if self._group is None:
             return True

@@ -1,4 +1,4 @@
-"""The parameters of one FSDP2 unit: unsharding them, caching them and reducing their gradients.
+"""The parameters of one FSDP2 unit: unsharding them, resharding them and caching them.
 
 A few methods of torch's `FSDPParamGroup` are replaced, on our own instances alone. torch still runs
 every reduction, and any all-gather that `AllGather` does not cover.
@@ -12,8 +12,7 @@ in memory (`Param.cached`). To torch that is a sharded unit, so at worst it all-
 A pending backward, `resident=` and `gathered` all use this state.
 """
 
-from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from itertools import filterfalse
 from operator import attrgetter
@@ -30,6 +29,7 @@ from . import params as batched
 from .all_gather import AllGather
 from .param import Param
 from .phases import Phase
+from .reduction import Reduction
 
 if TYPE_CHECKING:
     from .step import Step
@@ -56,7 +56,7 @@ class ParamGroup:
         self.stays_after_forward = False  # by `set_reshard_after_forward(False)`
         self.in_compiled = False  # a compiled graph has used it, so it stays until backward ends
         self.kept = False  # cached for the next pass, unless a shard is edited before it
-        self._hybrid = self.params[0].shard.device_mesh.ndim > 1
+        self.reduction = Reduction(step, self)
         self._writes: list[tuple[list[Param], forward_writes.Writes]] = []
         self.only: Sequence[Param] | None = None  # all that this pass needs, if not every one
         self._shown: Sequence[Param] = ()
@@ -447,93 +447,11 @@ class ParamGroup:
             if param.packed or not param.shard.is_floating_point():
                 param.inner.param_dtype = None
 
-    # Gradients
-
-    @property
-    def syncs(self) -> bool:
-        """False while the user accumulates gradients without communication."""
-        return self.inner.reduce_grads and (self.inner.all_reduce_grads or not self._hybrid)
-
-    def syncing(self) -> AbstractContextManager[None]:
-        return setting(self.inner, reduce_grads=True, all_reduce_grads=True)
-
-    @property
-    def reduces(self) -> bool:
-        """Whether the next `reduce` communicates. Hybrid sharding may do half of it."""
-        if self.syncs or not self.inner.reduce_grads:
-            return self.syncs
-        # torch keeps one buffer for a half-reduced gradient, and so assumes one layout.
-        return len(self._batches(batched.trained(self.active))) <= 1
+    # Backward
 
     @property
     def reshards_after_backward(self) -> bool:
         return self.inner.reshard_after_backward
-
-    @property
-    def zeros_for_unused(self) -> bool:
-        """Whether the user wants a gradient even for a parameter that no rank used."""
-        return getattr(self.inner, "reduce_scatter_unused_params", False)
-
-    def drop_partial_reduction(self) -> None:
-        self.inner._partial_reduce_output = None
-
-    def _batches(self, params: Iterable[Param]) -> dict[Any, list[Param]]:
-        batches: dict[Any, list[Param]] = defaultdict(list)
-        controls = self._step.controls
-        for param in params:
-            attributes = controls.attributes(self, param.shard) if controls.has_attributes else ()
-            batches[param.inner.orig_dtype, param.inner.reduce_dtype, attributes].append(param)
-        return batches
-
-    def reduce(self, *, withheld: bool = False) -> None:
-        """Finish this unit's backward, with one reduce-scatter for each dtype."""
-        batches = self._batches(batched.with_grads(self.active))
-        if not (batches or batched.trained(self.active)):  # all that torch would do
-            self.inner._training_state = self._training.POST_BACKWARD
-            if self.reshards_after_backward:
-                self.reshard()
-            return
-        # `Gradients` has made the zeros. torch's would be for every batch, and of any dtype.
-        zeros = {"reduce_scatter_unused_params": False} if self.zeros_for_unused else {}
-        with setting(self.inner, **zeros):
-            if not batches:
-                self._run_post_backward(self.active)
-            elif self.reduces and not withheld:
-                self._reduce_each(batches)
-            else:
-                with setting(self.inner, reduce_grads=False):
-                    self._run_post_backward([p for batch in batches.values() for p in batch])
-
-    def _reduce_each(self, batches: dict[Any, list[Param]]) -> None:
-        gradients = self._step.gradients
-        as_they_are = len(batches) == 1 and not gradients.predivides
-        as_they_are = as_they_are and batched.have_alike_grads(*batches.values())
-        taken = () if as_they_are else batches.values()
-        grads: dict[Param, Any] = {param: param.take_grad() for batch in taken for param in batch}
-        for (orig_dtype, reduce_dtype, attributes), batch in batches.items():
-            with setting(self.inner, **dict(attributes)):
-                if not as_they_are:  # torch frees each as soon as it is copied, so none stays here
-                    self._put_grads({param: grads.pop(param) for param in batch}, reduce_dtype)
-                vars(self.inner).update(_orig_dtype=orig_dtype, _reduce_dtype=reduce_dtype)
-                self._run_post_backward(batch)
-
-    def _put_grads(self, grads: dict[Param, Tensor], reduce_dtype: torch.dtype | None) -> None:
-        widest = max({grad.dtype for grad in grads.values()}, key=lambda dtype: dtype.itemsize)
-        sums = getattr(self.inner, "force_sum_reduction_for_comms", False)
-        predivide = self._step.gradients.predivide
-        for param in list(grads):
-            grad = grads.pop(param).to(widest)
-            param.put_grad(grad if sums else predivide(grad, reduce_dtype or widest))
-
-    def _run_post_backward(self, params: Sequence[Param]) -> None:
-        with ExitStack() as stack:
-            if not hasattr(self.inner, "_init_reduce_scatter_param_order"):  # which has indices
-                stack.enter_context(setting(self.inner, fsdp_params=[p.inner for p in params]))
-            # torch 2.4 reads gradients only off parameters that it takes to be unsharded.
-            unsharded = self._states.UNSHARDED
-            for param in [p for p in params if p.inner.sharded_state is not unsharded]:
-                stack.enter_context(setting(param.inner, sharded_state=unsharded))
-            self._torch.post_backward(self.inner)
 
     def _post_backward(self, *unused: Any) -> None:
         if not self._step.postpones(self):
@@ -544,4 +462,4 @@ class ParamGroup:
         later = self._step.graph_reads_weights or self is self._step.root
         if not later:
             self._step.gradients.fill_missing(self)
-        self.reduce(withheld=later)
+        self.reduction.run(withheld=later)

@@ -157,7 +157,7 @@ class RootState:
             return
         self.reset()
         for group in groups:
-            group.drop_partial_reduction()
+            group.reduction.drop_partial()
 
     def free_all_gather_buffer(self) -> None:
         """FSDP2 holds the last all-gather's buffer until it has made the next. Free it now."""

@@ -178,7 +178,8 @@ class Costs:
             traffic.reduce(self._owned[unit.name])
         # One all-reduce of int64 tells which parameters some rank used, and compares the ranks'
         # order, hooks and replicated adapters.
-        flags = 2 + 2 * job.replicates_adapters + len(self._owned[""]) + len(self._replicated)
+        trained = sum(param.requires_grad for param in (*self._owned[""], *self._replicated))
+        flags = 3 + 4 * job.replicates_adapters + trained
         if any(unit.trainable_numel for unit in units[1:]):
             flags += sum(len(unit.parameters) for unit in units[1:])
         traffic.add("all_reduce", 8 * (flags + 2 * job.world_size // job.shards))

@@ -36,4 +36,11 @@ def gather_counts(device):
     require(abs(expected - loss) > 1e-3, "the edit did not change the loss")
     require(abs(got - expected) < 1e-5, f"after an edit the loss is {got:.5f}, not {expected:.5f}")
     require(after == 1, f"still {after} gathers a step, two steps after an edit")
+
+    for model in sharded, resident:  # as an EMA does; CUDA's kernel leaves the mark on
+        torch._foreach_mul_([model.state_dict()[EDITED]], 0.5)
+    (_, expected), (_, got) = step(sharded), step(resident)
+    require(
+        abs(got - expected) < 1e-5, f"after a foreach the loss is {got:.5f}, not {expected:.5f}"
+    )
     return f"{few} gather a step, against {every} without resident=; {again} after an edit"
