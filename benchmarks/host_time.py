@@ -27,6 +27,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import fsdpfix
 
 WORLD, WIDTH, VOCAB, WARM_UP = 8, 32, 64, 3
+GROUP = 448  # the adapter tensors of 32 blocks
 # The options of `apply_fsdp2`, what the time is a share of, and the most that it may be.
 LAYOUTS = {
     "default": ({}, "per block", 0.95),
@@ -76,7 +77,9 @@ WORKLOADS = {
 def stepper(model, clip, device):
     """Return a function that takes a step, and returns its seconds."""
     params = [param for param in model.parameters() if param.requires_grad]
-    optimizer = torch.optim.AdamW(params, lr=0.0, foreach=True)
+    # Under plain FSDP2 the first `foreach` call is quadratic in its tensors: minutes for thousands.
+    groups = [params[at : at + GROUP] for at in range(0, len(params), GROUP)]
+    optimizer = torch.optim.AdamW([{"params": each} for each in groups], lr=0.0, foreach=True)
     ids = torch.randint(VOCAB, (2, 4), generator=torch.Generator().manual_seed(0)).to(device)
     # A device's time passes while the process waits.
     clock = time.process_time if device == "cpu" else time.perf_counter
@@ -84,7 +87,8 @@ def stepper(model, clip, device):
     def step():
         start = clock()
         model(input_ids=ids, labels=ids).loss.backward()
-        clip(params, 1.0)
+        for group in groups:
+            clip(group, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         if device != "cpu":

@@ -25,7 +25,7 @@ NEWEST_TESTED = (2, 16)
 # By owner. "name>=2.8" is needed from that version on, and "name<2.5" only before it.
 NEEDED = {
     "torch": "_foreach_norm _foreach_mul_ _foreach_add_ _foreach_copy_>=2.1 _utils",
-    "torch._utils": "_flatten_dense_tensors _unflatten_dense_tensors",
+    "torch._utils": "_flatten_dense_tensors",
     "torch._C": """_is_alias_of _current_graph_task_id _ImperativeEngine _autograd
         _are_functorch_transforms_active>=2.4""",
     "torch.autograd.Variable": "_execution_engine",

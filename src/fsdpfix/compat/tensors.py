@@ -207,15 +207,6 @@ def flatten(batch: list[Tensor]) -> Tensor:
     return torch._utils._flatten_dense_tensors(batch)
 
 
-def unflatten(flat: Tensor, like: list[Tensor]) -> Sequence[Tensor]:
-    """Views of `flat`, in the shapes of `like`."""
-    # torch's own cannot take those.
-    if any(map(is_dtensor, like)) or not all(map(Tensor.numel, like)):
-        parts = flat.split([each.numel() for each in like])
-        return [part.view(each.shape) for part, each in zip(parts, like, strict=True)]
-    return torch._utils._unflatten_dense_tensors(flat, like)
-
-
 def add_each(targets: list[Tensor], others: list[Tensor]) -> None:
     if targets:
         torch._foreach_add_(targets, others)

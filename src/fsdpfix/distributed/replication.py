@@ -93,9 +93,15 @@ def _flat(params: list[Tensor], grads: list[Tensor | None], device: torch.device
 
 
 def _split(flat: Tensor, params: list[Tensor]) -> list[Tensor]:
-    # `.data` has a version counter of its own. A fused optimizer needs the parameter's strides.
-    pairs = zip(params, tensors.unflatten(flat, params), strict=True)
-    return [g.data if p.is_contiguous() else torch.empty_like(p).copy_(g) for p, g in pairs]
+    grads, start = [], flat.storage_offset()
+    for param in params:
+        if param.is_contiguous():  # `.data` has a version counter of its own
+            grads.append(flat.as_strided(param.shape, param.stride(), start).data)
+        else:  # a fused optimizer needs the strides of the parameter
+            part = flat.as_strided([param.numel()], [1], start)
+            grads.append(torch.empty_like(param).copy_(part.view(param.shape)))
+        start += param.numel()
+    return grads
 
 
 def average_grads(params: Sequence[nn.Parameter], ranks: Ranks) -> None:

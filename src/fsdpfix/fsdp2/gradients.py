@@ -158,7 +158,8 @@ class Gradients:
         if root:
             root.reduction.run()
         averaged = whole[USED]
-        grads = [pending.get(param) for param in averaged]
+        by_id = dict(zip(map(id, pending), pending.values(), strict=True))  # a tensor hashes slowly
+        grads = list(map(by_id.get, map(id, averaged)))
         for each, own, mean in zip(averaged, grads, self.average(averaged, grads), strict=True):
             each.grad = mean if own is None or own.grad_fn is None else _with_graph(mean, own)
         unused = [p for p, on in zip(early, used, strict=True) if not on and p in self._used]

@@ -39,8 +39,9 @@ class SetAside:
         self.digest = zlib.crc32(repr(numbers).encode()) if numbers else 0
         self.agreed = True
         self._earlier = {p: p.grad for p in (*(shard for _, shard in hooked), *replicated)}
-        for param in self._earlier:
-            param.grad = None
+        for param, grad in self._earlier.items():
+            if grad is not None:
+                param.grad = None
 
     def _take(self, table: autograd.Hooks | None) -> list[Any]:
         if not table:
@@ -66,6 +67,8 @@ class SetAside:
         """`reduced` says that each `.grad` is now this pass's average. Otherwise it is dropped."""
         for table, entries in self._tables:
             table.update(entries)
+        if reduced and not self._hooks and all(grad is None for grad in self._earlier.values()):
+            return  # each `.grad` is right as it is
         new = {p: p.grad for p in self._earlier if reduced and p.grad is not None}
         for param, grad in self._earlier.items():
             param.grad = grad

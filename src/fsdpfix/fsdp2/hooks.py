@@ -82,6 +82,8 @@ class _EmbeddingAndHead:
 
     def before_block(self) -> None:
         for group in self._step.by_kind["embedding"] if self._reshards else ():
+            if group.is_sharded:
+                continue
             stays = (
                 group.in_compiled or group.stays_after_forward or not group.reshards_after_backward
             )

@@ -110,6 +110,8 @@ class RootState:
     def final_callback(self) -> None:
         for group in self._step.groups:
             group.drop_prefetch()
+            if group in self._step.unhooked and not group.active:  # spare torch's call
+                group.inner._training_state = type(group.inner._training_state).POST_BACKWARD
         self._torch._root_post_backward_final_callback(self._state)
 
     def reset(self) -> None:
