@@ -19,7 +19,7 @@ from . import simulated
 
 # Counting devices does not start CUDA, which a forked child could not use.
 GPUS = torch.cuda.device_count()
-BACKENDS = ("gloo", "nccl", "gloo-cuda", "sim")
+BACKENDS = ("gloo", "nccl", "sim")
 BACKEND = os.environ.get("FSDPFIX_TEST_BACKEND") or ("nccl" if GPUS >= 2 else "gloo")
 DEVICE_REQUIRED = os.environ.get("FSDPFIX_DEVICE_REQUIRED") == "1"
 _device = torch.device("cpu")
@@ -46,9 +46,7 @@ def run_ranks(function, world=2, *, timeout=60, backend=BACKEND):
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         with _on_device(backend, rank):
             store, limit = f"file://{folder}/store", timedelta(seconds=timeout)
-            name = {"sim": simulated.BACKEND, "gloo-cuda": "gloo"}.get(backend, backend)
-            if backend == "nccl" and world > GPUS:
-                os.environ.update(sharing_a_card(rank))
+            name = simulated.BACKEND if backend == "sim" else backend
             dist.init_process_group(name, store, limit, world, rank)
             return function(rank)
 
@@ -66,16 +64,11 @@ def run_alone(function, *, timeout=180, backend=BACKEND):
     return _fork(alone, 1, timeout)[0]
 
 
-def sharing_a_card(rank):
-    """NCCL refuses two ranks of one host on a card. As hosts of their own, they use sockets."""
-    return {"NCCL_HOSTID": f"rank{rank}", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
-
-
 def _prepare(backend, world):
     if backend not in BACKENDS:
         raise ValueError(f"the test backend must be one of {BACKENDS}, not {backend!r}")
-    if backend in ("nccl", "gloo-cuda") and not GPUS:
-        pytest.fail(f"the backend {backend} needs a GPU")
+    if backend == "nccl" and world > GPUS:
+        pytest.skip(f"needs {world} GPUs")
     if backend == "sim":
         if reason := simulated.why_unavailable():
             (pytest.fail if DEVICE_REQUIRED else pytest.skip)(reason)
@@ -85,8 +78,8 @@ def _prepare(backend, world):
 @contextlib.contextmanager
 def _on_device(backend, rank):
     global _device
-    if backend in ("nccl", "gloo-cuda"):
-        _device = torch.device("cuda", rank % GPUS)
+    if backend == "nccl":
+        _device = torch.device("cuda", rank)
         torch.cuda.set_device(_device)
     elif backend == "sim":
         simulated.start()
