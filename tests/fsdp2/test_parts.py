@@ -44,7 +44,7 @@ def chunked_step(model, chunks):
 def test_more_chunks_send_nothing_more(kind, resident):
     def rank(_):
         model = fsdpfix.apply_fsdp2(MODELS[kind](), resident=resident)
-        step(model)
+        chunked_step(model, 1)
         one, four = (counted(chunked_step, model, chunks) for chunks in (1, 4))
         assert (four.calls, four.bytes) == (one.calls, one.bytes)
         if kind == "frozen":
@@ -123,14 +123,15 @@ def test_ranks_may_call_different_heads():
     assert_equals_oracle(Scenario(with_task_heads, m.text, train_own_task), Fsdp2())
 
 
-def test_a_hook_in_the_backbone_may_read_the_head_and_numpy_its_shard():
+def test_one_rank_may_read_the_head_from_a_hook_or_its_shard_with_numpy():
     def rank(rank):
         body, head = parts(fsdpfix.apply_fsdp2(MODELS["frozen"]()))
         seen = []
-        body.norm.register_forward_hook(lambda _, args, out: seen.append(out @ head.weight.T))
-        hidden = body(input_ids=ids()).last_hidden_state
-        torch.testing.assert_close(head(hidden), seen[0])
         if rank == 0:
+            body.norm.register_forward_hook(lambda _, args, out: seen.append(out @ head.weight.T))
+        logits = head(hidden := body(input_ids=ids()).last_hidden_state)
+        if rank == 0:
+            torch.testing.assert_close(logits, seen[0])
             tensors.local(head.weight.data).cpu().numpy()
         assert counted(head, hidden).total == 0
 

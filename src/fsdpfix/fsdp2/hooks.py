@@ -42,7 +42,7 @@ def install(step: Step, plan: Plan, *, reshards: bool) -> None:
                 methods.wrap(module, name, partial(_call_method, step, ends, name == "generate"))
     hooks = _ForwardHooks.pre_hook, _ForwardHooks.hook, _ForwardHooks.needs_nothing
     for function in *hooks, _call_method, Arguments.run, vars(model).get("forward"):
-        if inspect.isroutine(function):  # each would be one more graph break
+        if hasattr(function, "__code__"):  # each would be one more graph break
             tensors.never_compile(function)
     for module in above:
         vars(module)[ATTRIBUTE] = step
@@ -63,22 +63,26 @@ class _EmbeddingAndHead:
         names = [unit.name for unit in plan.units if unit.kind == "head"]
         above = (modules.above(step.model, [name]) for name in names)
         self._above = dict(zip(step.by_kind["head"], above, strict=True))
+        self._ahead: dict[nn.Module, list[ParamGroup]] = {}  # the heads, by forward root
         self._root = step.model
         self.own_hooks: set[int] = set()
 
     def begin_forward(self, root: nn.Module) -> None:
         """`root` is the module that is called, and has blocks in it."""
         self._root = root
+        if root not in self._ahead:
+            heads = [head for head, above in self._above.items() if root in above]
+            may_read_all = len(heads) < len(self._above) and self._any_rank_has_hooks(root)
+            self._ahead[root] = list(self._above) if may_read_all else heads
         for group in self._leading:
             self._step.unshard(group)
 
-    def _may_read(self, head: ParamGroup) -> bool:
-        """Whether the call in progress may. One of the backbone alone would need a hook to."""
-        if self._root in self._above[head]:
-            return True
+    def _any_rank_has_hooks(self, root: nn.Module) -> bool:
+        """A call of the backbone alone could read the head only from a hook after the blocks."""
         blocks = self._step.block_numbers
-        later = [*modules.walk(self._root, skipping=blocks), self._step.by_kind["block"][-1].module]
-        return any(modules.forward_hooks(module) - self.own_hooks for module in later)
+        later = [*modules.walk(root, skipping=blocks), *list(blocks)[-1:]]
+        found = any(modules.forward_hooks(module) - self.own_hooks for module in later)
+        return bool(self._step.ranks.shards().maximum([found])[0])
 
     def before_block(self) -> None:
         for group in self._step.by_kind["embedding"] if self._reshards else ():
@@ -93,7 +97,7 @@ class _EmbeddingAndHead:
 
     def after_block(self, group: ParamGroup | None) -> None:
         if group is self._step.by_kind["block"][-1]:
-            for head in filter(self._may_read, self._step.by_kind["head"]):
+            for head in self._ahead.get(self._root, self._above):
                 self._step.root_state.free_all_gather_buffer()
                 self._step.unshard(head)
 
