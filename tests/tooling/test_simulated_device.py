@@ -123,12 +123,9 @@ class Fsdp2WithoutAWait(Fsdp2):
     """The compute stream copies the weights out without waiting for their all-gather."""
 
     def shard(self, model, scenario):
-        from torch.distributed.fsdp._fully_shard import _fsdp_param_group as group
+        from fsdpfix.fsdp2.all_gather import AllGather
 
-        copy_out = group.foreach_all_gather_copy_out
-        group.foreach_all_gather_copy_out = lambda result, *args, **kwargs: copy_out(
-            result._replace(all_gather_event=None), *args, **kwargs
-        )
+        AllGather.wait = lambda self: None
         return super().shard(model, scenario)
 
 

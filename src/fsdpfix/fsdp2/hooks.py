@@ -120,6 +120,9 @@ class _ForwardHooks:
         if self._group is not None or module is step.model:
             step.root_state.around_forward_methods(module, self._before_method, after)
 
+    def __deepcopy__(self, memo: Any) -> "_ForwardHooks":
+        return self  # as `Step` does
+
     # torch.compile traces these two, so a call that they leave alone is no graph break.
 
     def pre_hook(self, module: nn.Module, args: Any, kwargs: Any) -> Inputs | None:
