@@ -29,7 +29,6 @@ class Frozen:
     """Drop it before anything else is done to one of `params`."""
 
     def __init__(self, params: list[Param]) -> None:
-        self.params = params
         self._tables = [param.module._parameters for param in params]
         self._names = [param.name for param in params]
         self._shards = batched.shards(params)

@@ -375,10 +375,8 @@ class ParamGroup:
         watches, self._writes = self._writes, []
         for params, writes in watches:
             maybe, surely = writes.finish()
-            for value in surely:
-                self._step.order.note(
-                    value
-                )  # each rank keeps its own part, so all must write alike
+            for value in surely:  # each rank keeps its own part, so all must write alike
+                self._step.order.note(value)
             if maybe:
                 forward_writes.merge([params[at].own_parts() for at in maybe])
                 self._step.root_state.order_all_gathers()
