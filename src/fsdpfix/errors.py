@@ -29,6 +29,15 @@ def refuse_backward(*unused: object) -> NoReturn:
     raise FsdpFixError(BACKWARD_IN_GATHERED)
 
 
+def size(count: float) -> str:
+    """A number of bytes, for a message."""
+    for unit in "B", "KiB", "MiB", "GiB", "TiB":
+        if count < 1024 or unit == "TiB":
+            break
+        count /= 1024
+    return f"{count:,.0f} B" if unit == "B" else f"{count:,.2f} {unit}"
+
+
 def listed(names: Iterable[str]) -> str:
     """A few names, for a message."""
     ordered = sorted(names)

@@ -28,7 +28,8 @@ CLASSES = {
     *("FlatParamHandle", "FlatParameter", "HandleTrainingState"),
 }
 # fsdpfix's own, a named tuple's and accelerate's; and a suffix of DCP's public functions.
-NOT_TORCHS = {"_C", "_F", "_fsdpfix", "_fsdpfix_shard", "_replace", "_hf_hook", "_state_dict"}
+NOT_TORCHS = {"_C", "_F", "_replace", "_hf_hook", "_state_dict"}
+NOT_TORCHS |= {"_fsdpfix", "_fsdpfix_shard", "_fsdpfix_packing"}
 # Those classes have these too, but the source reads them off public classes, or its own.
 NAMESAKES = {"data", "grad", "requires_grad", "modules", "shard", "reshard"}
 NAMESAKES |= {"is_dtensor", "pre_backward", "mp_policy", "to_sharded"}

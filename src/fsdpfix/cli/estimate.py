@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from ..errors import FsdpFixError
+from ..errors import FsdpFixError, size
 from ..planning import Plan, overlap
 from ..planning.costs import Costs
 from . import output
@@ -42,7 +42,7 @@ def show(facts: dict[str, Any]) -> None:
         least = each["hidden_from_tokens"]
         times = (f"{1000 * each[f'{key}_seconds']:,.1f}" for key in ("compute", "gather", "wait"))
         start = "never" if least is None else f"{least:,}"
-        memory = output.size(each["memory_per_rank"])
+        memory = size(each["memory_per_rank"])
         return [label, "yes" if each["hidden"] else "no", start, *times, memory]
 
     say, resident, hybrid, node = output.say, facts["resident"], facts["hybrid"], facts["node_size"]

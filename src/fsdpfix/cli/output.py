@@ -43,14 +43,6 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: Seq
     print("", *(line.rstrip() for line in captured.get().splitlines()), sep="\n")
 
 
-def size(count: float) -> str:
-    for unit in "B", "KiB", "MiB", "GiB", "TiB":
-        if count < 1024 or unit == "TiB":
-            break
-        count /= 1024
-    return f"{count:,.0f} B" if unit == "B" else f"{count:,.2f} {unit}"
-
-
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
     """Keep what libraries and ranks print out of the result, which may be JSON."""

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from typing import Any
 
-from ..errors import FsdpFixError
+from ..errors import FsdpFixError, size
 from ..planning import Plan
 from ..planning.costs import Costs, Job, Traffic
 from . import estimate, models, output
@@ -116,7 +116,7 @@ def show(plan: Plan, facts: dict[str, Any]) -> None:
         say(f"Resident: the frozen weights of {resident} of {len(plan.units)} units")
 
     memory = facts["memory_per_rank"]
-    sizes = [(_MEMORY[k], output.size(memory[k])) for k in _MEMORY if k != "resident" or resident]
+    sizes = [(_MEMORY[k], size(memory[k])) for k in _MEMORY if k != "resident" or resident]
     output.table(("Memory per rank", "Size"), sizes, (1,))
     for note in facts["notes"]:
         say(note)
@@ -126,7 +126,7 @@ def show(plan: Plan, facts: dict[str, Any]) -> None:
             layout.replace("_", "-"),
             *(f"{counts[kind]['calls']:,}" for kind in _KINDS),
             f"{counts['collectives']:,}",
-            output.size(counts["bytes"]),
+            size(counts["bytes"]),
         )
         for layout, counts in facts["step"].items()
     ]

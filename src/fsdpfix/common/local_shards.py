@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import fsdp1, fsdp2, modules, tensors, wrappers
+from ..compat import fsdp1, fsdp2, modules, subclasses, tensors, wrappers
 from ..errors import FsdpFixError
 
 Place = tuple[nn.Module, str]
@@ -46,8 +46,7 @@ class LocalShard:
 
     def as_dtensor(self, local: Tensor) -> Tensor:
         """`local`, laid out like `owner`, which is a DTensor. It shares the storage."""
-        made: Any = torch.empty_like(self.owner.detach(), dtype=local.dtype, device="meta")
-        return type(made)(local, made._spec, requires_grad=False)
+        return tensors.with_local(self.owner, local)
 
 
 class Reader:
@@ -115,7 +114,10 @@ class Reader:
                     f"{name} belongs to an FSDP1 wrapper outside the module that was passed. "
                     "Pass the outermost wrapper."
                 )
-            return LocalShard(param.shape, param.data.as_subclass(Tensor), param)
+            plain = (
+                param.detach() if subclasses.is_wrapper(param) else param.data.as_subclass(Tensor)
+            )
+            return LocalShard(param.shape, plain, param)
         mesh, shape, local = param.device_mesh, param.shape, param._local_tensor.detach()
         cuts = [(axis, at) for axis, at in enumerate(param.placements) if not at.is_replicate()]
         if len(cuts) > 1 or not all(at.is_shard() for _, at in cuts):
@@ -132,7 +134,8 @@ class Reader:
         part = LocalShard(
             shape, local, param, group, _bounds(0, shape[dim], step, group.size()), dim
         )
-        if self._in_gathered and registered is not param and registered.dtype == local.dtype:
+        is_newer = self._in_gathered and registered is not param
+        if is_newer and registered.dtype == local.dtype and not subclasses.is_wrapper(registered):
             part.local = part.cut(registered.detach())
         return part
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
@@ -13,7 +13,7 @@ from torch import nn
 
 from ..errors import FsdpFixError
 from . import autograd, modules, private_names
-from .tensors import TORCH, copy_packing, dtensor_api
+from .tensors import TORCH, dtensor_api
 
 _HOMES = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
 
@@ -69,13 +69,15 @@ def purge(module: Any) -> None:
 
 @contextmanager
 def setting(target: Any, **values: Any) -> Iterator[None]:
-    """Replace attributes of one of FSDP2's objects for the length of the block."""
+    """Replace attributes for the length of the block."""
     before = {name: getattr(target, name) for name in values}
-    vars(target).update(values)
     try:
+        for name, value in values.items():
+            setattr(target, name, value)
         yield
     finally:
-        vars(target).update(before)
+        for name, value in before.items():
+            setattr(target, name, value)
 
 
 def probe(kwargs: dict[str, Any]) -> None:
@@ -93,18 +95,19 @@ def probe(kwargs: dict[str, Any]) -> None:
 
 
 def shard(
-    module: nn.Module, owned: Collection[int], kwargs: dict[str, Any]
+    module: nn.Module, stand_ins: Mapping[nn.Parameter, nn.Parameter], kwargs: dict[str, Any]
 ) -> dict[nn.Parameter, nn.Parameter]:
-    """Make `module` a unit of just the parameters whose `id` is in `owned`.
+    """Make `module` a unit of just these parameters, and return the shard of each.
 
     `fully_shard` moves all of a unit's parameters to the device, where they stay for as long as
-    anyone refers to them. So it is given stand-ins on meta. Returns each shard that is still on
-    meta, with the whole parameter to fill it from.
+    anyone refers to them. So it is given their stand-ins, which are usually on meta.
     """
-    before = [place for place in modules.places(module) if id(place[2]) in owned]
-    stand_ins = {param: _stand_in(param) for _, _, param in before}
+    before = [place for place in modules.places(module) if place[2] in stand_ins]
     if choose := kwargs.get("shard_placement_fn"):
-        placements = {id(stand_in): choose(param) for param, stand_in in stand_ins.items()}
+        placements = {
+            id(stand_in): choose(param if param.shape == stand_in.shape else stand_in)
+            for param, stand_in in stand_ins.items()
+        }
         kwargs = {**kwargs, "shard_placement_fn": lambda param: placements[id(param)]}
     if override := getattr(kwargs.get("mp_policy"), "param_dtype_override_fn", None):  # torch 2.16
         dtypes = {id(stand_in): override(param) for param, stand_in in stand_ins.items()}
@@ -120,9 +123,17 @@ def shard(
             table[name] = param
         raise
     for table, name, param in before:
-        copy_packing(param, table[name])
         autograd.share_hooks(param, table[name])
-    return {table[name]: param for table, name, param in before if stand_ins[param] is not param}
+    return {param: table[name] for table, name, param in before}
+
+
+def on_meta(param: Any, like: torch.Tensor) -> nn.Parameter:
+    """A stand-in for `param`, with the shape and dtype of `like`."""
+    empty = torch.empty(like.shape, dtype=like.dtype, device="meta")
+    stand_in: Any = nn.Parameter(empty, param.requires_grad)
+    if getattr(param, "_has_grad_dtype_override", False):
+        stand_in.grad_dtype = param.grad_dtype
+    return stand_in
 
 
 def _fully_shard(module: nn.Module, params: set[nn.Parameter], kwargs: dict[str, Any]) -> None:
@@ -135,18 +146,6 @@ def _fully_shard(module: nn.Module, params: set[nn.Parameter], kwargs: dict[str,
         return
     with modules.exposing_only(module, params.__contains__):
         api().fully_shard(module, **kwargs)
-
-
-def _stand_in(param: nn.Parameter) -> nn.Parameter:
-    # A tensor subclass cuts itself, and bitsandbytes quantises a weight when it is first moved.
-    special = hasattr(param, "__tensor_flatten__") or not getattr(param, "bnb_quantized", True)
-    if param.is_meta or special:
-        return param
-    empty = torch.empty(param.shape, dtype=param.dtype, device="meta")
-    stand_in: Any = nn.Parameter(empty, param.requires_grad)
-    if getattr(param, "_has_grad_dtype_override", False):
-        stand_in.grad_dtype = cast(Any, param).grad_dtype
-    return stand_in
 
 
 @contextmanager

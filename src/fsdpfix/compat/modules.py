@@ -168,15 +168,6 @@ def exposing_only(model: nn.Module, wanted: Callable[[nn.Parameter], bool]) -> I
             table[name] = param
 
 
-def keep_packing(model: nn.Module) -> None:
-    """On some CPUs, bitsandbytes repacks a 4-bit weight in place when it first evaluates. That
-    would change the scales for good, and the weight only until it is resharded."""
-    for module in walk(model):
-        if vars(module).get("support_avx512bf16_for_cpu"):
-            vars(module)["support_avx512bf16_for_cpu"] = False
-            module.state_dict()  # which undoes an earlier repacking
-
-
 def allocate(model: nn.Module, device_of: Callable[[Tensor], torch.device]) -> None:
     """Like `to_empty`, but what is not on meta keeps its values."""
     model._apply(lambda t: torch.empty_like(t, device=device_of(t)) if t.is_meta else t)

@@ -1,5 +1,6 @@
 """Tensors and DTensors, across torch versions."""
 
+import copy
 import functools
 import importlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -11,9 +12,11 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from . import subclasses
+
 _C: Any = torch._C
 TORCH: Any = torch.__version__  # compares with tuples
-OUR_SHARD = "_fsdpfix_shard"
+OUR_SHARD, PACKING = "_fsdpfix_shard", "_fsdpfix_packing"
 _HAS_FOREACH_COPY = TORCH >= (2, 1)
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -46,6 +49,13 @@ def layout_and_local(tensor: Any) -> tuple[Hashable, Tensor]:
 
 def replace_local(dtensor: Any, other: Any) -> None:
     dtensor._local_tensor, dtensor._spec = other._local_tensor.contiguous(), other._spec
+
+
+def with_local(like: Any, tensor: Tensor) -> Tensor:
+    """A DTensor laid out like `like`, around `tensor`, which may have another dtype and device."""
+    spec = copy.copy(like._spec)
+    spec.tensor_meta = spec.tensor_meta._replace(dtype=tensor.dtype)
+    return type(like)(tensor, spec, requires_grad=False)
 
 
 def share_version(alias: Any, dtensor: Any) -> None:
@@ -84,37 +94,18 @@ requires_grad: Callable[[Tensor], bool] = attrgetter("requires_grad")
 
 
 def is_packed(param: Tensor) -> bool:
-    """Whether the elements are quantised bytes, whatever the dtype says."""
-    return getattr(param, "quant_state", None) is not None or hasattr(param, "bnb_quantized")
+    """Whether it is quantised, whatever the dtype says, or is the scales of an FP8 weight."""
+    own = vars(param)
+    if PACKING in own or "bnb_quantized" in own or own.get("quant_state") is not None:
+        return True
+    if "SCB" in own:
+        return param.dtype == torch.int8
+    return subclasses.is_wrapper(local(param)) and not param.requires_grad
 
 
 def holds_values(param: Tensor) -> bool:
     """Rather than quantised bytes."""
-    return param.is_floating_point() and not is_packed(param)
-
-
-def copy_packing(source: Tensor, target: Tensor) -> None:
-    """Carry over what bitsandbytes and PEFT read off a quantised weight, such as `quant_state`."""
-    if is_packed(source):
-        vars(target).update({key: value for key, value in vars(source).items() if key[0] != "_"})
-        # torch's `get_model_state_dict` looks up each key, such as `weight.absmax`, as attributes.
-        for key, value in vars(type(source)).items():
-            if isinstance(value, property) and not hasattr(Tensor, key) and hasattr(source, key):
-                vars(target)[key] = getattr(source, key)
-
-
-def saved_scales(param: Any) -> dict[str, Tensor]:
-    """What a 4-bit layer puts in a state dict under its weight's name."""
-    state = getattr(param, "quant_state", None)
-    return {} if state is None else state.as_dict(packed=True)
-
-
-def move_scales(param: Any, device: torch.device) -> None:
-    """Bring along what bitsandbytes keeps beside a weight whose `data` has been moved."""
-    if getattr(param, "quant_state", None) is not None:
-        param.quant_state.to(device)
-    if getattr(param, "SCB", None) is not None:
-        param.CB, param.SCB = param.data, param.SCB.to(device)
+    return param.is_floating_point() and param.element_size() > 1 and not is_packed(param)
 
 
 def lasting_tensors() -> AbstractContextManager[Any]:
@@ -178,10 +169,14 @@ def all_gather(output: Tensor, part: Tensor, group: Any, async_op: bool) -> Any:
     return call(output, part, group=group, async_op=async_op)
 
 
-def whole(shard: Any) -> Tensor:
-    """A full copy of a DTensor, on the device of its shard, even if that is offloaded."""
-    on_mesh = shard.detach().to(shard.device_mesh.device_type)
-    return on_mesh.full_tensor().to(shard.device, copy=True)
+def whole(shard: Any, device: torch.device | None = None) -> Tensor:
+    """A full copy of a DTensor, on `device` or that of its shard, even if that is offloaded."""
+    mine = subclasses.moved(local(shard), shard.device_mesh.device_type)
+    narrow = mine.element_size() == 1  # not every backend sends float8
+    full = cast(Any, with_local(shard, mine.view(torch.uint8) if narrow else mine)).full_tensor()
+    full = full.wait() if hasattr(full, "trigger_wait") else full
+    full = full.view(mine.dtype) if narrow else full
+    return subclasses.moved(full, device or shard.device, copy=True)
 
 
 def norms(batch: list[Tensor], order: float) -> list[Tensor]:

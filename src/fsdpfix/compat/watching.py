@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import subclasses
+
 _C: Any = torch._C
 
 
@@ -24,6 +26,9 @@ def watch(tensor: Tensor) -> Callable[[], Answer]:
     mapped and NumPy's memory cannot be marked, and some allocators' is copied instead. Such a
     tensor is read at each call.
     """
+    if subclasses.is_wrapper(tensor):
+        watches = list(map(watch, subclasses.leaves(tensor)))
+        return lambda: any(read([each() for each in watches]))
     if tensor.numel() == 0 or tensor.untyped_storage().device.type == "meta":
         return lambda: False
     if not mark(tensor):
@@ -38,6 +43,8 @@ def version(tensor: Tensor) -> int:
 
 def mark(tensor: Tensor) -> bool:
     """Make the storage copy-on-write, and return whether that could be done."""
+    if subclasses.is_wrapper(tensor):
+        return False
     try:
         if not tensor.untyped_storage().resizable():  # NumPy has a view, which the mark would miss
             return False
@@ -64,7 +71,8 @@ def compare(tensor: Tensor) -> Callable[..., Tensor]:
 
 def unwatch(tensor: Tensor) -> None:
     """Take off the mark. torch cannot resize a storage that has it."""
-    tensor.untyped_storage().data_ptr()
+    for leaf in subclasses.leaves(tensor):
+        leaf.untyped_storage().data_ptr()
 
 
 def read(answers: Sequence[Answer]) -> list[bool]:
@@ -111,7 +119,9 @@ def is_readable(tensor: Tensor) -> bool:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+    if subclasses.is_wrapper(tensor):
+        return torch.cat(list(map(_bytes, subclasses.leaves(tensor))))
+    return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def _words(tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -124,6 +134,8 @@ def _words(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _digest(tensor: Tensor) -> Tensor:
+    if subclasses.is_wrapper(tensor):
+        return torch.cat(list(map(_digest, subclasses.leaves(tensor))))
     words, rest = _words(tensor)
     # The sum sees every byte but not their order; the sample sees order.
     sample = words[:: max(1, words.numel() // 256)]

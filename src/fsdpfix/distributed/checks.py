@@ -2,7 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NoReturn
 
 from torch import nn
@@ -10,6 +10,7 @@ from torch import nn
 from ..compat import fsdp_version, tensors
 from ..errors import FsdpFixError
 from ..planning import Plan
+from ..quantization import notes, shards
 from . import consistency
 from .ranks import Ranks
 
@@ -42,7 +43,7 @@ def require_shardable(model: nn.Module) -> None:
                 "Shard a model once, after adding its adapters."
             )
     for name, param in model.named_parameters():
-        if tensors.is_dtensor(param):
+        if tensors.is_dtensor(param) and not shards.is_early(param):
             raise FsdpFixError(
                 f"{name} is already sharded (a DTensor). Pass a model whose parameters are whole; "
                 "tensor parallelism is not supported."
@@ -56,13 +57,9 @@ def require_shardable(model: nn.Module) -> None:
         )
 
 
-def warn_of_whole_integers(replicated: Iterable[nn.Parameter], stacklevel: int = 4) -> None:
-    if packed := [p for p in replicated if not p.is_floating_point() and p.numel() > 1e6]:
-        warnings.warn(
-            f"{len(packed)} large integer weights cannot be sharded here, so every rank holds "
-            "them whole. For 4-bit weights, set bnb_4bit_quant_storage=torch.bfloat16.",
-            stacklevel=stacklevel,
-        )
+def warn_of_quantization(model: nn.Module, replicated: Container[str], stacklevel: int) -> None:
+    for note in filter(None, [notes.on_whole_weights(model, replicated), notes.on_experts(model)]):
+        warnings.warn(note, stacklevel=stacklevel)
 
 
 def require_same_everywhere(model: nn.Module, plan: Plan, settings: str, ranks: Ranks) -> None:

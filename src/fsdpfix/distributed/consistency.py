@@ -8,9 +8,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..compat import watching
+from ..compat import subclasses, tensors, watching
 from ..errors import FsdpFixError
 from ..planning import tree
+from ..quantization import bnb
 from .ranks import Ranks
 
 
@@ -64,7 +65,8 @@ def start_from_first_rank(values: Sequence[Tensor], ranks: Ranks) -> None:
         return
     on_meta = ranks.maximum([value.is_meta for value in values])
     real = [value for value, meta in zip(values, on_meta, strict=True) if not meta]
-    real = [part for value in real for part in (value, *_scales(value))]
+    real = [part for value in real for part in (*subclasses.leaves(value), *bnb.scales(value))]
+    real = [part for part in real if not tensors.is_dtensor(part)]  # cut while loading
     sums = [watching.checksum(value) for value in real]
     # For a memory-mapped model, that was the first read from disk.
     bounds = ranks.maximum([*sums, *(-each for each in sums)], long_timeout=True)
@@ -75,14 +77,6 @@ def start_from_first_rank(values: Sequence[Tensor], ranks: Ranks) -> None:
                 with torch.no_grad():
                     value.data.copy_(first)
             del first  # or the device holds two
-
-
-def _scales(value: Tensor) -> list[Tensor]:
-    """What bitsandbytes needs, besides the packed bytes, to decode a weight."""
-    state = getattr(value, "quant_state", None)
-    nested = getattr(state, "state2", None)
-    parts = [getattr(each, name, None) for each in (state, nested) for name in ("absmax", "offset")]
-    return [part for part in parts if isinstance(part, Tensor)]
 
 
 _T = TypeVar("_T")

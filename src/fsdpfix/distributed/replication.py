@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import tensors
+from ..compat import subclasses, tensors
 from ..errors import FsdpFixError
 from ..planning.sizes import buckets
+from ..quantization import bnb
 from . import consistency
 from .ranks import Ranks
 
@@ -40,11 +41,14 @@ def move(params: Sequence[nn.Parameter], device: torch.device) -> None:
     away = [param for param in params if param.device != device and not param.is_meta]
     places = [(tensors.storage_key(param), param.storage_offset(), param.numel()) for param in away]
     for param, place in zip(away, places, strict=True):
-        if place in moved:
+        if subclasses.is_wrapper(param):  # assigning to `data` would leave its leaves behind
+            there = nn.Parameter(subclasses.moved(param, device), param.requires_grad)
+            torch.utils.swap_tensors(param, there)
+        elif place in moved:
             param.data = moved[place].as_strided(param.shape, param.stride())
         else:
             param.data = moved[place] = param.data.to(device)
-        tensors.move_scales(param, device)
+        bnb.move_scales(param, device)
 
 
 def average(

@@ -8,13 +8,14 @@ import torch.distributed as dist
 from torch import nn
 
 from ..common import fsdp_flag, replaced, start_values
-from ..compat import autograd, fsdp1, modules, tensors
+from ..compat import autograd, fsdp1, modules, subclasses, tensors
 from ..distributed import checks, clip, replication
 from ..distributed.ranks import Ranks, current_device, device_type_for, require_process_group
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
 from ..planning.backward import units_that_start_graph
 from ..planning.config import read_config
+from ..quantization import packing
 from . import hooks, wrapping
 from .flat_group import FlatGroup
 from .flat_param import FlatParam
@@ -54,13 +55,13 @@ def apply_fsdp1(
     with ranks.raise_on_all_ranks("shard the model"):
         plan = plan_sharding(model, config, is_lora)
         checks.require_shardable(model)
-        modules.keep_packing(model)
         ignored = _ignored(model, given)
         if not kwargs["use_orig_params"]:
             _refuse_hooks(model, {*ignored, *plan.replicated})
     settings = [f"{key}={kwargs.get(key)}" for key in ("sharding_strategy", "use_orig_params")]
     settings += [f"{kwargs.get('mixed_precision')}", f"{read_config(config).forward_prefetch}"]
     checks.require_same_everywhere(model, plan, ", ".join(settings), ranks)
+    packing.prepare(model)
     init = ParamInit(model, given.get("param_init_fn"), ranks)
 
     above_units, beside = _outside_units(model, plan)
@@ -157,8 +158,8 @@ def _wrap(
     """Wrap the innermost units first, so that a rank never holds more than one of them whole."""
     named = dict(modules.named_parameters(model))
     whole = {*plan.replicated, *ignored}
-    whole |= {name for name, param in named.items() if not param.is_floating_point()}
-    checks.warn_of_whole_integers(named[name] for name in whole - ignored)
+    whole |= {name for name, param in named.items() if not _can_flatten(param)}
+    checks.warn_of_quantization(model, whole - ignored, stacklevel=4)
     may_train = units_that_start_graph(model, plan)
     names = [name for name in named if name in whole]
     del named  # it would keep the unsharded weights alive
@@ -186,6 +187,11 @@ def _wrap(
             setattr(parent, name, unit.wrapper)
         units[entry.name] = unit
     return dict(reversed(units.items())), replicated
+
+
+def _can_flatten(param: nn.Parameter) -> bool:
+    is_narrow = tensors.is_packed(param) and param.element_size() == 1
+    return param.is_floating_point() and not (is_narrow or subclasses.is_wrapper(param))
 
 
 def _places(model: nn.Module, targets: Iterable[nn.Module]) -> dict[nn.Module, list[Place]]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..common.arguments import Arguments
 from ..compat import fsdp1, modules, private_names, tensors
 from ..errors import FsdpFixError
+from ..quantization import bnb
 from .flat_param import FlatParam
 
 
@@ -115,7 +116,7 @@ def wrap(
         if not unit.cpu_offload.offload_params and handle.flat_param.device != device:
             handle.flat_param_to(device)
     for param in params:
-        tensors.move_scales(param, device)
+        bnb.move_scales(param, device)
     return unit
 
 

@@ -10,16 +10,16 @@ import torch.distributed as dist
 from torch import nn
 
 from ..common import fsdp_flag, replaced, start_values
-from ..compat import fsdp2, modules
+from ..compat import fsdp2
 from ..distributed import checks, consistency
 from ..distributed.ranks import Ranks, device_type_for, require_process_group
 from ..errors import FsdpFixError
-from ..planning import Plan, plan_sharding
+from ..planning import plan_sharding
 from ..planning.config import read_config
 from ..planning.planner import with_replicated
 from ..planning.sizes import parse_budget, parse_replicate
-from . import hooks, peft_hooks
-from .param import Param
+from ..quantization import packing
+from . import hooks, peft_hooks, units
 from .replicated import Replicated
 from .step import Step
 
@@ -67,7 +67,7 @@ def shard(
     """`apply_fsdp2`, which also replicates the parameters that a host has `ignored`."""
     supported = fsdp2.keywords()
     require_process_group("apply_fsdp2")
-    mesh = _mesh(model, fsdp_kwargs)
+    mesh = find_mesh(model, fsdp_kwargs)
     ranks = Ranks.of_mesh(mesh)
     with ranks.raise_on_all_ranks("shard the model"):
         kwargs = _read_kwargs(fsdp_kwargs, supported, mesh)
@@ -76,7 +76,6 @@ def shard(
         plan = plan_sharding(model, config, is_lora, replicate_adapters=replicate)
         plan = with_replicated(plan, {name: model.get_parameter(name) for name in ignored})
         _check_model(model, kwargs)
-        modules.keep_packing(model)
     policy, reshard = kwargs.get("mp_policy"), kwargs.get("reshard_after_forward", True)
     prefetch = read_config(config).forward_prefetch
     settings = (
@@ -85,15 +84,16 @@ def shard(
     )
     checks.require_same_everywhere(model, plan, settings, ranks)
 
+    packing.prepare(model)
     consistency.start_from_first_rank([t for _, t in consistency.model_tensors(model)], ranks)
     unmarked = fsdp_flag.modules_to_unmark(model, plan)
     adapters = set(plan.adapters).intersection(plan.replicated)
     replicated = Replicated(model, ranks, kwargs if replicate else {}, adapters)
-    whole = [model.get_parameter(name) for name in plan.replicated]
-    checks.warn_of_whole_integers(whole, stacklevel=4)
-    replicated.move(whole)
+    checks.warn_of_quantization(model, set(plan.replicated).difference(ignored), stacklevel=4)
+    units.make_whole(model, plan.replicated, ranks)
+    replicated.move([model.get_parameter(name) for name in plan.replicated])
     tracker = replaced.Tracker(model)
-    _fill(model, plan, _shard(model, plan, kwargs, ranks))
+    units.make(model, plan, kwargs, ranks)
     tracker.finish(model)
     start_values.record_if_frozen(model)
     ranks.host_barrier(long_timeout=True)  # reading the weights may take one rank much longer
@@ -107,7 +107,7 @@ def shard(
     return model
 
 
-def _mesh(model: nn.Module, fsdp_kwargs: Any) -> Any:
+def find_mesh(model: nn.Module | None, fsdp_kwargs: Any) -> Any:
     meshes = importlib.import_module("torch.distributed.device_mesh")
     mesh = fsdp_kwargs.get("mesh") if isinstance(fsdp_kwargs, Mapping) else None
     if mesh is None:
@@ -153,32 +153,3 @@ def _check_model(model: nn.Module, kwargs: dict[str, Any]) -> None:
         for param in model.parameters():
             if param.ndim:
                 choose(param)  # if it raises, let it be now
-
-
-def _shard(
-    model: nn.Module, plan: Plan, kwargs: dict[str, Any], ranks: Ranks
-) -> dict[nn.Parameter, nn.Parameter]:
-    """The root goes first, since `fully_shard` does not look inside units that exist."""
-    params = dict(modules.named_parameters(model))
-    # If no head is unsharded after the last block, backward may as well find that block there.
-    last = plan.units[-1] if all(unit.kind != "head" for unit in plan.units) else None
-    wholes: dict[nn.Parameter, nn.Parameter] = {}
-    for unit in plan.units:
-        module = model.get_submodule(unit.name)
-        options = dict(kwargs)
-        if unit.kind != "block" or unit is last:
-            options["reshard_after_forward"] = False
-        if unit.kind == "root" and fsdp2.places_shards():
-            choose, shards = kwargs.get("shard_placement_fn"), ranks.shard_group.size()
-            options["shard_placement_fn"] = fsdp2.placement_without_padding(choose, shards)
-        wholes |= fsdp2.shard(module, {id(params[name]) for name in unit.parameters}, options)
-    return wholes
-
-
-def _fill(model: nn.Module, plan: Plan, wholes: dict[nn.Parameter, nn.Parameter]) -> None:
-    """The largest goes last: in a model that is already on the device, the rest has made room."""
-    groups = [g for unit in plan.units for g in fsdp2.groups_of(model.get_submodule(unit.name))]
-    params = [Param(each) for group in groups for each in group.fsdp_params]
-    for param in sorted(params, key=lambda param: param.shard.numel()):
-        if param.shard in wholes:
-            param.fill(wholes.pop(param.shard))

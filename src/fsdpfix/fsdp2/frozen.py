@@ -19,7 +19,7 @@ _local = attrgetter("_local_tensor")
 def eligible(params: Iterable[Param]) -> list[Param]:
     """Ask it when each resident one is known to be unedited."""
     found = batched.frozen(p for p in params if p.resident and p.cached and p.has_one_place)
-    found = [param for param in found if not _local(param.shard).is_inference()]
+    found = [p for p in found if not (p.extended or _local(p.shard).is_inference())]
     return [
         p for p in found if watching.is_marked(p.inner._sharded_param_data) and not p.has_grad()
     ]

@@ -7,11 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..compat import tensors, watching
+from ..compat import subclasses, tensors, watching
+from ..quantization import packing
 
 
 def _never() -> bool:
     return False
+
+
+def _shares_memory(one: Tensor, other: Tensor) -> bool:
+    return subclasses.any_pair(tensors.shares_storage, one, other)
 
 
 class Output(NamedTuple):
@@ -32,8 +37,12 @@ class Param:
         self.module, self.name = place.module, place.param_name
         plain_setattr = type(self.module).__setattr__ is nn.Module.__setattr__
         self.has_one_place = plain_setattr and not place.shared_modules  # the module's table
-        self.packed = tensors.is_packed(inner.sharded_param)
         self.extended = hasattr(tensors.local(self.shard), "fsdp_pre_all_gather")
+        self.packing = packing.of(self.shard)  # with one, it is never cast, and travels as bytes
+        self.is_restored = bool(self.packing and not self.packing.is_plain)
+        self.is_opaque = self.extended or self.is_restored  # it is no view of the shards' elements
+        if self.is_restored:
+            vars(inner)["init_unsharded_param"] = self._init_unsharded_param
         self.is_adapter = False
         self.cached = False  # the unsharded parameter is in memory, and up to date
         self.resident = False  # resharding does not free it
@@ -79,13 +88,15 @@ class Param:
     @property
     def unsharded_bytes(self) -> int:
         """Padding included."""
+        if self.extended:
+            return subclasses.nbytes(tensors.local(self.shard)) * self.shard.device_mesh.size(-1)
         elements = self.inner.padded_sharded_param_size.numel() * self.shard.device_mesh.size(-1)
         return elements * self.unsharded_dtype.itemsize
 
     @property
     def can_carry_flag(self) -> bool:
         """Whether a NaN in the all-gather's output can only be a signal or a fault."""
-        return self.shard.is_floating_point() and self.shard.numel() > 0 and not self.packed
+        return tensors.holds_values(self.shard) and self.shard.numel() > 0 and not self.extended
 
     @property
     def allocated(self) -> bool:
@@ -96,19 +107,30 @@ class Param:
         """Whether the unsharded parameter is just the shards laid end to end."""
         return self.shard.placements[-1].is_shard(0) and not self.extended
 
-    def fill(self, whole: nn.Parameter) -> None:
-        """Give a shard on meta its part of `whole`. No other part is read or moved."""
+    def fill(self, whole: Any) -> None:
+        """Give a shard on meta its part of `whole`. No other part is read or moved.
+
+        `whole` may be cut already. Then the shard takes over its memory, if it is cut alike.
+        """
         inner = self.inner
         home = "cpu" if inner.offload_to_cpu else inner.device
-        mine = torch.empty(inner.sharded_size, dtype=whole.dtype, device=home)
-        if mine.numel():
-            mine.copy_(tensors.local_slice(whole.data, self.shard))
-        real = nn.Parameter(inner.to_sharded_dtensor(mine), whole.requires_grad)
+        if tensors.is_dtensor(whole) and whole.placements == self.shard.placements:
+            mine = tensors.local(whole).to(home)
+        else:
+            whole = tensors.whole(whole) if tensors.is_dtensor(whole) else whole
+            mine = torch.empty(inner.sharded_size, dtype=whole.dtype, device=home)
+            if mine.numel():
+                mine.copy_(tensors.local_slice(whole, self.shard))
+        real = nn.Parameter(inner.to_sharded_dtensor(mine), self.shard.requires_grad)
         vars(real).update(vars(self.shard))
         torch.utils.swap_tensors(self.shard, real)
         inner.reset_sharded_param()  # pads and pins it
-        tensors.move_scales(whole, inner.device)
-        tensors.copy_packing(whole, self.shard)  # the moved scales
+
+    def _init_unsharded_param(self) -> None:
+        inner = self.inner
+        if self.packing and self.unsharded is None:
+            type(inner).init_unsharded_param(inner)
+            inner._unsharded_param = self.packing.restore(inner._unsharded_param)
 
     def make_output(self) -> Output:
         """Allocate the unsharded parameter, if that has not been done."""
@@ -162,7 +184,7 @@ class Param:
     @property
     def was_only_read(self) -> bool:
         """Whether `numpy()` took a cached parameter's mark off, and its values are as they were."""
-        if self.inner._sharded_param_data.untyped_storage().resizable() or self.extended:
+        if self.is_opaque or self.inner._sharded_param_data.untyped_storage().resizable():
             return False
         shard, copy = self.own_parts()
         return not watching.differ(shard.to(copy.device, copy.dtype), copy)
@@ -190,7 +212,7 @@ class Param:
                 self._disown_unsharded()
                 own.update(before)
                 self.cached, self.edited = state
-            elif self.unsharded is not None and tensors.shares_storage(self.unsharded, self.buffer):
+            elif self.unsharded is not None and _shares_memory(self.unsharded, self.buffer):
                 self._user_has_views = True
                 watching.unwatch(self.buffer)
             else:  # after `.data = ...`
@@ -233,7 +255,7 @@ class Param:
         """Leave its memory to whoever refers to it. The next all-gather makes a new parameter."""
         self._user_has_views, self.output = False, None
         self.cached, self.edited = False, _never
-        self.inner.all_gather_outputs = []
+        self.inner.all_gather_outputs, self.inner._unsharded_inner_tensors = [], []
         vars(self.inner).pop("_unsharded_param", None)
 
     def reset_sharded_param(self) -> bool:
@@ -244,12 +266,14 @@ class Param:
             other = place.shared_modules[at]._parameters.get(place.shared_param_names[at])
             if not tensors.is_dtensor(other):  # untied by the user; torch would tie it again
                 del place.shared_modules[at], place.shared_param_names[at]
-        if shard is not inner.sharded_param or not tensors.shares_storage(
+        if shard is not inner.sharded_param or not _shares_memory(
             shard._local_tensor, inner._sharded_param_data
         ):
             inner.reset_sharded_param()
             self.free()
         tensors.mark_our_shard(shard)  # `.to()` swaps the attributes away
+        if self.packing and tensors.PACKING not in vars(shard):
+            self.packing.attach(shard)
         if getattr(inner, "orig_dtype", shard.dtype) == shard.dtype:  # unset before the first pass
             return False
         self._disown_unsharded()

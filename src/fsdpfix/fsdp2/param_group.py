@@ -223,7 +223,7 @@ class ParamGroup:
             return
         with self._narrowed_to(params), ExitStack() as stack:
             for param in params:
-                if param.packed:
+                if param.packing:
                     stack.enter_context(setting(param.inner, **param.as_bytes()))
             stack.enter_context(self._on_all_gather_streams())
             self._torch.unshard(self.inner, async_op)
@@ -344,7 +344,7 @@ class ParamGroup:
     def _to_sharded_post_forward(self) -> None:
         # A rank that joins takes part in all-gathers on the whole process group.
         whole = self._step.order.is_joining or self._step.graph_reads_weights
-        if whole or any(param.resident for param in self.params):
+        if whole or any(param.resident or param.extended for param in self.params):
             self.reshard()
         else:
             self._keep_writes()
@@ -442,7 +442,7 @@ class ParamGroup:
         with suppress(AssertionError):
             self._torch._init_mp_dtypes(self.inner)
         for param in self.params:
-            if param.packed or not param.shard.is_floating_point():
+            if param.packing or not param.shard.is_floating_point():
                 param.inner.param_dtype = None
 
     # Backward

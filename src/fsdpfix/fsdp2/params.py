@@ -67,7 +67,7 @@ def register_unsharded(params: Iterable[Param], state: Any) -> None:
 
 def watchable(params: Iterable[Param]) -> tuple[list[Param], list[Tensor], list[Tensor]]:
     """Those whose writes can be carried over, with the unsharded parameter and its own memory."""
-    plain = [param for param in params if not (param.packed or param.extended)]
+    plain = [param for param in params if not param.is_opaque]
     homes = [(param.output or param.make_output()).home for param in plain]
     return plain, [param.inner._unsharded_param for param in plain], homes
 
@@ -95,7 +95,7 @@ def all_gather_inputs(
     if params[0].inner.offload_to_cpu:
         flat = [each.to(device, non_blocking=True) for each in flat]
     dtypes = [p.inner.param_dtype or each.dtype for p, each in zip(params, flat, strict=True)]
-    if len(set(dtypes)) == 1 and not any([param.packed for param in params]):  # noqa: C419
+    if len(set(dtypes)) == 1 and not any([param.packing for param in params]):  # noqa: C419
         return flat, dtypes[0]
     cast = map(Tensor.to, flat, dtypes)
     return [each.view(torch.uint8) for each in cast], torch.uint8

@@ -1,7 +1,5 @@
 """Plain PEFT and torch calls that change weights: merging, adding an adapter, loading."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -10,10 +8,11 @@ from torch import nn
 
 from ..common import attention, methods, optimizer_hook, peft_calls
 from ..common.arguments import Arguments
-from ..compat import modules, tensors
-from ..distributed import consistency
+from ..compat import modules, subclasses, tensors
 from ..errors import REPLICATE, FsdpFixError
 from ..planning.tree import adapter_ids, build, holds_adapters, is_adapter_layer
+from ..quantization import bnb, fp8, shards
+from . import whole_layer
 from .step import ATTRIBUTE, Step
 
 _SAVE_MERGED = "Use fsdpfix.save_merged(model, path) or fsdpfix.iter_merged_weights(model)"
@@ -52,13 +51,13 @@ def _fit_to_shards(module: nn.Module, state: dict[str, Any], prefix: str) -> Non
                 f"The state dict has a shard for {name}, but inside gathered() the model is "
                 "unsharded. Load it outside the block."
             )
+        if tensors.is_dtensor(param) and subclasses.is_wrapper(value):
+            state[prefix + name] = value = _packed_like(param, value, name)
         if tensors.is_dtensor(param) and torch.is_tensor(value) and value.shape == param.shape:
             keys.setdefault(param, []).append(prefix + name)
-        for key, scale in tensors.saved_scales(param).items():  # torch would call them unexpected
-            if torch.is_tensor(given := state.get(f"{prefix}{name}.{key}")) and given.cpu().equal(
-                scale.cpu()
-            ):
-                del state[f"{prefix}{name}.{key}"]
+        for key, scale in bnb.saved_scales(prefix + name, param).items():
+            if torch.is_tensor(given := state.get(key)) and given.cpu().equal(scale.cpu()):
+                del state[key]  # torch would call it unexpected
     for param, names in keys.items():
         value = state[names[-1]]  # the one that a copying load ends with
         if not tensors.is_dtensor(value):
@@ -66,6 +65,16 @@ def _fit_to_shards(module: nn.Module, state: dict[str, Any], prefix: str) -> Non
         if len(names) > 1:  # `assign=True` would make a parameter of each name
             value = nn.Parameter(value.detach(), requires_grad=False)
         state.update(dict.fromkeys(names, value))
+
+
+def _packed_like(param: Any, value: Any, name: str) -> torch.Tensor:
+    shard = tensors.with_local(
+        param, subclasses.moved(tensors.local(param), param.device, copy=True)
+    )
+    vars(shard).update(vars(param))
+    if reason := shards.write(shard, value):
+        raise FsdpFixError(f"The state dict's {name} does not fit: {reason}. Quantise it alike.")
+    return shard
 
 
 def _resize(model: Any, method: Any, call: Arguments) -> Any:
@@ -81,7 +90,14 @@ def _resize(model: Any, method: Any, call: Arguments) -> Any:
 
 def _create(step: Step, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
     """A new adapter takes its shape from the base weight, and DoRA and PiSSA their values too."""
-    with _unsharded(call.get(2, "target"), step):
+    target = call.get(2, "target")
+    if any(fp8.COMPUTES_IN in vars(each) for each in modules.walk(target)) and (
+        call.kwargs.get("parameter_name") or not fp8.is_plain_lora(call.get(0, "lora_config"))
+    ):
+        raise FsdpFixError(
+            f"This adapter would read FP8 weights without their scales. {fp8.DEQUANTIZE}"
+        )
+    with _unsharded(target, step):
         return call.run(method)
 
 
@@ -100,7 +116,7 @@ def _add(step: Step, name: str, module: nn.Module, method: Any, call: Arguments)
     for table, key, param in modules.places(step.model):
         if tensors.is_dtensor(param) and id(param) not in owned:
             if param not in copies:
-                copies[param] = nn.Parameter(tensors.whole(param), param.requires_grad)
+                copies[param] = shards.whole(param, param.device)
             table[key] = copies[param]
     _wrap_peft(step)
     return result
@@ -138,14 +154,14 @@ def _merge(step: Step, name: str, layer: nn.Module, method: Any, call: Arguments
             "adapter is disabled. That would change the unsharded weight, and never reach the "
             "shards. Call unmerge_adapter() before disable_adapter()."
         )
+    if fp8.adapted(layer):
+        raise FsdpFixError(
+            f"PEFT would {name} into an FP8 weight without regard to its scales. {_SAVE_MERGED}."
+        )
     own = [param for _, _, param in modules.places(layer)]
     # An adapter added since the last step still differs between ranks. A nested call has no shard.
     if any(map(tensors.is_dtensor, own)) and not step.replicated.knows(own):
         step.find_params()
-    if any(tensors.is_dtensor(p) and tensors.is_packed(p) for p in own):
-        raise FsdpFixError(
-            f"An adapter cannot be merged into a sharded 4-bit weight in place. {_SAVE_MERGED}."
-        )
     with _unsharded(layer, step):
         return call.run(method)
 
@@ -163,28 +179,9 @@ _MODEL_HOOKS: dict[str, Any] = {
 _LAYER_HOOKS = _MODEL_HOOKS | {"merge": _merge, "unmerge": _merge}
 
 
-@contextmanager
-def _unsharded(layer: nn.Module, step: Step, only: set[int] | None = None) -> Iterator[None]:
-    """Put whole tensors in place of one layer's shards, and write them back afterwards."""
-    places = [
-        (table, name, param)
-        for table, name, param in modules.places(layer)
-        if (tensors.is_dtensor(param) or step.replicated.is_offloaded(param))
-        and (only is None or id(param) in only)
-    ]
-    try:
-        for table, name, shard in places:
-            whole = tensors.whole(shard) if tensors.is_dtensor(shard) else shard.detach()
-            whole = whole.to(step.ranks.device)  # where a late adapter is
-            table[name] = nn.Parameter(whole, shard.requires_grad)
-            tensors.copy_packing(shard, table[name])
-        yield
-        # Some initialisations change the base weight at random.
-        consistency.start_from_first_rank([table[name] for table, name, _ in places], step.ranks)
-        with torch.no_grad():
-            for table, name, shard in places:
-                value, is_shard = table[name], tensors.is_dtensor(shard)
-                tensors.local(shard).copy_(tensors.local_slice(value, shard) if is_shard else value)
-    finally:
-        for table, name, shard in places:
-            table[name] = shard
+def _unsharded(layer: nn.Module, step: Step, only: set[int] | None = None) -> Any:
+    def wanted(param: torch.Tensor) -> bool:
+        is_away = tensors.is_dtensor(param) or step.replicated.is_offloaded(param)
+        return is_away and (only is None or id(param) in only)
+
+    return whole_layer.unsharded(layer, step.ranks, wanted)

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..common import optimizer_hook, zero_grad
 from ..compat import tensors, watching
 from ..errors import FsdpFixError, refuse_backward
+from ..quantization import shards
 from .param import Param
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ class WriteBack:
     def __init__(self, param: Param) -> None:
         self.param = param
         unsharded, self._local = param.registered, tensors.local(param.shard)
-        self._trains = param.shard.requires_grad
+        self._trains, self._like = param.shard.requires_grad, (unsharded.shape, unsharded.dtype)
         self._changed = watching.compare(unsharded)
         # torch refuses a marked tensor while it captures a CUDA graph.
         self._written = watching.watch(param.buffer) if unsharded.is_cpu else None
@@ -93,12 +94,31 @@ class WriteBack:
             watching.unwatch(self._local)
 
 
+class Opaque(WriteBack):
+    """For a quantised parameter. PEFT's merge puts another in its place, with other scales."""
+
+    def differs_here(self) -> Tensor:
+        return torch.tensor(self._trains)  # asked only once the shard or the whole was touched
+
+    def touched(self) -> watching.Answer:
+        now = self.param.registered
+        is_other = self._like != (now.shape, now.dtype) or now is not self.param.unsharded
+        return is_other or self._changed(now)
+
+    def changed_as_a_whole(self) -> bool:
+        return True
+
+    def copy_values(self) -> str | None:
+        self.param.edited = lambda: True
+        return shards.write(self.param.shard, self.param.registered)
+
+
 @contextmanager
 def on_exit(step: "Step") -> Iterator[None]:
     """Enter it with every unit unsharded. The block's own exception comes before a refusal."""
     with tensors.lasting_tensors():
         params = (param for group in step.groups for param in group.params)
-        step.write_backs = [WriteBack(param) for param in params if not param.packed]
+        step.write_backs = [(Opaque if p.is_opaque else WriteBack)(p) for p in params]
     try:
         yield
     finally:

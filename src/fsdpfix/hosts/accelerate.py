@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from ..common import optimizer_hook, replaced
-from ..compat import fsdp1, fsdp_version, modules
+from ..compat import fsdp1, fsdp_version
 from ..distributed import clip, meeting
 from ..errors import FsdpFixError
 from ..fsdp2.step import steps_in
+from ..quantization import packing
 from . import accelerate_checkpoints, accelerate_sharding, settings, wrapped
 from .edits import Edit, Host, NotNeeded, Original
 
@@ -61,7 +62,7 @@ def _prepare_fsdp2_model(original: Original, accelerator: Any, model: nn.Module)
 
 
 def _left_to_accelerate(model: nn.Module, shard: Callable[[], nn.Module]) -> nn.Module:
-    modules.keep_packing(model)
+    packing.prepare(model)
     tracker = replaced.Tracker(model)
     tracker.finish(sharded := shard())
     wrapped.remember(sharded)

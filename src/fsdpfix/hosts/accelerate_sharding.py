@@ -18,6 +18,7 @@ from ..fsdp1.policy import Policy
 from ..fsdp2 import apply
 from ..planning import plan_sharding, tree
 from ..planning.config import CLASSES
+from ..quantization import fp8
 from ..weights import adalora
 from ..weights.first_rank import weights_from_first_rank
 from ..wrap import apply_fsdp1
@@ -39,9 +40,13 @@ def with_fsdp2(accelerator: Any, model: nn.Module) -> nn.Module | None:
         )
         return None
     _require_replicas(plugin, ignored)
-    quantised = any(map(tensors.is_packed, model.parameters()))
-    if not quantised:
+    params = list(model.parameters())
+    quantised = any(map(tensors.is_packed, params)) or any(
+        map(fp8.parameter_names, model.modules())
+    )
+    if not any(hasattr(param, "bnb_quantized") for param in params):  # as accelerate decides
         _upcast(accelerator, model)
+    del params  # it would keep the whole weights alive
     kwargs = {
         "mesh": _mesh(accelerator),
         "mp_policy": plugin.mixed_precision_policy or None,

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..compat import fsdp2, tensors
+from ..compat import fsdp2, subclasses, tensors
 from ..errors import FsdpFixError
 from . import embeddings, tree
 from .blocks import find_blocks
@@ -164,19 +164,25 @@ def _moved_to_root(
 
 def _unshardable(params: list[nn.Parameter]) -> set[int]:
     def place(param: nn.Parameter) -> tuple[int, Any, int]:
-        return tensors.storage_key(param), param.storage_offset(), param.numel()
+        return tensors.storage_key(tensors.local(param)), param.storage_offset(), param.numel()
 
     # PEFT ties adapters as transposed views. Sharding either would cut the tie.
     views = {place(param) for param in params if not param.is_contiguous()}
     return {
         id(param)
         for param in params
-        if param.ndim == 0
-        or param.numel() == 0  # a layer that AdaLoRA has pruned away
-        or (views and place(param) in views)
-        or hasattr(param, "SCB")  # bitsandbytes' 8-bit layers keep their own pointer to the weight
-        or not (param.is_floating_point() or param.is_complex() or fsdp2.shards_integers())
+        if not is_shardable(param) or (views and place(param) in views)
     }
+
+
+def is_shardable(param: nn.Parameter) -> bool:
+    if param.ndim == 0 or param.numel() == 0:  # AdaLoRA prunes layers away
+        return False
+    if subclasses.is_wrapper(param) and not hasattr(param, "fsdp_pre_all_gather"):
+        return fsdp2.shards_integers() and not param.requires_grad  # it is sharded as bytes
+    if hasattr(param, "SCB") and not tensors.is_packed(param):
+        return False  # its layer keeps an 8-bit copy
+    return param.is_floating_point() or param.is_complex() or fsdp2.shards_integers()
 
 
 def _unit(node: Node, kind: Kind, reason: str, owned: list[tuple[str, nn.Parameter]]) -> Unit:

@@ -16,6 +16,7 @@ from ..compat import modules
 from ..distributed import meeting
 from ..distributed.consistency import agreed
 from ..errors import FsdpFixError
+from ..quantization import fp8, schemes
 from . import malloc
 from .access import base, transfer
 from .access.clone import UnshardedClone
@@ -163,14 +164,17 @@ def _require_mergeable(view: View) -> None:
                 f"A {kind} adapter is not a change of weights, so it cannot be merged. "
                 "Use save_adapter or adapter_state_dict."
             )
-    model_config = getattr(base.transformers_model(view), "config", None)
-    scheme = getattr(model_config, "quantization_config", None)
-    method = scheme.get("quant_method") if isinstance(scheme, dict) else scheme
-    method = getattr(method, "quant_method", method)
-    if isinstance(method, str) and method != "bitsandbytes":
+    is_plain = all(map(fp8.is_plain_lora, view.peft_configs().values()))
+    if fp8.adapted(view.root) and not (is_plain and fp8.adapts_only_outputs(view.root)):
         raise FsdpFixError(
-            f"The base is quantised with {getattr(method, 'value', method)}, and only bitsandbytes "
-            "can be decoded. Use save_adapter, and merge it into the unquantised base."
+            "Only plain LoRA on linear layers can be merged into an FP8 base: PEFT trains other "
+            "adapters against the weights without their scales. Use save_adapter."
+        )
+    method = schemes.method_of(getattr(base.transformers_model(view), "config", None))
+    if method and method not in schemes.SUPPORTED:
+        raise FsdpFixError(
+            f"The base is quantised with {method}, and only {', '.join(schemes.SUPPORTED)} can be "
+            "decoded. Use save_adapter, and merge it into the unquantised base."
         )
 
 

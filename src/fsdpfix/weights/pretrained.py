@@ -5,18 +5,26 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..compat import fsdp2
+from ..distributed import checks, consistency
 from ..distributed.ranks import Ranks, require_process_group
 from ..errors import FsdpFixError, listed
+from ..fsdp2.apply import find_mesh
 from ..planning.sizes import parse_budget, parse_replicate
+from ..quantization import fp8, schemes
 from ..wrap import apply_fsdp2
+from . import fp8_loading, quantized_loading
 from .adapter_loading import load_adapter
 from .formats import adapter_folder, folders, model_folder
 from .mmap import mapped_parameters
 
+_ACTION = "load the model"
 _HUB = ("cache_dir", "token", "local_files_only")
 _LOCATION = (*_HUB, "revision", "subfolder", "force_download", "proxies", "trust_remote_code")
 _ENVIRONMENT = {
@@ -53,27 +61,63 @@ def from_pretrained(
     """
     fsdp2.keywords()
     require_process_group("from_pretrained")
-    mesh = fsdp_kwargs.get("mesh") if isinstance(fsdp_kwargs, Mapping) else None
-    ranks = Ranks.of_mesh(mesh) if hasattr(mesh, "get_group") else Ranks.of_group()
+    mesh = find_mesh(None, fsdp_kwargs)
+    ranks = Ranks.of_mesh(mesh)
     if hasattr(config, "model_type") and hasattr(config, "save_pretrained"):
         hf_kwargs["config"], config = config, None
-    load_id = ranks.gather(os.urandom(8).hex())[0]
-    with mapped_parameters(load_id), ranks.raise_on_all_ranks("load the model"):
+    with ranks.raise_on_all_ranks(_ACTION):
         parse_budget(resident)
         parse_replicate(replicate_adapters)
+        fsdp_kwargs = {**checks.as_keywords(fsdp_kwargs), "mesh": mesh}
         peft_config, saved = _read_adapter(adapter, hf_kwargs)
-        with _loader_settings(quiet=not ranks.is_first):
-            model = _load(source, model_class, hf_kwargs, ranks)
-        if peft_config is not None:
-            import peft
-
-            model = peft.get_peft_model(model, peft_config)
+        request = _read_request(source, model_class, hf_kwargs, ranks)
+    consistency.require_same([f"the quantisation {request.method}"], ranks)
+    model = _build(request, peft_config, fsdp_kwargs, fp8.is_plain_lora(peft_config))
     apply_fsdp2(
         model, fsdp_kwargs, config, resident=resident, replicate_adapters=replicate_adapters
     )
     if saved is not None:
         load_adapter(model, saved, check_base=check_base)
     return model.train()
+
+
+@dataclass(frozen=True)
+class _Request:
+    name: str
+    cls: Any
+    options: dict[str, Any]  # for `cls.from_pretrained`
+    may_add_head: bool
+    method: str | None  # of the quantisation
+
+
+def _build(request: _Request, adapter: Any, fsdp_kwargs: Mapping[str, Any], keeps_fp8: bool) -> Any:
+    """The model with its adapter. No rank holds the weights in its own memory."""
+    mesh, ranks = fsdp_kwargs["mesh"], Ranks.of_mesh(fsdp_kwargs["mesh"])
+    offloads = hasattr(fsdp_kwargs.get("offload_policy"), "pin_memory")
+    action = f"{_ACTION}, which is quantised with {request.method}" if request.method else _ACTION
+    lines, lacks_kernel = list[str](), list[bool]()
+    load_id = ranks.gather(os.urandom(8).hex())[0]
+    with ExitStack() as outer:
+        with ranks.raise_on_all_ranks(action), ExitStack() as stack:
+            stack.enter_context(_loader_settings(quiet=not ranks.is_first))
+            if request.method == "fp8":
+                lacks_kernel = stack.enter_context(fp8_loading.kept(keeps_fp8))
+            if request.method in schemes.SUPPORTED:
+                home = torch.device("cpu") if offloads else ranks.device
+                lines = stack.enter_context(quantized_loading.cutting(mesh, home))
+            outer.enter_context(mapped_parameters(load_id))  # its hook must come second
+            model = _load(request)
+        quantized_loading.require_same_weights(lines, ranks)
+        quantized_loading.warn_if_whole(model)
+        with ranks.raise_on_all_ranks(action):
+            if lacks_kernel:
+                fp8_loading.dequantize_in_calls(model)
+            if adapter is not None:
+                model = quantized_loading.add_adapter(model, copy.deepcopy(adapter), ranks)
+    if lacks_kernel and not fp8.adapts_only_outputs(model):
+        del model
+        return _build(request, adapter, fsdp_kwargs, False)
+    return model
 
 
 def _read_adapter(adapter: Any, hf_kwargs: dict[str, Any]) -> tuple[Any, Path | None]:
@@ -88,7 +132,7 @@ def _read_adapter(adapter: Any, hf_kwargs: dict[str, Any]) -> tuple[Any, Path | 
             f"adapter is a {type(adapter).__name__}. Pass a PEFT config such as peft.LoraConfig, "
             "or the folder of a saved adapter."
         )
-    return copy.deepcopy(adapter), None  # PEFT writes to it
+    return adapter, None
 
 
 @contextmanager
@@ -108,7 +152,9 @@ def _loader_settings(quiet: bool) -> Iterator[None]:
         yield
 
 
-def _load(source: folders.StrPath, model_class: Any, given: dict[str, Any], ranks: Ranks) -> Any:
+def _read_request(
+    source: folders.StrPath, model_class: Any, given: dict[str, Any], ranks: Ranks
+) -> _Request:
     import transformers
 
     folder = folders.as_path(source)
@@ -116,12 +162,30 @@ def _load(source: folders.StrPath, model_class: Any, given: dict[str, Any], rank
     name = str(folder) if local else str(source)
     if local:
         model_folder.require_loadable(folder / given.get("subfolder", ""))
-    options = _options(given, ranks)
+    options = _options(given)
     cls = model_class or _class_of(name, options)
     cls = getattr(transformers, cls) if isinstance(cls, str) else cls
-    model, report = cls.from_pretrained(name, **options)
+    # As in transformers, a checkpoint's own scheme comes before the one that is asked for.
+    asked = schemes.method(options.get("quantization_config") or options)
+    if method := schemes.method_of(_stored_config(name, options)) or asked:
+        options["device_map"] = {"": ranks.device}
+    return _Request(name, cls, options, bool(model_class), method)
+
+
+def _stored_config(name: str, options: dict[str, Any]) -> Any:
+    """Its entries, whatever its class."""
+    import transformers
+
+    if hasattr(given := options.get("config"), "model_type"):
+        return given
+    where = {key: options[key] for key in _LOCATION if key in options}
+    return transformers.PretrainedConfig.get_config_dict(given or name, **where)[0]
+
+
+def _load(request: _Request) -> Any:
+    model, report = request.cls.from_pretrained(request.name, **request.options)
     # A class of the user's choice may bring a new head, but no block is ever left to chance.
-    missing = [k for k in report["missing_keys"] if not model_class or _in_block(model, k)]
+    missing = [k for k in report["missing_keys"] if not request.may_add_head or _in_block(model, k)]
     if missing:
         raise FsdpFixError(
             f"The source lacks {listed(missing)}, which would start from random values. "
@@ -134,7 +198,7 @@ def _in_block(model: Any, key: str) -> bool:
     return key.startswith(f"{model.base_model_prefix}.") and bool(re.search(r"\.\d+\.", key))
 
 
-def _options(given: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
+def _options(given: dict[str, Any]) -> dict[str, Any]:
     import transformers
 
     options = dict(given)
@@ -149,8 +213,6 @@ def _options(given: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
     dtypes = [options.pop(key, None) for key in ("dtype", "torch_dtype")]
     renamed = hasattr(transformers.PretrainedConfig(), "dtype")  # in transformers 4.56
     options["dtype" if renamed else "torch_dtype"] = dtypes[0] or dtypes[1] or "auto"
-    if options.get("quantization_config") is not None:
-        options["device_map"] = {"": ranks.device}
     return options | {
         "use_safetensors": True,
         "low_cpu_mem_usage": True,

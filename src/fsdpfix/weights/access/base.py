@@ -84,10 +84,17 @@ def named_tensors(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]
         yield from named_tensors(inside, prefix)
         return
     for key, tensor in (*modules.own_parameters(module).items(), *modules.stored_buffers(module)):
-        if tensor is not None:
+        if key == "weight" and _was_transposed(module):
+            yield prefix + key, nn.Parameter(tensor.T.contiguous(), False)
+        elif tensor is not None:
             yield prefix + key, tensor
     for key, child in () if adapted else children(module):
         yield from named_tensors(child, f"{prefix}{key}.")
+
+
+def _was_transposed(module: nn.Module) -> bool:
+    """transformers quantises GPT-2's `Conv1D` as a linear layer."""
+    return not issubclass(vars(module).get("source_cls", nn.Linear), nn.Linear)
 
 
 def is_transformers_model(module: nn.Module) -> bool:

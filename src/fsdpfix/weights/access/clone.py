@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from ...common.local_shards import LocalShard
 from ...compat import fsdp2, modules
 from ...planning import tree
+from ...quantization import fp8
 from ...unwrap import unwrap
 from . import quantized
 from .view import View, children
@@ -54,6 +55,8 @@ class UnshardedClone:
             return self.modules[module]
         own = self._view.own_shards[module]
         params = {key: self._param(module, shard) for key, shard in own.items()}
+        if fp8.scales_of_weights(module):
+            params = quantized.apply_scales(module, params, self._view.dtype)
         self.modules[module] = clone = _shallow_copy(module, params)
         for key, buffer in modules.own_buffers(module).items() if self._copy_buffers else ():
             if buffer is not None:

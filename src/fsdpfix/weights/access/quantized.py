@@ -1,23 +1,27 @@
-"""Turning the clone of a bitsandbytes layer into an unquantised one."""
+"""Turning the clone of a quantised layer into an unquantised one."""
 
 import importlib
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...common.local_shards import LocalShard
-
-
-def _is_quantized(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) and any(
-        cls.__name__ in ("Linear4bit", "Linear8bitLt") for cls in type(module).__mro__
-    )
+from ...compat import subclasses, tensors
+from ...errors import FsdpFixError
+from ...quantization import bnb, fp8, packing
 
 
 def dequantize(module: Any, shard: LocalShard, full: Tensor) -> Tensor:
-    """`full`, dequantised if it is the packed weight of `module`."""
-    if len(shard.shape) != 2 or not _is_quantized(module):
+    """`full`, dequantised if it is a tensor subclass or bitsandbytes' weight of `module`."""
+    how = packing.of(shard.owner) if tensors.is_dtensor(shard.owner) else None
+    if how and how.layout:
+        full = how.layout.like.clone() if full.is_meta else how.restore(full)
+    if subclasses.is_wrapper(full):
+        return _from_subclass(full)
+    if len(shard.shape) != 2 or not bnb.is_layer(module):
         return full
     state = getattr(shard.owner, "quant_state", None) or getattr(module, "quant_state", None)
     if state is not None:
@@ -32,12 +36,34 @@ def dequantize(module: Any, shard: LocalShard, full: Tensor) -> Tensor:
     return full * (scales.to(full.device).float().unsqueeze(1) / 127)
 
 
+def _from_subclass(weight: Tensor) -> Tensor:
+    """torch has no protocol for this. Most classes have `dequantize`, and others decode in `to`."""
+    for decode in (lambda: weight.dequantize(), lambda: weight.to(weight.dtype)):
+        with suppress(TypeError, NotImplementedError):
+            if not subclasses.is_wrapper(plain := decode()):
+                return plain.detach().to(weight.dtype).contiguous()
+    raise FsdpFixError(
+        f"A {type(weight).__name__} cannot be dequantised. Use save_adapter, and merge it into "
+        "the unquantised base."
+    )
+
+
+def apply_scales(module: Any, params: Mapping[str, nn.Parameter], dtype: torch.dtype) -> Any:
+    """The clone's `params`, with each FP8 weight in `dtype` and without its scales."""
+    plain, scaled = fp8.dequantized(module, params, dtype), fp8.parameter_names(module)
+    return {
+        key: nn.Parameter(plain[key], False) if key in plain else param
+        for key, param in params.items()
+        if key in plain or key not in scaled
+    }
+
+
 def make_plain(module: nn.Module, clone: nn.Module) -> None:
     """Give the clone of a quantised layer, or of PEFT's layer around one, the plain class."""
-    if _is_quantized(module):
+    if bnb.is_layer(module):
         clone.__class__ = nn.Linear
         return
     package, _, leaf = type(module).__module__.rpartition(".")
-    if package.startswith("peft.") and leaf == "bnb":  # its merge would quantise again
+    if package.startswith("peft.") and leaf in ("bnb", "torchao"):  # it would quantise again
         plain = vars(importlib.import_module(f"{package}.layer"))
         clone.__class__ = plain.get("Linear") or plain.get("SVDLinear") or type(clone)

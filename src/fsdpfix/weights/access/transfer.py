@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...common.local_shards import LocalShard
-from ...compat import tensors
+from ...compat import subclasses, tensors
 from ...distributed.ranks import Ranks
 
 CPU = torch.device("cpu")
@@ -22,11 +22,16 @@ def all_gather(
 ) -> dict[LocalShard, Tensor]:
     """A new, unsharded copy of each of `shards`, on `device` or else where the ranks compute."""
     batches: dict[Any, list[LocalShard]] = defaultdict(list)
-    # Wide dtypes go first, so that every tensor in a buffer of bytes is aligned.
-    for shard in sorted(dict.fromkeys(shards), key=lambda shard: -shard.local.element_size()):
-        batches[shard.group].append(shard)
     full: dict[LocalShard, Tensor] = {}
     with tensors.lasting_tensors():
+        # Wide dtypes go first, so that every tensor in a buffer of bytes is aligned.
+        for shard in sorted(dict.fromkeys(shards), key=lambda shard: -shard.local.element_size()):
+            if not subclasses.is_wrapper(shard.local):
+                batches[shard.group].append(shard)
+            elif shard.group is None:
+                full[shard] = subclasses.moved(shard.local, device or ranks.device, copy=True)
+            else:  # only its own class knows how it is cut
+                full[shard] = tensors.whole(shard.owner, device or ranks.device)
         for group, batch in batches.items():
             if group is not None:
                 values = _from_shards(batch, group, ranks.device, device or ranks.device)

@@ -1,5 +1,6 @@
 """A model's modules and local shards, under the names they had before sharding and wrapping."""
 
+import functools
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from ...distributed.ranks import Ranks
 from ...errors import FsdpFixError, listed
 from ...fsdp2.step import ATTRIBUTE, steps_in
 from ...planning import tree
+from ...quantization import fp8
 from ...unwrap import unwrap
 
 
@@ -72,6 +74,15 @@ class View:
     def holders(self) -> Ranks:
         """The ranks that it takes to read the weights."""
         return self.ranks() if self.sharded else ALONE
+
+    @functools.cached_property
+    def dtype(self) -> torch.dtype:
+        """That of the first weight that is neither quantised nor a scale: usually the embedding."""
+        for module, own in self.own_shards.items():
+            for key, shard in own.items():
+                if tensors.holds_values(shard.owner) and key not in fp8.parameter_names(module):
+                    return shard.local.dtype
+        return torch.get_default_dtype()
 
     def buffers(self) -> dict[str, Tensor]:
         return {

@@ -1,0 +1,101 @@
+"""Tensor subclasses that wrap other tensors, such as torchao's, through `__tensor_flatten__`.
+
+Such a wrapper has no bytes of its own, and implements only the operators that its authors needed.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 16  # bytes; CUDA's 8-bit matrix products need it
+
+
+def is_wrapper(tensor: object) -> bool:
+    """A DTensor does not count."""
+    return hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "placements")
+
+
+def leaves(tensor: Any) -> list[Tensor]:
+    """The plain tensors inside a wrapper, or else the tensor itself."""
+    if not is_wrapper(tensor):
+        return [tensor]
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [leaf for each in inner for leaf in leaves(each)]
+
+
+def nbytes(tensor: Tensor) -> int:
+    return sum(leaf.numel() * leaf.element_size() for leaf in leaves(tensor))
+
+
+def moved(tensor: Any, device: torch.device, *, copy: bool = False) -> Tensor:
+    """`to(device)`. A wrapper's own copy may decode and quantise it again."""
+    found = (leaf.detach().to(device, copy=copy) for leaf in leaves(tensor))
+    return Layout.of(tensor).build(found) if is_wrapper(tensor) else next(found)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """All of a wrapper but the values of its leaves."""
+
+    cls: Any
+    context: Any
+    like: Tensor  # on meta, with the wrapper's shape, strides and dtype
+    inner: dict[str, "Layout | Tensor"]  # a leaf is on meta
+
+    @classmethod
+    def of(cls, wrapper: Any) -> "Layout":
+        names, context = wrapper.__tensor_flatten__()
+        inner = {
+            name: cls.of(each) if is_wrapper(each) else torch.empty_like(each, device="meta")
+            for name, each in ((name, getattr(wrapper, name)) for name in names)
+        }
+        shape, strides = wrapper.shape, wrapper.stride()
+        like = torch.empty_strided(shape, strides, dtype=wrapper.dtype, device="meta")
+        return cls(type(wrapper), context, like, inner)
+
+    def leaves(self) -> Iterator[Tensor]:
+        for each in self.inner.values():
+            yield from each.leaves() if isinstance(each, Layout) else [each]
+
+    def build(self, values: Iterator[Tensor]) -> Tensor:
+        """A wrapper around the next `values`, which it shares."""
+        inner = {
+            name: each.build(values) if isinstance(each, Layout) else next(values)
+            for name, each in self.inner.items()
+        }
+        made = self.cls.__tensor_unflatten__(
+            inner, self.context, self.like.shape, self.like.stride()
+        )
+        device = next(iter(inner.values())).device
+        return made if made.device == device else made.to(device)  # the context may name one
+
+    @property
+    def nbytes(self) -> int:
+        """Of the leaves laid end to end."""
+        return sum(map(_padded, self.leaves()))
+
+    def views(self, data: Tensor) -> Iterator[Tensor]:
+        """Each leaf's place in `data`, which is `nbytes` of uint8."""
+        like = list(self.leaves())
+        for leaf, part in zip(like, data.split(list(map(_padded, like))), strict=True):
+            yield part.view(leaf.dtype).as_strided(leaf.shape, leaf.stride())
+
+
+def _padded(leaf: Tensor) -> int:
+    return -(-nbytes(leaf) // _ALIGNMENT) * _ALIGNMENT
+
+
+def as_bytes(wrapper: Tensor, device: torch.device | None = None) -> Tensor:
+    """A copy of the leaves, laid end to end."""
+    layout, found = Layout.of(wrapper), leaves(wrapper)
+    data = torch.zeros(layout.nbytes, dtype=torch.uint8, device=device or found[0].device)
+    for place, leaf in zip(layout.views(data), found, strict=True):
+        place.copy_(leaf.detach())
+    return data
+
+
+def any_pair(test: Callable[[Tensor, Tensor], bool], one: Tensor, other: Tensor) -> bool:
+    return any(test(mine, theirs) for mine in leaves(one) for theirs in leaves(other))

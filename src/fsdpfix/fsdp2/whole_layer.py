@@ -1,0 +1,37 @@
+"""One layer's whole parameters, for a call that is no pass, such as PEFT's merge."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+from ..compat import modules, tensors
+from ..distributed import consistency
+from ..distributed.ranks import Ranks
+from ..errors import FsdpFixError
+from ..quantization import fp8, shards
+
+
+@contextmanager
+def unsharded(layer: nn.Module, ranks: Ranks, wanted: Callable[[Tensor], bool]) -> Iterator[None]:
+    """Put whole tensors in place of the `wanted` parameters, and write them back afterwards."""
+    places = [place for place in modules.places(layer) if wanted(place[2])]
+    try:
+        for table, name, param in places:  # a late adapter is on the device too
+            if tensors.is_dtensor(param):
+                table[name] = shards.whole(param, ranks.device)
+            else:
+                table[name] = nn.Parameter(param.detach().to(ranks.device), param.requires_grad)
+        with fp8.shown_dequantized(layer):
+            yield
+        # Some initialisations change the base weight at random.
+        consistency.start_from_first_rank([table[name] for table, name, _ in places], ranks)
+        for table, name, param in places:
+            if reason := shards.write(param, table[name]):
+                raise FsdpFixError(
+                    f"PEFT changed the {name} of a {type(layer).__name__}, and {reason}. Do that "
+                    "on a model that is not sharded yet, and then call apply_fsdp2."
+                )
+    finally:
+        for table, name, param in places:
+            table[name] = param

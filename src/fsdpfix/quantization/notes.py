@@ -1,0 +1,57 @@
+"""What a quantised model costs beyond what its user expects."""
+
+from collections.abc import Container
+
+from torch import nn
+
+from ..compat import modules, subclasses, tensors
+from ..errors import listed, size
+from . import bnb, fp8
+
+_LARGE = 10**6  # elements of an integer tensor that is a weight, and no index
+
+
+def on_whole_weights(model: nn.Module, replicated: Container[str]) -> str | None:
+    whole = [
+        param
+        for name, param in modules.named_parameters(model)
+        if name in replicated and param.ndim
+        if tensors.is_packed(param) or (not param.is_floating_point() and param.numel() > _LARGE)
+    ]
+    if not whole:
+        return None
+    remedy = "FSDP2 shards them from torch 2.11."
+    if any(hasattr(param, "quant_state") for param in whole):
+        remedy = "For 4-bit weights, set bnb_4bit_quant_storage=torch.bfloat16."
+    return (
+        f"{len(whole)} quantised or large integer weights cannot be sharded here, so every rank "
+        f"holds them whole: {size(sum(map(subclasses.nbytes, whole)))}. {remedy}"
+    )
+
+
+def on_experts(model: nn.Module, *, is_quantized: bool = False) -> str | None:
+    """Fused experts are parameters of three dimensions, and most quantisers take only layers."""
+    experts, others = {}, 0
+    for prefix, module in model.named_modules():
+        scaled = fp8.parameter_names(module)
+        is_quantized |= bool(scaled) or bnb.is_layer(module)
+        for key, param in modules.own_parameters(module).items():
+            if param is None or key in scaled or tensors.is_packed(param):
+                is_quantized |= param is not None
+            elif _are_experts(module, param):
+                experts[f"{prefix}.{key}"] = subclasses.nbytes(param)
+                continue
+            others += 0 if param is None else subclasses.nbytes(param)
+    if not (is_quantized and experts):
+        return None
+    total = sum(experts.values())
+    return (
+        f"The fused experts are not quantised ({listed(experts)}): they take {size(total)}, which "
+        f"is {total / (total + others):.0%} of the model. They are sharded and sent as they are. "
+        "To shrink them, use a checkpoint that has them in FP8."
+    )
+
+
+def _are_experts(module: nn.Module, param: nn.Parameter) -> bool:
+    is_stack = param.ndim == 3 and min(param.shape) > 1 and not hasattr(module, "kernel_size")
+    return is_stack and tensors.holds_values(param) and not param.requires_grad

@@ -1,0 +1,90 @@
+"""A quantised parameter as a plain tensor that FSDP can shard, and what turns that back.
+
+scheme                       sharded                            whole on every rank
+bitsandbytes, 4 or 8 bits    the weight's own elements          its scales
+a frozen tensor subclass     its inner tensors, as one of bytes nothing
+FP8                          the weight and its scales          a scale that is a scalar
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compat import modules, subclasses, tensors
+from ..compat.subclasses import Layout
+from . import bnb, fp8
+
+
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """With no field set, the parameter is a plain one that nothing may cast."""
+
+    cls: Any = None  # bitsandbytes' class of parameter
+    attributes: dict[str, Any] = field(default_factory=dict)  # its own, such as the scales
+    layout: Layout | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        return self.cls is None and self.layout is None
+
+    def restore(self, data: Tensor) -> nn.Parameter:
+        """The frozen parameter that a layer computes with. It shares the memory of `data`."""
+        if self.layout:
+            return nn.Parameter(self.layout.build(self.layout.views(data.data)), False)
+        made = data.data.as_subclass(self.cls or nn.Parameter)
+        vars(made).update(self.attributes)
+        return made
+
+    def attach(self, shard: Tensor) -> None:
+        """Give a shard what bitsandbytes and PEFT read off the weight, such as `quant_state`."""
+        vars(shard).update(self.attributes, **{tensors.PACKING: self})
+        if self.cls is not None:
+            # torch's `get_model_state_dict` looks up each key, such as `weight.absmax`, by name.
+            like = self.restore(torch.empty(0))
+            for key, value in vars(self.cls).items():
+                if isinstance(value, property) and not hasattr(Tensor, key) and hasattr(like, key):
+                    vars(shard)[key] = getattr(like, key)
+
+
+def of(param: Any) -> Packing | None:
+    """None also for a shard that a tensor subclass has cut by itself."""
+    if known := vars(param).get(tensors.PACKING):
+        return known
+    if tensors.is_dtensor(param) or not tensors.is_packed(param):
+        return None
+    if subclasses.is_wrapper(param):
+        return Packing(layout=Layout.of(param))
+    own = {key: value for key, value in vars(param).items() if key[0] != "_"}
+    return Packing(type(param), own | {"CB": None} if "CB" in own else own)  # CB is the weight
+
+
+def payload(param: Tensor) -> Tensor:
+    """The plain tensor that is sharded in place of a whole parameter."""
+    return subclasses.as_bytes(param) if subclasses.is_wrapper(param) else param.data
+
+
+def cuts_itself(param: Any, shards: int) -> bool:
+    """Whether it is a tensor subclass with FSDP2's extensions, which can divide it evenly."""
+    if not hasattr(param, "fsdp_pre_all_gather"):
+        return False
+    try:
+        return param.requires_grad or len(torch.chunk(param, shards)[-1]) * shards == len(param)
+    except (AssertionError, RuntimeError):
+        return False
+
+
+def prepare(model: nn.Module) -> None:
+    """Make the quantised layers of `model` fit for weights that come and go."""
+    for module in modules.walk(model):
+        bnb.prepare(module)
+    for param in scaled_parameters(model):
+        vars(param).setdefault(tensors.PACKING, Packing())
+
+
+def scaled_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
+    """FP8 weights and their scales. A cast would make their layers drop or round the scales."""
+    for module in modules.walk(model):
+        yield from map(modules.own_parameters(module).__getitem__, fp8.parameter_names(module))

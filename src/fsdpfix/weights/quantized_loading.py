@@ -1,0 +1,112 @@
+"""Loading a quantised model so that no rank ever holds all of it.
+
+transformers quantises one weight at a time, on the device, and sets it on its module. A hook cuts
+it there, so the module gets only this rank's shard. PEFT is shown one whole layer at a time.
+"""
+
+import importlib
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..common import methods
+from ..common.arguments import Arguments
+from ..compat import modules, subclasses, tensors, watching
+from ..compat.fsdp2 import setting
+from ..distributed import consistency
+from ..distributed.ranks import Ranks
+from ..errors import FsdpFixError, size
+from ..fsdp2 import whole_layer
+from ..planning import planner
+from ..quantization import fp8, packing, shards
+from . import malloc
+
+_WARM_UP = "caching_allocator_warmup"
+_INJECT = "_create_and_replace"  # in which each of PEFT's tuners builds one layer's adapter
+
+
+@contextmanager
+def cutting(mesh: Any, home: torch.device) -> Iterator[list[str]]:
+    """Inside, a quantised parameter is cut as it arrives. Yields a line for each, to compare."""
+    lines: list[str] = []
+
+    def on_parameter(module: nn.Module, name: str, param: Any) -> Any:
+        if param is None or param.is_meta or tensors.is_dtensor(param):
+            return None
+        malloc.trim()  # of what quantising it took
+        if _is_quantized(module, name, param):
+            lines.append(f"{name} {tuple(param.shape)} {watching.checksum(param)}")
+            return shards.cut(param, mesh, home) if planner.is_shardable(param) else None
+        if type(param) is nn.Parameter and name != "bias":
+            param.data = param.data.cpu()  # to be mapped from a file, as in any other load
+        return None
+
+    # transformers would reserve the whole model's memory on the device, to load faster.
+    loader = importlib.import_module("transformers.modeling_utils")
+    skipped = {key: lambda *_, **__: None for key in vars(loader).keys() & {_WARM_UP}}
+    with (
+        setting(loader, **skipped),
+        nn.modules.module.register_module_parameter_registration_hook(on_parameter),
+    ):
+        yield lines
+
+
+def _is_quantized(module: nn.Module, name: str, param: nn.Parameter) -> bool:
+    is_fp8 = param.element_size() == 1 and name in fp8.scales_of_weights(module)
+    return is_fp8 or tensors.is_packed(param)
+
+
+def require_same_weights(lines: list[str], ranks: Ranks) -> None:
+    if not (ranks.simulated or consistency.same_everywhere(lines, ranks)):
+        raise FsdpFixError(
+            "The ranks' quantised weights differ, so their shards would not fit together. Give "
+            "every rank the same files and quantization_config, and devices of one kind."
+        )
+
+
+def warn_if_whole(model: nn.Module) -> None:
+    missed = [
+        param
+        for param in model.parameters()
+        if packing.of(param) and not shards.is_early(param) and planner.is_shardable(param)
+    ]
+    if missed:
+        warnings.warn(
+            f"Each rank held {size(sum(map(subclasses.nbytes, missed)))} of quantised weights "
+            "whole while it loaded them. From transformers 5 they are loaded in shards.",
+            stacklevel=4,
+        )
+
+
+def add_adapter(model: nn.Module, config: Any, ranks: Ranks) -> nn.Module:
+    """`get_peft_model`. Every rank must call this, if the model has shards from `cutting`."""
+    import peft
+
+    def inject(tuner: nn.Module, method: Any, call: Arguments) -> Any:
+        malloc.trim()
+        with whole_layer.unsharded(call.get(2, "target"), ranks, shards.is_early):
+            return call.run(method)
+
+    def on_child(parent: nn.Module, name: str, child: nn.Module) -> None:
+        # A tuner takes in the model, and injects before its constructor returns.
+        if parent not in tuners and methods.wrap(parent, _INJECT, inject):
+            tuners.append(parent)
+
+    tuners: list[nn.Module] = []
+    loaded = {param for param in model.parameters() if shards.is_early(param)}
+    if not loaded:
+        return peft.get_peft_model(model, config)
+    try:
+        with nn.modules.module.register_module_module_registration_hook(on_child):
+            model = peft.get_peft_model(model, config)
+    finally:
+        for tuner in tuners:
+            del vars(tuner)[_INJECT]
+    for table, name, param in modules.places(model):  # `modules_to_save` makes deep copies
+        if tensors.is_dtensor(param) and param not in loaded:
+            table[name] = shards.whole(param, ranks.device)
+    return model

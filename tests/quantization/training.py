@@ -1,0 +1,34 @@
+"""Training and comparing, for models that come from a folder."""
+
+import torch
+from harness.layouts import batch
+
+from fsdpfix.compat import tensors
+
+
+def trained(model):
+    found = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    whole = (
+        tensors.whole(p) if tensors.is_dtensor(p) else p.detach().clone() for p in found.values()
+    )
+    return {name: value.cpu() for name, value in zip(found, whole, strict=True)}
+
+
+def train(model, ranks, steps=2, between=None):
+    """The update of each trained weight, from the batches of `ranks`."""
+    start = trained(model)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
+    for step in range(steps):
+        for rank in ranks:
+            (model(**batch(step, rank), use_cache=False).loss / len(ranks)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        between and between(model)
+    return {name: value - start[name] for name, value in trained(model).items()}
+
+
+def assert_close(got, want, share=1e-3):
+    assert got.keys() == want.keys()
+    flat = [torch.cat([each[name].flatten().float() for name in want]) for each in (got, want)]
+    assert flat[1].norm() > 0
+    assert (flat[0] - flat[1]).norm() <= share * flat[1].norm()
