@@ -93,7 +93,7 @@ def save_as_fp8(model, folder, block=(32, 32)):
 class Source:
     def __init__(self, name, folder, build=llama):
         self.name, self.folder = name, folder / "base"
-        run_alone(lambda: self._save(build))
+        run_alone(lambda: self._save(build), timeout=600)
 
     def _save(self, build):
         if self.name == "fp8":

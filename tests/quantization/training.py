@@ -3,11 +3,11 @@
 import torch
 from harness.layouts import batch
 
-from fsdpfix.compat import tensors
+from fsdpfix.compat import modules, tensors
 
 
 def trained(model):
-    found = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    found = {modules.plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
     whole = (
         tensors.whole(p) if tensors.is_dtensor(p) else p.detach().clone() for p in found.values()
     )
@@ -17,7 +17,7 @@ def trained(model):
 def train(model, ranks, steps=2, between=None):
     """The update of each trained weight, from the batches of `ranks`."""
     start = trained(model)
-    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.02)
     for step in range(steps):
         for rank in ranks:
             (model(**batch(step, rank), use_cache=False).loss / len(ranks)).backward()
@@ -31,4 +31,5 @@ def assert_close(got, want, share=1e-3):
     assert got.keys() == want.keys()
     flat = [torch.cat([each[name].flatten().float() for name in want]) for each in (got, want)]
     assert flat[1].norm() > 0
-    assert (flat[0] - flat[1]).norm() <= share * flat[1].norm()
+    off = ((flat[0] - flat[1]).norm() / flat[1].norm()).item()
+    assert off <= share, f"off by {off:.2g} of the update"

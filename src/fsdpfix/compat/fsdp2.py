@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..errors import FsdpFixError
-from . import autograd, modules, private_names
+from . import autograd, modules, private_names, subclasses
 from .tensors import TORCH, dtensor_api
 
 _HOMES = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
@@ -107,8 +107,9 @@ def shard(
         placements = {
             id(stand_in): choose(param if param.shape == stand_in.shape else stand_in)
             for param, stand_in in stand_ins.items()
+            if param.requires_grad or not subclasses.is_wrapper(stand_in)  # it cuts only its rows
         }
-        kwargs = {**kwargs, "shard_placement_fn": lambda param: placements[id(param)]}
+        kwargs = {**kwargs, "shard_placement_fn": lambda param: placements.get(id(param))}
     if override := getattr(kwargs.get("mp_policy"), "param_dtype_override_fn", None):  # torch 2.16
         dtypes = {id(stand_in): override(param) for param, stand_in in stand_ins.items()}
         by_stand_in: Any = {"param_dtype_override_fn": lambda param: dtypes[id(param)]}

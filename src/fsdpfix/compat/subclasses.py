@@ -14,8 +14,10 @@ _ALIGNMENT = 16  # bytes; CUDA's 8-bit matrix products need it
 
 
 def is_wrapper(tensor: object) -> bool:
-    """A DTensor does not count."""
-    return hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "placements")
+    """A DTensor does not count, nor does the pending result of a collective."""
+    return hasattr(tensor, "__tensor_flatten__") and not (
+        hasattr(tensor, "placements") or hasattr(tensor, "trigger_wait")
+    )
 
 
 def leaves(tensor: Any) -> list[Tensor]:

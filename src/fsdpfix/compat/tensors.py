@@ -174,7 +174,6 @@ def whole(shard: Any, device: torch.device | None = None) -> Tensor:
     mine = subclasses.moved(local(shard), shard.device_mesh.device_type)
     narrow = mine.element_size() == 1  # not every backend sends float8
     full = cast(Any, with_local(shard, mine.view(torch.uint8) if narrow else mine)).full_tensor()
-    full = full.wait() if hasattr(full, "trigger_wait") else full
     full = full.view(mine.dtype) if narrow else full
     return subclasses.moved(full, device or shard.device, copy=True)
 

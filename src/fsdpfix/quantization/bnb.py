@@ -54,6 +54,8 @@ def _follow_weight(layer: Any, state: Any) -> None:
     if layer.weight.dtype == torch.int8 and "layer" not in vars(state):
         layer.weight.CB, layer.weight.SCB = None, _scales_of(state, layer)
         vars(state).update(CB=None, SCB=None, layer=layer)
+        # torch's `get_model_state_dict` looks up each key as an attribute.
+        vars(layer).update(SCB=None, weight_format=None)
         state.__class__ = _following(state.__class__)
 
 

@@ -70,8 +70,11 @@ def cuts_itself(param: Any, shards: int) -> bool:
     """Whether it is a tensor subclass with FSDP2's extensions, which can divide it evenly."""
     if not hasattr(param, "fsdp_pre_all_gather"):
         return False
+    if param.requires_grad:
+        return True
     try:
-        return param.requires_grad or len(torch.chunk(param, shards)[-1]) * shards == len(param)
+        # With one rank, FSDP2 passes on only the first of the tensors that it should all-gather.
+        return shards > 1 and len(torch.chunk(param, shards)[-1]) * shards == len(param)
     except (AssertionError, RuntimeError):
         return False
 

@@ -41,7 +41,7 @@ def cutting(mesh: Any, home: torch.device) -> Iterator[list[str]]:
         if _is_quantized(module, name, param):
             lines.append(f"{name} {tuple(param.shape)} {watching.checksum(param)}")
             return shards.cut(param, mesh, home) if planner.is_shardable(param) else None
-        if type(param) is nn.Parameter and name != "bias":
+        if type(param) is nn.Parameter and name not in ("bias", *fp8.parameter_names(module)):
             param.data = param.data.cpu()  # to be mapped from a file, as in any other load
         return None
 

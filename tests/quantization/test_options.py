@@ -1,0 +1,206 @@
+"""A quantised base that was loaded whole, under each option and call of a sharded model."""
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from harness import count_collectives, device, needs_fsdp2, run_alone, run_ranks
+from harness.layouts import LAYOUTS, assert_same, batch, logits, peft_state, world_of
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+import fsdpfix
+from fsdpfix.compat import fsdp2, subclasses, tensors
+
+from .schemes import CONFIGS, Source, bits, each, lora
+from .training import assert_close, train
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.device(extra="if slow"),
+    needs_fsdp2,
+]
+WHOLE = [name for name in CONFIGS if name != "fp4-nested-bf16"]
+
+
+def checkpointed(model):
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return fsdpfix.apply_fsdp2(model)
+
+
+OPTIONS = {
+    **{name: LAYOUTS[name] for name in LAYOUTS if name.startswith("fsdp2") and "stock" not in name},
+    "checkpointed": checkpointed,
+    "larger-shards": lambda model: fsdpfix.apply_fsdp2(model, {"reshard_after_forward": 2}),
+    "one-rank": fsdpfix.apply_fsdp2,
+    "three-ranks": fsdpfix.apply_fsdp2,
+}
+WORLDS = {"larger-shards": 4, "one-rank": 1, "three-ranks": 3}
+
+
+def sharded_bytes(model):
+    frozen = (p for name, p in model.named_parameters() if "proj" in name and not p.requires_grad)
+    return sum(subclasses.nbytes(tensors.local(param)) for param in frozen)
+
+
+@pytest.mark.parametrize("name", each(["torchao-nf4"], ["int8", "torchao-float8"], WHOLE))
+def test_it_is_sharded_and_trains_as_one_process(name, tmp_path):
+    source = Source(name, tmp_path)
+
+    def on_rank(rank):
+        model = source.whole()
+        before, keys = sharded_bytes(model), list(model.state_dict())
+        fsdpfix.apply_fsdp2(model)
+        assert sharded_bytes(model) < 0.51 * before
+        assert list(model.state_dict()) == keys
+        return train(model, [rank])
+
+    assert_close(run_ranks(on_rank)[0], run_alone(lambda: train(source.whole(), range(2))))
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.parametrize("name", each(names=WHOLE))
+def test_with_each_option(name, option, tmp_path):
+    source, world = Source(name, tmp_path), WORLDS.get(option, world_of(option))
+
+    def evaluate(model):
+        with fsdpfix.gathered(model):
+            logits(model)
+
+    def on_rank(rank):
+        model = OPTIONS[option](source.whole())
+        update = train(model, [rank], 3, evaluate)
+        fsdpfix.save_merged(model, tmp_path / "merged")
+        merged = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged").to(device())
+        torch.testing.assert_close(logits(merged), logits(model), atol=0.02, rtol=0)
+        return update
+
+    want = run_alone(lambda: train(source.whole(), range(world), 3))
+    assert_close(run_ranks(on_rank, world, timeout=120)[-1], want)
+
+
+@pytest.mark.parametrize("name", each(slow=["torchao-nf4", "int8"], names=WHOLE))
+def test_resident_and_gathered_weights_stay_packed(name, tmp_path):
+    source = Source(name, tmp_path)
+
+    def step(model, rank):
+        with count_collectives() as counted:
+            model(**batch(0, rank)).loss.backward()
+        return counted.calls["allgather"]
+
+    def on_rank(rank):
+        want = bits(source.whole())
+        model = fsdpfix.apply_fsdp2(source.whole(), resident=True)
+        step(model, rank)
+        for _ in range(2):
+            assert step(model, rank) == 1  # the adapters
+            with fsdpfix.gathered(model):
+                assert bits(model) == want
+
+    run_ranks(on_rank)
+
+
+@pytest.mark.parametrize("name", each(slow=["torchao-nf4"], names=WHOLE))
+def test_saves_resume_and_load_in_one_process(name, tmp_path):
+    source = Source(name, tmp_path)
+
+    def build():
+        model = fsdpfix.apply_fsdp2(source.whole())
+        return model, torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+
+    def step(model, optimizer, rank):
+        model(**batch(0, rank)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def on_rank(rank):
+        first, second = build(), build()
+        step(*first, rank)
+        fsdpfix.save_checkpoint(*first, tmp_path / "checkpoint")
+        fsdpfix.load_checkpoint(*second, tmp_path / "checkpoint")
+        for run in first, second:
+            step(*run, rank)
+        fsdpfix.save_adapter(second[0], tmp_path / "adapter")
+        fsdpfix.load_adapter(model := build()[0], tmp_path / "adapter")
+        assert logits(model).equal(logits(first[0]))
+        return logits(model)
+
+    def alone():
+        base = source.whole().unload()
+        return logits(peft.PeftModel.from_pretrained(base, tmp_path / "adapter").train())
+
+    got = run_ranks(on_rank)[0]
+    torch.testing.assert_close(got, run_alone(alone))
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["outside-gathered", "inside-gathered"])
+@pytest.mark.parametrize("name", each(slow=["int8"], names=["nf4", "int8", "torchao-int8"]))
+def test_merging_in_place_quantises_again_as_in_one_process(name, inside, tmp_path):
+    source = Source(name, tmp_path)
+
+    def run(model, block):
+        seen = [logits(model)]
+        for call in model.merge_adapter, model.unmerge_adapter:
+            with block(model):
+                call()
+            seen.append(logits(model))
+        return seen
+
+    def on_rank(rank):
+        model = fsdpfix.apply_fsdp2(source.whole(), resident=inside)
+        return run(model, fsdpfix.gathered if inside else lambda _: torch.no_grad())
+
+    want = run_alone(lambda: run(source.whole(), lambda _: torch.no_grad()))
+    assert not want[0].equal(want[2])
+    torch.testing.assert_close(run_ranks(on_rank)[1], want)
+
+
+@pytest.mark.parametrize("name", each(names=WHOLE))
+def test_a_late_adapter_reads_the_decoded_weights(name, tmp_path):
+    source = Source(name, tmp_path)
+    dora = name not in ("torchao-nf4", "int8")  # with those, DoRA fails in one process on CPU
+
+    def run(model, ranks):
+        torch.manual_seed(1)
+        model.add_adapter("late", lora(use_dora=dora))
+        model.set_adapter("late")
+        return train(model, ranks)
+
+    got = run_ranks(lambda rank: run(fsdpfix.apply_fsdp2(source.whole()), [rank]))[0]
+    assert_close(got, run_alone(lambda: run(source.whole(), range(2))))
+
+
+@pytest.mark.parametrize("name", each(slow=["torchao-int8"], names=WHOLE))
+def test_state_dicts_and_moves_keep_the_base(name, tmp_path):
+    source = Source(name, tmp_path)
+
+    def on_rank(rank):
+        model = fsdpfix.apply_fsdp2(source.whole())
+        want = logits(model)
+        get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+        model.load_state_dict(model.state_dict())
+        model.load_state_dict(source.whole().state_dict())
+        assert logits(model).equal(want)
+        if name != "torchao-nf4":  # whose own `to` would decode it, under plain FSDP2 too
+            model.to("cpu").to(device())
+        assert logits(model).equal(want)
+        assert_same(fsdpfix.adapter_state_dict(model), peft_state(source.whole()))
+
+    run_ranks(on_rank)
+
+
+@pytest.mark.parametrize("name", each(slow=["nf4"], names=[*WHOLE, "fp8"]))
+def test_a_policy_casts_no_packed_weight_and_no_scale(name, tmp_path):
+    source = Source(name, tmp_path)
+    dtype = torch.bfloat16 if name == "torchao-float8" else torch.float32  # it takes no other input
+
+    def packed(model):
+        with fsdpfix.gathered(model):
+            return {k: v for k, v in bits(model).items() if "proj" in k and "lora" not in k}
+
+    def on_rank(rank):
+        policy = {"mp_policy": fsdp2.api().MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
+        plain, model = (source.in_shards(fsdp_kwargs=k, dtype=dtype) for k in (None, policy))
+        assert packed(model) == packed(plain)
+        assert_close(train(model, [rank], 1), train(plain, [rank], 1), 0.1)
+
+    run_ranks(on_rank)
