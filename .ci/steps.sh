@@ -3,7 +3,7 @@ export HF_HUB_DISABLE_TELEMETRY=1 FSDPFIX_STACKS_REQUIRED=1 FSDPFIX_DEVICE_REQUI
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
 
-python=$(bash scripts/setup.sh test,quantized,methods)
+python=$(bash scripts/setup.sh test,quantized,torchao,methods)
 bash scripts/setup.sh lint,matrix >/dev/null
 bin=$(dirname "$python")
 export PATH=$PATH:$bin

@@ -10,13 +10,14 @@ import json
 import os
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, PeftModel
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import fsdpfix
 
@@ -46,6 +47,7 @@ def parse_arguments():
     add("--save-every", type=int, default=8, help="steps between checkpoints")
     add("--ranks", type=int, default=1 if single else 2, help="one for each device")
     add("--dtype", choices=["bfloat16", "float32"], help="by default bfloat16, or float32 on CPU")
+    add("--quantize", choices=["nf4", "int8"], help="load the base so, with bitsandbytes")
     add("--restart", action="store_true", help="ignore the checkpoint")
     add("--merge", action="store_true", help="also save the model with the adapter merged in")
     args = parser.parse_args()
@@ -57,10 +59,29 @@ def parse_arguments():
         args.pairs = [(row["prompt"], row["response"]) for row in rows]
     except (OSError, ValueError, KeyError, TypeError) as error:
         parser.error(f'{args.data} must hold one {{"prompt", "response"}} a line: {error!r}')
+    if args.quantize and not find_spec("bitsandbytes"):
+        parser.error("--quantize needs bitsandbytes: pip install bitsandbytes")
     if not args.pairs:
         parser.error(f"{args.data} is empty")
-    args.out = args.out or Path("out", Path(args.model).name)
+    args.out = args.out or Path(
+        "out", "-".join(filter(None, [Path(args.model).name, args.quantize]))
+    )
     return args
+
+
+def quantization(args, dtype):
+    """The keywords that make transformers quantise each weight as it loads."""
+    if args.quantize == "int8":
+        return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
+    if args.quantize == "nf4":
+        config = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+        return {"quantization_config": config}
+    return {}
 
 
 def train(args, device):
@@ -71,7 +92,9 @@ def train(args, device):
 
     adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     # `resident` keeps up to that much of the frozen base gathered, which spares its traffic.
-    model = fsdpfix.from_pretrained(args.model, adapter=adapter, dtype=dtype, resident="2GiB")
+    model = fsdpfix.from_pretrained(
+        args.model, adapter=adapter, resident="2GiB", dtype=dtype, **quantization(args, dtype)
+    )
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     trainable = [param for param in model.parameters() if param.requires_grad]
     optimizer = torch.optim.AdamW(trainable, lr=args.lr)
@@ -116,7 +139,8 @@ def train(args, device):
 
 def check_with_plain_peft(args):
     """No fsdpfix and no process group from here on."""
-    base = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    options = {"dtype": torch.float32, "device_map": "cpu", **quantization(args, torch.float32)}
+    base = AutoModelForCausalLM.from_pretrained(args.model, **options)
     model = PeftModel.from_pretrained(base, args.out / "adapter", torch_device="cpu")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     print(f"Loaded with plain PEFT: {answer(model, tokenizer, args.prompt, 'cpu')}")

@@ -59,7 +59,8 @@ def _shard(
 
 def _stand_in(param: nn.Parameter, ranks: Ranks) -> nn.Parameter:
     if not getattr(param, "bnb_quantized", True) and not param.is_meta:
-        param.to(ranks.device)  # its first move quantises it, in place
+        home = param.device
+        param.data = param.to(ranks.device).data.to(home)  # its first move quantises it, in place
     if not subclasses.is_wrapper(param):
         return param if param.is_meta else fsdp2.on_meta(param, param)
     if packing.cuts_itself(param, ranks.shard_group.size()):

@@ -67,7 +67,7 @@ def _read_own(view: View, file: Path) -> dict[str, Any]:
     if file.exists():
         with folders.reading(file):
             own = torch.load(file, "cpu", weights_only=True)
-    if own.get("layout") != view.layout():
+    if not view.has_layout(own.get("layout")):
         raise FsdpFixError(
             "The optimizer's state is factored or quantised, so it cannot be divided among other "
             "ranks. Resume with the ranks and the sharding of the save."

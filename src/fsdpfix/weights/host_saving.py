@@ -43,7 +43,8 @@ def _at_hand(view: View) -> dict[str, Tensor]:
     for prefix, module in view.modules.items():
         for key, shard in view.own_shards[module].items():
             if shard.group is None:
-                found[prefix + key] = shard.local.view(shard.shape)
+                is_flat = shard.local.shape != shard.shape
+                found[prefix + key] = shard.local.view(shard.shape) if is_flat else shard.local
             elif view.is_gathered and not tensors.is_dtensor(value := getattr(module, key)):
                 found |= {prefix + key: value} if value.shape == shard.shape else {}
     return found

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import purge_fsdp, tensors
+from ..compat import purge_fsdp, subclasses, tensors
 from ..fsdp1 import summoning
 from ..planning.tree import is_adapter_layer
+from ..quantization import bnb
 from .access import base, transfer
 from .access.clone import UnshardedClone
 from .access.view import View
@@ -40,11 +41,17 @@ def set_merged(model: nn.Module, merge: bool) -> None:
                 layer.merge() if merge else layer.unmerge()
 
 
+def _memory_of(model: nn.Module) -> Iterator[Tensor]:
+    for param in model.parameters():
+        for each in *subclasses.leaves(tensors.local(param)), *bnb.scales(param):
+            yield each.detach()
+
+
 @contextmanager
 def merged(model: nn.Module) -> Iterator[None]:
     """Restore from a copy on CPU, since subtracting the adapter again would leave rounding."""
     purge_fsdp(model)
-    backup = [tensors.local(param).detach().to("cpu", copy=True) for param in model.parameters()]
+    backup = [each.to("cpu", copy=True) for each in _memory_of(model)]
     before = {layer: list(layer.merged_adapters) for layer in _mergeable_layers(model)}
 
     def state_dict(*args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -62,7 +69,7 @@ def merged(model: nn.Module) -> Iterator[None]:
     finally:
         vars(model).pop("state_dict", None)
         purge_fsdp(model)
-        for param, saved in zip(model.parameters(), backup, strict=True):
-            tensors.local(param).detach().copy_(saved)
+        for each, saved in zip(_memory_of(model), backup, strict=True):
+            each.copy_(saved)
         for layer, names in before.items():
             layer.merged_adapters = names

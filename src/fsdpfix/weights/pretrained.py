@@ -71,7 +71,7 @@ def from_pretrained(
         fsdp_kwargs = {**checks.as_keywords(fsdp_kwargs), "mesh": mesh}
         peft_config, saved = _read_adapter(adapter, hf_kwargs)
         request = _read_request(source, model_class, hf_kwargs, ranks)
-    consistency.require_same([f"the quantisation {request.method}"], ranks)
+    consistency.require_same(quantized_loading.describe(request.method, peft_config), ranks)
     model = _build(request, peft_config, fsdp_kwargs, fp8.is_plain_lora(peft_config))
     apply_fsdp2(
         model, fsdp_kwargs, config, resident=resident, replicate_adapters=replicate_adapters
@@ -107,8 +107,9 @@ def _build(request: _Request, adapter: Any, fsdp_kwargs: Mapping[str, Any], keep
                 lines = stack.enter_context(quantized_loading.cutting(mesh, home))
             outer.enter_context(mapped_parameters(load_id))  # its hook must come second
             model = _load(request)
-        quantized_loading.require_same_weights(lines, ranks)
-        quantized_loading.warn_if_whole(model)
+        if request.method in schemes.SUPPORTED:
+            quantized_loading.require_same_weights(lines, ranks)
+            quantized_loading.warn_if_whole(model)
         with ranks.raise_on_all_ranks(action):
             if lacks_kernel:
                 fp8_loading.dequantize_in_calls(model)

@@ -5,6 +5,7 @@ it there, so the module gets only this rank's shard. PEFT is shown one whole lay
 """
 
 import importlib
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,6 +59,16 @@ def cutting(mesh: Any, home: torch.device) -> Iterator[list[str]]:
 def _is_quantized(module: nn.Module, name: str, param: nn.Parameter) -> bool:
     is_fp8 = param.element_size() == 1 and name in fp8.scales_of_weights(module)
     return is_fp8 or tensors.is_packed(param)
+
+
+def describe(method: str | None, adapter: Any) -> list[str]:
+    """What decides the collectives of `add_adapter`."""
+    fields = vars(adapter).items() if method and adapter is not None else ()
+    return [f"the quantisation {method}"] + [
+        f"{key}={sorted(value) if isinstance(value, set) else value}"
+        for key, value in fields
+        if re.search("peft_type|modules|target|layer", key)
+    ]
 
 
 def require_same_weights(lines: list[str], ranks: Ranks) -> None:

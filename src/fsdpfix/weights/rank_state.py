@@ -140,7 +140,7 @@ def read(saved: SavedCheckpoint, view: View, ranks: Ranks, resumes: bool) -> dic
     stored, entry = {}, f"rank/{ranks.position}"
     if same_ranks and notes["own"][ranks.position]:
         stored = saved.value(entry)
-    if layouts and not (same_ranks and layouts[ranks.position] == view.layout()):
+    if layouts and not (same_ranks and view.has_layout(layouts[ranks.position])):
         cause = f"Its extra holds the shards of {len(layouts)} ranks as plain tensors"
         if resumes:
             raise FsdpFixError(

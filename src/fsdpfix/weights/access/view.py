@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -98,10 +98,24 @@ class View:
             first.setdefault(shard, name)
         return first
 
-    def layout(self) -> int:
+    def layout(self, skip: Container[LocalShard] = ()) -> int:
         """The same wherever this rank has the same part of each parameter."""
-        cuts = [(name, s.bounds, s.dim, s.span) for s, name in self.names().items() if s.group]
+        cuts = [
+            (name, shard.bounds, shard.dim, shard.span)
+            for shard, name in self.names().items()
+            if shard.group and shard not in skip
+        ]
         return zlib.crc32(repr(cuts).encode())
+
+    def has_layout(self, saved: int | None) -> bool:
+        """A save may also be of this model with 8-bit weights whole, or FP8 ones dequantised."""
+        new = {
+            shard
+            for module, own in self.own_shards.items()
+            for key, shard in own.items()
+            if hasattr(shard.owner, "SCB") or ("scale" in key and fp8.scales_of_weights(module))
+        }
+        return saved in (self.layout(), self.layout(new))
 
     @property
     def is_gathered(self) -> bool:
