@@ -9,8 +9,8 @@ from torch import nn
 
 from ..compat import fsdp_version, tensors
 from ..errors import FsdpFixError
-from ..planning import Plan
-from ..quantization import notes, shards
+from ..planning import Plan, tree
+from ..quantization import foreign, notes, shards
 from . import consistency
 from .ranks import Ranks
 
@@ -55,10 +55,15 @@ def require_shardable(model: nn.Module) -> None:
             f"The model is a {type(model).__name__}, which has no forward for FSDP to hook. "
             "Shard each of its members, or put it in a module that calls them."
         )
+    adapters = tree.adapter_ids(tree.build(model))
+    foreign.require_usable(
+        model, any(p.requires_grad for p in model.parameters() if id(p) in adapters)
+    )
 
 
 def warn_of_quantization(model: nn.Module, replicated: Container[str], stacklevel: int) -> None:
-    for note in filter(None, [notes.on_whole_weights(model, replicated), notes.on_experts(model)]):
+    whole = notes.on_whole_weights(model, replicated)
+    for note in filter(None, [whole, notes.on_foreign_layers(model), notes.on_experts(model)]):
         warnings.warn(note, stacklevel=stacklevel)
 
 

@@ -14,7 +14,7 @@ from ..planning import Plan, embeddings, plan_sharding, tree
 from ..planning.config import WrapConfig, read_config
 from ..planning.tree import Node
 from ..quantization import packing
-from . import uncalled
+from . import packed, uncalled
 
 Kind = tuple[Any, bool]  # what a flat parameter's members must share: dtype and requires_grad
 
@@ -82,6 +82,7 @@ class Policy:
     def _lay_out(self, model: nn.Module) -> None:
         self._unplanned, self._rewrapping = None, False
         packing.prepare(model)
+        packed.guard(model)
         layout = _Layout(model, plan_sharding(model, self.config, False), bool(self.is_lora))
         self._wraps.update(dict.fromkeys(layout.wrapped, False))
         self._wraps.update(dict.fromkeys(layout.install(), True))

@@ -25,6 +25,10 @@ def _uses_fsdp1(accelerator: Any) -> bool:
     return accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2
 
 
+def _wraps(accelerator: Any) -> bool:
+    return _uses_fsdp1(accelerator) or accelerator.distributed_type.startswith("MULTI_")
+
+
 def _prepare(original: Original, accelerator: Any, *objects: Any, **options: Any) -> Any:
     """Only here do a model and its optimizer come together."""
     optimizers = [each for each in objects if isinstance(each, torch.optim.Optimizer)]
@@ -73,6 +77,12 @@ def _prepare_model(
     original: Original, accelerator: Any, model: nn.Module, *args: Any, **options: Any
 ) -> nn.Module:
     evaluates = args[1] if len(args) > 1 else options.get("evaluation_mode")
+    if not evaluates and _wraps(accelerator) and steps_in(model):
+        raise FsdpFixError(
+            "The model is already sharded with FSDP2, and accelerate would wrap it in DDP or "
+            "FSDP1. Turn FSDP on, with fsdp_version 2 in accelerate's config or version 2 in "
+            "Trainer's fsdp_config."
+        )
     if not _uses_fsdp1(accelerator) or evaluates or fsdp1.units(model):
         return original(accelerator, model, *args, **options)
     if accelerator.state.fsdp_plugin.activation_checkpointing:

@@ -14,11 +14,12 @@ from ..compat import fsdp2, modules, tensors, watching
 from ..distributed import consistency
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
+from ..fsdp1 import packed
 from ..fsdp1.policy import Policy
 from ..fsdp2 import apply
 from ..planning import plan_sharding, tree
 from ..planning.config import CLASSES
-from ..quantization import fp8
+from ..quantization import foreign, fp8
 from ..weights import adalora
 from ..weights.first_rank import weights_from_first_rank
 from ..wrap import apply_fsdp1
@@ -40,13 +41,8 @@ def with_fsdp2(accelerator: Any, model: nn.Module) -> nn.Module | None:
         )
         return None
     _require_replicas(plugin, ignored)
-    params = list(model.parameters())
-    quantised = any(map(tensors.is_packed, params)) or any(
-        map(fp8.parameter_names, model.modules())
-    )
-    if not any(hasattr(param, "bnb_quantized") for param in params):  # as accelerate decides
+    if not any(hasattr(p, "bnb_quantized") for p in model.parameters()):  # as accelerate decides
         _upcast(accelerator, model)
-    del params  # it would keep the whole weights alive
     kwargs = {
         "mesh": _mesh(accelerator),
         "mp_policy": plugin.mixed_precision_policy or None,
@@ -54,12 +50,21 @@ def with_fsdp2(accelerator: Any, model: nn.Module) -> nn.Module | None:
         "reshard_after_forward": plugin.reshard_after_forward,
     }
     loading: Any = nullcontext()
-    if plugin.cpu_ram_efficient_loading and not quantised:
+    if plugin.cpu_ram_efficient_loading and not _is_quantized(model):
         offload = isinstance(plugin.cpu_offload, fsdp2.api().CPUOffloadPolicy)
         loading = weights_from_first_rank(model, Ranks.of_mesh(kwargs["mesh"]), offload)
     options = settings.for_model(model)
     with loading:
         return apply.shard(model, kwargs, _config(plugin, model), None, ignored.keys(), **options)
+
+
+def _is_quantized(model: nn.Module) -> bool:
+    """Then transformers has loaded it on every rank."""
+    return (
+        any(map(tensors.is_packed, model.parameters()))
+        or any(map(fp8.parameter_names, model.modules()))
+        or foreign.name(model) is not None
+    )
 
 
 def with_fsdp1(accelerator: Any, model: nn.Module) -> nn.Module | None:
@@ -100,6 +105,9 @@ def _limit_of_plain_fsdp1(plugin: Any, model: nn.Module, whole: list[nn.Paramete
         return "FSDP1 does not average the gradients of weights that stay whole"
     if any(map(adalora.is_adalora, _peft_configs(model))):
         return "AdaLoRA's penalty reads every adapter at once"
+    param_dtype = getattr(plugin.mixed_precision_policy, "param_dtype", None)
+    if reason := packed.limit(model, set(map(id, whole)), param_dtype):
+        return reason
     if not isinstance(policy := plugin.auto_wrap_policy, Policy):
         return None
     # These come of making a unit of each trained layer, which only a call of it unshards.

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..compat import fsdp2, subclasses, tensors
 from ..errors import FsdpFixError
+from ..quantization import foreign
 from . import embeddings, tree
 from .blocks import find_blocks
 from .config import read_config
@@ -53,6 +54,7 @@ def plan_sharding(
     adapters = _adapters(root, params, replicate_adapters if is_lora is None else is_lora)
     moved = _moved_to_root(params, adapters, owners, roles) if is_lora is not False else set()
     replicated = _unshardable(params)
+    replicated |= {id(each) for node in root.walk() for each in foreign.unshardable(node.core)}
     if replicate_adapters and adapters:
         replicated |= adapters | {id(param) for param in params if param.requires_grad}
         moved = set()

@@ -6,16 +6,17 @@ from torch import nn
 
 from ..compat import modules, subclasses, tensors
 from ..errors import listed, size
-from . import bnb, fp8
+from . import bnb, foreign, fp8
 
 _LARGE = 10**6  # elements of an integer tensor that is a weight, and no index
 
 
 def on_whole_weights(model: nn.Module, replicated: Container[str]) -> str | None:
+    named = {id(each) for layer in foreign.layers(model) for each in foreign.unshardable(layer)}
     whole = [
         param
         for name, param in modules.named_parameters(model)
-        if name in replicated and param.ndim
+        if name in replicated and param.ndim and id(param) not in named
         if tensors.is_packed(param) or (not param.is_floating_point() and param.numel() > _LARGE)
     ]
     if not whole:
@@ -29,12 +30,29 @@ def on_whole_weights(model: nn.Module, replicated: Container[str]) -> str | None
     )
 
 
+def on_foreign_layers(model: nn.Module) -> str | None:
+    layers = foreign.layers(model)
+    whole = {id(each): each for layer in layers for each in foreign.unsharded(layer)}
+    if not whole:
+        return None
+    return (
+        f"{len(layers)} layers are quantised with {foreign.name(model)}, and keep "
+        f"{size(sum(map(subclasses.nbytes, whole.values())))} that cannot be sharded, so every "
+        "rank holds that whole. To shard all of the base, quantise it with bitsandbytes or torchao."
+    )
+
+
 def on_experts(model: nn.Module, *, is_quantized: bool = False) -> str | None:
     """Fused experts are parameters of three dimensions, and most quantisers take only layers."""
     experts, others = {}, 0
     for prefix, module in model.named_modules():
         scaled = fp8.parameter_names(module)
         is_quantized |= bool(scaled) or bnb.is_layer(module)
+        if foreign.codes(module):  # its codebooks and scales may have three dimensions too
+            is_quantized = True
+            held = *module.parameters(recurse=False), *module.buffers(recurse=False)
+            others += sum(map(subclasses.nbytes, held))
+            continue
         for key, param in modules.own_parameters(module).items():
             if param is None or key in scaled or tensors.is_packed(param):
                 is_quantized |= param is not None

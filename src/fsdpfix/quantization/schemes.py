@@ -8,14 +8,19 @@ SUPPORTED = ("bitsandbytes", "fp8", "torchao")  # as `quant_method` spells them
 
 def method_of(config: Any) -> str | None:
     """Of a model's config, or of the dict that is saved for one. None if it is not quantised."""
+    return method(config_of(config))
+
+
+def config_of(config: Any) -> Any:
+    """Its quantisation config, as an object or a dict."""
     for each in config, _fields(config).get("text_config"):
         if (scheme := _fields(each).get("quantization_config")) is not None:
-            return method(scheme)
+            return scheme
     return None
 
 
 def method(scheme: Any) -> str | None:
-    """Likewise, of a quantisation config."""
+    """Of a quantisation config."""
     fields = _fields(scheme)
     if fields.get("load_in_4bit") or fields.get("load_in_8bit"):  # early configs name no method
         return "bitsandbytes"

@@ -16,7 +16,7 @@ from ..compat import modules
 from ..distributed import meeting
 from ..distributed.consistency import agreed
 from ..errors import FsdpFixError
-from ..quantization import fp8, schemes
+from ..quantization import foreign, fp8, schemes
 from . import malloc
 from .access import base, transfer
 from .access.clone import UnshardedClone
@@ -170,8 +170,7 @@ def _require_mergeable(view: View) -> None:
             "Only plain LoRA on linear layers can be merged into an FP8 base: PEFT trains other "
             "adapters against the weights without their scales. Use save_adapter."
         )
-    method = schemes.method_of(getattr(base.transformers_model(view), "config", None))
-    if method and method not in schemes.SUPPORTED:
+    if method := foreign.name(view.root):
         raise FsdpFixError(
             f"The base is quantised with {method}, and only {', '.join(schemes.SUPPORTED)} can be "
             "decoded. Use save_adapter, and merge it into the unquantised base."

@@ -17,7 +17,7 @@ from ..distributed.ranks import Ranks, require_process_group
 from ..errors import FsdpFixError, listed
 from ..fsdp2.apply import find_mesh
 from ..planning.sizes import parse_budget, parse_replicate
-from ..quantization import fp8, schemes
+from ..quantization import foreign_loading, fp8, schemes
 from ..wrap import apply_fsdp2
 from . import fp8_loading, quantized_loading
 from .adapter_loading import load_adapter
@@ -70,7 +70,7 @@ def from_pretrained(
         parse_replicate(replicate_adapters)
         fsdp_kwargs = {**checks.as_keywords(fsdp_kwargs), "mesh": mesh}
         peft_config, saved = _read_adapter(adapter, hf_kwargs)
-        request = _read_request(source, model_class, hf_kwargs, ranks)
+        request = _read_request(source, model_class, hf_kwargs, ranks, adapter is not None)
     consistency.require_same([f"the quantisation {request.method}"], ranks)
     model = _build(request, peft_config, fsdp_kwargs, fp8.is_plain_lora(peft_config))
     apply_fsdp2(
@@ -109,6 +109,7 @@ def _build(request: _Request, adapter: Any, fsdp_kwargs: Mapping[str, Any], keep
             model = _load(request)
         quantized_loading.require_same_weights(lines, ranks)
         quantized_loading.warn_if_whole(model)
+        foreign_loading.warn_if_dequantized(model, request.method, request.options)
         with ranks.raise_on_all_ranks(action):
             if lacks_kernel:
                 fp8_loading.dequantize_in_calls(model)
@@ -153,7 +154,7 @@ def _loader_settings(quiet: bool) -> Iterator[None]:
 
 
 def _read_request(
-    source: folders.StrPath, model_class: Any, given: dict[str, Any], ranks: Ranks
+    source: folders.StrPath, model_class: Any, given: dict[str, Any], ranks: Ranks, adapts: bool
 ) -> _Request:
     import transformers
 
@@ -167,8 +168,8 @@ def _read_request(
     cls = getattr(transformers, cls) if isinstance(cls, str) else cls
     # As in transformers, a checkpoint's own scheme comes before the one that is asked for.
     asked = schemes.method(options.get("quantization_config") or options)
-    if method := schemes.method_of(_stored_config(name, options)) or asked:
-        options["device_map"] = {"": ranks.device}
+    if method := schemes.method_of(stored := _stored_config(name, options)) or asked:
+        options |= foreign_loading.placement(stored, options, ranks.device, adapts)
     return _Request(name, cls, options, bool(model_class), method)
 
 

@@ -1,0 +1,111 @@
+"""Layers of the schemes that fsdpfix cannot decode, such as GPTQ, AWQ, HQQ and AQLM.
+
+They are told by what they hold, since a model need not come with a config that names its scheme.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compat import modules, tensors
+from ..errors import FsdpFixError
+from . import bnb, fp8, schemes
+
+_HQQ = "W_q"  # its packed weight, which may be viewed as floats
+_WIDTHS = {"in_features", "infeatures"}
+_DEQUANTIZING = {
+    "compressed-tensors": "CompressedTensorsConfig",
+    "metal": "MetalConfig",
+    "mxfp4": "Mxfp4Config",
+}
+
+
+def layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in modules.walk(model) if codes(module)]
+
+
+def codes(module: nn.Module) -> dict[str, Tensor]:
+    """The module's packed weights, if it is such a layer."""
+    held = {**vars(module), **modules.own_parameters(module), **modules.own_buffers(module)}
+    own = {key: value for key, value in held.items() if isinstance(value, Tensor)}
+    if _HQQ in own and isinstance(held.get("meta"), dict):  # which has its scales
+        return {_HQQ: own[_HQQ]}
+    found = {key: value for key, value in own.items() if value.ndim > 1 and _is_narrow(value)}
+    if not found or ("weight" in own and "weight" not in found):  # a mask or an index beside it
+        return {}
+    if any(map(tensors.is_packed, found.values())):
+        return {}
+    if bnb.is_layer(module) or fp8.scales_of_weights(module):
+        return {}
+    are_experts = any(t.ndim > 2 and isinstance(t, nn.Parameter) for t in found.values())
+    is_scaled = "weight" in found or any("scale" in key for key in own)
+    is_layer = not modules.own_children(module) and (are_experts or is_scaled)
+    return found if is_layer or not _WIDTHS.isdisjoint(held) else {}
+
+
+def _is_narrow(tensor: Tensor) -> bool:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.element_size() == 1
+    return tensor.dtype not in (torch.bool, torch.int64)
+
+
+def unshardable(module: nn.Module) -> list[Tensor]:
+    """A kernel may keep the address of its weight, or lay it out anew at the first call.
+
+    HQQ reads its integers afresh in each call. As floats, a policy would cast them.
+    """
+    return [t for key, t in codes(module).items() if key != _HQQ or t.is_floating_point()]
+
+
+def unsharded(layer: nn.Module) -> Iterator[Tensor]:
+    """Those, and all that the layer keeps in buffers and attributes, which FSDP does not shard."""
+    yield from unshardable(layer)
+    for key, value in vars(layer).items():
+        if value is not modules.own_parameters(layer) and not key.endswith("hooks"):
+            parts = value.values() if isinstance(value, dict) else [value]
+            yield from (part for part in parts if isinstance(part, Tensor))
+
+
+def name(model: nn.Module) -> str | None:
+    """The scheme, if it is one of these: as a config spells it, or else its layers' class."""
+    for module in modules.walk(model):
+        method = schemes.method_of(vars(module).get("config"))
+        if method and method not in schemes.SUPPORTED:
+            return method
+    return next((type(layer).__name__ for layer in layers(model)), None)
+
+
+def require_usable(model: nn.Module, trains_adapters: bool) -> None:
+    for module in modules.walk(model):
+        # After that pass, the library's own cache stands in for each layer's table of parameters.
+        is_cached = not isinstance(modules.own_parameters(module), dict)
+        if "ct_decompress_hook" in vars(module) or (
+            is_cached and "quantization_scheme" in vars(module)
+        ):
+            raise replaces_weights()
+        if trains_adapters and "hf_quantizer" in vars(module):
+            require_trainable(vars(module)["hf_quantizer"])
+
+
+def require_trainable(quantizer: Any) -> None:
+    method = schemes.method(getattr(quantizer, "quantization_config", None))
+    if method and method not in schemes.SUPPORTED and not quantizer.is_trainable:
+        raise FsdpFixError(
+            f"The base is quantised with {method}, which transformers cannot train through. "
+            + _remedy(method)
+        )
+
+
+def replaces_weights() -> FsdpFixError:
+    return FsdpFixError(
+        "The base is quantised with compressed-tensors, whose first forward pass replaces each "
+        "weight with a dequantised one that FSDP cannot manage. " + _remedy("compressed-tensors")
+    )
+
+
+def _remedy(method: str) -> str:
+    if method in _DEQUANTIZING:
+        return f"Load it with quantization_config={_DEQUANTIZING[method]}(dequantize=True)."
+    return "Load the unquantised model, with a BitsAndBytesConfig if it is too large."
