@@ -158,7 +158,8 @@ def _wrap(
     """Wrap the innermost units first, so that a rank never holds more than one of them whole."""
     named = dict(modules.named_parameters(model))
     whole = {*plan.replicated, *ignored}
-    whole |= {name for name, param in named.items() if not _can_flatten(param)}
+    scaled = set(map(id, packing.scaled_parameters(model)))  # FP8 weights and their scales
+    whole |= {name for name, p in named.items() if id(p) in scaled or not _can_flatten(p)}
     checks.warn_of_quantization(model, whole - ignored, stacklevel=4)
     may_train = units_that_start_graph(model, plan)
     names = [name for name in named if name in whole]

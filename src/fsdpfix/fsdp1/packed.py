@@ -10,7 +10,7 @@ from torch import nn
 
 from ..compat import modules, subclasses
 from ..errors import FsdpFixError
-from ..quantization import foreign, fp8
+from ..quantization import foreign
 
 
 def limit(model: nn.Module, ignored: Container[int], param_dtype: torch.dtype | None) -> str | None:
@@ -39,15 +39,15 @@ def guard(model: nn.Module) -> None:
 
 def _unflattenable(model: nn.Module, ignored: Container[int]) -> str | None:
     for name, param in modules.named_parameters(model):
-        is_plain = param.is_floating_point() or param.is_complex()
+        is_plain = (param.is_floating_point() or param.is_complex()) and param.element_size() > 1
         if (not is_plain or subclasses.is_wrapper(param)) and id(param) not in ignored:
             return name
     return None
 
 
 def _floats(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Quantised weights that FSDP1 takes for floats. A cast of their scales only rounds them."""
-    known = {*fp8.scales_of_weights(module), *foreign.codes(module)}
+    """Packed weights that are viewed as floats, so that FSDP1 can flatten them."""
+    known = foreign.codes(module)
     return {
         key: param
         for key, param in modules.own_parameters(module).items()

@@ -112,11 +112,14 @@ class _Layout:
         named = dict(modules.named_parameters(model))
         _refuse_tied_views(plan, named)
         _refuse_targeted_parameters(root)
+        # An FP8 layer looks for its scales beside its weight, so neither may be moved.
+        scaled = set(map(id, packing.scaled_parameters(model)))
         # Embeddings and heads stay in the root, as under PEFT's and verl's policies.
         self._owners = {
             id(named[name]): model.get_submodule(unit.name if unit.kind == "block" else "")
             for unit in plan.units
             for name in unit.parameters
+            if id(named[name]) not in scaled
         }
         blocks = {model.get_submodule(unit.name) for unit in plan.units if unit.kind == "block"}
         self.wrapped += blocks
