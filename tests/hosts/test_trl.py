@@ -14,6 +14,7 @@ import peft
 import tokenizers
 import transformers
 from harness import RankError, run_alone, run_ranks
+from quantization.schemes import Source
 from scenarios import models
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trl.distributed import DistributedBackend
@@ -22,7 +23,7 @@ from trl.generation.vllm_generation import VLLMGeneration
 import fsdpfix
 from fsdpfix.fsdp2.step import steps_in
 
-from . import combinations, hf
+from . import combinations, hf, test_quantized
 from .combinations import Options
 from .common import distance, run_example, trainables, units
 
@@ -201,3 +202,16 @@ def test_vllm_is_sent_the_merged_model(options, tmp_path):
 def test_the_example(tmp_path):
     run_example("trl", tmp_path)
     assert (tmp_path / "out/trl/adapter_model.safetensors").exists()
+
+
+@pytest.mark.extra
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("name", "bf16"), [("nf4", False), ("nf4", True), ("fp8", False)])
+def test_sft_takes_a_quantised_model_that_was_loaded_in_shards(name, bf16, tmp_path):
+    """With bf16, TRL casts the adapters of a bitsandbytes base, which are shards by then."""
+
+    def make(model, args):
+        return SFTTrainer(model, args, train_dataset=dataset("text"), processing_class=tokenizer())
+
+    options = {"make": make, "cls": SFTConfig, "bf16": bf16, "share": 0.1 if bf16 else 2e-4}
+    test_quantized.check(Source(name, tmp_path), tmp_path / "run", "in shards", **options)

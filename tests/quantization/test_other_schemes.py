@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from importlib.util import find_spec
 
 import peft
 import pytest
@@ -13,7 +14,7 @@ from scenarios import models
 from torch import nn
 
 import fsdpfix
-from fsdpfix.compat import tensors
+from fsdpfix.compat import fsdp2, tensors
 from fsdpfix.quantization import foreign
 
 from .training import assert_close, train, trained
@@ -130,7 +131,7 @@ def test_under_fsdp1_and_mixed_precision(cls, how):
 
     def on_rank(rank):
         if how != "fsdp1":
-            policy = torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16)
+            policy = fsdp2.api().MixedPrecisionPolicy(torch.bfloat16)
             options = {"replicate_adapters": "replicated" in how}
             return train(fsdpfix.apply_fsdp2(build(cls), {"mp_policy": policy}, **options), [rank])
         start, model = trained(build(cls)), fsdpfix.apply_fsdp1(build(cls))
@@ -249,7 +250,7 @@ def _save_as_mxfp4(folder):
 
 
 @needs_5
-@pytest.mark.skipif(hf.utils.is_triton_available(), reason="transformers may keep it packed")
+@pytest.mark.skipif(bool(find_spec("triton")), reason="transformers may keep it packed")
 @pytest.mark.parametrize("asked", [False, pytest.param(True, marks=extra)])
 def test_mxfp4_without_kernels_is_dequantised_with_a_warning(asked, tmp_path):
     run_alone(lambda: _save_as_mxfp4(tmp_path))
