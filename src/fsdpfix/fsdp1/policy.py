@@ -14,7 +14,7 @@ from ..planning import Plan, embeddings, plan_sharding, tree
 from ..planning.config import WrapConfig, read_config
 from ..planning.tree import Node
 from ..quantization import packing
-from . import uncalled
+from . import packed, uncalled
 
 Kind = tuple[Any, bool]  # what a flat parameter's members must share: dtype and requires_grad
 
@@ -82,6 +82,7 @@ class Policy:
     def _lay_out(self, model: nn.Module) -> None:
         self._unplanned, self._rewrapping = None, False
         packing.prepare(model)
+        packed.guard(model)
         layout = _Layout(model, plan_sharding(model, self.config, False), bool(self.is_lora))
         self._wraps.update(dict.fromkeys(layout.wrapped, False))
         self._wraps.update(dict.fromkeys(layout.install(), True))
@@ -111,11 +112,14 @@ class _Layout:
         named = dict(modules.named_parameters(model))
         _refuse_tied_views(plan, named)
         _refuse_targeted_parameters(root)
+        # An FP8 layer looks for its scales beside its weight, so neither may be moved.
+        scaled = set(map(id, packing.scaled_parameters(model)))
         # Embeddings and heads stay in the root, as under PEFT's and verl's policies.
         self._owners = {
             id(named[name]): model.get_submodule(unit.name if unit.kind == "block" else "")
             for unit in plan.units
             for name in unit.parameters
+            if id(named[name]) not in scaled
         }
         blocks = {model.get_submodule(unit.name) for unit in plan.units if unit.kind == "block"}
         self.wrapped += blocks

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..compat import modules, subclasses, tensors
 from ..compat.subclasses import Layout
-from . import bnb, fp8
+from . import bnb, foreign, fp8
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +83,8 @@ def prepare(model: nn.Module) -> None:
     """Make the quantised layers of `model` fit for weights that come and go."""
     for module in modules.walk(model):
         bnb.prepare(module)
+        for codes in filter(tensors.holds_values, foreign.codes(module).values()):
+            vars(codes)[tensors.PACKING] = Packing()  # viewed as floats, which a policy would cast
     for param in scaled_parameters(model):
         vars(param).setdefault(tensors.PACKING, Packing())
 
