@@ -80,6 +80,8 @@ class ViewedAsFloats(BesideMeta):
 
 def build(cls):
     model = seeded(lambda: models.lora(models.llama(), ["q_proj", "v_proj"]))
+    if cls is LaidOutLate:
+        model.get_base_model().config.quantization_config = {"quant_method": cls.__name__}
     for block in model.get_base_model().model.layers:
         block.mlp.up_proj = cls(block.mlp.up_proj)
         block.self_attn.q_proj.base_layer = cls(block.self_attn.q_proj.base_layer)
@@ -102,7 +104,7 @@ def test_it_trains_resumes_and_is_not_merged(cls, tmp_path):
         (note,) = said
         assert f"quantised with {cls.__name__}" in note and "B that cannot be sharded" in note
         codes = [t for layer in foreign.layers(model) for t in foreign.codes(layer).values()]
-        assert {tensors.is_dtensor(each) for each in codes} == {cls is BesideMeta}
+        assert {tensors.is_dtensor(each) for each in codes} == {issubclass(cls, BesideMeta)}
         got = train(model, [rank])
         with fsdpfix.gathered(model), torch.no_grad():
             loss = model(**batch(0, 0)).loss
@@ -139,6 +141,28 @@ def test_under_fsdp1_and_mixed_precision(cls, how):
     want = run_alone(lambda: train(build(cls), range(2)))
     for got in run_ranks(on_rank):
         assert_close(got, want, 1e-3 if how == "fsdp1" else 0.1)
+
+
+class OfOnesOwn(LaidOutLate):
+    is_ready = True
+
+    def decoded(self):
+        return self.codes * self.scales
+
+
+@extra
+@pytest.mark.skipif(not fsdp2.shards_integers(), reason="needs torch 2.11")
+def test_integer_and_float8_parameters_that_no_config_names_are_sharded():
+    def on_rank(rank):
+        model = build(OfOnesOwn)
+        down = model.get_base_model().model.layers[0].mlp.down_proj
+        down.weight = nn.Parameter(down.weight.to(torch.float8_e4m3fn), False)
+        policy = {"mp_policy": fsdp2.api().MixedPrecisionPolicy(torch.bfloat16)}
+        assert caught(lambda: fsdpfix.apply_fsdp2(model, policy))[1] == []
+        assert all(map(tensors.is_dtensor, model.parameters()))
+        assert model(**batch(0, rank)).loss.isfinite()
+
+    run_ranks(on_rank)
 
 
 @extra

@@ -53,8 +53,7 @@ def plan_sharding(
     owners = _deepest_common_units(root, roles)
     adapters = _adapters(root, params, replicate_adapters if is_lora is None else is_lora)
     moved = _moved_to_root(params, adapters, owners, roles) if is_lora is not False else set()
-    replicated = _unshardable(params)
-    replicated |= {id(each) for node in root.walk() for each in foreign.unshardable(node.core)}
+    replicated = _unshardable(params).union(map(id, foreign.unshardable(model)))
     if replicate_adapters and adapters:
         replicated |= adapters | {id(param) for param in params if param.requires_grad}
         moved = set()

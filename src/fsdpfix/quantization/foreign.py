@@ -40,7 +40,10 @@ def codes(module: nn.Module) -> dict[str, Tensor]:
     if bnb.is_layer(module) or fp8.scales_of_weights(module):
         return {}
     are_experts = any(t.ndim > 2 and isinstance(t, nn.Parameter) for t in found.values())
-    is_scaled = "weight" in found or any("scale" in key for key in own)
+    has_scales = any("scale" in key for key in own)
+    if not has_scales and all(each.is_floating_point() for each in found.values()):
+        return {}  # values that are stored in float8, for a policy to cast
+    is_scaled = "weight" in found or has_scales
     is_layer = not modules.own_children(module) and (are_experts or is_scaled)
     return found if is_layer or not _WIDTHS.isdisjoint(held) else {}
 
@@ -51,17 +54,18 @@ def _is_narrow(tensor: Tensor) -> bool:
     return tensor.dtype not in (torch.bool, torch.int64)
 
 
-def unshardable(module: nn.Module) -> list[Tensor]:
-    """A kernel may keep the address of its weight, or lay it out anew at the first call.
+def unshardable(model: nn.Module) -> list[Tensor]:
+    """A library's kernel may keep the address of its weight, or lay it out anew at the first call.
 
-    HQQ reads its integers afresh in each call. As floats, a policy would cast them.
+    HQQ reads its weight afresh in each call. With no config that names a library, the layers are
+    taken for the user's own, whose parameters are sharded like any others.
     """
-    return [t for key, t in codes(module).items() if key != _HQQ or t.is_floating_point()]
+    found = layers(model) if _configured(model) else ()
+    return [each for layer in found for key, each in codes(layer).items() if key != _HQQ]
 
 
-def unsharded(layer: nn.Module) -> Iterator[Tensor]:
-    """Those, and all that the layer keeps in buffers and attributes, which FSDP does not shard."""
-    yield from unshardable(layer)
+def beside_parameters(layer: nn.Module) -> Iterator[Tensor]:
+    """What the layer keeps in buffers and attributes, which FSDP does not shard."""
     for key, value in vars(layer).items():
         if value is not modules.own_parameters(layer) and not key.endswith("hooks"):
             parts = value.values() if isinstance(value, dict) else [value]
@@ -70,11 +74,12 @@ def unsharded(layer: nn.Module) -> Iterator[Tensor]:
 
 def name(model: nn.Module) -> str | None:
     """The scheme, if it is one of these: as a config spells it, or else its layers' class."""
-    for module in modules.walk(model):
-        method = schemes.method_of(vars(module).get("config"))
-        if method and method not in schemes.SUPPORTED:
-            return method
-    return next((type(layer).__name__ for layer in layers(model)), None)
+    return _configured(model) or next((type(layer).__name__ for layer in layers(model)), None)
+
+
+def _configured(model: nn.Module) -> str | None:
+    methods = (schemes.method_of(vars(module).get("config")) for module in modules.walk(model))
+    return next((each for each in methods if each and each not in schemes.SUPPORTED), None)
 
 
 def require_usable(model: nn.Module, trains_adapters: bool) -> None:

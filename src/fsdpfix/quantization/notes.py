@@ -12,7 +12,7 @@ _LARGE = 10**6  # elements of an integer tensor that is a weight, and no index
 
 
 def on_whole_weights(model: nn.Module, replicated: Container[str]) -> str | None:
-    named = {id(each) for layer in foreign.layers(model) for each in foreign.unshardable(layer)}
+    named = set(map(id, foreign.unshardable(model)))
     whole = [
         param
         for name, param in modules.named_parameters(model)
@@ -32,7 +32,8 @@ def on_whole_weights(model: nn.Module, replicated: Container[str]) -> str | None
 
 def on_foreign_layers(model: nn.Module) -> str | None:
     layers = foreign.layers(model)
-    whole = {id(each): each for layer in layers for each in foreign.unsharded(layer)}
+    beside = (each for layer in layers for each in foreign.beside_parameters(layer))
+    whole = {id(each): each for each in (*foreign.unshardable(model), *beside)}
     if not whole:
         return None
     return (
