@@ -114,7 +114,7 @@ class Source:
         """As one process loads it. Without a GPU, that dequantises FP8."""
         torch.manual_seed(0)
         model = hf.AutoModelForCausalLM.from_pretrained(
-            self.folder, device_map={"": device()}, **self.keywords(), **options
+            self.folder, device_map={"": device()}, **self.keywords(), **{"dtype": "auto"} | options
         )
         for layer in model.modules():  # some CPUs would evaluate with other kernels
             vars(layer).update({k: False for k in vars(layer) if k.startswith("support_avx")})

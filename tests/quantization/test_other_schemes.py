@@ -151,7 +151,6 @@ class OfOnesOwn(LaidOutLate):
 
 
 @extra
-@pytest.mark.skipif(not fsdp2.shards_integers(), reason="needs torch 2.11")
 def test_integer_and_float8_parameters_that_no_config_names_are_sharded():
     def on_rank(rank):
         model = build(OfOnesOwn)

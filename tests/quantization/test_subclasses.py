@@ -72,15 +72,11 @@ def build(seed=0, where=None):
 
 
 @pytest.mark.stack
-def test_a_nested_subclass_is_sharded_or_said_to_be_whole():
+def test_a_nested_subclass_is_sharded():
     def on_rank(rank):
         model = build(rank, "cpu")  # every rank starts from the first one's weights
-        if fsdp2.shards_integers():
-            fsdpfix.apply_fsdp2(model)
-            assert all(map(tensors.is_dtensor, model.parameters()))
-        else:
-            with pytest.warns(UserWarning, match=r"every rank holds them whole: \d.* KiB"):
-                fsdpfix.apply_fsdp2(model)
+        fsdpfix.apply_fsdp2(model)
+        assert all(map(tensors.is_dtensor, model.parameters()))
         with fsdpfix.gathered(model):
             loaded = bits(model)
         fsdpfix.adapter_state_dict(model)
@@ -90,6 +86,32 @@ def test_a_nested_subclass_is_sharded_or_said_to_be_whole():
     loaded, got = run_ranks(on_rank, 3)[2]
     assert loaded == run_alone(lambda: bits(build()))
     assert_close(got, run_alone(lambda: train(build(), range(3))))
+
+
+@pytest.mark.slow
+@pytest.mark.stack
+def test_integers_under_larger_shards_and_on_meta():
+    def on_rank(rank):
+        model = build()
+        fsdpfix.apply_fsdp2(model, {"reshard_after_forward": 2})
+        empty = fsdpfix.apply_fsdp2(build(where="meta")).to_empty(device=device())
+        empty.load_state_dict(build().state_dict())
+        for ours, theirs in zip(empty.buffers(), model.buffers(), strict=True):
+            ours.copy_(theirs)
+        assert logits(empty).equal(logits(model))
+        return train(model, [rank])
+
+    assert_close(run_ranks(on_rank, 4)[3], run_alone(lambda: train(build(), range(4))))
+
+
+@pytest.mark.slow
+def test_fsdp1_keeps_it_whole_and_gives_the_cost():
+    def on_rank(rank):
+        with pytest.warns(UserWarning, match=r"6 quantised .* holds them whole: \d.* KiB"):
+            model = fsdpfix.apply_fsdp1(build(), {"device_id": device()})
+        assert logits(model).equal(logits(build()))
+
+    run_ranks(on_rank)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from torch import nn
 
 from ..errors import FsdpFixError
 from . import autograd, modules, private_names, subclasses
-from .tensors import TORCH, dtensor_api
+from .tensors import TORCH, dtensor_api, local, with_local
 
 _HOMES = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
 
@@ -39,9 +39,9 @@ def keywords() -> list[str]:
     return list(inspect.signature(api().fully_shard).parameters)[1:]
 
 
-def shards_integers() -> bool:
-    """Before torch 2.11, `fully_shard` asks for a gradient even on frozen integer parameters."""
-    return TORCH >= (2, 11)
+def takes(dtype: torch.dtype) -> bool:
+    """Before torch 2.11, FSDP2 asks for a gradient on each shard that it makes, frozen or not."""
+    return dtype.is_floating_point or dtype.is_complex or TORCH >= (2, 11)
 
 
 def is_unit(module: object) -> bool:
@@ -103,6 +103,8 @@ def shard(
     anyone refers to them. So it is given their stand-ins, which are usually on meta.
     """
     before = [place for place in modules.places(module) if place[2] in stand_ins]
+    integers = {param: each.dtype for param, each in stand_ins.items() if not takes(each.dtype)}
+    stand_ins = {**stand_ins, **{p: on_meta(p, stand_ins[p].float()) for p in integers}}
     if choose := kwargs.get("shard_placement_fn"):
         placements = {
             id(stand_in): choose(param if param.shape == stand_in.shape else stand_in)
@@ -125,7 +127,11 @@ def shard(
         raise
     for table, name, param in before:
         autograd.share_hooks(param, table[name])
-    return {param: table[name] for table, name, param in before}
+    shards = {param: table[name] for table, name, param in before}
+    for param, dtype in integers.items():
+        cast_local = with_local(shards[param], local(shards[param]).to(dtype))
+        torch.utils.swap_tensors(shards[param], nn.Parameter(cast_local, False))
+    return shards
 
 
 def on_meta(param: Any, like: torch.Tensor) -> nn.Parameter:

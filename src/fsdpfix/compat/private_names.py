@@ -66,7 +66,7 @@ NEEDED = {
         free_unsharded_param init_all_gather_outputs init_unsharded_param offload_to_cpu orig_dtype
         keep_unsharded_storage>=2.16
         padded_sharded_param_size param_dtype reduce_dtype reset_sharded_param sharded_param
-        sharded_size sharded_state to_sharded_dtensor
+        sharded_size sharded_state
         unsharded_accumulated_grad<2.15""",
     "FSDPParam's annotations": """_sharded_post_forward_param _sharded_post_forward_param_data
         _unsharded_inner_tensors""",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..compat import subclasses, tensors, watching
+from ..compat import fsdp2, subclasses, tensors, watching
 from ..quantization import packing
 
 
@@ -43,6 +43,7 @@ class Param:
         self.is_opaque = self.extended or self.is_restored  # it is no view of the shards' elements
         if self.is_restored:
             vars(inner)["init_unsharded_param"] = self._init_unsharded_param
+        self.has_larger_shards = fsdp2.takes(self.shard.dtype) and not self.extended
         self.is_adapter = False
         self.cached = False  # the unsharded parameter is in memory, and up to date
         self.resident = False  # resharding does not free it
@@ -121,7 +122,7 @@ class Param:
             mine = torch.empty(inner.sharded_size, dtype=whole.dtype, device=home)
             if mine.numel():
                 mine.copy_(tensors.local_slice(whole, self.shard))
-        real = nn.Parameter(inner.to_sharded_dtensor(mine), self.shard.requires_grad)
+        real = nn.Parameter(tensors.with_local(self.shard, mine), self.shard.requires_grad)
         vars(real).update(vars(self.shard))
         torch.utils.swap_tensors(self.shard, real)
         inner.reset_sharded_param()  # pads and pins it

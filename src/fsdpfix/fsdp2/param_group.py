@@ -344,7 +344,7 @@ class ParamGroup:
     def _to_sharded_post_forward(self) -> None:
         # A rank that joins takes part in all-gathers on the whole process group.
         whole = self._step.order.is_joining or self._step.graph_reads_weights
-        if whole or any(param.resident or param.extended for param in self.params):
+        if whole or any(param.resident or not param.has_larger_shards for param in self.params):
             self.reshard()
         else:
             self._keep_writes()

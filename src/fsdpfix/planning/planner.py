@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..compat import fsdp2, subclasses, tensors
+from ..compat import subclasses, tensors
 from ..errors import FsdpFixError
 from ..quantization import foreign
 from . import embeddings, tree
@@ -180,10 +180,8 @@ def is_shardable(param: nn.Parameter) -> bool:
     if param.ndim == 0 or param.numel() == 0:  # AdaLoRA prunes layers away
         return False
     if subclasses.is_wrapper(param) and not hasattr(param, "fsdp_pre_all_gather"):
-        return fsdp2.shards_integers() and not param.requires_grad  # it is sharded as bytes
-    if hasattr(param, "SCB") and not tensors.is_packed(param):
-        return False  # its layer keeps an 8-bit copy
-    return param.is_floating_point() or param.is_complex() or fsdp2.shards_integers()
+        return not param.requires_grad  # it is sharded as bytes
+    return tensors.is_packed(param) or not hasattr(param, "SCB")  # or its layer keeps an 8-bit copy
 
 
 def _unit(node: Node, kind: Kind, reason: str, owned: list[tuple[str, nn.Parameter]]) -> Unit:

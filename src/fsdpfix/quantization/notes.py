@@ -21,9 +21,9 @@ def on_whole_weights(model: nn.Module, replicated: Container[str]) -> str | None
     ]
     if not whole:
         return None
-    remedy = "FSDP2 shards them from torch 2.11."
+    remedy = "apply_fsdp2 shards them."
     if any(hasattr(param, "quant_state") for param in whole):
-        remedy = "For 4-bit weights, set bnb_4bit_quant_storage=torch.bfloat16."
+        remedy = "Use apply_fsdp2, or set bnb_4bit_quant_storage=torch.bfloat16."
     return (
         f"{len(whole)} quantised or large integer weights cannot be sharded here, so every rank "
         f"holds them whole: {size(sum(map(subclasses.nbytes, whole)))}. {remedy}"

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...common.local_shards import LocalShard, Reader
-from ...compat import modules, purge_fsdp, tensors, wrappers
+from ...compat import fsdp2, modules, purge_fsdp, tensors, wrappers
 from ...distributed.consistency import ALONE
 from ...distributed.ranks import Ranks
 from ...errors import FsdpFixError, listed
@@ -108,12 +108,14 @@ class View:
         return zlib.crc32(repr(cuts).encode())
 
     def has_layout(self, saved: int | None) -> bool:
-        """A save may also be of this model with 8-bit weights whole, or FP8 ones dequantised."""
+        """An earlier release kept some integer weights whole, and dequantised some FP8 ones."""
         new = {
             shard
             for module, own in self.own_shards.items()
             for key, shard in own.items()
-            if hasattr(shard.owner, "SCB") or ("scale" in key and fp8.scales_of_weights(module))
+            if hasattr(shard.owner, "SCB")
+            or not fsdp2.takes(shard.local.dtype)
+            or ("scale" in key and fp8.scales_of_weights(module))
         }
         return saved in (self.layout(), self.layout(new))
 
