@@ -194,8 +194,9 @@ def load_weights(view: View, saved: SavedAdapter, name: str, action: str) -> Non
             if key in vars(saved.config):
                 vars(clone.module.peft_config[name])[key] = vars(saved.config)[key]
         weights = _checked_weights(clone.module, saved, name)
+        known = set(clone.module.parameters())
         peft.set_peft_model_state_dict(clone.module, weights, name)
-        _require_faithful(clone, saved, name)
+        _require_faithful(clone, known, saved, name)
         written = {each for each, version in versions.items() if tensors.version(each) != version}
         values = [(s.local, s.cut(params[s].data)) for s in full if params[s] in written]
         values += [(buffer, copied) for buffer, copied in buffers.items() if copied in written]
@@ -205,8 +206,9 @@ def load_weights(view: View, saved: SavedAdapter, name: str, action: str) -> Non
         peft_model.peft_config[name].rank_pattern = copy.deepcopy(saved.config.rank_pattern)
 
 
-def _require_faithful(clone: UnshardedClone, saved: SavedAdapter, name: str) -> None:
-    known = set(clone.params.values())
+def _require_faithful(
+    clone: UnshardedClone, known: set[Any], saved: SavedAdapter, name: str
+) -> None:
     if new := [key for key, param in modules.named_parameters(clone.module) if param not in known]:
         raise FsdpFixError(
             f"PEFT replaces {listed(new)} when it loads this adapter, which would undo their "
