@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import fsdp1, tensors
+from ..compat import fsdp1, subclasses, tensors
 from ..compat.modules import plain_name
+from ..quantization import packing
 
 Tensors = dict[str, Tensor]
 
@@ -37,6 +38,11 @@ def _summoned(model: nn.Module, with_grads: bool) -> AbstractContextManager[Any]
 
 
 def _whole(value: Tensor) -> Tensor:
-    full = tensors.whole(value) if tensors.is_dtensor(value) else value.data.clone()
+    """What is quantised comes as its bytes."""
+    how = packing.of(value)
+    full = tensors.whole(value) if tensors.is_dtensor(value) else value
+    is_wrapped = tensors.is_packed(value) and subclasses.is_wrapper(full)
+    full = subclasses.as_bytes(full) if is_wrapped else full.data.clone()
     full = full.as_subclass(Tensor).cpu()
-    return full.view(torch.uint8) if tensors.is_packed(value) else full
+    is_bytes = (how and not how.is_plain) or (full.is_floating_point() and full.element_size() == 1)
+    return full.view(torch.uint8) if is_bytes else full
