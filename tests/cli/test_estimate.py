@@ -79,9 +79,8 @@ def test_four_bits_from_the_flag_or_the_config(run):
 
     assert block_bytes("--load-in-4bit") == pytest.approx(MATRICES / 2 + 2 * NORMS)
     bnb = {"quant_method": "bitsandbytes", "load_in_4bit": True}
-    configure(quantization_config={**bnb, "llm_int8_skip_modules": ["self_attn"]})
+    configure(quantization_config={**bnb, "llm_int8_skip_modules": ["model.layers.*.self_attn"]})
     assert block_bytes() == pytest.approx(3 * 64 * 128 / 2 + 2 * 4 * 64 * 64 + 2 * NORMS)
-    assert "counted here in bfloat16" in planned(run)["notes"][1]
 
 
 def test_a_real_mixture_of_experts(run):

@@ -5,7 +5,6 @@ import itertools
 import json
 import re
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ from torch import nn
 
 from ..checking.shrinking import parts_of
 from ..errors import FsdpFixError
-from ..planning.tree import base_layer
 from . import sources
 from .files import read_json
 
@@ -68,21 +66,29 @@ class Recipe:
         finally:
             torch.set_default_dtype(before)
 
-    def build(self) -> nn.Module:
-        model = self.base()
-        if self.adapter is None:
-            return model
+    def adapter_for(self, base: nn.Module) -> Any:
+        """The adapter's config, with its targets found among layers that are not yet quantised."""
         adapter = copy.deepcopy(self.adapter)
-        if getattr(adapter, "target_modules", None) == ALL_LINEAR and not _left_to_peft(model):
-            adapter.target_modules = _linear_layers(model)
-        try:
-            return sources.require("peft").get_peft_model(model, adapter)
-        except Exception as error:
-            raise FsdpFixError(f"PEFT cannot add the adapter: {str(error)[:400]}") from error
+        if getattr(adapter, "target_modules", None) == ALL_LINEAR and not _left_to_peft(base):
+            adapter.target_modules = _linear_layers(base)
+        return adapter
+
+    def build(self) -> nn.Module:
+        base = self.base()
+        return with_adapter(base, self.adapter_for(base))
 
     def on_meta(self) -> nn.Module:
         with torch.device("meta"):
             return self.build()
+
+
+def with_adapter(base: nn.Module, adapter: Any) -> nn.Module:
+    if adapter is None:
+        return base
+    try:
+        return sources.require("peft").get_peft_model(base, adapter)
+    except Exception as error:
+        raise FsdpFixError(f"PEFT cannot add the adapter: {str(error)[:400]}") from error
 
 
 def lora(rank: int, targets: Any) -> Any:
@@ -167,17 +173,6 @@ def dtype_of(config: Any) -> torch.dtype:
     dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
     dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
-
-
-def four_bit_weights(model: Any, skipped: Sequence[str]) -> frozenset[int]:
-    """The `id` of each weight that bitsandbytes would pack. It leaves fused experts as they are."""
-    head = base_layer(getattr(model, "get_output_embeddings", lambda: None)() or model)
-    return frozenset(
-        id(layer.weight)
-        for name, layer in model.named_modules()
-        if (type(layer) is nn.Linear or type(layer).__name__ == "Conv1D") and layer is not head
-        if not (layer.weight.requires_grad or any(f".{each}." in f".{name}." for each in skipped))
-    )
 
 
 def _is_mixer(module: nn.Module) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..checking.verification import MOST_RANKS
 from ..errors import FsdpFixError
+from .schemes import NAMED
 
 DEFAULT_RANK = 16
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -57,6 +58,12 @@ def _dtype(text: str) -> str:
     return name
 
 
+def _scheme(text: str) -> str:
+    if (name := text.lower().replace("_", "-")) not in NAMED:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(NAMED)}")
+    return name
+
+
 def parser() -> argparse.ArgumentParser:
     top = _Parser(prog="fsdpfix", description="See how a model shards before you pay for GPUs.")
     top.add_argument("--version", action="version", version=f"fsdpfix {__version__}")
@@ -67,8 +74,7 @@ def parser() -> argparse.ArgumentParser:
     add, ranks = plan.add_argument, _number(int, 1, 2**20)
     add("--world-size", type=ranks, required=True, metavar="N", help="how many ranks")
     add("--fsdp-size", type=ranks, metavar="N", help="ranks that share one copy (default: all)")
-    packed = "count the base's linear layers as bitsandbytes' 4-bit weights"
-    add("--load-in-4bit", action="store_true", help=packed)
+    add("--load-in-4bit", action="store_true", help="--quantize nf4, unless the config has fp4")
     _add_shared(plan, "the config's")
     add = plan.add_argument_group("to estimate whether the all-gathers are hidden").add_argument
     add("--tokens", type=_number(int, 1, 10**9), metavar="N", help="on a rank, in a micro-batch")
@@ -111,6 +117,8 @@ def _add_shared(command: argparse.ArgumentParser, dtype: str) -> None:
 
     add = command.add_argument_group("sharding").add_argument
     add("--dtype", type=_dtype, help=f"of the base: float32, bfloat16, float16 (default: {dtype})")
+    scheme = f"quantise the base: {', '.join(NAMED)} (default: as the config says)"
+    add("--quantize", type=_scheme, metavar="SCHEME", help=scheme)
     policy = "compute in this dtype, by a mixed-precision policy that reduces in float32"
     add("--param-dtype", type=_dtype, metavar="DTYPE", help=policy)
     budget = "keep frozen weights unsharded: all of them, or up to a size such as 8GiB"

@@ -1,18 +1,21 @@
 """`fsdpfix plan`."""
 
 import argparse
-import dataclasses
+from dataclasses import asdict, replace
 from typing import Any
 
+from ..compat import modules, tensors
 from ..errors import FsdpFixError, size
 from ..planning import Plan
-from ..planning.costs import Costs, Job, Traffic
-from . import estimate, models, output
-from .request import read_request
+from ..planning.costs import Costs, Job, StandIn, Traffic
+from ..quantization.notes import on_experts
+from . import estimate, output
+from .request import Request, describe, read_request
 
 _KINDS = ("all_gather", "reduce_scatter", "all_reduce")
 _MEMORY = {
     "weights": "weights",
+    "scales": "scales, whole on every rank",
     "gradients": "gradients",
     "optimizer": "optimizer state (AdamW)",
     "resident": "resident weights",
@@ -24,7 +27,7 @@ _MEMORY = {
 def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
     rates = estimate.read_rates(args)
     request = read_request(args)
-    recipe, settings, world = request.recipe, request.settings, args.world_size
+    settings, world = request.settings, args.world_size
     if settings.hybrid and not (args.fsdp_size or settings.fsdp_size):
         raise FsdpFixError(
             f"{args.config} asks for hybrid sharding, and has no num_processes and num_machines. "
@@ -33,25 +36,16 @@ def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
     shards = args.fsdp_size or min(settings.fsdp_size or world, world)
     if world % shards:
         raise FsdpFixError(f"An FSDP size of {shards} does not divide the world size, {world}.")
-    if args.load_in_4bit and recipe.adapter is None:
-        raise FsdpFixError("--load-in-4bit needs an adapter to train. Give a --rank above 0.")
-    model: Any = recipe.on_meta()
+    model = request.on_meta()
     plan = request.plan(model)
     dtype, replicates = request.param_dtype, request.replicate_adapters
-    quantised = getattr(recipe.config, "quantization_config", None)
-    bnb = quantised if isinstance(quantised, dict) else {}
-    packed: frozenset[int] = frozenset()
-    if args.load_in_4bit or (rates and bnb.get("load_in_4bit")):
-        packed = models.four_bit_weights(model, bnb.get("llm_int8_skip_modules") or ())
-    job = Job(world, shards, request.budget, settings.reshard, dtype, replicates, packed=packed)
+    job = Job(world, shards, request.budget, settings.reshard, dtype, replicates)
     costs = Costs(model, plan, job)
+    plan = _with_logical_counts(plan, model)
     memory = costs.memory()
     facts = request.facts(model)
     notes = ["Activations are left out of the memory figures."]
-    if packed:
-        notes.append("Linear layers are counted in 4 bits, without their scales.")
-    elif quantised:
-        notes.append(f"The model is quantised, but is counted here in {facts['dtype']}.")
+    notes += _on_quantization(request, model, facts["dtype"])
     if plan.towers and 2 * plan.units[0].numel > sum(unit.numel for unit in plan.units):
         notes.append(
             "Most of the model is in the root, which is unsharded whole. If every rank runs those "
@@ -65,8 +59,7 @@ def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
         "fsdp_size": shards,
         "trainable_numel": sum(p.numel() for p in model.parameters() if p.requires_grad),
         "units": [
-            {**dataclasses.asdict(unit), "resident": costs.is_resident(unit.name)}
-            for unit in plan.units
+            {**asdict(unit), "resident": costs.is_resident(unit.name)} for unit in plan.units
         ],
         "towers": plan.towers,
         "replicated": plan.replicated,
@@ -81,6 +74,28 @@ def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
     }
 
 
+def _with_logical_counts(plan: Plan, model: Any) -> Plan:
+    """A quantised weight counts as the values that it stands for, and its scales as nothing."""
+    numel = {name: StandIn.of(param).numel for name, param in modules.named_parameters(model)}
+    units = (replace(unit, numel=sum(numel[n] for n in unit.parameters)) for unit in plan.units)
+    return replace(plan, units=tuple(units))
+
+
+def _on_quantization(request: Request, model: Any, dtype: str) -> list[str]:
+    if request.scheme is None:
+        why = request.why_unquantized
+        return [f"{why}. It is counted here in {dtype}, as if it were not."] if why else []
+    found = [on_experts(model, is_quantized=True)]
+    if not any(map(tensors.is_packed, model.parameters())):
+        found.append(f"{request.scheme.name} quantises none of this model's weights.")
+    elif request.scheme.name == "fp8" and not request.keeps_fp8(model):
+        found.append(
+            "These figures need a GPU with FP8 matrix products. On any other device the base stays "
+            "in FP8 only under plain LoRA on linear layers, and this adapter has it dequantised."
+        )
+    return list(filter(None, found))
+
+
 def _counts(traffic: Traffic) -> dict[str, Any]:
     return {
         "collectives": sum(traffic.calls.values()),
@@ -91,7 +106,7 @@ def _counts(traffic: Traffic) -> dict[str, Any]:
 
 def show(plan: Plan, facts: dict[str, Any]) -> None:
     say = output.say
-    say(f"{facts['model']}: {facts['architecture']} in {facts['dtype']}", "bold")
+    say(describe(facts), "bold")
     say(f"Adapter: {facts['adapter']}")
     say(f"Parameters: {facts['numel']:,}, of which {facts['trainable_numel']:,} are trained")
     hybrid = f", in groups of {facts['fsdp_size']:,}" * (facts["fsdp_size"] < facts["world_size"])
@@ -116,7 +131,8 @@ def show(plan: Plan, facts: dict[str, Any]) -> None:
         say(f"Resident: the frozen weights of {resident} of {len(plan.units)} units")
 
     memory = facts["memory_per_rank"]
-    sizes = [(_MEMORY[k], size(memory[k])) for k in _MEMORY if k != "resident" or resident]
+    shown = (key for key in _MEMORY if memory[key] or key not in ("scales", "resident"))
+    sizes = [(_MEMORY[key], size(memory[key])) for key in shown]
     output.table(("Memory per rank", "Size"), sizes, (1,))
     for note in facts["notes"]:
         say(note)

@@ -8,8 +8,10 @@ import torch
 
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
+from ..planning.costs import StandIn
 from ..planning.sizes import parse_budget
-from . import models, sources
+from ..quantization import fp8
+from . import models, schemes, sources, stand_ins
 from .config_file import Settings, load_settings
 from .models import Recipe
 from .options import DEFAULT_RANK
@@ -22,6 +24,15 @@ class Request:
     budget: float
     param_dtype: torch.dtype | None
     replicate_adapters: bool
+    scheme: schemes.Scheme | None = None
+    why_unquantized: str | None = None  # if the checkpoint is quantised, and there is no scheme
+
+    def on_meta(self) -> Any:
+        return stand_ins.on_meta(self.recipe, self.scheme) if self.scheme else self.recipe.on_meta()
+
+    def keeps_fp8(self, model: Any) -> bool:
+        """Whether the adapter lets the base stay in FP8 where there is no FP8 matrix product."""
+        return fp8.is_plain_lora(self.recipe.adapter) and fp8.adapts_only_outputs(model)
 
     def plan(self, model: Any) -> Plan:
         return plan_sharding(model, self.settings.wrap, replicate_adapters=self.replicate_adapters)
@@ -33,8 +44,14 @@ class Request:
             "adapter": models.describe_adapter(self.recipe.adapter),
             "replicate_adapters": self.replicate_adapters,
             "dtype": str(self.recipe.dtype).removeprefix("torch."),
-            "numel": sum(param.numel() for param in model.parameters()),
+            "quantization": self.scheme and self.scheme.name,
+            "numel": sum(StandIn.of(param).numel for param in model.parameters()),
         }
+
+
+def describe(facts: dict[str, Any]) -> str:
+    scheme = f", quantised with {facts['quantization']}" if facts["quantization"] else ""
+    return f"{facts['model']}: {facts['architecture']} in {facts['dtype']}{scheme}"
 
 
 def read_request(args: argparse.Namespace, dtype: torch.dtype | None = None) -> Request:
@@ -45,7 +62,7 @@ def read_request(args: argparse.Namespace, dtype: torch.dtype | None = None) -> 
         raise FsdpFixError("--rank 0 means no adapter, so --targets has no use. Leave one out.")
     budget = parse_budget(args.resident)
     settings = load_settings(args.config)
-    config = sources.load_config(args.model, args.trust_remote_code)
+    config, saved = sources.load_config(args.model, args.trust_remote_code)
     if args.adapter is not None:
         adapter = models.saved_adapter(args.adapter)
     else:
@@ -57,4 +74,6 @@ def read_request(args: argparse.Namespace, dtype: torch.dtype | None = None) -> 
     if args.replicate_adapters and adapter is None:
         raise FsdpFixError("There is no adapter for --replicate-adapters. Give a --rank above 0.")
     param_dtype = args.param_dtype and getattr(torch, args.param_dtype)
-    return Request(recipe, settings, budget, param_dtype, args.replicate_adapters)
+    four_bit = getattr(args, "load_in_4bit", False)
+    quantization = schemes.choose(args.quantize, four_bit, saved, adapter is not None)
+    return Request(recipe, settings, budget, param_dtype, args.replicate_adapters, *quantization)

@@ -9,7 +9,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ..checking.shrinking import parts_of
 from ..errors import FsdpFixError
+from . import schemes
 from .files import entries, read_json
 
 MOST_LAYERS = 2048  # Llama 3.1 405B has 126
@@ -22,12 +24,12 @@ _LIMITS = (
 _KERNEL_CHOICE = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 
 
-def require(package: str) -> Any:
+def require(package: str, install: str = "transformers peft") -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
         raise FsdpFixError(
-            f"This command needs {package} ({error}). Run: pip install transformers peft"
+            f"This command needs {package} ({error}). Run: pip install {install}"
         ) from error
 
 
@@ -51,9 +53,11 @@ def locate(source: str, filename: str) -> Path:
         ) from error
 
 
-def load_config(source: str, trust_remote_code: bool) -> Any:
+def load_config(source: str, trust_remote_code: bool) -> tuple[Any, Any]:
+    """The config, and apart from it the quantisation config as it was saved, or None."""
     path = locate(source, "config.json")
     raw = read_json(path)
+    quantization = schemes.take_out(raw)  # transformers fails on some, without saying why
     _check_limits(raw, source)
     if not trust_remote_code:
         os.environ["USE_HUB_KERNELS"] = "0"
@@ -66,14 +70,17 @@ def load_config(source: str, trust_remote_code: bool) -> Any:
     try:
         if remote:
             home = str(path.parent) if os.path.exists(os.path.expanduser(source)) else source
-            return hf.AutoConfig.from_pretrained(home, trust_remote_code=True)
+            config = hf.AutoConfig.from_pretrained(home, trust_remote_code=True)
+            for part in parts_of(config):
+                vars(part).pop(schemes.KEY, None)
+            return config, quantization
         with tempfile.TemporaryDirectory() as folder:  # transformers reads only strict JSON
             Path(folder, "config.json").write_text(json.dumps(raw))
             config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise FsdpFixError(f"transformers rejects the config of {source}: {error}") from error
     config.name_or_path = ""
-    return config
+    return config, quantization
 
 
 def _check_limits(raw: dict[str, Any], source: str) -> None:

@@ -15,12 +15,32 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat import fsdp2, modules
+from ..compat import fsdp2, modules, tensors
+from ..quantization.packing import Packing
 from .backward import units_that_start_graph
 from .plan import Plan
 from .sizes import RESIDENT_ORDER, buckets, within_budget
 
 Params = Sequence[nn.Parameter]
+_STAND_IN = "_fsdpfix_stand_in"
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """What a parameter on meta stands for, if it has the shape and dtype of a quantised one."""
+
+    numel: int  # of the weight before it was quantised; 0 for scales
+    scale_bytes: int = 0  # that are whole on every rank, and never sent
+
+    def mark(self, data: torch.Tensor) -> nn.Parameter:
+        param = nn.Parameter(data, requires_grad=False)
+        vars(param).update({_STAND_IN: self, tensors.PACKING: Packing()})
+        return param
+
+    @staticmethod
+    def of(param: torch.Tensor) -> "StandIn":
+        """Any other parameter stands for itself."""
+        return vars(param).get(_STAND_IN) or StandIn(param.numel())
 
 
 @dataclass(frozen=True)
@@ -32,7 +52,6 @@ class Job:
     param_dtype: torch.dtype | None = None  # of a mixed-precision policy that reduces in float32
     replicates_adapters: bool = False
     by_columns: frozenset[int] = frozenset()  # the `id` of each parameter cut with no padding
-    packed: frozenset[int] = frozenset()  # the `id` of each weight that stands for a 4-bit one
 
     def shard_numel(self, param: nn.Parameter) -> int:
         if id(param) in self.by_columns:
@@ -40,13 +59,10 @@ class Job:
         return -(-param.shape[0] // self.shards) * math.prod(param.shape[1:])
 
     def shard_bytes(self, params: Iterable[nn.Parameter], width: int | None = None) -> int:
-        # No policy casts a 4-bit weight. It is padded as in the widest storage: 8 to 4 bytes.
-        return sum(
-            4 * -(-param.numel() // (8 * self.shards))
-            if id(param) in self.packed
-            else self.shard_numel(param) * (width or param.element_size())
-            for param in params
-        )
+        def element_size(param: nn.Parameter) -> int:  # no policy casts what is quantised
+            return width if width and tensors.holds_values(param) else param.element_size()
+
+        return sum(self.shard_numel(param) * element_size(param) for param in params)
 
     def whole_bytes(self, params: Iterable[nn.Parameter], dtype: torch.dtype | None) -> int:
         width = torch.finfo(dtype).bits // 8 if dtype else None
@@ -148,7 +164,7 @@ class Costs:
                 p for p in live if p.requires_grad
             )
 
-        casts = [p for p in self._replicated if job.replicates_adapters and p.is_floating_point()]
+        casts = [p for p in self._replicated if job.replicates_adapters and tensors.holds_values(p)]
         casts = [param for param in casts if job.param_dtype not in (None, param.dtype)]
         width = torch.finfo(job.param_dtype or torch.float32).bits // 8
         cast_bytes = sum(width * param.numel() * (1 + param.requires_grad) for param in casts)
@@ -157,6 +173,7 @@ class Costs:
         others = sorted((in_use(unit.name) for unit in self._plan.units[1:]), reverse=True)
         return {
             "weights": stored(False),
+            "scales": sum(StandIn.of(param).scale_bytes for param in self._params),
             "gradients": stored(True),
             "optimizer": 2 * stored(True),
             "resident": sum(map(job.unsharded_bytes, self._resident.values())),

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import nn
 
-from ..compat import modules
-from .costs import Costs
+from ..compat import modules, tensors
+from .costs import Costs, StandIn
 from .plan import Plan
 from .sizes import budget_text, least_budget, parse_budget
 
@@ -64,7 +64,8 @@ def block_flops(model: nn.Module, plan: Plan) -> dict[str, float]:
         for param in () if isinstance(module, nn.Embedding) else module.parameters(recurse=False):
             fused = param.ndim == 3 and len(param) == count
             share = chosen / count if routed or fused else 1
-            flops[unit] += 2 * param.numel() * share * (param.ndim > 1)
+            is_matrix = param.ndim > 1 or tensors.is_packed(param)
+            flops[unit] += 2 * StandIn.of(param).numel * share * is_matrix
         for key, child in modules.children(module):  # some fuse their experts in two dimensions
             visit(child, unit, count, chosen, routed or key == "experts")
 
