@@ -43,6 +43,8 @@ def test_it_stays_fp8_and_trains_and_merges_as_the_dequantised_model(build, tmp_
         large = {n for n, p in model.named_parameters() if ".layers." in n and p.numel() > 1e4}
         assert narrow(model) == large
         update = train(model, [rank])
+        fsdpfix.save_adapter(model, tmp_path / "adapter")
+        assert logits(source.in_shards(tmp_path / "adapter")).equal(logits(model))
         fsdpfix.save_merged(model, tmp_path / "merged")
         return update, hf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged").state_dict()
 

@@ -4,14 +4,14 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from harness import count_collectives, device, needs_fsdp2, run_alone, run_ranks
+from harness import count_collectives, device, needs_bitsandbytes, needs_fsdp2, run_alone, run_ranks
 from harness.layouts import LAYOUTS, assert_same, batch, logits, peft_state, world_of
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 import fsdpfix
 from fsdpfix.compat import fsdp2, subclasses, tensors
 
-from .schemes import CONFIGS, Source, bits, each, lora
+from .schemes import CONFIGS, Source, bits, each, llama, lora, mixtral
 from .training import assert_close, train
 
 pytestmark = [
@@ -97,6 +97,23 @@ def test_resident_and_gathered_weights_stay_packed(name, tmp_path):
                 assert bits(model) == want
 
     run_ranks(on_rank)
+
+
+@needs_bitsandbytes
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["biases", pytest.param("experts", marks=pytest.mark.extra)])
+def test_weights_that_a_pass_rewrites_unchanged_stay_resident(kind, tmp_path):
+    build = mixtral if kind == "experts" else lambda: llama(attention_bias=True).bfloat16()
+    source = Source("nf4", tmp_path, build)
+
+    def on_rank(rank):
+        model = source.in_shards(lora(target_modules="all-linear"), resident=True)
+        for step in range(3):
+            with count_collectives() as counted:
+                model(**batch(step, rank)).loss.backward()
+        return counted.calls["allgather"]
+
+    assert run_ranks(on_rank) == [1, 1]
 
 
 @pytest.mark.parametrize("name", each(slow=["torchao-nf4"], names=WHOLE))

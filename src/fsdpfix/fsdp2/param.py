@@ -187,8 +187,22 @@ class Param:
         """Whether `numpy()` took a cached parameter's mark off, and its values are as they were."""
         if self.is_opaque or self.inner._sharded_param_data.untyped_storage().resizable():
             return False
+        return not self._differs_from_shard()
+
+    def _differs_from_shard(self) -> Tensor:
         shard, copy = self.own_parts()
-        return not watching.differ(shard.to(copy.device, copy.dtype), copy)
+        return watching.differ(shard.to(copy.device, copy.dtype), copy)
+
+    @contextmanager
+    def edited_only_if_changed(self) -> Iterator[None]:
+        """For copying the unsharded parameter's values to the shard.
+
+        A parametrisation, or bitsandbytes' cast of a bias, writes the values that were there.
+        """
+        changed = self._differs_from_shard() | self.edited()
+        yield
+        since = self.new_watch()
+        self.edited = lambda: changed | since()
 
     @contextmanager
     def given_to_user(self) -> Iterator[None]:

@@ -378,7 +378,10 @@ class ParamGroup:
             for value in surely:  # each rank keeps its own part, so all must write alike
                 self._step.order.note(value)
             if maybe:
-                forward_writes.merge([params[at].own_parts() for at in maybe])
+                with ExitStack() as stack:
+                    for param in filter(_is_resident, map(params.__getitem__, maybe)):
+                        stack.enter_context(param.edited_only_if_changed())
+                    forward_writes.merge([params[at].own_parts() for at in maybe])
                 self._step.root_state.order_all_gathers()
             for at in (toggled := writes.toggled()):
                 self._toggled[params[at]] = flag = params[at].inner._unsharded_param.requires_grad
