@@ -89,6 +89,8 @@ def test_load_in_4bit_takes_either_kind(run):
     assert planned(run, "--load-in-4bit") == planned(run, "--quantize", "NF4")
     configure({"load_in_4bit": True})
     assert planned(run, "--load-in-4bit")["quantization"] == "fp4"
+    configure(GPTQ)
+    assert planned(run, "--load-in-4bit")["quantization"] == "nf4"
 
 
 @pytest.mark.parametrize("scheme", ["nf4", "fp8", "torchao-int8"])
@@ -130,7 +132,6 @@ def test_a_scheme_that_is_not_counted_is_named(run, saved, flags, note):
         (None, "--quantize int8 --rank 0", "--quantize int8 needs an adapter"),
         (None, "--quantize int8 --load-in-4bit", "--load-in-4bit contradicts --quantize int8"),
         (FP8, "--quantize nf4", "nf4 contradicts the checkpoint, which is quantised with fp8"),
-        (GPTQ, "--load-in-4bit", "4bit contradicts the checkpoint, which is quantised with gptq"),
         ("nf4", "", 'quantization_config is "nf4"'),
         (BNB, "", "exactly one of load_in_4bit and load_in_8bit"),
         ({"quant_method": ["fp8"]}, "", 'quant_method = ["fp8"]'),

@@ -53,12 +53,12 @@ def test_it_stays_fp8_and_trains_and_merges_as_the_dequantised_model(build, tmp_
     assert_same(saved, merged, atol=1e-5)
 
 
-def as_on_a_gpu(source):
+def as_on_a_gpu(source, targets=ATTENTION):
     """transformers' own FP8 layers, as it loads them where it has the kernels."""
     from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
     FineGrainedFP8HfQuantizer.validate_environment = lambda *args, **kwargs: None
-    return source.whole(lora(target_modules=ATTENTION))
+    return source.whole(lora(target_modules=targets))
 
 
 def test_a_layer_gets_the_files_bytes_under_a_policy_that_plain_fsdp_would_apply_to_them(tmp_path):
@@ -85,6 +85,17 @@ def test_a_layer_gets_the_files_bytes_under_a_policy_that_plain_fsdp_would_apply
         assert not seen_by_layers(lambda model, **kwargs: fsdpfix.apply_fsdp2(model, kwargs))
         if device().type == "cpu" and torch.__version__ >= (2, 8):
             assert len(seen_by_layers(fsdp2.api().fully_shard)) == 3 * 7 * 2
+
+    run_ranks(on_rank)
+
+
+def test_lora_on_fp8_experts_gets_a_warning_and_is_not_merged(tmp_path):
+    source = Source("fp8", tmp_path, mixtral)
+
+    def on_rank(rank):
+        with pytest.warns(UserWarning, match="it will not learn"):
+            model = fsdpfix.apply_fsdp2(as_on_a_gpu(source, "all-linear"))
+        assert "Only plain LoRA" in refusal(fsdpfix.save_merged, model, tmp_path / "merged")
 
     run_ranks(on_rank)
 

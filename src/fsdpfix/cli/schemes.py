@@ -70,6 +70,8 @@ def choose(
     own = _read(saved)
     label = own.name if isinstance(own, Scheme) else own
     if wanted and not (isinstance(own, Scheme) and label in wanted):
+        if name is None:
+            return NAMED["nf4"], None  # --load-in-4bit counts any model so
         raise FsdpFixError(
             f"{flag} contradicts the checkpoint, which is quantised with {label}. Its own scheme "
             "comes first, as in transformers. Leave the flag out, or give an unquantised model."

@@ -63,7 +63,8 @@ def require_shardable(model: nn.Module) -> None:
 
 def warn_of_quantization(model: nn.Module, replicated: Container[str], stacklevel: int) -> None:
     whole = notes.on_whole_weights(model, replicated)
-    for note in filter(None, [whole, notes.on_foreign_layers(model), notes.on_experts(model)]):
+    others = notes.on_foreign_layers, notes.on_experts, notes.on_fp8_adapters
+    for note in filter(None, [whole, *(find(model) for find in others)]):
         warnings.warn(note, stacklevel=stacklevel)
 
 

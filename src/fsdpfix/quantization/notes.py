@@ -30,6 +30,16 @@ def on_whole_weights(model: nn.Module, replicated: Container[str]) -> str | None
     )
 
 
+def on_fp8_adapters(model: nn.Module) -> str | None:
+    if fp8.adapts_only_outputs(model):
+        return None
+    return (
+        "An adapter changes FP8 weights themselves, such as fused experts. PEFT leaves out their "
+        "scales, and the FP8 product gives them no gradient, so it will not learn. Target only "
+        f"linear layers, or else: {fp8.DEQUANTIZE}"
+    )
+
+
 def on_foreign_layers(model: nn.Module) -> str | None:
     layers = foreign.layers(model)
     beside = (each for layer in layers for each in foreign.beside_parameters(layer))
