@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers as hf
 from harness import count_collectives, device, needs_bitsandbytes, needs_fsdp2, run_alone, run_ranks
-from harness.layouts import LAYOUTS, assert_same, batch, logits, peft_state, world_of
+from harness.layouts import LAYOUTS, assert_same, batch, logits, peft_state, refusal, world_of
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 import fsdpfix
@@ -197,12 +197,98 @@ def test_state_dicts_and_moves_keep_the_base(name, tmp_path):
         model.load_state_dict(model.state_dict())
         model.load_state_dict(source.whole().state_dict())
         assert logits(model).equal(want)
-        if name != "torchao-nf4":  # whose own `to` would decode it, under plain FSDP2 too
-            model.to("cpu").to(device())
+        model.to("cpu").to(device())
         assert logits(model).equal(want)
         assert_same(fsdpfix.adapter_state_dict(model), peft_state(source.whole()))
 
     run_ranks(on_rank)
+
+
+@pytest.mark.parametrize("how", ["copy", "assign", "assign on meta", "empty"])
+@pytest.mark.parametrize("name", each(names=["torchao-nf4", "torchao-int8"]))
+def test_a_state_dict_of_another_subclass_base_loads(name, how, tmp_path):
+    def larger():
+        model = llama()
+        for param in model.model.layers.parameters():
+            param.data *= 3
+        return model
+
+    source, other = Source(name, tmp_path / "a"), Source(name, tmp_path / "b", larger)
+
+    def on_rank(rank):
+        model, wanted = source.whole(), other.whole()
+        on_meta = how in ("assign on meta", "empty")
+        for layer in model.modules() if on_meta else ():
+            if subclasses.is_wrapper(weight := vars(layer)["_parameters"].get("weight")):
+                layer.weight = torch.nn.Parameter(subclasses.moved(weight, "meta"), False)
+        offload = fsdp2.api().CPUOffloadPolicy(False) if how == "copy" else None
+        fsdpfix.apply_fsdp2(model, {"offload_policy": offload})
+        if how == "empty":
+            model.to_empty(device=device())
+            for ours, theirs in zip(model.buffers(), wanted.buffers(), strict=True):
+                ours.copy_(theirs)
+        elif not on_meta:
+            logits(model)
+        model.load_state_dict(state := wanted.state_dict(), assign="assign" in how)
+        assert logits(model).equal(logits(wanted))
+        key = next(key for key in state if key.endswith("base_layer.weight"))
+        plain = {key: torch.zeros(state[key].shape)}
+        assert key in refusal(model.load_state_dict, plain, strict=False)
+
+    run_ranks(on_rank)
+
+
+@pytest.mark.parametrize("name", each(slow=["int8"], names=["nf4", "int8", "torchao-nf4"]))
+def test_an_edit_inside_gathered_that_only_reorders_is_kept(name, tmp_path):
+    source = Source(name, tmp_path)
+
+    def edit(model):
+        weight = model.get_base_model().model.layers[0].mlp.up_proj.base_layer.weight
+        words = subclasses.leaves(weight)[0].data.view(-1).view(torch.int64)
+        words[[1, 2]] = words[[2, 1]]
+
+    def on_rank(rank):
+        model, plain = fsdpfix.apply_fsdp2(source.whole()), source.whole()
+        before = logits(plain)
+        with fsdpfix.gathered(model):
+            edit(model)
+        edit(plain)
+        assert logits(model).equal(logits(plain)) and not before.equal(logits(plain))
+
+    run_ranks(on_rank)
+
+
+@pytest.mark.parametrize("name", each(names=["nf4", "torchao-nf4"]))
+def test_a_frozen_quantised_model_in_a_checkpoint_counts_as_a_base(name, tmp_path):
+    def other():
+        torch.manual_seed(1)
+        return llama()
+
+    sources = Source(name, tmp_path / "a"), Source(name, tmp_path / "b", other)
+
+    def on_rank(rank):
+        same, another = (
+            {"reference": fsdpfix.apply_fsdp2(each.whole().unload().requires_grad_(False))}
+            | {"policy": fsdpfix.apply_fsdp2(sources[0].whole())}
+            for each in sources
+        )
+        fsdpfix.save_checkpoint(same, None, tmp_path / "saved")
+        fsdpfix.load_checkpoint(same, None, tmp_path / "saved")
+        assert "another base" in refusal(fsdpfix.load_checkpoint, another, None, tmp_path / "saved")
+
+    run_ranks(on_rank)
+
+
+@pytest.mark.parametrize("name", each(names=["torchao-int8"]))
+def test_an_unsharded_model_is_merged(name, tmp_path):
+    source = Source(name, tmp_path)
+
+    def alone():
+        fsdpfix.save_merged(model := source.whole(), tmp_path / "merged")
+        merged = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged").to(device())
+        torch.testing.assert_close(logits(merged), logits(model), atol=1e-3, rtol=0)
+
+    run_alone(alone)
 
 
 @pytest.mark.parametrize("name", each(slow=["nf4"], names=[*WHOLE, "fp8"]))

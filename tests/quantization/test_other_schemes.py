@@ -143,6 +143,16 @@ def test_under_fsdp1_and_mixed_precision(cls, how):
         assert_close(got, want, 1e-3 if how == "fsdp1" else 0.1)
 
 
+@extra
+def test_an_index_beside_a_scale_is_no_quantised_layer():
+    model = seeded(lambda: models.lora(models.llama()))
+    norm = model.get_base_model().model.norm
+    norm.bias = nn.Module()
+    norm.bias.register_buffer("index", torch.zeros(4, 4, dtype=torch.int32))
+    norm.bias.scale = nn.Parameter(torch.ones(4), False)
+    assert "model.norm.bias.index" in dict(fsdpfix.iter_merged_weights(model))
+
+
 class OfOnesOwn(LaidOutLate):
     is_ready = True
 

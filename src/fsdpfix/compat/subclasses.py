@@ -34,7 +34,11 @@ def nbytes(tensor: Tensor) -> int:
 
 def moved(tensor: Any, device: torch.device, *, copy: bool = False) -> Tensor:
     """`to(device)`. A wrapper's own copy may decode and quantise it again."""
-    found = (leaf.detach().to(device, copy=copy) for leaf in leaves(tensor))
+    return mapped(tensor, lambda leaf: leaf.to(device, copy=copy))
+
+
+def mapped(tensor: Any, function: Callable[[Tensor], Tensor]) -> Tensor:
+    found = (function(leaf.detach()) for leaf in leaves(tensor))
     return Layout.of(tensor).build(found) if is_wrapper(tensor) else next(found)
 
 
@@ -97,6 +101,13 @@ def as_bytes(wrapper: Tensor, device: torch.device | None = None) -> Tensor:
     for place, leaf in zip(layout.views(data), found, strict=True):
         place.copy_(leaf.detach())
     return data
+
+
+def share_uncut(part: Any, whole: Any) -> None:
+    """Give `whole` the inner tensors of which `part`, one of several, has all."""
+    for name in part.__tensor_flatten__()[0] if part.shape != whole.shape else ():
+        if (leaf := getattr(part, name)).shape == getattr(whole, name).shape:
+            setattr(whole, name, leaf.to(whole.device, non_blocking=True))
 
 
 def any_pair(test: Callable[[Tensor, Tensor], bool], one: Tensor, other: Tensor) -> bool:

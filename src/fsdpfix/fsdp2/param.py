@@ -133,6 +133,12 @@ class Param:
             type(inner).init_unsharded_param(inner)
             inner._unsharded_param = self.packing.restore(inner._unsharded_param)
 
+    def refresh_whole_leaves(self) -> None:
+        """A subclass's extensions pass on the inner tensors that they do not cut only once."""
+        whole, mine = self.unsharded, tensors.local(self.shard)
+        if whole is not None and type(whole) is type(mine):
+            subclasses.share_uncut(mine, whole)
+
     def make_output(self) -> Output:
         """Allocate the unsharded parameter, if that has not been done."""
         inner, shard = self.inner, self.shard

@@ -14,6 +14,7 @@ A pending backward, `resident=` and `gathered` all use this state.
 
 from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from itertools import filterfalse
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ from torch import Tensor, nn
 from ..common import forward_writes
 from ..compat import tensors, watching
 from ..compat.fsdp2 import setting
+from ..quantization import shards
 from . import frozen
 from . import params as batched
 from .all_gather import AllGather
@@ -242,6 +244,8 @@ class ParamGroup:
         else:
             with self._narrowed_to(params):
                 self._torch.wait_for_unshard(self.inner)
+            for param in filter(attrgetter("extended"), params):
+                param.refresh_whole_leaves()
             batched.register_shards(params, self._states.SHARDED)  # as `AllGather` leaves them
             self.inner._sharded_state = self._states.SHARDED
         for param in params:
@@ -430,11 +434,13 @@ class ParamGroup:
         self._init_mp_dtypes()
         getattr(self.inner, "_init_reduce_scatter_param_order", list)()
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         # Someone who moves a model off the GPU wants the resident parameters freed too.
         if self._step.root and self._step.phase is Phase.IDLE:
             self._step.root.to_sharded()  # `unshard()` may have put some of its parameters here
-        result = type(self.module)._apply(self.module, *args, **kwargs)
+        if any(param.extended for param in self.params):
+            fn = partial(shards.convert, fn)
+        result = type(self.module)._apply(self.module, fn, *args, **kwargs)
         if self.is_sharded and not self._gathering:
             self.reset_sharded_params()
         return result

@@ -11,7 +11,7 @@ from ..common.arguments import Arguments
 from ..compat import modules, subclasses, tensors
 from ..errors import REPLICATE, FsdpFixError
 from ..planning.tree import adapter_ids, build, holds_adapters, is_adapter_layer
-from ..quantization import bnb, fp8, shards
+from ..quantization import bnb, fp8, packing, shards
 from . import whole_layer
 from .step import ATTRIBUTE, Step
 
@@ -51,7 +51,7 @@ def _fit_to_shards(module: nn.Module, state: dict[str, Any], prefix: str) -> Non
                 f"The state dict has a shard for {name}, but inside gathered() the model is "
                 "unsharded. Load it outside the block."
             )
-        if tensors.is_dtensor(param) and subclasses.is_wrapper(value):
+        if _is_for_subclass(param, value):
             state[prefix + name] = value = _packed_like(param, value, name)
         if tensors.is_dtensor(param) and torch.is_tensor(value) and value.shape == param.shape:
             keys.setdefault(param, []).append(prefix + name)
@@ -67,10 +67,19 @@ def _fit_to_shards(module: nn.Module, state: dict[str, Any], prefix: str) -> Non
         state.update(dict.fromkeys(names, value))
 
 
+def _is_for_subclass(param: Any, value: Any) -> bool:
+    """Whether `value` is a whole one, or else plain values for a frozen one."""
+    if not (tensors.is_dtensor(param) and torch.is_tensor(value)) or tensors.is_dtensor(value):
+        return False
+    how = packing.of(param)
+    is_packed = bool(how.layout) if how else tensors.is_packed(param)
+    return subclasses.is_wrapper(value) or (is_packed and value.is_floating_point())
+
+
 def _packed_like(param: Any, value: Any, name: str) -> torch.Tensor:
-    shard = tensors.with_local(
-        param, subclasses.moved(tensors.local(param), param.device, copy=True)
-    )
+    home = param.device_mesh.device_type if param.is_meta else param.device
+    empty = subclasses.mapped(tensors.local(param), partial(torch.empty_like, device=home))
+    shard = tensors.with_local(param, empty)
     vars(shard).update(vars(param))
     if reason := shards.write(shard, value):
         raise FsdpFixError(f"The state dict's {name} does not fit: {reason}. Quantise it alike.")

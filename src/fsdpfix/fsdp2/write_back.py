@@ -24,10 +24,11 @@ class WriteBack:
     def __init__(self, param: Param) -> None:
         self.param = param
         unsharded, self._local = param.registered, tensors.local(param.shard)
-        self._trains, self._like = param.shard.requires_grad, (unsharded.shape, unsharded.dtype)
+        self._trains = param.shard.requires_grad
         self._changed = watching.compare(unsharded)
         # torch refuses a marked tensor while it captures a CUDA graph.
-        self._written = watching.watch(param.buffer) if unsharded.is_cpu else None
+        marks = unsharded.is_cpu and not param.is_opaque
+        self._written = watching.watch(param.buffer) if marks else None
         self._shard_written: Callable[[], watching.Answer] = lambda: False
         self._pass_on_zero_grad = zero_grad.mirror(param.shard, unsharded) if self._trains else None
         if self._trains:
@@ -97,16 +98,32 @@ class WriteBack:
 class Opaque(WriteBack):
     """For a quantised parameter. PEFT's merge puts another in its place, with other scales."""
 
-    def differs_here(self) -> Tensor:
-        return torch.tensor(self._trains)  # asked only once the shard or the whole was touched
+    def __init__(self, param: Param) -> None:
+        self._like = param.registered.shape, param.registered.dtype
+        super().__init__(param)
+        if not self._trains:
+            self._shard_written = watching.compare(self._local)
+
+    @property
+    def _is_replaced(self) -> bool:
+        now = self.param.registered
+        return self._like != (now.shape, now.dtype) or now is not self.param.unsharded
 
     def touched(self) -> watching.Answer:
-        now = self.param.registered
-        is_other = self._like != (now.shape, now.dtype) or now is not self.param.unsharded
-        return is_other or self._changed(now)
+        if self._is_replaced:
+            return True
+        changed = self._changed(self.param.registered)
+        if self._trains:  # its unsharded form may be another one, such as float8
+            return changed
+        return changed | (self.differs_here() & ~torch.as_tensor(self.shard_touched()))
 
     def changed_as_a_whole(self) -> bool:
-        return True
+        return self._is_replaced or bool(self._changed(self.param.registered))
+
+    def differs_here(self) -> Tensor:
+        pairs = [] if self._trains else shards.pairs(self.param.shard, self.param.registered)
+        found = [watching.differ(mine.to(whole.device), whole) for mine, whole in pairs]
+        return torch.stack(found).any() if found else torch.tensor(self._trains)
 
     def copy_values(self) -> str | None:
         self.param.edited = lambda: True

@@ -39,13 +39,15 @@ def codes(module: nn.Module) -> dict[str, Tensor]:
         return {}
     if bnb.is_layer(module) or fp8.scales_of_weights(module):
         return {}
-    are_experts = any(t.ndim > 2 and isinstance(t, nn.Parameter) for t in found.values())
+    params = [each for each in found.values() if isinstance(each, nn.Parameter)]
     has_scales = any("scale" in key for key in own)
     if not has_scales and all(each.is_floating_point() for each in found.values()):
         return {}  # values that are stored in float8, for a policy to cast
-    is_scaled = "weight" in found or has_scales
-    is_layer = not modules.own_children(module) and (are_experts or is_scaled)
-    return found if is_layer or not _WIDTHS.isdisjoint(held) else {}
+    if not _WIDTHS.isdisjoint(held):
+        return found if params or has_scales or "weight" in found else {}
+    # Without widths, a buffer is more likely an index. Fused experts have three dimensions.
+    is_weight = "weight" in found or any(has_scales or each.ndim > 2 for each in params)
+    return found if is_weight and not modules.own_children(module) else {}
 
 
 def _is_narrow(tensor: Tensor) -> bool:

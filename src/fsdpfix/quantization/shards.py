@@ -1,5 +1,6 @@
 """Going between a shard and its whole parameter, whatever the quantisation, outside any pass."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,26 +42,44 @@ def whole(shard: Any, device: torch.device) -> nn.Parameter:
     return nn.Parameter(value, shard.requires_grad)
 
 
+def convert(function: Callable[[Tensor], Tensor], tensor: Any) -> Tensor:
+    """For `Module.to`. A frozen subclass's shard is moved as bytes, or it would be dequantised."""
+
+    def move(leaf: Tensor) -> Tensor:
+        raw = function(leaf.contiguous().as_strided([leaf.numel()], [1]).view(torch.uint8))
+        return raw.view(leaf.dtype).view(leaf.shape)
+
+    local = tensors.local(tensor)
+    if local is tensor or tensor.requires_grad or not subclasses.is_wrapper(local):
+        return function(tensor)
+    return tensors.with_local(tensor, subclasses.mapped(local, move))
+
+
 def write(shard: Any, value: Tensor) -> str | None:
     """Copy in this rank's part of a whole parameter, or else return why that cannot be done."""
-    if not tensors.is_dtensor(shard):
-        pairs = [(shard, value)]
-    elif subclasses.is_wrapper(local := tensors.local(shard)):
-        mesh = shard.device_mesh
-        same = type(value) is type(local) and value.shape == shard.shape
-        pairs = [(local, value.chunk(mesh.size(-1))[mesh.get_local_rank(-1)])] if same else []
-    else:
-        data = packing.payload(value)
-        same = data.shape == shard.shape and _kind(shard) == _kind(value)
-        pairs = [(local, tensors.local_slice(data, shard))] if same else []
-        pairs += zip(bnb.scales(shard), bnb.scales(value), strict=True) if same else ()
-    if not pairs:
-        return "it no longer has the shape and the quantisation that it was sharded with"
+    if not (found := pairs(shard, value)):
+        return "it does not have the shape and the quantisation that it was sharded with"
     with torch.no_grad():
-        for mine, theirs in pairs:
-            for old, new in zip(subclasses.leaves(mine), subclasses.leaves(theirs), strict=True):
-                old.copy_(new)
+        for mine, part in found:
+            mine.copy_(part)
     return None
+
+
+def pairs(shard: Any, value: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each plain tensor of a shard, with its part of a whole parameter. Empty if they differ in
+    kind."""
+    if not tensors.is_dtensor(shard):
+        return [(shard, value)]
+    if subclasses.is_wrapper(local := tensors.local(shard)):
+        if type(value) is not type(local) or value.shape != shard.shape:
+            return []
+        part = value.chunk(shard.device_mesh.size(-1))[shard.device_mesh.get_local_rank(-1)]
+        return list(zip(subclasses.leaves(local), subclasses.leaves(part), strict=True))
+    data = packing.payload(value)
+    if data.shape != shard.shape or _kind(shard) != _kind(value):
+        return []
+    scales = zip(bnb.scales(shard), bnb.scales(value), strict=True)
+    return [(local, tensors.local_slice(data, shard)), *scales]
 
 
 def _kind(param: Tensor) -> Any:

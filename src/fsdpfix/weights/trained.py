@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ..common import start_values
 from ..common.local_shards import LocalShard
-from ..compat import modules
+from ..compat import modules, tensors
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
 from ..planning import tree
@@ -29,13 +29,15 @@ def required(view: View) -> list[str]:
 
 
 def of_frozen_models(view: View, models: Iterable[nn.Module]) -> list[str]:
-    """All the weights of each model that has nothing else to save, such as an EMA."""
+    """All the weights of each model that has nothing else to save, such as an EMA.
+
+    A quantised one counts as a base: its weights mean nothing without their scales.
+    """
     names, found = view.names(), list[str]()
     for inside in map(modules.walk, models):
         shards = [shard for module in inside for shard in view.own_shards.get(module, {}).values()]
-        if not any(s.owner.requires_grad for s in shards) and not any(
-            map(tree.holds_adapters, inside)
-        ):
+        is_base = any(s.owner.requires_grad or tensors.is_packed(s.owner) for s in shards)
+        if not is_base and not any(map(tree.holds_adapters, inside)):
             found += [names[shard] for shard in shards if not shard.local.is_meta]
     return found
 

@@ -29,7 +29,8 @@ def all_gather(
             if not subclasses.is_wrapper(shard.local):
                 batches[shard.group].append(shard)
             elif shard.group is None:
-                full[shard] = subclasses.moved(shard.local, device or ranks.device, copy=True)
+                home = ranks.device if ranks.size > 1 else shard.local.device
+                full[shard] = subclasses.moved(shard.local, device or home, copy=True)
             else:  # only its own class knows how it is cut
                 full[shard] = tensors.whole(shard.owner, device or ranks.device)
         for group, batch in batches.items():
