@@ -104,17 +104,25 @@ def _same(one, other):
     return one.dtype == other.dtype and one.view(torch.uint8).equal(other.view(torch.uint8))
 
 
-@pytest.mark.parametrize("kind", ["dora", "on the experts", "none"])
+READING = {
+    "dora": lambda: lora(use_dora=True),
+    "on the experts": lambda: lora(target_modules="all-linear"),
+    "trained copies": lambda: lora(target_modules=ATTENTION, modules_to_save=["mlp"]),
+}
+
+
+@pytest.mark.parametrize("kind", READING)
 def test_what_reads_the_weights_gets_a_dequantised_base_and_a_warning(kind, tmp_path):
     source = Source("fp8", tmp_path, mixtral if kind == "on the experts" else llama)
-    adapter = {"dora": lora(use_dora=True), "on the experts": lora(target_modules="all-linear")}
 
     def on_rank(rank):
         with pytest.warns(UserWarning, match="dequantised as it loads"):
-            model = fsdpfix.from_pretrained(source.folder, adapter=adapter.get(kind))
+            model = source.in_shards(READING[kind]())
         assert not narrow(model)
+        return train(model, [rank])
 
-    run_ranks(on_rank)
+    want = run_alone(lambda: train(source.whole(READING[kind]()), range(2)))
+    assert_close(run_ranks(on_rank)[0], want)
 
 
 def test_pefts_own_merge_and_a_late_dora_are_refused(tmp_path):

@@ -26,7 +26,7 @@ import fsdpfix
 from fsdpfix.compat import fsdp2, subclasses, tensors
 from fsdpfix.quantization import bnb
 
-from .schemes import NAMES, Source, bits, each, llama, lora, mixtral
+from .schemes import CONFIGS, NAMES, Source, bits, each, llama, lora, mixtral
 from .training import assert_close, train
 
 pytestmark = [
@@ -201,6 +201,54 @@ def test_ranks_with_other_files_or_targets_are_refused(tmp_path):
     adapters = lora(target_modules=["q_proj"]), lora(target_modules=["up_proj"])
     for message in run_ranks(lambda rank: refusal(sources[0].in_shards, adapters[rank])):
         assert "q_proj" in message and "up_proj" in message
+
+
+@needs_bitsandbytes
+@pytest.mark.slow
+@pytest.mark.extra
+def test_a_failure_on_one_rank_while_the_adapter_is_added_reaches_all(tmp_path):
+    source = Source("nf4", tmp_path)
+    for message in run_ranks(lambda rank: refusal(source.in_shards, lora(r=-1 if rank else 2))):
+        assert "on rank 1" in message and "positive" in message
+
+
+MERGED = {
+    "head": lambda: lora(target_modules=["lm_head"]),
+    "dora": lambda: lora(use_dora=True),
+    "vera": lambda: peft.VeraConfig(r=4, target_modules=["q_proj"], init_weights=False),
+    "ia3": lambda: peft.IA3Config(init_ia3_weights=False),
+}
+
+
+@pytest.mark.parametrize("kind", MERGED)
+@pytest.mark.parametrize("name", each(names=["nf4", "torchao-int8"]))
+def test_other_adapters_merge_into_plain_weights(name, kind, tmp_path):
+    source = Source(name, tmp_path)
+    config = CONFIGS[name]()
+    config.llm_int8_skip_modules = config.modules_to_not_convert = []  # the head too
+
+    def on_rank(rank):
+        options = {"adapter": MERGED[kind](), "quantization_config": config}
+        model = fsdpfix.from_pretrained(source.folder, **options)
+        assert {type(value) for _, value in fsdpfix.iter_merged_weights(model)} == {torch.Tensor}
+        fsdpfix.save_merged(model, tmp_path / "merged")
+        merged = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged").to(device())
+        torch.testing.assert_close(logits(merged), logits(model), atol=1e-3, rtol=0)
+
+    run_ranks(on_rank)
+
+
+@pytest.mark.parametrize("name", each(names=["nf4"]))
+def test_a_merged_config_names_no_scheme_in_its_parts(name, tmp_path):
+    source = Source(name, tmp_path)
+
+    def on_rank(rank):
+        model = source.in_shards()
+        model.config.part = hf.LlamaConfig(quantization_config={"load_in_4bit": True})
+        fsdpfix.save_merged(model, tmp_path / "merged")
+
+    run_ranks(on_rank)
+    assert "quantization_config" not in (tmp_path / "merged/config.json").read_text()
 
 
 @needs_bitsandbytes

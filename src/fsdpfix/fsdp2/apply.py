@@ -18,7 +18,7 @@ from ..planning import plan_sharding
 from ..planning.config import read_config
 from ..planning.planner import with_replicated
 from ..planning.sizes import parse_budget, parse_replicate
-from ..quantization import packing
+from ..quantization import packing, shards
 from . import hooks, peft_hooks, units
 from .replicated import Replicated
 from .step import Step
@@ -90,7 +90,8 @@ def shard(
     adapters = set(plan.adapters).intersection(plan.replicated)
     replicated = Replicated(model, ranks, kwargs if replicate else {}, adapters)
     checks.warn_of_quantization(model, set(plan.replicated).difference(ignored), stacklevel=4)
-    units.make_whole(model, plan.replicated, ranks)
+    if early := set(filter(shards.is_early, map(model.get_parameter, plan.replicated))):
+        shards.make_whole(model, early.__contains__, ranks.device)
     replicated.move([model.get_parameter(name) for name in plan.replicated])
     tracker = replaced.Tracker(model)
     units.make(model, plan, kwargs, ranks)

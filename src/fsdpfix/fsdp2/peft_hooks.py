@@ -121,12 +121,8 @@ def _add(step: Step, name: str, module: nn.Module, method: Any, call: Arguments)
         raise FsdpFixError(f"{name}() was called inside gathered(). Call it outside the block.")
     result = call.run(method)
     # `modules_to_save` makes deep copies, which are shards that no unit owns.
-    owned, copies = step.shard_ids(), {}
-    for table, key, param in modules.places(step.model):
-        if tensors.is_dtensor(param) and id(param) not in owned:
-            if param not in copies:
-                copies[param] = shards.whole(param, param.device)
-            table[key] = copies[param]
+    owned = step.shard_ids()
+    shards.make_whole(step.model, lambda p: tensors.is_dtensor(p) and id(p) not in owned)
     _wrap_peft(step)
     return result
 

@@ -1,6 +1,5 @@
 """Making the units of a plan with `fully_shard`, and filling their shards."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,17 +8,8 @@ from torch import nn
 from ..compat import fsdp2, modules, subclasses
 from ..distributed.ranks import Ranks
 from ..planning import Plan
-from ..quantization import bnb, packing, shards
+from ..quantization import bnb, packing
 from .param import Param
-
-
-def make_whole(model: nn.Module, replicated: Iterable[str], ranks: Ranks) -> None:
-    """Undo the cut of those that `from_pretrained` took for parameters of a unit."""
-    early = filter(shards.is_early, map(model.get_parameter, replicated))
-    wholes = {param: shards.whole(param, ranks.device) for param in early}
-    for table, name, param in modules.places(model) if wholes else ():
-        table[name] = wholes.get(param, param)
-    packing.prepare(model) if wholes else None
 
 
 def make(model: nn.Module, plan: Plan, kwargs: dict[str, Any], ranks: Ranks) -> None:

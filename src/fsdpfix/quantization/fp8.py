@@ -40,12 +40,13 @@ def is_plain_lora(config: Any) -> bool:
 
 
 def adapted(model: nn.Module) -> list[nn.Module]:
-    """PEFT's layers around one that has FP8 weights."""
+    """PEFT's layers around modules that have FP8 weights."""
     return [
         parent
         for parent in modules.walk(model)
         for key, child in modules.children(parent)
-        if key in ("base_layer", "original_module") and scales_of_weights(child)
+        if key in ("base_layer", "original_module")
+        if any(map(scales_of_weights, modules.walk(child)))
     ]
 
 

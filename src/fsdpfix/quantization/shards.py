@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import subclasses, tensors
+from ..compat import modules, subclasses, tensors
 from . import bnb, packing
 
 _EARLY = "_fsdpfix_early"
@@ -40,6 +40,18 @@ def whole(shard: Any, device: torch.device) -> nn.Parameter:
     if how is not None and not how.is_plain:
         return how.restore(value)
     return nn.Parameter(value, shard.requires_grad)
+
+
+def make_whole(
+    model: nn.Module, wanted: Callable[[Any], bool], device: torch.device | None = None
+) -> None:
+    """Replace the `wanted` shards with whole parameters, for good. Ties are kept."""
+    wholes: dict[Tensor, nn.Parameter] = {}
+    for table, name, param in modules.places(model):
+        if wanted(param):
+            if param not in wholes:
+                wholes[param] = whole(param, device or param.device)
+            table[name] = wholes[param]
 
 
 def convert(function: Callable[[Tensor], Tensor], tensor: Any) -> Tensor:

@@ -8,6 +8,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,33 +22,36 @@ from ..compat.fsdp2 import setting
 from ..quantization import fp8
 from .access.view import View
 
+_DEQUANTIZED = (
+    "This device has no FP8 matrix product, so the base is dequantised as it loads, to at least "
+    "twice its size. Without that product it stays in FP8 only under plain LoRA on linear layers."
+)
 
-@contextmanager
-def kept(wanted: bool) -> Iterator[list[bool]]:
-    """Yields a list that is not empty afterwards if the model needs `dequantize_in_calls`."""
-    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-    validate, overruled = FineGrainedFP8HfQuantizer.validate_environment, list[bool]()
+@dataclass
+class Keeping:
+    wanted: bool
+    overruled: bool = False  # transformers would have dequantised, so use `dequantize_in_calls`
 
-    def validate_and_keep(self: Any, *args: Any, **kwargs: Any) -> None:
-        config = self.quantization_config
-        asked = getattr(config, "dequantize", True)
-        with setting(logging.getLogger(type(self).__module__), disabled=True):
-            validate(self, *args, **kwargs)
-        if asked or not config.dequantize:
-            return
-        if wanted:
-            config.dequantize = False
-            overruled.append(True)
-        else:
-            warnings.warn(
-                "This device has no FP8 matrix product, so the base is dequantised as it loads, "
-                "to at least twice its size. It stays in FP8 under plain LoRA on linear layers.",
-                stacklevel=2,
-            )
+    @contextmanager
+    def while_loading(self) -> Iterator[None]:
+        from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-    with setting(FineGrainedFP8HfQuantizer, validate_environment=validate_and_keep):
-        yield overruled
+        validate = FineGrainedFP8HfQuantizer.validate_environment
+
+        def validate_and_keep(quantizer: Any, *args: Any, **kwargs: Any) -> None:
+            config = quantizer.quantization_config
+            asked = getattr(config, "dequantize", True)
+            with setting(logging.getLogger(type(quantizer).__module__), disabled=True):
+                validate(quantizer, *args, **kwargs)
+            if asked or not config.dequantize:
+                return
+            config.dequantize, self.overruled = not self.wanted, self.wanted
+            if not self.wanted:
+                warnings.warn(_DEQUANTIZED, stacklevel=2)
+
+        with setting(FineGrainedFP8HfQuantizer, validate_environment=validate_and_keep):
+            yield
 
 
 def dequantize_in_calls(model: Any) -> None:

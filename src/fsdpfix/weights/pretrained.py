@@ -19,7 +19,7 @@ from ..fsdp2.apply import find_mesh
 from ..planning.sizes import parse_budget, parse_replicate
 from ..quantization import foreign_loading, fp8, schemes
 from ..wrap import apply_fsdp2
-from . import fp8_loading, quantized_loading
+from . import fp8_loading, quantized_loading, random_state
 from .adapter_loading import load_adapter
 from .formats import adapter_folder, folders, model_folder
 from .mmap import mapped_parameters
@@ -72,7 +72,7 @@ def from_pretrained(
         peft_config, saved = _read_adapter(adapter, hf_kwargs)
         request = _read_request(source, model_class, hf_kwargs, ranks, adapter is not None)
     consistency.require_same(quantized_loading.describe(request.method, peft_config), ranks)
-    model = _build(request, peft_config, fsdp_kwargs, fp8.is_plain_lora(peft_config))
+    model = _build(request, peft_config, fsdp_kwargs)
     apply_fsdp2(
         model, fsdp_kwargs, config, resident=resident, replicate_adapters=replicate_adapters
     )
@@ -90,35 +90,55 @@ class _Request:
     method: str | None  # of the quantisation
 
 
-def _build(request: _Request, adapter: Any, fsdp_kwargs: Mapping[str, Any], keeps_fp8: bool) -> Any:
-    """The model with its adapter. No rank holds the weights in its own memory."""
+def _build(request: _Request, adapter: Any, fsdp_kwargs: Mapping[str, Any]) -> Any:
+    """The model with its adapter. An FP8 one that cannot stay so is loaded a second time."""
+    if request.method != "fp8":
+        return _attempt(request, adapter, fsdp_kwargs, None)
+    ranks = Ranks.of_mesh(fsdp_kwargs["mesh"])
+    if fp8.is_plain_lora(adapter):
+        start, keeping = random_state.read(ranks.device), fp8_loading.Keeping(True)
+        try:
+            model = _attempt(request, adapter, fsdp_kwargs, keeping)
+            if not keeping.overruled or fp8.adapts_only_outputs(model):
+                return model
+            del model
+        except FsdpFixError:  # transformers cannot fuse every kind of scales
+            if not ranks.maximum([keeping.overruled])[0]:
+                raise
+        random_state.restore(start)
+    return _attempt(request, adapter, fsdp_kwargs, fp8_loading.Keeping(False))
+
+
+def _attempt(
+    request: _Request,
+    adapter: Any,
+    fsdp_kwargs: Mapping[str, Any],
+    keeping: fp8_loading.Keeping | None,
+) -> Any:
+    """No rank holds the weights in its own memory."""
     mesh, ranks = fsdp_kwargs["mesh"], Ranks.of_mesh(fsdp_kwargs["mesh"])
     offloads = hasattr(fsdp_kwargs.get("offload_policy"), "pin_memory")
     action = f"{_ACTION}, which is quantised with {request.method}" if request.method else _ACTION
-    lines, lacks_kernel = list[str](), list[bool]()
-    load_id = ranks.gather(os.urandom(8).hex())[0]
+    load_id, lines = ranks.gather(os.urandom(8).hex())[0], list[str]()
     with ExitStack() as outer:
         with ranks.raise_on_all_ranks(action), ExitStack() as stack:
             stack.enter_context(_loader_settings(quiet=not ranks.is_first))
-            if request.method == "fp8":
-                lacks_kernel = stack.enter_context(fp8_loading.kept(keeps_fp8))
+            if keeping:
+                stack.enter_context(keeping.while_loading())
             if request.method in schemes.SUPPORTED:
                 home = torch.device("cpu") if offloads else ranks.device
                 lines = stack.enter_context(quantized_loading.cutting(mesh, home))
             outer.enter_context(mapped_parameters(load_id))  # its hook must come second
             model = _load(request)
         if request.method in schemes.SUPPORTED:
-            quantized_loading.require_same_weights(lines, ranks)
+            quantized_loading.require_same_weights([*lines, str(keeping)], ranks)
             quantized_loading.warn_if_whole(model)
         foreign_loading.warn_if_dequantized(model, request.method, request.options)
         with ranks.raise_on_all_ranks(action):
-            if lacks_kernel:
+            if keeping and keeping.overruled:
                 fp8_loading.dequantize_in_calls(model)
             if adapter is not None:
                 model = quantized_loading.add_adapter(model, copy.deepcopy(adapter), ranks)
-    if lacks_kernel and not fp8.adapts_only_outputs(model):
-        del model
-        return _build(request, adapter, fsdp_kwargs, False)
     return model
 
 

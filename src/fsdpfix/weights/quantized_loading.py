@@ -8,7 +8,7 @@ import importlib
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch import nn
 
 from ..common import methods
 from ..common.arguments import Arguments
-from ..compat import modules, subclasses, tensors, watching
+from ..compat import subclasses, tensors, watching
 from ..compat.fsdp2 import setting
 from ..distributed import consistency
 from ..distributed.ranks import Ranks
@@ -93,13 +93,19 @@ def warn_if_whole(model: nn.Module) -> None:
         )
 
 
-def add_adapter(model: nn.Module, config: Any, ranks: Ranks) -> nn.Module:
+def add_adapter(model: Any, config: Any, ranks: Ranks) -> Any:
     """`get_peft_model`. Every rank must call this, if the model has shards from `cutting`."""
     import peft
 
+    @contextmanager
+    def whole(layer: nn.Module) -> Iterator[None]:
+        unsharded = whole_layer.unsharded(layer, ranks, shards.is_early)
+        with unsharded, ranks.raise_on_all_ranks("add the adapter"):
+            yield
+
     def inject(tuner: nn.Module, method: Any, call: Arguments) -> Any:
         malloc.trim()
-        with whole_layer.unsharded(call.get(2, "target"), ranks, shards.is_early):
+        with whole(call.get(2, "target")):
             return call.run(method)
 
     def on_child(parent: nn.Module, name: str, child: nn.Module) -> None:
@@ -108,16 +114,18 @@ def add_adapter(model: nn.Module, config: Any, ranks: Ranks) -> nn.Module:
             tuners.append(parent)
 
     tuners: list[nn.Module] = []
+    learns_prompt = getattr(config, "is_prompt_learning", False)
     loaded = {param for param in model.parameters() if shards.is_early(param)}
     if not loaded:
         return peft.get_peft_model(model, config)
     try:
-        with nn.modules.module.register_module_module_registration_hook(on_child):
+        hook = nn.modules.module.register_module_module_registration_hook(on_child)
+        # Prompt learning has no tuner. It reads the embedding.
+        with hook, whole(model.get_input_embeddings()) if learns_prompt else nullcontext():
             model = peft.get_peft_model(model, config)
     finally:
         for tuner in tuners:
             del vars(tuner)[_INJECT]
-    for table, name, param in modules.places(model):  # `modules_to_save` makes deep copies
-        if tensors.is_dtensor(param) and param not in loaded:
-            table[name] = shards.whole(param, ranks.device)
+    # `modules_to_save` makes deep copies.
+    shards.make_whole(model, lambda p: tensors.is_dtensor(p) and p not in loaded, ranks.device)
     return model

@@ -63,7 +63,11 @@ def make_plain(module: nn.Module, clone: nn.Module) -> None:
     if bnb.is_layer(module):
         clone.__class__ = nn.Linear
         return
-    package, _, leaf = type(module).__module__.rpartition(".")
+    if "quantization_backend" in vars(clone):  # as newer methods have, in place of a class
+        vars(clone)["quantization_backend"] = None
+    package, _, leaf = type(clone).__module__.rpartition(".")
     if package.startswith("peft.") and leaf in ("bnb", "torchao"):  # it would quantise again
         plain = vars(importlib.import_module(f"{package}.layer"))
         clone.__class__ = plain.get("Linear") or plain.get("SVDLinear") or type(clone)
+        vars(clone).setdefault("fan_in_fan_out", False)
+        vars(clone).setdefault("is_target_conv_1d_layer", False)

@@ -157,8 +157,7 @@ def _declared_tied(model: Any, shapes: Mapping[str, Tensor]) -> list[str]:
 
 def _save_configs(model: Any, shapes: Mapping[str, Tensor], untied: bool, staging: Path) -> None:
     config = copy.deepcopy(model.config)
-    for key in ("quantization_config", "_pre_quantization_dtype"):
-        vars(config).pop(key, None)
+    _unquantize(config)
     config.architectures = [own_class(model).__name__]
     sizes: Counter[torch.dtype] = Counter()
     for tensor in shapes.values():
@@ -174,6 +173,14 @@ def _save_configs(model: Any, shapes: Mapping[str, Tensor], untied: bool, stagin
         custom_object_save(model, str(staging), config=config)
     if model.can_generate() and model.generation_config is not None:
         model.generation_config.save_pretrained(str(staging))
+
+
+def _unquantize(config: Any) -> None:
+    for key in ("quantization_config", "_pre_quantization_dtype"):
+        vars(config).pop(key, None)
+    for value in vars(config).values():
+        if hasattr(value, "model_type"):  # such as `text_config`
+            _unquantize(value)
 
 
 def _untie(config: Any) -> None:
