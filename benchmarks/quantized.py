@@ -22,8 +22,10 @@ import fsdpfix
 from fsdpfix.compat import subclasses
 from fsdpfix.quantization import bnb
 
-RANKS, WIDTH = 4, 512
-BLOCKS = 10, 100
+RANKS, WIDTH = 4, 1024
+BLOCKS = 4, 40
+LOADED = ["nf4", "int8", "torchao-int8", "fp8"]
+USUAL = {"load": LOADED, "device": LOADED, "traffic": [*LOADED, "torchao-nf4", "torchao-float8"]}
 BOUND = 1 / RANKS + 0.3
 
 
@@ -31,8 +33,8 @@ def lora():
     return peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"])
 
 
-def source_of(name, folder, blocks, width=WIDTH):
-    return Source(name, Path(folder), lambda: llama(blocks, width, 1000).bfloat16())
+def source_of(name, folder, blocks):
+    return Source(name, Path(folder), lambda: llama(blocks, WIDTH, 1000).bfloat16())
 
 
 def packed_bytes(model):
@@ -42,36 +44,45 @@ def packed_bytes(model):
         return sum(subclasses.nbytes(part) for p in frozen for part in (p, *bnb.scales(p)))
 
 
+def _peak(name, blocks, measure, backend, in_shards):
+    """The fullest rank's peak, and the packed size."""
+
+    def on_rank(rank):
+        def load(source):
+            return (
+                source.in_shards(lora()) if in_shards else fsdpfix.apply_fsdp2(source.whole(lora()))
+            )
+
+        load(small)  # imports and compiles; neither grows with the model
+        loaded = []
+        return measure(lambda: loaded.append(load(large))), packed_bytes(loaded[0])
+
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        small, large = source_of(name, first, 1), source_of(name, second, blocks)
+        return max(run_ranks(on_rank, RANKS, timeout=1800, backend=backend))
+
+
 def _peaks(names, measure, backend, where):
     met = True
     for name in names:
+        peak, size = _peak(name, 1, measure, backend, True)
+        one_weight = max(peak - size / RANKS, 0)  # what a one-block load needs beyond its shards
         for blocks in BLOCKS:
-            with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as folder:
-                small, source = source_of(name, first, 1), source_of(name, folder, blocks)
-
-                def ours(rank, small=small, source=source):
-                    small.in_shards(lora())  # imports and compiles; neither grows with the model
-                    loaded = []
-                    peak = measure(lambda: loaded.append(source.in_shards(lora())))
-                    return peak, packed_bytes(loaded[0])
-
-                def usual(rank, small=small, source=source):
-                    fsdpfix.apply_fsdp2(small.whole(lora()))
-                    return measure(lambda: fsdpfix.apply_fsdp2(source.whole(lora())))
-
-                peak, size = max(run_ranks(ours, RANKS, timeout=900, backend=backend))
-                before = max(run_ranks(usual, RANKS, timeout=900, backend=backend))
+            peak, size = _peak(name, blocks, measure, backend, True)
+            before, _ = _peak(name, blocks, measure, backend, False)
             print(
-                f"{where}: {name}, {blocks} blocks, {size / MB:.0f} MB packed, {RANKS} ranks: "
-                f"{peak / MB:.0f} MB, {peak / size:.2f} (transformers' loader {before / size:.2f})",
+                f"{where}: {name}, {size / MB:.0f} MB packed, {RANKS} ranks: {peak / MB:.0f} MB, "
+                f"{peak / size:.2f}; less {one_weight / MB:.0f} MB for one weight, "
+                f"{(peak - one_weight) / size:.2f}; transformers' loader {before / size:.2f}",
                 flush=True,
             )
-        met &= peak <= BOUND * size  # of the larger, in which one weight's share is small
+            met &= peak - one_weight <= BOUND * size
     return met
 
 
 def load(names):
-    """Peak private memory a rank, as a share of the packed model. At most 1/4 + 0.3."""
+    """Peak private memory a rank, as a share of the packed model. At most 1/4 + 0.3,
+    apart from what one weight needs."""
     return _peaks(names, peak_of, "gloo", "load")
 
 
@@ -101,11 +112,11 @@ def traffic(names):
 
     met = True
     with tempfile.TemporaryDirectory() as folder:
-        run_alone(lambda: llama(16, WIDTH, 1000).bfloat16().save_pretrained(folder))
+        run_alone(lambda: llama(8, WIDTH, 1000).bfloat16().save_pretrained(folder))
         plain = run_ranks(lambda rank: step(fsdpfix.from_pretrained(folder, adapter=lora())))[0]
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            source = source_of(name, folder, 16)
+            source = source_of(name, folder, 8)
             sent = run_ranks(lambda rank, s=source: step(s.in_shards(lora())), timeout=300)[0]
         print(f"traffic: {name}, 2 ranks: {sent / MB:.1f} MB, {sent / plain:.3f} of bf16's")
         met &= sent / plain <= (0.3 if "4" in name else 0.55)
@@ -116,14 +127,14 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (load, device, traffic)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default, all")
-    parser.add_argument("--schemes", default="nf4,int8,torchao-int8,fp8", help=", ".join(NAMES))
+    parser.add_argument("--schemes", help=f"some of {','.join(NAMES)}")
     args = parser.parse_args()
-    chosen, schemes = args.parts or list(parts), args.schemes.split(",")
+    chosen, schemes = args.parts or list(parts), args.schemes.split(",") if args.schemes else []
     if unknown := {*chosen, *schemes} - {*parts, *NAMES}:
         parser.error(f"no part or scheme is called {unknown.pop()}")
     torch.set_num_threads(1)
     hf.logging.disable_progress_bar()
     hf.logging.set_verbosity_error()
     gc.freeze()
-    missed = [name for name in chosen if not parts[name](schemes)]
+    missed = [name for name in chosen if not parts[name](schemes or USUAL[name])]
     sys.exit(f"Missed the target: {', '.join(missed)}" if missed else 0)

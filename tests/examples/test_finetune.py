@@ -12,7 +12,7 @@ import pytest
 import tokenizers
 import torch
 import transformers as hf
-from harness import needs_simulated, run_alone, simulated
+from harness import needs_bitsandbytes, needs_simulated, run_alone, simulated
 from scenarios import models as m
 
 import fsdpfix
@@ -130,6 +130,18 @@ def test_a_tiny_model(tmp_path):
     run_alone(lambda: save_tiny_model(source), backend="gloo")
     ranks = finetune(out, "--model", source, "--steps", 6, "--lr", 1e-2, timeout=300)
     run_alone(lambda: check(ranks, source, out), backend="gloo")
+
+
+@needs_bitsandbytes
+@pytest.mark.extra
+def test_a_tiny_model_in_4_bits(tmp_path):
+    source, out = tmp_path / "model", tmp_path / "out"
+    run_alone(lambda: save_tiny_model(source), backend="gloo")
+    options = "--steps", 6, "--lr", 1e-2, "--quantize", "nf4", "--merge"
+    first, *_ = finetune(out, "--model", source, *options, timeout=300)
+    assert first["losses"][-1] < 0.9 * first["losses"][0]
+    assert "Loaded with plain PEFT" in first["printed"]
+    assert "quantization_config" not in (out / "merged/config.json").read_text()
 
 
 @pytest.mark.extra
