@@ -13,7 +13,7 @@ import accelerate
 from harness import run_alone, run_ranks
 from harness.layouts import batch
 from quantization.schemes import Source, each
-from quantization.training import assert_close, train, trained
+from quantization.training import RATE, assert_close, train, trained
 from transformers import Trainer, TrainingArguments
 
 import fsdpfix
@@ -73,7 +73,7 @@ def test_trainer_takes_a_model_that_was_loaded_in_shards(name, tmp_path):
 
 def in_fp8(source):
     """As transformers loads it for a device that has the kernels."""
-    with fp8_loading.kept(True):
+    with fp8_loading.Keeping(True).while_loading():
         model = source.whole()
     fp8_loading.dequantize_in_calls(model)
     return model
@@ -100,7 +100,7 @@ def test_mixed_precision_does_not_cast_fp8_from_its_scales(name, generation, tmp
         model = in_fp8(source)
         start = trainables(model)
         model = make_accelerator("bf16", fsdp_version=generation).prepare(model)
-        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
+        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], RATE)
         model(**batch(0, rank), use_cache=False).loss.backward()
         optimizer.step()
         return {key: value - start[key] for key, value in trainables(model).items()}
@@ -118,7 +118,7 @@ def test_accelerate_takes_it(name, tmp_path):
     def on_rank(rank, resume):
         accelerator, model = make_accelerator(), source.in_shards()
         start = trained(model)
-        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
+        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], RATE)
         model, optimizer = accelerator.prepare(model, optimizer)
         if resume:
             accelerator.load_state(tmp_path / "state")

@@ -5,6 +5,8 @@ from harness.layouts import batch
 
 from fsdpfix.compat import modules, tensors
 
+RATE = 0.02  # a larger one amplifies rounding
+
 
 def trained(model):
     found = {modules.plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
@@ -17,7 +19,7 @@ def trained(model):
 def train(model, ranks, steps=2, between=None):
     """The update of each trained weight, from the batches of `ranks`."""
     start = trained(model)
-    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.02)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], RATE)
     for step in range(steps):
         for rank in ranks:
             (model(**batch(step, rank), use_cache=False).loss / len(ranks)).backward()
