@@ -158,3 +158,23 @@ def test_blocks_need_not_divide_the_weight():
     layer.weight_scale_inv = torch.nn.Parameter(torch.tensor([[1.0, 2.0], [3.0, 4.0]]))
     got = fp8.dequantized(layer, dict(layer.named_parameters()), torch.float32)["weight"]
     assert got.tolist() == [[1, 1, 1, 1, 2], [1, 1, 1, 1, 2], [3, 3, 3, 3, 4]]
+    exponents = torch.tensor([[127, 128], [126, 129]], dtype=torch.uint8)
+    params = {"weight": layer.weight, "weight_scale_inv": exponents}
+    assert fp8.dequantized(layer, params, torch.float32)["weight"][1:, 3:].tolist() == [
+        [1, 2],
+        [0.5, 4],
+    ]
+    layer.weight = torch.nn.Parameter(torch.ones(3, 5, dtype=torch.int8), False)
+    assert "FP4" in refusal(fp8.dequantized, layer, params, torch.float32)
+
+
+@pytest.mark.extra
+def test_a_mixture_of_experts_generates(tmp_path):
+    source, adapter = Source("fp8", tmp_path, mixtral), lora(target_modules=ATTENTION)
+
+    def generate(model):
+        ids = torch.tensor([[3, 4, 5]], device=device())
+        return model.eval().generate(input_ids=ids, max_new_tokens=6, do_sample=False).tolist()
+
+    want = run_alone(lambda: generate(source.whole(adapter)))
+    assert run_ranks(lambda rank: generate(source.in_shards(adapter))) == [want, want]

@@ -94,10 +94,10 @@ def _padded(leaf: Tensor) -> int:
     return -(-nbytes(leaf) // _ALIGNMENT) * _ALIGNMENT
 
 
-def as_bytes(wrapper: Tensor, device: torch.device | None = None) -> Tensor:
+def as_bytes(wrapper: Tensor) -> Tensor:
     """A copy of the leaves, laid end to end."""
     layout, found = Layout.of(wrapper), leaves(wrapper)
-    data = torch.zeros(layout.nbytes, dtype=torch.uint8, device=device or found[0].device)
+    data = torch.zeros(layout.nbytes, dtype=torch.uint8, device=found[0].device)
     for place, leaf in zip(layout.views(data), found, strict=True):
         place.copy_(leaf.detach())
     return data

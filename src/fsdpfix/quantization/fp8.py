@@ -65,14 +65,20 @@ def parameter_names(module: nn.Module) -> list[str]:
     return [key for key, param in own if param is not None and (key in weights or "scale" in key)]
 
 
+def require_decodable(module: nn.Module) -> None:
+    own = modules.own_parameters(module)
+    if not all(own[key].is_floating_point() for key in scales_of_weights(module)):
+        raise FsdpFixError(f"The base has FP4 weights, which fsdpfix cannot decode. {DEQUANTIZE}")
+
+
 def dequantized(
     module: nn.Module, params: Mapping[str, Any], dtype: torch.dtype
 ) -> dict[str, Tensor]:
     """Each FP8 weight among `params`, which are the module's own, whole."""
     found, block = {}, getattr(module, "block_size", None)
     for key, scales in scales_of_weights(module).items():
-        if not (params[key].is_floating_point() or params[key].is_meta):
-            raise FsdpFixError("The base has FP4 weights, which fsdpfix cannot decode.")
+        if not params[key].is_meta:
+            require_decodable(module)
         found[key] = _dequantize(params[key].data, params[scales].data, block, dtype)
     return found
 
@@ -106,6 +112,8 @@ def _dequantize(
         for at in range(len(weight)):
             values[at] = _dequantize(weight[at], scales[at], block, dtype)
         return values
+    if scales.dtype == torch.uint8:  # the exponents of e8m0
+        scales = (scales.float() - 127).exp2()
     grid = scales.float().reshape(scales.shape if scales.ndim == 2 else (-1, 1))
     for dim, size in enumerate(weight.shape):
         if 1 < grid.size(dim) < size:

@@ -59,6 +59,7 @@ def dequantize_in_calls(model: Any) -> None:
     for module in filter(fp8.scales_of_weights, model.modules()):
         if isinstance(module, nn.Embedding):
             continue  # it needs no kernel
+        fp8.require_decodable(module)
         vars(module)[fp8.COMPUTES_IN] = dtype
         methods.wrap(module, "forward", _recomputed)
         if hasattr(module, "config"):  # fused experts, whose other implementations are all kernels

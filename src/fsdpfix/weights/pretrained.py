@@ -102,7 +102,7 @@ def _build(request: _Request, adapter: Any, fsdp_kwargs: Mapping[str, Any]) -> A
             if not keeping.overruled or fp8.adapts_only_outputs(model):
                 return model
             del model
-        except FsdpFixError:  # transformers cannot fuse every kind of scales
+        except FsdpFixError:  # FP4 experts, or scales that transformers cannot fuse
             if not ranks.maximum([keeping.overruled])[0]:
                 raise
         random_state.restore(start)
