@@ -6,7 +6,6 @@ import torch
 import transformers as hf
 from harness import count_collectives, device, needs_bitsandbytes, needs_fsdp2, run_alone, run_ranks
 from harness.layouts import LAYOUTS, assert_same, batch, logits, peft_state, refusal, world_of
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 import fsdpfix
 from fsdpfix.compat import fsdp2, subclasses, tensors
@@ -188,6 +187,8 @@ def test_a_late_adapter_reads_the_decoded_weights(name, tmp_path):
 
 @pytest.mark.parametrize("name", each(slow=["torchao-int8"], names=WHOLE))
 def test_state_dicts_and_moves_keep_the_base(name, tmp_path):
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
     source = Source(name, tmp_path)
 
     def on_rank(rank):
