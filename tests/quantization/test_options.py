@@ -4,7 +4,15 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from harness import count_collectives, device, needs_bitsandbytes, needs_fsdp2, run_alone, run_ranks
+from harness import (
+    BACKEND,
+    count_collectives,
+    device,
+    needs_bitsandbytes,
+    needs_fsdp2,
+    run_alone,
+    run_ranks,
+)
 from harness.layouts import LAYOUTS, assert_same, batch, logits, peft_state, refusal, world_of
 
 import fsdpfix
@@ -60,6 +68,7 @@ def test_it_is_sharded_and_trains_as_one_process(name, tmp_path):
 @pytest.mark.parametrize("name", each(names=WHOLE))
 def test_with_each_option(name, option, tmp_path):
     source, world = Source(name, tmp_path), WORLDS.get(option, world_of(option))
+    rounds_inputs = name == "int8" and not BACKEND.endswith("gloo")  # to 8 bits, on a device
 
     def evaluate(model):
         with fsdpfix.gathered(model):
@@ -70,11 +79,13 @@ def test_with_each_option(name, option, tmp_path):
         update = train(model, [rank], 3, evaluate)
         fsdpfix.save_merged(model, tmp_path / "merged")
         merged = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "merged").to(device())
-        torch.testing.assert_close(logits(merged), logits(model), atol=0.02, rtol=0)
+        torch.testing.assert_close(
+            logits(merged), logits(model), atol=0.2 if rounds_inputs else 0.02, rtol=0
+        )
         return update
 
     want = run_alone(lambda: train(source.whole(), range(world), 3))
-    assert_close(run_ranks(on_rank, world, timeout=120)[-1], want)
+    assert_close(run_ranks(on_rank, world, timeout=120)[-1], want, 1e-2 if rounds_inputs else 1e-3)
 
 
 @pytest.mark.parametrize("name", each(slow=["torchao-nf4", "int8"], names=WHOLE))

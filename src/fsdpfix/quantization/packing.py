@@ -34,7 +34,7 @@ class Packing:
         """The frozen parameter that a layer computes with. It shares the memory of `data`."""
         if self.layout:
             return nn.Parameter(self.layout.build(self.layout.views(data.data)), False)
-        made = data.data.as_subclass(self.cls or nn.Parameter)
+        made = nn.Parameter.__new__(self.cls or nn.Parameter, data.data, False)
         vars(made).update(self.attributes)
         return made
 
