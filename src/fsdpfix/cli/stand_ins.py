@@ -9,15 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import modules
+from ..compat import modules, subclasses
 from ..errors import FsdpFixError
 from ..planning.costs import StandIn
 from ..quantization import fp8
 from . import converting
 from .models import Recipe, with_adapter
 from .schemes import Scheme
-
-_ALIGNMENT = 16  # of each of a torchao weight's inner tensors, as in `compat.subclasses`
 
 
 def on_meta(recipe: Recipe, scheme: Scheme) -> nn.Module:
@@ -76,7 +74,7 @@ def _torchao(layer: Any, scheme: Scheme) -> nn.Parameter:
         sizes = zip(layer.weight.shape, scheme.block, strict=True)
         blocks = math.prod(size // (step or size) for size, step in sizes)
         inner = [count, 4 * blocks, blocks * (scheme.name == "torchao-int8")]
-    size = sum(-(-each // _ALIGNMENT) * _ALIGNMENT for each in inner)
+    size = sum(map(subclasses.aligned, inner))
     return StandIn(count).mark(torch.empty(size, dtype=torch.uint8))
 
 

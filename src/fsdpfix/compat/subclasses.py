@@ -32,6 +32,11 @@ def nbytes(tensor: Tensor) -> int:
     return sum(leaf.numel() * leaf.element_size() for leaf in leaves(tensor))
 
 
+def flat_bytes(leaf: Tensor) -> Tensor:
+    """`view(-1)` would keep the stride of a single element, which a view as bytes refuses."""
+    return leaf.detach().contiguous().as_strided([leaf.numel()], [1]).view(torch.uint8)
+
+
 def moved(tensor: Any, device: torch.device, *, copy: bool = False) -> Tensor:
     """`to(device)`. A wrapper's own copy may decode and quantise it again."""
     return mapped(tensor, lambda leaf: leaf.to(device, copy=copy))
@@ -90,8 +95,13 @@ class Layout:
             yield part.view(leaf.dtype).as_strided(leaf.shape, leaf.stride())
 
 
+def aligned(size: int) -> int:
+    """What a leaf of `size` bytes takes among the others."""
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
 def _padded(leaf: Tensor) -> int:
-    return -(-nbytes(leaf) // _ALIGNMENT) * _ALIGNMENT
+    return aligned(nbytes(leaf))
 
 
 def as_bytes(wrapper: Tensor) -> Tensor:

@@ -121,7 +121,7 @@ def is_readable(tensor: Tensor) -> bool:
 def _bytes(tensor: Tensor) -> Tensor:
     if subclasses.is_wrapper(tensor):
         return torch.cat(list(map(_bytes, subclasses.leaves(tensor))))
-    return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+    return subclasses.flat_bytes(tensor)
 
 
 def _words(tensor: Tensor) -> tuple[Tensor, Tensor]:

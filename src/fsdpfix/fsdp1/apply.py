@@ -191,8 +191,7 @@ def _wrap(
 
 
 def _can_flatten(param: nn.Parameter) -> bool:
-    is_narrow = tensors.is_packed(param) and param.element_size() == 1
-    return param.is_floating_point() and not (is_narrow or subclasses.is_wrapper(param))
+    return param.is_floating_point() and not subclasses.is_wrapper(param)
 
 
 def _places(model: nn.Module, targets: Iterable[nn.Module]) -> dict[nn.Module, list[Place]]:

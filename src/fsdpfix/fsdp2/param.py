@@ -39,9 +39,9 @@ class Param:
         self.has_one_place = plain_setattr and not place.shared_modules  # the module's table
         self.extended = hasattr(tensors.local(self.shard), "fsdp_pre_all_gather")
         self.packing = packing.of(self.shard)  # with one, it is never cast, and travels as bytes
-        self.is_restored = bool(self.packing and not self.packing.is_plain)
-        self.is_opaque = self.extended or self.is_restored  # it is no view of the shards' elements
-        if self.is_restored:
+        is_restored = bool(self.packing and not self.packing.is_plain)
+        self.is_opaque = self.extended or is_restored  # it is no view of the shards' elements
+        if is_restored:
             vars(inner)["init_unsharded_param"] = self._init_unsharded_param
         self.has_larger_shards = fsdp2.takes(self.shard.dtype) and not self.extended
         self.is_adapter = False

@@ -58,8 +58,7 @@ def convert(function: Callable[[Tensor], Tensor], tensor: Any) -> Tensor:
     """For `Module.to`. A frozen subclass's shard is moved as bytes, or it would be dequantised."""
 
     def move(leaf: Tensor) -> Tensor:
-        raw = function(leaf.contiguous().as_strided([leaf.numel()], [1]).view(torch.uint8))
-        return raw.view(leaf.dtype).view(leaf.shape)
+        return function(subclasses.flat_bytes(leaf)).view(leaf.dtype).view(leaf.shape)
 
     local = tensors.local(tensor)
     if local is tensor or tensor.requires_grad or not subclasses.is_wrapper(local):
