@@ -17,6 +17,8 @@ from harness.layouts import LAYOUTS, assert_same, batch, logits, peft_state, ref
 
 import fsdpfix
 from fsdpfix.compat import fsdp2, subclasses, tensors
+from fsdpfix.fsdp2 import apply
+from fsdpfix.weights import in_place
 
 from .schemes import CONFIGS, Source, bits, each, llama, lora, mixtral
 from .training import assert_close, train
@@ -287,6 +289,39 @@ def test_a_frozen_quantised_model_in_a_checkpoint_counts_as_a_base(name, tmp_pat
         fsdpfix.save_checkpoint(same, None, tmp_path / "saved")
         fsdpfix.load_checkpoint(same, None, tmp_path / "saved")
         assert "another base" in refusal(fsdpfix.load_checkpoint, another, None, tmp_path / "saved")
+
+    run_ranks(on_rank)
+
+
+@pytest.mark.parametrize("name", each(names=["nf4", "int8"]))
+def test_a_merge_that_is_undone_from_a_copy_restores_the_scales_too(name, tmp_path):
+    source = Source(name, tmp_path)
+
+    def on_rank(rank):
+        model, want = fsdpfix.apply_fsdp2(source.whole()), logits(source.whole())
+        with in_place.merged(model):
+            assert not logits(model).equal(want)
+        assert logits(model).equal(want)
+
+    run_ranks(on_rank)
+
+
+@pytest.mark.parametrize("name", each(names=["int8"]))
+def test_shards_in_extra_resume_from_a_save_in_which_8_bit_weights_were_whole(name, tmp_path):
+    source = Source(name, tmp_path)
+
+    def optimizer(model):
+        return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
+
+    def on_rank(rank):
+        earlier = source.whole()
+        whole = [key for key, param in earlier.named_parameters() if param.dtype == torch.int8]
+        apply.shard(earlier, None, None, None, whole, False, False)
+        ema = [tensors.local(p).detach() for p in earlier.parameters() if p.requires_grad]
+        fsdpfix.save_checkpoint(earlier, optimizer(earlier), tmp_path / "saved", extra=ema)
+        model = fsdpfix.apply_fsdp2(source.whole())
+        got = fsdpfix.load_checkpoint(model, optimizer(model), tmp_path / "saved")
+        torch.testing.assert_close(got, ema, rtol=0, atol=0, check_device=False)
 
     run_ranks(on_rank)
 
