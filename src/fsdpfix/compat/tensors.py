@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from . import subclasses
+from . import meshes, subclasses
 
 _C: Any = torch._C
 TORCH: Any = torch.__version__  # compares with tuples
@@ -65,12 +65,8 @@ def share_version(alias: Any, dtensor: Any) -> None:
 def local_slice(full: Tensor, like: Any) -> Tensor:
     """The part of `full` that this rank holds of the DTensor `like`. No collective."""
     mesh = like.device_mesh
-    for axis, placement in enumerate(like.placements):
-        if placement.is_shard():
-            size = full.size(placement.dim)
-            step = -(-size // mesh.size(axis))
-            start = min(step * mesh.get_local_rank(axis), size)
-            full = full.narrow(placement.dim, start, min(step, size - start))
+    for axis, dim, pieces in meshes.cuts(like):
+        full = meshes.chunk(full, dim, mesh.size(axis), mesh.get_local_rank(axis), pieces)
     return full
 
 

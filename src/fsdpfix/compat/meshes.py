@@ -1,0 +1,79 @@
+"""Device meshes and placements, across torch versions."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Cut(NamedTuple):
+    """One axis of a mesh divides one dimension of a tensor, as `torch.chunk` would."""
+
+    axis: int
+    dim: int
+    pieces: int  # a fused weight has several along `dim`, and each is divided
+
+
+def cuts(dtensor: Any) -> list[Cut]:
+    """In the order in which they are made. FSDP2 divides what a later axis has left to a rank."""
+    found = [(axis, at) for axis, at in enumerate(dtensor.placements) if hasattr(at, "dim")]
+    first, last = [], []
+    for axis, at in found:
+        dim, pieces = at.dim % dtensor.ndim, getattr(at, "split_factor", 1)
+        if pieces > 1 and any(other > axis and on.dim == at.dim for other, on in found):
+            last.append(Cut(axis, dim, 1))
+        else:
+            first.append(Cut(axis, dim, pieces))
+    return first + last
+
+
+def chunk(full: Tensor, dim: int, count: int, index: int, pieces: int = 1) -> Tensor:
+    """One rank's part, which may be empty. Of one piece, it is a view."""
+    if pieces > 1:
+        part = chunk(full.unflatten(dim, (pieces, -1)), dim + 1, count, index)
+        return part.flatten(dim, dim + 1)
+    size = full.size(dim)
+    step = -(-size // count)
+    start = min(step * index, size)
+    return full.narrow(dim, start, min(step, size - start))
+
+
+def shard(dim: int, pieces: int = 1) -> Any:
+    """The placement for a `Cut`."""
+    types = _placement_types()
+    return types.Shard(dim) if pieces == 1 else types._StridedShard(dim, split_factor=pieces)
+
+
+def _placement_types() -> Any:
+    try:
+        return importlib.import_module("torch.distributed.tensor.placement_types")
+    except ImportError:  # before torch 2.5
+        return importlib.import_module("torch.distributed._tensor.placement_types")
+
+
+def api() -> Any:
+    return importlib.import_module("torch.distributed.device_mesh")
+
+
+def root(mesh: Any) -> Any:
+    """The mesh that `mesh` is a slice of, or itself."""
+    if hasattr(mesh, "_get_root_mesh"):  # from torch 2.10
+        return mesh._get_root_mesh()
+    known = api()._mesh_resources
+    return (getattr(known, "get_root_mesh", None) or known.get_parent_mesh)(mesh) or mesh
+
+
+def names(mesh: Any) -> tuple[str, ...]:
+    return tuple(mesh.mesh_dim_names or ())
+
+
+def part(mesh: Any, axes: Sequence[str]) -> Any:
+    return mesh if tuple(axes) == names(mesh) else mesh[axes[0] if len(axes) == 1 else tuple(axes)]
+
+
+def peers(mesh: Any) -> set[int]:
+    """The other ranks that differ from this one along one axis."""
+    groups = map(mesh.get_group, range(mesh.ndim))
+    return {r for group in groups for r in dist.get_process_group_ranks(group)} - {dist.get_rank()}
