@@ -22,6 +22,9 @@ STEPS_IN_BACKWARD = (
     "_apply_optimizer_in_backward would step before the gradients are averaged. Use apply_fsdp2, "
     "and step from param.register_post_accumulate_grad_hook."
 )
+PIPELINE = (
+    "Pipeline parallelism is not supported. Use FSDP, with tensor or expert parallelism if needed."
+)
 USE_FSDP2 = "Use apply_fsdp2(model, replicate_adapters=True)."
 
 

@@ -29,7 +29,10 @@ class Arguments:
 
     @property
     def has_float(self) -> bool:
-        return any(each.is_floating_point() for each in _tensors_in(self._values(), _items))
+        return any(each.is_floating_point() for each in self.tensors())
+
+    def tensors(self) -> list[Tensor]:
+        return _tensors_in(self._values(), _items)
 
     def get(self, position: int, name: str) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name)
@@ -44,8 +47,7 @@ class Arguments:
     def convert(self, convert: Convert, *, on: torch.device | None = None) -> None:
         """Call `convert` once with the distinct tensors, or those `on` a device, and put in what
         it returns."""
-        found = _tensors_in(self._values(), _items)
-        found = [each for each in found if on is None or each.device == on]
+        found = [each for each in self.tensors() if on is None or each.device == on]
         self._replace(found, convert(found), _items)
 
     def move(self, device: torch.device) -> None:

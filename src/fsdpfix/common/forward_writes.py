@@ -23,8 +23,10 @@ class Writes:
     kernels clear that mark without writing, and comparing a whole base would cost too much.
     """
 
-    def __init__(self, copies: Sequence[Tensor], homes: Sequence[Tensor]) -> None:
+    def __init__(self, copies: Sequence[Tensor], homes: Sequence[Tensor], cut: bool = False) -> None:
+        """If they may be `cut` by model parallelism, a home is that of the local tensor."""
         self._copies, self._homes = copies, homes
+        self._locals = list(map(tensors.local, copies)) if cut else copies
         for at in self._moved():
             if copies[at].shape == homes[at].shape:
                 copies[at].data = homes[at]
@@ -36,7 +38,7 @@ class Writes:
 
     def _moved(self) -> list[int]:
         """Those that have left their homes, as in a recomputation that assigns to `.data`."""
-        at_home = list(map(tensors.shares_storage, self._copies, self._homes))
+        at_home = list(map(tensors.shares_storage, self._locals, self._homes))
         return [] if all(at_home) else [at for at, stays in enumerate(at_home) if not stays]
 
     def toggled(self) -> list[int]:
@@ -62,7 +64,8 @@ class Writes:
                 maybe.add(at)
             else:
                 maybe.discard(at)
-        trained = [homes[at].reshape(-1) for at in surely if copies[at].requires_grad]
+        whole = [at for at in surely if copies[at] is self._locals[at]]
+        trained = [homes[at].reshape(-1) for at in whole if copies[at].requires_grad]
         values = [watching.checksum(torch.cat(trained))] if trained else []
         return sorted(maybe.union(surely)), [*surely, *values]
 

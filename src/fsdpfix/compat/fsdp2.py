@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from ..errors import FsdpFixError
-from . import autograd, modules, private_names, subclasses
-from .tensors import TORCH, dtensor_api, local, with_local
+from . import autograd, meshes, modules, private_names, subclasses
+from .tensors import TORCH, dtensor_api, from_local, local, with_local
 
 _HOMES = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
 
@@ -46,6 +46,16 @@ def takes(dtype: torch.dtype) -> bool:
 
 def is_unit(module: object) -> bool:
     return api() is not None and isinstance(module, api().FSDPModule)
+
+
+def is_stock_unit(module: Any) -> bool:
+    """Whether it is a unit that fsdpfix did not make."""
+    return is_unit(module) and "_pre_backward" not in vars(state_of(module))
+
+
+def is_managed(module: nn.Module) -> bool:
+    """Whether it is a unit, or inside one."""
+    return "_fsdp_use_orig_params" in vars(module)
 
 
 def state_of(module: Any) -> Any:
@@ -134,9 +144,14 @@ def shard(
     return shards
 
 
-def on_meta(param: Any, like: torch.Tensor) -> nn.Parameter:
-    """A stand-in for `param`, with the shape and dtype of `like`."""
+def on_meta(param: Any, like: torch.Tensor, split: Any = None) -> nn.Parameter:
+    """A stand-in for `param`, with the shape and dtype of `like`, and the layout of `split`."""
     empty = torch.empty(like.shape, dtype=like.dtype, device="meta")
+    if split is not None:
+        mesh = split.mesh
+        for axis, dim, pieces in meshes.cuts(split, like.ndim):
+            empty = meshes.chunk(empty, dim, mesh.size(axis), mesh.get_local_rank(axis), pieces)
+        empty = from_local(empty.contiguous(), mesh, split.placements, like.shape)
     stand_in: Any = nn.Parameter(empty, param.requires_grad)
     if getattr(param, "_has_grad_dtype_override", False):
         stand_in.grad_dtype = param.grad_dtype
@@ -207,9 +222,3 @@ def shard_dim(shape: Sequence[int], shards: int) -> int:
     16 rows 32 times its size, in a unit that stays unsharded all through the step.
     """
     return int(len(shape) > 1 and 2 * shape[0] <= shards and shape[1] % shards == 0)
-
-
-def placement_without_padding(choose: Any, shards: int) -> Any:
-    """A `shard_placement_fn` that uses `shard_dim` wherever `choose` has no opinion."""
-    cut = dtensor_api().Shard
-    return lambda param: (choose and choose(param)) or cut(shard_dim(param.shape, shards))

@@ -16,12 +16,12 @@ class Cut(NamedTuple):
     pieces: int  # a fused weight has several along `dim`, and each is divided
 
 
-def cuts(dtensor: Any) -> list[Cut]:
+def cuts(dtensor: Any, ndim: int | None = None) -> list[Cut]:
     """In the order in which they are made. FSDP2 divides what a later axis has left to a rank."""
     found = [(axis, at) for axis, at in enumerate(dtensor.placements) if hasattr(at, "dim")]
     first, last = [], []
     for axis, at in found:
-        dim, pieces = at.dim % dtensor.ndim, getattr(at, "split_factor", 1)
+        dim, pieces = at.dim % (ndim or dtensor.ndim), getattr(at, "split_factor", 1)
         if pieces > 1 and any(other > axis and on.dim == at.dim for other, on in found):
             last.append(Cut(axis, dim, 1))
         else:

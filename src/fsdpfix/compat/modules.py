@@ -103,6 +103,16 @@ def forward_hooks(module: nn.Module) -> set[int]:
     return {*module._forward_hooks, *module._forward_pre_hooks}
 
 
+def dtensor_hooks(module: nn.Module) -> tuple[list[Any], list[Any]]:
+    """Those of its forward pre-hooks, and of its forward hooks, that `parallelize_module` added."""
+
+    def theirs(hooks: Mapping[int, Any]) -> list[Any]:
+        home = "torch.distributed.tensor"
+        return [hook for hook in hooks.values() if getattr(hook, "__module__", "").startswith(home)]
+
+    return theirs(module._forward_pre_hooks), theirs(module._forward_hooks)
+
+
 def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     """With each name's true path: a checkpoint wrapper's own method leaves itself out."""
     return nn.Module.named_parameters(model)

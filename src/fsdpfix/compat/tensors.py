@@ -47,6 +47,12 @@ def layout_and_local(tensor: Any) -> tuple[Hashable, Tensor]:
     return (id(spec.mesh), *map(type, spec.placements)), tensor._local_tensor
 
 
+def are_cut_alike(one: Any, other: Any) -> bool:
+    """Whether each rank has the same part of both DTensors."""
+    same_ranks = one.device_mesh.mesh.tolist() == other.device_mesh.mesh.tolist()
+    return same_ranks and one.placements == other.placements
+
+
 def replace_local(dtensor: Any, other: Any) -> None:
     dtensor._local_tensor, dtensor._spec = other._local_tensor.contiguous(), other._spec
 
@@ -56,6 +62,12 @@ def with_local(like: Any, tensor: Tensor) -> Tensor:
     spec = copy.copy(like._spec)
     spec.tensor_meta = spec.tensor_meta._replace(dtype=tensor.dtype)
     return type(like)(tensor, spec, requires_grad=False)
+
+
+def from_local(tensor: Tensor, mesh: Any, placements: Sequence[Any], shape: torch.Size) -> Tensor:
+    """A DTensor whose whole has `shape`. No collective."""
+    stride, made = torch.empty(shape, device="meta").stride(), dtensor_api().DTensor.from_local
+    return made(tensor, mesh, placements, run_check=False, shape=shape, stride=stride)
 
 
 def share_version(alias: Any, dtensor: Any) -> None:

@@ -1,14 +1,15 @@
 """Refusals that both generations of FSDP share. They change nothing."""
 
 import difflib
+import os
 import warnings
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..compat import fsdp_version, tensors
-from ..errors import FsdpFixError
+from ..compat import fsdp2, fsdp_version, modules, tensors
+from ..errors import FsdpFixError, listed
 from ..planning import Plan, tree
 from ..quantization import foreign, notes, shards
 from . import consistency
@@ -35,18 +36,21 @@ def require_classes(kwargs: Mapping[str, Any], generation: str, **classes: type)
             raise FsdpFixError(f"{key} is {kwargs[key]!r}. Pass {generation}'s {cls.__name__}.")
 
 
-def require_shardable(model: nn.Module) -> None:
+def require_shardable(model: nn.Module, *, takes_over: bool = False) -> None:
+    """With `takes_over`, it may have DTensors, and units of plain `fully_shard`."""
     for name, module in model.named_modules():
+        if takes_over and fsdp2.is_stock_unit(modules.peel(module)):
+            continue
         if fsdp_version(module) or isinstance(module, nn.parallel.DistributedDataParallel):
             raise FsdpFixError(
                 f"{name or 'The model'} is already sharded or wrapped ({type(module).__name__}). "
                 "Shard a model once, after adding its adapters."
             )
     for name, param in model.named_parameters():
-        if tensors.is_dtensor(param) and not shards.is_early(param):
+        if tensors.is_dtensor(param) and not (takes_over or shards.is_early(param)):
             raise FsdpFixError(
-                f"{name} is already sharded (a DTensor). Pass a model whose parameters are whole; "
-                "tensor parallelism is not supported."
+                f"{name} is already sharded (a DTensor). Pass a model whose parameters are whole, "
+                "or use apply_fsdp2."
             )
         if nn.parameter.is_lazy(param):
             raise FsdpFixError(f"{name} has no shape yet. Run one forward pass before sharding.")
@@ -68,8 +72,46 @@ def warn_of_quantization(model: nn.Module, replicated: Container[str], stackleve
         warnings.warn(note, stacklevel=stacklevel)
 
 
-def require_same_everywhere(model: nn.Module, plan: Plan, settings: str, ranks: Ranks) -> None:
-    lines = consistency.describe(consistency.model_tensors(model))
+def frozen_base(model: nn.Module) -> dict[str, Tensor]:
+    """What ranks are expected to have alike. Adapters, and all that is trained, start at random."""
+    named = (*modules.named_parameters(model), *model.named_buffers())
+    adapters: set[int] = set()
+    for module in filter(tree.holds_adapters, modules.walk(model)):
+        for each in module.children():
+            if isinstance(each, tree.DICTS) or next(each.parameters(), None) is None:
+                adapters.update(map(id, (*each.parameters(), *each.buffers())))
+    return {name: each for name, each in named if not (each.requires_grad or id(each) in adapters)}
+
+
+def warn_of_replaced(names: Collection[str], stacklevel: int) -> None:
+    # With this set, transformers loads the weights on the first rank alone.
+    if names and os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() not in ("1", "true"):
+        warnings.warn(
+            f"{listed(names)}: frozen, but not the same on every rank. All now have the first "
+            "rank's values. If each rank is to keep its own, give them to apply_fsdp2 as "
+            "ignored_params.",
+            stacklevel=stacklevel,
+        )
+
+
+def warn_of_ignored(model: nn.Module, plan: Plan, own: set[nn.Parameter], stacklevel: int) -> None:
+    adapters = set(plan.adapters) if any(param.requires_grad for param in own) else ()
+    named = modules.named_parameters(model)
+    if names := [name for name, p in named if name in adapters and p.requires_grad and p in own]:
+        warnings.warn(
+            f"{listed(names)}: in ignored_params, so each rank trains its own. For one adapter "
+            "that is whole on every rank, pass replicate_adapters=True instead.",
+            stacklevel=stacklevel,
+        )
+
+
+def require_same_everywhere(
+    model: nn.Module, plan: Plan, settings: str, ranks: Ranks, own: Container[Tensor] = frozenset()
+) -> None:
+    """The shapes of the tensors that are each rank's `own` may differ."""
+    found = consistency.model_tensors(model)
+    lines = consistency.describe((name, each) for name, each in found if each not in own)
+    lines += [f"{name} ignored" for name, each in found if each in own]
     lines += [f"{name} replicated" for name in plan.replicated]
     lines += [f"a unit '{unit.name}' of {unit.numel} elements" for unit in reversed(plan.units)]
     consistency.require_same([*lines, settings], ranks)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..common import optimizer_hook, replaced
+from ..common import ignored, optimizer_hook, replaced
 from ..compat import fsdp1, tensors
 from ..errors import FsdpFixError
-from .ranks import current_device
+from .ranks import Ranks, current_device
 
 Sharding = tuple[Any, ...]  # the device type to communicate on, then the groups that share a tensor
 
@@ -56,8 +57,11 @@ def clip_grad_norm_(
         raise FsdpFixError(f"norm_type is {norm_type}. Give a positive number, or inf.")
     by_sharding: dict[Sharding, list[Tensor]] = defaultdict(list)
     by_layout: dict[Any, list[Tensor]] = {}  # asking a mesh for its groups is slow
+    own: dict[Any, list[Tensor]] = defaultdict(list)  # ignored parameters, by their model's ranks
     for param in params:
-        if fsdp1.is_flattened(param):
+        if ignored.is_ignored(param) and not tensors.is_dtensor(param):
+            own[ignored.ranks_of(param)] += [param] if param.requires_grad else []
+        elif fsdp1.is_flattened(param):
             # A rank that holds no part of any gradient must still join the others.
             by_sharding[_flat_sharding(param)] += [] if param.grad is None else [param.grad]
         elif (grad := param.grad) is not None:
@@ -65,10 +69,13 @@ def clip_grad_norm_(
             if layout not in by_layout:
                 by_layout[layout] = by_sharding[_sharding_of(grad)]
             by_layout[layout].append(local)
-    if not by_sharding:
-        return torch.tensor(0.0)
     batches = {where: _batches(grads) for where, grads in by_sharding.items()}
     norms = [_norm(each, norm_type, *where) for where, each in batches.items()]
+    for ranks, each in filter(itemgetter(1), own.items()):
+        norms.append(_norm_of_ignored(each, norm_type, ranks))
+        batches[(ranks,)] = _batches([param.grad for param in each if param.grad is not None])
+    if not norms:
+        return torch.tensor(0.0)
     total = _combine(norms, norm_type, norms[0].device)
     if error_if_nonfinite and not total.isfinite():
         raise FsdpFixError(
@@ -118,6 +125,17 @@ def _norm(batches: list[list[Tensor]], order: float, device_type: str, *groups: 
         dist.all_gather(parts, norm, group)
         norm = _combine(parts, order, device)
     return norm
+
+
+def _norm_of_ignored(params: list[Tensor], order: float, ranks: Ranks) -> Tensor:
+    """Each rank's gradient counts, but only once where a framework has made several equal."""
+    grads = [torch.zeros(1) if param.grad is None else param.grad for param in params]
+    norms = torch.stack([tensors.norms([grad], order)[0].float().to(ranks.device) for grad in grads])
+    table = norms.new_zeros(ranks.size, len(norms))
+    table[ranks.position] = norms
+    ranks.all_reduce(table)
+    table = table.sort(0).values
+    return _reduce(torch.cat([table[:1], table[1:] * (table[1:] != table[:-1])]), order)
 
 
 def _combine(norms: list[Tensor], order: float, device: torch.device) -> Tensor:

@@ -56,27 +56,30 @@ def model_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
     return [*model.named_parameters(), *model.named_buffers(), *beside]
 
 
-def start_from_first_rank(values: Sequence[Tensor], ranks: Ranks) -> None:
-    """Give `values` the first rank's contents. What is on meta on any rank is left alone.
+def start_from_first_rank(values: Sequence[Tensor], ranks: Ranks) -> list[Tensor]:
+    """Give `values` the first rank's contents, and return those that differed on some rank.
 
+    What is on meta on any rank is left alone, and so is a DTensor.
     A tensor that already agrees is not written to: it may be memory-mapped, and a write copies it.
     """
     if ranks.size == 1 or ranks.simulated:
-        return
+        return []
     on_meta = ranks.maximum([value.is_meta for value in values])
     real = [value for value, meta in zip(values, on_meta, strict=True) if not meta]
-    real = [part for value in real for part in (*subclasses.leaves(value), *bnb.scales(value))]
-    real = [part for part in real if not tensors.is_dtensor(part)]  # cut while loading
-    sums = [watching.checksum(value) for value in real]
+    parts = [(v, part) for v in real for part in (*subclasses.leaves(v), *bnb.scales(v))]
+    parts = [(whole, part) for whole, part in parts if not tensors.is_dtensor(part)]
+    sums, differed = [watching.checksum(part) for _, part in parts], {}
     # For a memory-mapped model, that was the first read from disk.
     bounds = ranks.maximum([*sums, *(-each for each in sums)], long_timeout=True)
-    for index, value in enumerate(real):
-        if bounds[index] != -bounds[len(real) + index]:
+    for index, (whole, value) in enumerate(parts):
+        if bounds[index] != -bounds[len(parts) + index]:
+            differed[id(whole)] = whole
             first = ranks.broadcast(value.data)
             if watching.checksum(first) != sums[index]:
                 with torch.no_grad():
                     value.data.copy_(first)
             del first  # or the device holds two
+    return list(differed.values())
 
 
 _T = TypeVar("_T")

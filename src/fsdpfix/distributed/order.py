@@ -63,6 +63,7 @@ class Order:
         self._noted: dict[int, int] = {}
         self.pairs: dict[int, int] = {}  # those noted before the last check that agreed
         self.is_joining = False
+        self.can_join = True  # not if the units themselves communicate with the other ranks
         self.debug = os.environ.get("FSDPFIX_DEBUG", "").lower() not in ("", "0", "false")
         self._numbers = {group: index for index, group in enumerate(self._groups)}
 
@@ -132,7 +133,7 @@ class Order:
         ranks, own_hash, noted = self._ranks, self._shared.hash, self._noted
         self.reset()
         # Only ranks that share shards need to agree, so each replica has its own pair of places.
-        bounds = [-_MODULUS] * 2 * (ranks.size // ranks.shard_group.size())
+        bounds = [-_MODULUS] * 2 * (ranks.size // ranks.shards().size)
         bounds[2 * ranks.replica : 2 * ranks.replica + 2] = own_hash, -own_hash
         result = ranks.maximum([*bounds, *mask])
         if any(result[at] != -result[at + 1] for at in range(0, len(bounds), 2)):
@@ -148,7 +149,7 @@ class Order:
     @contextmanager
     def joining(self) -> Iterator[None]:
         """Let ranks run different units: each joins the others' all-gathers until all are done."""
-        if self.is_joining or self._ranks.shard_group.size() == 1:
+        if self.is_joining or self._ranks.shards().size == 1:
             yield
             return
         self.is_joining = True
@@ -159,6 +160,14 @@ class Order:
             self.is_joining = False
 
     def _join_until(self, wanted: int) -> None:
+        if not self.can_join:
+            if self._ranks.maximum([wanted, -wanted]) != [wanted, -wanted]:
+                raise FsdpFixError(
+                    "The ranks' generate() calls ended at different lengths, and expert parallelism "
+                    "needs every rank in every step. Pass synced_gpus=True and no assistant_model, "
+                    "or generate the same number of tokens on every rank."
+                )
+            return
         while (turn := self._ranks.shards().maximum([wanted])[0]) != wanted:
             self._groups[turn].join()
 

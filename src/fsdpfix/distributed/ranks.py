@@ -22,6 +22,7 @@ class Ranks:
     shard_group: Any  # the ranks that hold the other shards of this rank's replica
     device: torch.device  # where a tensor must be to be sent
     replica: int = 0  # which replica this rank belongs to, under hybrid sharding
+    is_model_parallel: bool = False  # so all of them, in any replica, must run the same units
 
     @classmethod
     def of_group(cls, group: Any = None) -> "Ranks":
@@ -62,6 +63,9 @@ class Ranks:
         return bool(self.groups) and dist.get_backend(self.shard_group) == "fake"
 
     def shards(self) -> "Ranks":
+        """Those that must agree on what to all-gather."""
+        if self.is_model_parallel:
+            return self
         return Ranks((self.shard_group,), self.shard_group, self.device)
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> None:

@@ -71,6 +71,7 @@ def apply_fsdp1(
     fsdp_flag.remove(unmarked)
     root = units[""].wrapper
     tracker.finish(root)
+    checks.warn_of_replaced(init.replaced, stacklevel=3)
     schedule = Schedule(units, replicated, ranks)
     wrapping.lazy_init(root, schedule.flats)
     hooks.install(schedule, above_units, beside)

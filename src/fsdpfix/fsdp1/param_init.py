@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import modules
-from ..distributed import consistency
+from ..distributed import checks, consistency
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
 
@@ -27,6 +27,8 @@ class ParamInit:
                     "weights on the first rank, or give a param_init_fn in fsdp_kwargs."
                 )
         self._first_is_empty = bool(ranks.maximum([ranks.is_first and bool(empty)])[0])
+        is_loaded = not ranks.maximum([bool(empty)])[0]  # or the first rank is meant to send them
+        self._frozen = set(checks.frozen_base(model)) if is_loaded else set()
         places: dict[int, list[tuple[nn.Module, str]]] = {}
         for module in model.modules():
             for name, param in modules.own_parameters(module).items():
@@ -38,7 +40,9 @@ class ParamInit:
                 for module in model.modules()
                 for name, _ in list(module.named_buffers(recurse=False))
             ]
-        consistency.start_from_first_rank(buffers, ranks)
+        differed = set(map(id, consistency.start_from_first_rank(buffers, ranks)))
+        named = model.named_buffers()
+        self.replaced = self._frozen & {name for name, each in named if id(each) in differed}
 
     def module_of(self, name: str) -> nn.Module:
         return self._places[name][0][0]
@@ -51,7 +55,9 @@ class ParamInit:
                 params.append(self._real(*self._places[name][0]))
                 for module, key in self._places[name]:
                     modules.own_parameters(module)[key] = params[-1]
-        consistency.start_from_first_rank(params, self._ranks)
+        differed = set(map(id, consistency.start_from_first_rank(params, self._ranks)))
+        named = zip(names, params, strict=True)
+        self.replaced |= self._frozen & {name for name, each in named if id(each) in differed}
         return params
 
     def _real(self, module: nn.Module, name: str) -> Any:

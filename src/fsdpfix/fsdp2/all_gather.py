@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ..compat import tensors
-from ..distributed.ranks import Ranks
 from . import params as batched
 from .param import Param
 
@@ -24,10 +23,10 @@ class AllGather:
     """
 
     def __init__(
-        self, params: Sequence[Param], ranks: Ranks, streams: Sequence[Any], async_op: bool
+        self, params: Sequence[Param], group: Any, streams: Sequence[Any], async_op: bool
     ) -> None:
         self._params, self._streams = params, streams
-        group, device = ranks.shard_group, ranks.device
+        device = params[0].inner.device
         self._api = api = getattr(torch, device.type)
         self.event: Any = None  # follows the last use of the buffer
         with tensors.lasting_tensors():

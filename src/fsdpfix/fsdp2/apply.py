@@ -1,25 +1,24 @@
 """`apply_fsdp2`."""
 
-import importlib
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
-from ..common import fsdp_flag, replaced, start_values
-from ..compat import fsdp2
+from ..common import fsdp_flag, ignored, replaced, start_values
+from ..compat import fsdp2, modules, stock_units, tensors
 from ..distributed import checks, consistency
-from ..distributed.ranks import Ranks, device_type_for, require_process_group
+from ..distributed.ranks import Ranks, require_process_group
 from ..errors import FsdpFixError
-from ..planning import plan_sharding
+from ..planning import Plan, plan_sharding, planner
 from ..planning.config import read_config
-from ..planning.planner import with_replicated
 from ..planning.sizes import parse_budget, parse_replicate
 from ..quantization import packing, shards
-from . import hooks, peft_hooks, units
+from . import cut_adapters, first_rank, hooks, peft_hooks, takeover, units
+from . import layout as layouts
 from .replicated import Replicated
 from .step import Step
 
@@ -39,9 +38,11 @@ def apply_fsdp2(
     """Shard `model` in place with FSDP2, and return it. Every rank must call this.
 
     Args:
-        model: any module. Add its adapters first, and build the optimizer afterwards.
+        model: any module. Add its adapters first, and build the optimizer afterwards. It may
+            be sharded by transformers or plain `fully_shard`, or cut by `parallelize_module`.
         fsdp_kwargs: `fully_shard`'s `mesh`, `mp_policy`, `offload_policy`,
-            `reshard_after_forward` and `shard_placement_fn`. None means the default.
+            `reshard_after_forward`, `shard_placement_fn` and `ignored_params`. None means the
+            default, or what the model is sharded with.
         config: verl's FSDP config (`wrap_policy`, `forward_prefetch`), or None.
         is_lora: as for `plan_sharding`.
         resident: keep frozen weights unsharded between steps: True for all of them, or a budget
@@ -60,46 +61,61 @@ def shard(
     fsdp_kwargs: Mapping[str, Any] | None,
     config: Any,
     is_lora: bool | None,
-    ignored: Collection[str],
+    kept_whole: Collection[str],
     resident: bool | int | str,
     replicate_adapters: bool,
 ) -> _M:
-    """`apply_fsdp2`, which also replicates the parameters that a host has `ignored`."""
+    """`apply_fsdp2`, which also replicates the parameters that a host wants `kept_whole`."""
     supported = fsdp2.keywords()
     require_process_group("apply_fsdp2")
-    mesh = find_mesh(model, fsdp_kwargs)
-    ranks = Ranks.of_mesh(mesh)
+    own: set[nn.Parameter] = set()
+    if isinstance(model, nn.Module) and isinstance(fsdp_kwargs, Mapping | None):
+        takeover.reshard(model)
+        own = ignored.read(model, (fsdp_kwargs or {}).get("ignored_params"))
+        own |= takeover.left_out(model)
+    layout = layouts.find(model, fsdp_kwargs, own)
+    ranks = layout.ranks
     with ranks.raise_on_all_ranks("shard the model"):
-        kwargs = _read_kwargs(fsdp_kwargs, supported, mesh)
         budget = parse_budget(resident)
         replicate = parse_replicate(replicate_adapters)
         plan = plan_sharding(model, config, is_lora, replicate_adapters=replicate)
-        plan = with_replicated(plan, {name: model.get_parameter(name) for name in ignored})
+        given = takeover.settings(model, layout, checks.as_keywords(fsdp_kwargs))
+        kwargs = _read_kwargs(given, supported, layout.mesh)
         _check_model(model, kwargs)
+        takeover.require_plain_values(model, own)
+        cuts = cut_adapters.find(model, layout, own.__contains__)
+        units.probe(cuts)
+        plan = _adjust(plan, model, kept_whole, own, cuts)
     policy, reshard = kwargs.get("mp_policy"), kwargs.get("reshard_after_forward", True)
     prefetch = read_config(config).forward_prefetch
     settings = (
         f"param_dtype={getattr(policy, 'param_dtype', None)}, reshard_after_forward={reshard}, "
         f"forward_prefetch={prefetch}, resident={budget}, replicate_adapters={replicate}"
     )
-    checks.require_same_everywhere(model, plan, settings, ranks)
+    own_tensors = ignored.with_buffers(model, own)
+    checks.require_same_everywhere(model, plan, settings, ranks, own_tensors)
 
+    tracker = replaced.Tracker(model)
+    stock_units.undo(model)
+    ignored.mark(own, ranks)
     packing.prepare(model)
-    consistency.start_from_first_rank([t for _, t in consistency.model_tensors(model)], ranks)
+    cut_adapters.install(model, cuts)
+    checks.warn_of_replaced(first_rank.start_from(model, layout, own_tensors), stacklevel=4)
+    checks.warn_of_ignored(model, plan, own, stacklevel=4)
     unmarked = fsdp_flag.modules_to_unmark(model, plan)
     adapters = set(plan.adapters).intersection(plan.replicated)
     replicated = Replicated(model, ranks, kwargs if replicate else {}, adapters)
-    checks.warn_of_quantization(model, set(plan.replicated).difference(ignored), stacklevel=4)
-    if early := set(filter(shards.is_early, map(model.get_parameter, plan.replicated))):
-        shards.make_whole(model, early.__contains__, ranks.device)
+    checks.warn_of_quantization(model, set(plan.replicated).difference(kept_whole), stacklevel=4)
+    whole = set(map(model.get_parameter, plan.replicated))
+    cut_adapters.cut_in_calls(model, cuts, whole.__contains__)
+    shards.make_whole(model, lambda p: p in whole and tensors.is_dtensor(p), ranks.device)
     replicated.move([model.get_parameter(name) for name in plan.replicated])
-    tracker = replaced.Tracker(model)
-    units.make(model, plan, kwargs, ranks)
+    units.make(model, plan, kwargs, cuts)
     tracker.finish(model)
     start_values.record_if_frozen(model)
     ranks.host_barrier(long_timeout=True)  # reading the weights may take one rank much longer
     fsdp_flag.remove(unmarked)
-    step = Step(model, plan, ranks, budget, replicated)
+    step = Step(model, plan, layout, budget, replicated)
     hooks.install(step, plan, reshards=reshard is not False)
     peft_hooks.install(step)
     for block, following in pairwise(step.block_numbers if prefetch else ()):
@@ -109,26 +125,29 @@ def shard(
 
 
 def find_mesh(model: nn.Module | None, fsdp_kwargs: Any) -> Any:
-    meshes = importlib.import_module("torch.distributed.device_mesh")
-    mesh = fsdp_kwargs.get("mesh") if isinstance(fsdp_kwargs, Mapping) else None
-    if mesh is None:
-        return meshes.init_device_mesh(device_type_for(model), (dist.get_world_size(),))
-    if not isinstance(mesh, meshes.DeviceMesh) or mesh.ndim > 2:
-        raise FsdpFixError(
-            f"mesh is {mesh!r}. Pass a DeviceMesh of one dimension, or of two (replicate, shard)."
-        )
-    if mesh.ndim == 2 and mesh.mesh_dim_names is None:
-        raise FsdpFixError(
-            "The 2-D mesh has no names. Pass mesh_dim_names=('replicate', 'shard') when making it."
-        )
-    return mesh
+    return layouts.find(model, fsdp_kwargs).mesh
+
+
+def _adjust(
+    plan: Plan,
+    model: nn.Module,
+    kept_whole: Collection[str],
+    own: set[nn.Parameter],
+    cuts: cut_adapters.Cuts,
+) -> Plan:
+    named, layout = dict(modules.named_parameters(model)), cuts.layout
+    plan = planner.with_replicated(plan, {name: model.get_parameter(name) for name in kept_whole})
+    plan = planner.without(plan, {name: param for name, param in named.items() if param in own})
+    sharded = ((name, named[name]) for unit in plan.units for name in unit.parameters)
+    experts = {n: p for n, p in sharded if layout.mesh_for(cuts.splits.get(p)) is not layout.mesh}
+    return planner.with_experts(plan, model, experts)
 
 
 def _read_kwargs(given: Any, supported: list[str], mesh: Any) -> dict[str, Any]:
-    given = checks.as_keywords(given)
+    known = (*_KEYWORDS, "ignored_params")
     for key, value in given.items():
-        if key not in _KEYWORDS and (value or key not in (*supported, "ignored_params")):
-            checks.refuse_keyword(key, _KEYWORDS, "apply_fsdp2")
+        if key not in known and (value or key not in supported):
+            checks.refuse_keyword(key, known, "apply_fsdp2")
     kwargs = {key: given[key] for key in _KEYWORDS if given.get(key) is not None}
     if missing := [key for key in kwargs if key not in supported]:
         raise FsdpFixError(f"This torch's fully_shard has no {missing[0]}. Leave it out.")
@@ -145,7 +164,7 @@ def _read_kwargs(given: Any, supported: list[str], mesh: Any) -> dict[str, Any]:
 
 
 def _check_model(model: nn.Module, kwargs: dict[str, Any]) -> None:
-    checks.require_shardable(model)
+    checks.require_shardable(model, takes_over=True)
     pins = getattr(kwargs.get("offload_policy"), "pin_memory", False)
     if pins and not all(param.is_meta for param in model.parameters()):
         torch.empty(1, device="cpu").pin_memory()  # without an accelerator it raises; let it be now

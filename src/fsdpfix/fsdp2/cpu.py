@@ -56,16 +56,16 @@ def all_gather_large(step: "Step") -> None:
     """
     if step.ranks.device.type != "cpu" or step.ranks.simulated:
         return
-    least = _LARGE * step.ranks.shard_group.size()
     in_flight: list[Any] = []
     with tensors.lasting_tensors():
         for group in step.groups:
+            least = _LARGE * group.shard_group.size()
             large = [p for p in group.params if p.unsharded_bytes >= least and p.is_plain]
             if large := [param for param in large if not param.cached]:
                 step.order.before_all_gather(group)
             earlier, in_flight = in_flight, []
             for param in large:
-                in_flight += _send_and_receive(*param.all_gather_buffers(), step.ranks.shard_group)
+                in_flight += _send_and_receive(*param.all_gather_buffers(), group.shard_group)
                 param.cached = True
             for work in earlier:
                 work.wait()

@@ -37,7 +37,7 @@ class Frozen:
         self._flat = [param.inner._sharded_param_data for param in params]
         self._unsharded = [param.inner._unsharded_param.requires_grad_(False) for param in params]
         watched, leaves, homes = batched.watchable(params)
-        self.writes = watched, forward_writes.Writes(leaves, homes)
+        self.writes = watched, forward_writes.Writes(leaves, homes, any(p.is_cut for p in params))
 
     @property
     def is_in_place(self) -> bool:

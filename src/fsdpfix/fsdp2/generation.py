@@ -15,16 +15,25 @@ def in_step(
     step: Step, module: nn.Module, kwargs: dict[str, Any], is_root: bool
 ) -> AbstractContextManager[Any]:
     """The context for one call, which may be the forward root. This may add to `kwargs`."""
-    home = next((cls.__module__ for cls in type(module).__mro__ if "generate" in vars(cls)), "")
-    if home.startswith("peft.") or step.order.is_joining:
+    if _home(module).startswith("peft.") or step.order.is_joining:
         return nullcontext()  # PEFT hands over to the base model's, which is asked in turn
-    # transformers can run a finished rank on, at one collective a token, but only for the world.
-    if home == "transformers.generation.utils" and step.ranks.size == dist.get_world_size():
-        if kwargs.get("synced_gpus") is None and not _is_assisted(module, kwargs):
-            kwargs["synced_gpus"] = step.ranks.size > 1
-        if kwargs.get("synced_gpus"):
-            return nullcontext()
-    return _joining(step, is_root)
+    return nullcontext() if sync_ranks(step, module, kwargs) else _joining(step, is_root)
+
+
+def _home(module: nn.Module) -> str:
+    return next((cls.__module__ for cls in type(module).__mro__ if "generate" in vars(cls)), "")
+
+
+def sync_ranks(step: Step, module: nn.Module, kwargs: dict[str, Any]) -> bool:
+    """transformers can run a finished rank on, at one collective a token, but only for the world.
+
+    Ask for that if possible, and return whether it will.
+    """
+    if _home(module) != "transformers.generation.utils" or step.ranks.size != dist.get_world_size():
+        return False
+    if kwargs.get("synced_gpus") is None and not _is_assisted(module, kwargs):
+        kwargs["synced_gpus"] = step.ranks.size > 1
+    return bool(kwargs.get("synced_gpus"))
 
 
 @contextmanager

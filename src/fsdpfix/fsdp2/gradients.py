@@ -196,11 +196,6 @@ class Gradients:
             means.update(zip(batch, found, strict=True))
         return [means[at] for at in range(len(params))]
 
-    def predivide(self, grad: Tensor, reduce_dtype: torch.dtype) -> Tensor:
-        if not self.predivides or reduce_dtype == torch.float16:  # there FSDP2 divides itself
-            return grad
-        return grad.to(reduce_dtype) / self._ranks.shard_group.size()
-
     # Gradients that are not yet in `.grad`
 
     def _watch_zero_grad(self) -> None:

@@ -261,6 +261,8 @@ def _call_method(
     if generates:
         refuse_sharded_draft(call.kwargs, step.ranks)
     if step.in_gathered:
+        if generates and step.layout.exchanges_tokens:
+            generation.sync_ranks(step, module, call.kwargs)
         return gathering.run(step, method, call)
     is_root = not step.in_pass
     try:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..compat import fsdp2, subclasses, tensors, watching
+from ..compat import fsdp2, stock_units, subclasses, tensors, watching
 from ..quantization import packing
 
 
@@ -16,7 +16,7 @@ def _never() -> bool:
 
 
 def _shares_memory(one: Tensor, other: Tensor) -> bool:
-    return subclasses.any_pair(tensors.shares_storage, one, other)
+    return subclasses.any_pair(tensors.shares_storage, tensors.local(one), other)
 
 
 class Output(NamedTuple):
@@ -43,7 +43,10 @@ class Param:
         self.is_opaque = self.extended or is_restored  # it is no view of the shards' elements
         if is_restored:
             vars(inner)["init_unsharded_param"] = self._init_unsharded_param
-        self.has_larger_shards = fsdp2.takes(self.shard.dtype) and not self.extended
+        self.count, self.dim = inner.mesh_info.shard_mesh_size, stock_units.shard_dim(inner)
+        self.shape = inner._orig_size  # of what FSDP shards: what model parallelism has left here
+        self.is_cut = inner.is_dtensor  # so the unsharded parameter is a DTensor too
+        self.has_larger_shards = fsdp2.takes(self.shard.dtype) and not (self.extended or self.is_cut)
         self.is_adapter = False
         self.cached = False  # the unsharded parameter is in memory, and up to date
         self.resident = False  # resharding does not free it
@@ -90,8 +93,8 @@ class Param:
     def unsharded_bytes(self) -> int:
         """Padding included."""
         if self.extended:
-            return subclasses.nbytes(tensors.local(self.shard)) * self.shard.device_mesh.size(-1)
-        elements = self.inner.padded_sharded_param_size.numel() * self.shard.device_mesh.size(-1)
+            return subclasses.nbytes(tensors.local(self.shard)) * self.count
+        elements = self.inner.padded_sharded_param_size.numel() * self.count
         return elements * self.unsharded_dtype.itemsize
 
     @property
@@ -106,7 +109,7 @@ class Param:
     @property
     def is_plain(self) -> bool:
         """Whether the unsharded parameter is just the shards laid end to end."""
-        return self.shard.placements[-1].is_shard(0) and not self.extended
+        return self.dim == 0 and not self.extended
 
     def fill(self, whole: Any) -> None:
         """Give a shard on meta its part of `whole`. No other part is read or moved.
@@ -115,13 +118,17 @@ class Param:
         """
         inner = self.inner
         home = "cpu" if inner.offload_to_cpu else inner.device
-        if tensors.is_dtensor(whole) and whole.placements == self.shard.placements:
-            mine = tensors.local(whole).to(home)
+        mesh, dims = getattr(whole, "device_mesh", None), inner.mesh_info.mesh.ndim
+        if mesh is not None and tensors.are_cut_alike(whole, self.shard):
+            mine = tensors.local(whole).detach().to(home).reshape(inner.sharded_size)
         else:
-            whole = tensors.whole(whole) if tensors.is_dtensor(whole) else whole
+            if self.is_cut and mesh is not None and whole.placements == self.shard.placements[dims:]:
+                part = stock_units.own_part(inner, whole)
+            else:
+                part = tensors.local_slice(whole if mesh is None else tensors.whole(whole), self.shard)
             mine = torch.empty(inner.sharded_size, dtype=whole.dtype, device=home)
             if mine.numel():
-                mine.copy_(tensors.local_slice(whole, self.shard))
+                mine.copy_(part)
         real = nn.Parameter(tensors.with_local(self.shard, mine), self.shard.requires_grad)
         vars(real).update(vars(self.shard))
         torch.utils.swap_tensors(self.shard, real)
@@ -141,15 +148,14 @@ class Param:
 
     def make_output(self) -> Output:
         """Allocate the unsharded parameter, if that has not been done."""
-        inner, shard = self.inner, self.shard
-        count, dim = shard.device_mesh.size(-1), shard.placements[-1].dim
+        inner, count, dim = self.inner, self.count, self.dim
         with tensors.lasting_tensors():
             self._init_output(inner._sharded_param_data.numel(), self.unsharded_dtype)
             inner.alloc_all_gather_outputs()
             inner.init_unsharded_param()
             flat = self.buffer.data
             home, rows = (
-                flat[: shard.numel()].view(shard.shape),
+                flat[: self.shape.numel()].view(self.shape),
                 flat.view(count, len(flat) // count),
             )
             strided = home.unflatten(dim, (count, -1)).movedim(dim, 0) if dim else None
@@ -159,13 +165,14 @@ class Param:
     @property
     def is_even(self) -> bool:
         """Whether all ranks' parts have one size, once dimension 0 is padded."""
-        dim = self.shard.placements[-1].dim
-        return not (dim and self.shard.size(dim) % self.shard.device_mesh.size(-1))
+        return not (self.dim and self.shape[self.dim] % self.count)
 
     def own_parts(self) -> tuple[Tensor, Tensor]:
         """This rank's part of the shard, and of the unsharded parameter."""
-        whole = self.inner._unsharded_param.data
-        return tensors.local(self.shard), tensors.local_slice(whole, self.shard)
+        return tensors.local(self.shard), self.own_part(self.inner._unsharded_param)
+
+    def own_part(self, unsharded: Tensor) -> Tensor:
+        return stock_units.own_part(self.inner, tensors.local(unsharded).data)
 
     def watch_shard(self) -> None:
         """Make `edited` tell whether the shard was written to or replaced since now."""
@@ -255,8 +262,7 @@ class Param:
         return {name: own[name].view(torch.uint8) for name in names if own.get(name) is not None}
 
     def _init_output(self, numel: int, dtype: torch.dtype) -> None:
-        shards, device = self.shard.device_mesh.size(-1), self.inner.device
-        self.inner.init_all_gather_outputs([numel], [dtype], shards, device)
+        self.inner.init_all_gather_outputs([numel], [dtype], self.count, self.inner.device)
 
     @property
     def keeps_storage(self) -> bool:
@@ -324,5 +330,5 @@ class Param:
 
     def put_zeros(self) -> None:
         """For a reduction in which other ranks have a gradient."""
-        shape, device = self.shard.shape, self.inner.device
-        self.put_grad(torch.zeros(shape, dtype=self.unsharded_dtype, device=device))
+        zeros = torch.zeros(self.shape, dtype=self.unsharded_dtype, device=self.inner.device)
+        self.put_grad(tensors.with_local(self.unsharded, zeros) if self.is_cut else zeros)

@@ -52,6 +52,7 @@ class ParamGroup:
     def __init__(self, step: "Step", module: nn.Module, inner: Any) -> None:
         self.module, self.inner, self._step = module, inner, step
         self.params = [Param(each) for each in inner.fsdp_params]
+        self.shard_group = inner.mesh_info.shard_process_group  # the experts have their own
         self._frozen: frozen.Frozen | None = None
         self.active = self.params  # those that are not in `_frozen`
         self.prefetchable = True  # a later unit's backward may all-gather this one ahead
@@ -67,7 +68,7 @@ class ParamGroup:
         self._own: AllGather | None = None  # that all-gather, unless it is torch's
         self._settings = list(map(vars(inner).get, _ALL_GATHER_SETTINGS))
         plain = all(param.is_even and not param.extended for param in self.params)
-        self._is_plain = plain and step.ranks.shard_group.size() > 1
+        self._is_plain = plain and self.shard_group.size() > 1
         self._states, self._training = type(inner._sharded_state), type(inner._training_state)
         self._post_forward_cached = False  # the larger shards of `reshard_after_forward=<int>` are
         self._torch = type(inner)
@@ -210,7 +211,8 @@ class ParamGroup:
             self._writes = [self._frozen.writes] if self._frozen and self.only is None else []
             if self._needed:
                 watched, leaves, homes = batched.watchable(self._needed)
-                self._writes.append((watched, forward_writes.Writes(leaves, homes)))
+                cut = self._step.ranks.is_model_parallel
+                self._writes.append((watched, forward_writes.Writes(leaves, homes, cut)))
         if arrives:
             self._step.prefetcher.after_all_gather(self)
 
@@ -220,7 +222,7 @@ class ParamGroup:
         is_usual = settings == self._settings and inner.is_sharded and not tensors.in_functorch()
         if self._is_plain and is_usual and params:
             streams = () if async_op else self._all_gather_streams()
-            self._own = AllGather(params, self._step.ranks, streams, async_op)
+            self._own = AllGather(params, self.shard_group, streams, async_op)
             self._gathering = params
             return
         with self._narrowed_to(params), ExitStack() as stack:

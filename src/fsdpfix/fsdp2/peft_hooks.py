@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from ..common import attention, methods, optimizer_hook, peft_calls
+from ..common import attention, ignored, methods, optimizer_hook, peft_calls
 from ..common.arguments import Arguments
 from ..compat import modules, subclasses, tensors
 from ..errors import REPLICATE, FsdpFixError
 from ..planning.tree import adapter_ids, build, holds_adapters, is_adapter_layer
 from ..quantization import bnb, fp8, packing, shards
-from . import whole_layer
+from . import cut_adapters, whole_layer
 from .step import ATTRIBUTE, Step
 
 _SAVE_MERGED = "Use fsdpfix.save_merged(model, path) or fsdpfix.iter_merged_weights(model)"
@@ -106,6 +106,11 @@ def _create(step: Step, name: str, tuner: nn.Module, method: Any, call: Argument
         raise FsdpFixError(
             f"This adapter would read FP8 weights without their scales. {fp8.DEQUANTIZE}"
         )
+    if call.kwargs.get("parameter_name") and target in step.by_module and not is_adapter_layer(target):
+        raise FsdpFixError(
+            "Expert-parallel experts that had no adapter cannot get their first once the model is "
+            "sharded. Add it before apply_fsdp2."
+        )
     with _unsharded(target, step):
         return call.run(method)
 
@@ -122,8 +127,15 @@ def _add(step: Step, name: str, module: nn.Module, method: Any, call: Arguments)
     result = call.run(method)
     # `modules_to_save` makes deep copies, which are shards that no unit owns.
     owned = step.shard_ids()
-    shards.make_whole(step.model, lambda p: tensors.is_dtensor(p) and id(p) not in owned)
+
+    def is_new(param: torch.Tensor) -> bool:
+        return id(param) not in owned and not ignored.is_ignored(param)
+
     _wrap_peft(step)
+    cuts = cut_adapters.find(step.model, step.layout, ignored.is_ignored)
+    cut_adapters.install(step.model, cuts)
+    cut_adapters.cut_in_calls(step.model, cuts, is_new)
+    shards.make_whole(step.model, lambda p: tensors.is_dtensor(p) and is_new(p))
     return result
 
 

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 class Reduction:
     def __init__(self, step: "Step", group: "ParamGroup") -> None:
         self._step, self._group, self._inner = step, group, group.inner
-        self._hybrid = group.params[0].shard.device_mesh.ndim > 1
+        self._hybrid = self._inner.mesh_info.mesh.ndim > 1
+        self._scale = step.layout.scale(step.layout.split(group.params[0].shard))
 
     @property
     def syncs(self) -> bool:
@@ -73,9 +74,13 @@ class Reduction:
             else:
                 with setting(inner, reduce_grads=False):
                     self._post_backward([param for batch in batches.values() for param in batch])
+        if self._step.ranks.is_model_parallel and batches:
+            # transformers' hook on a per-head norm all-reduces the whole `.grad` in each pass.
+            for param in batched.with_grads(active):
+                param.put_grad(param.take_grad())
 
     def _reduce_each(self, batches: dict[Any, list[Param]]) -> None:
-        as_they_are = len(batches) == 1 and not self._step.gradients.predivides
+        as_they_are = len(batches) == 1 and not self._step.gradients.predivides and self._scale == 1
         as_they_are = as_they_are and batched.have_alike_grads(*batches.values())
         taken = () if as_they_are else batches.values()
         grads: dict[Param, Any] = {param: param.take_grad() for batch in taken for param in batch}
@@ -89,10 +94,14 @@ class Reduction:
     def _put_grads(self, grads: dict[Param, Tensor], reduce_dtype: torch.dtype | None) -> None:
         widest = max({grad.dtype for grad in grads.values()}, key=lambda dtype: dtype.itemsize)
         sums = getattr(self._inner, "force_sum_reduction_for_comms", False)
-        predivide = self._step.gradients.predivide
+        dtype, divisor = reduce_dtype or widest, 1.0
+        if self._step.gradients.predivides and not sums and dtype != torch.float16:
+            divisor = self._group.shard_group.size()  # for float16, FSDP2 divides by itself
+        if getattr(self._inner, "gradient_divide_factor", None) is None:
+            divisor /= self._scale
         for param in list(grads):
             grad = grads.pop(param).to(widest)
-            param.put_grad(grad if sums else predivide(grad, reduce_dtype or widest))
+            param.put_grad(grad if divisor == 1 else grad.to(dtype) / divisor)
 
     def _post_backward(self, params: Sequence[Param]) -> None:
         inner = self._inner

@@ -100,6 +100,9 @@ class Requests:
                 results[at] = grad
             return
         used = list(compress(own, self._step.ranks.maximum([g is not None for g in own.values()])))
+        layout = self._step.layout
+        for at in filter(lambda at: tensors.is_dtensor(own[at]), used):  # model parallelism cuts it
+            own[at] = tensors.whole(own[at]) * layout.scale(layout.split(own[at]))
         means = gradients.average([request.inputs[at] for at in used], [own[at] for at in used])
         for at, mean in zip(used, means, strict=True):
             param = request.inputs[at]

@@ -77,7 +77,8 @@ class Residency:
         self._wake(edited)
 
     def _any_rank(self, flag: bool, gathers_root: bool) -> bool:
-        root, on_host = self._root, self._ranks.size == 1 or self._ranks.host_groups
+        root, ranks = self._root, self._ranks
+        on_host = ranks.size == 1 or ranks.host_groups or ranks.is_model_parallel
         others = root.not_resident() if root and gathers_root and not on_host else []
         if root is None or not any(param.can_carry_flag for param in others):
             return bool(self._ranks.maximum([flag])[0])

@@ -8,18 +8,18 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..common import backward, start_values
+from ..common import backward, ignored, start_values
 from ..common.arguments import Arguments
 from ..common.calls import Calls, may_continue_graph
 from ..compat import fsdp2, modules, tensors
 from ..distributed.order import Order
-from ..distributed.ranks import Ranks
 from ..planning import Plan
 from ..planning.backward import blocks_that_start_graph
 from . import data_assignment, phases
@@ -27,6 +27,7 @@ from . import params as batched
 from .controls import Controls
 from .cpu import Prefetcher
 from .gradients import Gradients
+from .layout import Layout
 from .param import Param
 from .param_group import ParamGroup
 from .parts import Part, Parts
@@ -35,6 +36,7 @@ from .replicated import Replicated
 from .requests import Requests
 from .residency import Residency
 from .root_state import RootState
+from .same_batch import SameBatch
 from .write_back import WriteBack
 
 ATTRIBUTE = "_fsdpfix_step"
@@ -60,11 +62,12 @@ class Step:
     """The run-time state of one model that `apply_fsdp2` sharded."""
 
     def __init__(
-        self, model: nn.Module, plan: Plan, ranks: Ranks, budget: float, replicated: Replicated
+        self, model: nn.Module, plan: Plan, layout: Layout, budget: float, replicated: Replicated
     ) -> None:
         """Call it once `fully_shard` has made the units of `plan`."""
         self.replicated, self.calls = replicated, Calls(self.leaf_ids)
-        self.model, self.ranks, self._has_towers = model, ranks, bool(plan.towers)
+        self.model, self.ranks, self._has_towers = model, layout.ranks, bool(plan.towers)
+        self.layout, self.same_batch = layout, SameBatch(layout)
         named: dict[str, ParamGroup] = {}
         self.by_kind: dict[str, list[ParamGroup]] = {"block": [], "embedding": [], "head": []}
         for unit in plan.units:
@@ -81,7 +84,8 @@ class Step:
             param.is_adapter = True
 
         self.root_state = RootState(self)
-        self.order = Order(named, tuple(unit.numel for unit in plan.units), ranks)
+        self.order = Order(named, tuple(unit.numel for unit in plan.units), self.ranks)
+        self.order.can_join = not layout.exchanges_tokens
         self.controls = Controls(self)
         self.gradients = Gradients(self)
         self.prefetcher = Prefetcher(self)
@@ -189,7 +193,8 @@ class Step:
         if self.tree_changed():
             self._params = list(modules.parameters_by_owner(self.model, self.block_numbers))
             sharded = self.shard_ids()
-            self.replicated.found(param for param, _ in self._params if id(param) not in sharded)
+            others = (param for param, _ in self._params if id(param) not in sharded)
+            self.replicated.found(filterfalse(ignored.is_ignored, others))
             self.controls.find_homes()
             self.tree_changed, self._has_new_params = modules.watch_tree(self.model), True
             self._leaves, self._trainable = [param for param, _ in self._params], None
@@ -206,6 +211,8 @@ class Step:
         """`part` is the module that is called, if it has no block in it."""
         builds_graph = trains and torch.is_grad_enabled()
         try:
+            if part is None:
+                self.same_batch.check(call, in_gathered=False)
             needed = self._catch_up_for(part, builds_graph)
             if self._has_new_params:
                 self._has_new_params = False

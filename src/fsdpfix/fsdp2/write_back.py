@@ -25,7 +25,7 @@ class WriteBack:
         self.param = param
         unsharded, self._local = param.registered, tensors.local(param.shard)
         self._trains = param.shard.requires_grad
-        self._changed = watching.compare(unsharded)
+        self._changed = watching.compare(tensors.local(unsharded))
         # torch refuses a marked tensor while it captures a CUDA graph.
         marks = unsharded.is_cpu and not param.is_opaque
         self._written = watching.watch(param.buffer) if marks else None
@@ -49,7 +49,8 @@ class WriteBack:
 
     def touched(self) -> watching.Answer:
         """Whether the unsharded parameter may have been edited."""
-        if not tensors.shares_storage(self.param.registered, self.param.buffer):  # `.data = ...`
+        now = tensors.local(self.param.registered)
+        if not tensors.shares_storage(now, self.param.buffer):  # `.data = ...`
             return True
         if self._written is not None:
             return self._written()
@@ -62,13 +63,18 @@ class WriteBack:
         now, param = self.param.registered, self.param
         if (now.shape, now.dtype) != (param.shard.shape, param.unsharded_dtype):
             return True
-        return bool(self._changed(now.to(param.buffer.device)))
+        return bool(self._changed(tensors.local(now).to(param.buffer.device)))
 
     def differs_here(self) -> Tensor:
         shard = self.param.shard
-        mine = tensors.local_slice(self.param.registered.detach(), shard)
+        mine = self._own_part(self.param.registered)
         theirs = tensors.local(shard).to(mine.device, mine.dtype, non_blocking=not mine.is_cpu)
         return watching.differ(mine, theirs)
+
+    def _own_part(self, now: Tensor) -> Tensor:
+        if tensors.is_dtensor(now) and self.param.is_cut:
+            return self.param.own_part(now)
+        return tensors.local_slice(now.detach(), self.param.shard)
 
     def copy_values(self) -> str | None:
         """Copy this rank's part into its shard, or else return why that cannot be done."""
@@ -82,7 +88,7 @@ class WriteBack:
                 "would round. Make the edit outside the block"
             )
         with torch.no_grad():
-            tensors.local(shard).copy_(tensors.local_slice(now, shard))
+            tensors.local(shard).copy_(self._own_part(now))
         return None
 
     def copy_flags(self) -> None:
@@ -154,7 +160,7 @@ def _write_all(step: "Step", write_backs: list[WriteBack]) -> Iterator[str]:
         if each.shard_edited:
             yield _shard_edited(step, each.param)
         elif is_touched:
-            if changed := each.changed_as_a_whole():
+            if (changed := each.changed_as_a_whole()) and not each.param.is_cut:
                 step.order.note(index)  # no rank can tell here whether the others did the same
             if (changed or each.differs_here()) and (reason := each.copy_values()):
                 name = _name(step, each.param)

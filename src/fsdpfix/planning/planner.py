@@ -2,7 +2,9 @@
 
 import dataclasses
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 from torch import nn
@@ -76,10 +78,10 @@ def plan_sharding(
     )
 
 
-def with_replicated(plan: Plan, params: Mapping[str, nn.Parameter]) -> Plan:
-    """`plan`, with `params` taken out of their units."""
+def without(plan: Plan, params: Mapping[str, nn.Parameter]) -> Plan:
+    """`plan`, with no place for `params`."""
 
-    def without(unit: Unit) -> Unit:
+    def smaller(unit: Unit) -> Unit:
         gone = [params[name] for name in unit.parameters if name in params]
         return dataclasses.replace(
             unit,
@@ -88,9 +90,36 @@ def with_replicated(plan: Plan, params: Mapping[str, nn.Parameter]) -> Plan:
             trainable_numel=unit.trainable_numel - sum(p.numel() for p in gone if p.requires_grad),
         )
 
-    units = tuple(unit for unit in map(without, plan.units) if unit.parameters or not unit.name)
-    replicated = tuple(dict.fromkeys([*plan.replicated, *params]))
+    units = tuple(unit for unit in map(smaller, plan.units) if unit.parameters or not unit.name)
+    replicated = tuple(name for name in plan.replicated if name not in params)
     return dataclasses.replace(plan, units=units, replicated=replicated)
+
+
+def with_replicated(plan: Plan, params: Mapping[str, nn.Parameter]) -> Plan:
+    """`plan`, with `params` taken out of their units."""
+    replicated = tuple(dict.fromkeys([*plan.replicated, *params]))
+    return dataclasses.replace(without(plan, params), replicated=replicated)
+
+
+def with_experts(plan: Plan, model: nn.Module, params: Mapping[str, nn.Parameter]) -> Plan:
+    """`plan`, with `params` in blocks of their own: each holder, with the adapters around it."""
+    if not params:
+        return plan
+    nodes, members = list(tree.build(model).walk()), defaultdict(list)
+    for node in nodes:
+        layers = [up for up in node.ancestors() if tree.is_adapter_layer(up.core)]
+        members[(layers or [node])[-1]] += [entry for entry in node.params if entry[0] in params]
+    units = [*without(plan, params).units]
+    taken = {unit.name for unit in units}
+    for node, owned in filter(itemgetter(1), members.items()):
+        if node.name in taken:
+            raise FsdpFixError(
+                f"{node.name or 'The model'} holds both expert-parallel weights and others. Keep "
+                "the experts in a module of their own."
+            )
+        units.append(_unit(node, "block", "expert-parallel experts", owned))
+    order = {node.name: at for at, node in enumerate(nodes)}
+    return dataclasses.replace(plan, units=tuple(sorted(units, key=lambda unit: order[unit.name])))
 
 
 Roles = dict[nn.Module, tuple[Node, Kind, str]]

@@ -1,0 +1,109 @@
+"""Reading the units that plain `fully_shard` made, and undoing them."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import fsdp2, meshes, modules, tensors
+
+
+@dataclass(frozen=True)
+class StockParam:
+    """One parameter of such a unit, with the unit's settings."""
+
+    inner: Any  # torch's `FSDPParam`
+    group: Any
+    unit: nn.Module
+
+    @property
+    def shard(self) -> Any:
+        return self.inner.sharded_param
+
+    @property
+    def gathered(self) -> Any:
+        """The unsharded parameter, if there has been one."""
+        return getattr(self.inner, "_unsharded_param", None)
+
+    @property
+    def is_gathered(self) -> bool:
+        place = self.inner._module_info
+        registered = place.module._parameters.get(place.param_name)
+        return self.gathered is not None and registered is self.gathered
+
+    @property
+    def mesh(self) -> Any:
+        """FSDP's own. None for `replicate`, and for a mesh that has the model's axes too."""
+        info = self.inner.mesh_info
+        is_usual = hasattr(info, "shard_mesh_size") and not getattr(info, "is_spmd_mesh", False)
+        return info.mesh if is_usual else None
+
+    @property
+    def model_mesh(self) -> Any:
+        """That of tensor or expert parallelism, or None."""
+        own = vars(self.inner)
+        return getattr(own.get("_unsharded_dtensor_spec") or own.get("_tp_spec"), "mesh", None)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As `fully_shard` took them."""
+        after = self.group.post_forward_mesh_info
+        count = getattr(after, "shard_mesh_size", None)
+        return {
+            "mp_policy": self.inner.mp_policy,
+            "offload_policy": self.group.offload_policy,
+            "reshard_after_forward": bool(after) and (after is self.group.mesh_info or count),
+        }
+
+    @property
+    def has_own_reduction(self) -> bool:
+        names = "gradient_divide_factor", "reduce_scatter_reduce_op", "_all_reduce_hook"
+        return any(getattr(self.group, name, None) is not None for name in names)
+
+    @torch.no_grad()
+    def keep_assigned_data(self) -> None:
+        """Carry `gathered.data = ...` over to the shard, as PiSSA's initialisation needs."""
+        value, outputs = tensors.local(self.gathered), self.inner.all_gather_outputs
+        if not tensors.shares_storage(value, outputs[0]) and value.shape == self.inner._orig_size:
+            tensors.local(self.shard).copy_(own_part(self.inner, value))
+
+
+def shard_dim(inner: Any) -> int:
+    return getattr(getattr(inner, "fsdp_placement", None), "dim", 0)  # always 0 before torch 2.6
+
+
+def own_part(inner: Any, unsharded: Any) -> torch.Tensor:
+    """The part of an unsharded parameter that the `FSDPParam` has as its shard."""
+    info, local = inner.mesh_info, tensors.local(unsharded)
+    return meshes.chunk(local, shard_dim(inner), info.shard_mesh_size, info.shard_mesh_rank)
+
+
+def units(model: nn.Module) -> list[nn.Module]:
+    return list(filter(fsdp2.is_stock_unit, modules.walk(model)))
+
+
+def params(model: nn.Module) -> list[StockParam]:
+    """Those of the outermost unit come first."""
+    groups = {id(g): (g, unit) for unit in units(model) for g in fsdp2.groups_of(unit)}
+    return [StockParam(p, *found) for found in groups.values() for p in found[0].fsdp_params]
+
+
+def undo(model: nn.Module) -> None:
+    """Make plain modules of the units, which must be sharded. They keep their shards."""
+    contract = importlib.import_module("torch.distributed._composable.contract")
+    states = importlib.import_module("torch.distributed._composable_state")._module_state_mapping
+    for unit in units(model):
+        state, own = fsdp2.state_of(unit), vars(unit)
+        handles = [state._pre_forward_hook_handle, state._post_forward_hook_handle]
+        for group in fsdp2.groups_of(unit):
+            handles += [param._post_load_hook_handle for param in group.fsdp_params]
+            handles += group._module_to_pre_save_state_dict_hook_handle.values()
+            handles += group._module_to_pre_load_state_dict_hook_handle.values()
+        for handle in handles:
+            handle.remove()
+        own[contract.REGISTRY_KEY].pop("fully_shard")
+        own[contract.STATE_KEY] = {k: v for k, v in own[contract.STATE_KEY].items() if v is not state}
+        del states[unit]
+        unit.__class__ = type(unit).__bases__[-1]
