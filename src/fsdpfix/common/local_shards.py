@@ -1,17 +1,28 @@
 """Where each parameter's bytes are, under FSDP1, FSDP2 or neither, whoever did the sharding."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..compat import fsdp1, fsdp2, modules, subclasses, tensors, wrappers
+from ..compat import fsdp1, fsdp2, meshes, modules, subclasses, tensors, wrappers
 from ..errors import FsdpFixError
 
 Place = tuple[nn.Module, str]
+
+
+class Division(NamedTuple):
+    """A `meshes.Cut`, with the ranks that it divides a tensor among."""
+
+    group: Any
+    dim: int
+    pieces: int
+
+    def cut(self, whole: Tensor) -> Tensor:
+        return meshes.chunk(whole, self.dim, self.group.size(), self.group.rank(), self.pieces)
 
 
 @dataclass(eq=False)
@@ -25,11 +36,20 @@ class LocalShard:
     bounds: tuple[tuple[int, int], ...] = ()  # each rank's start and stop along `dim`
     dim: int | None = None  # None stands for the flattened tensor
     span: slice | None = None  # where `local` lies in a flat `owner`
+    # In place of `bounds` and `dim`, for a DTensor that is strided or cut along several axes.
+    divisions: tuple[Division, ...] = ()  # in the order they are made; `group` is the last one's
 
     @classmethod
     def whole(cls, shape: torch.Size) -> "LocalShard":
         """The layout of a tensor that is not sharded."""
         return cls(shape, empty := torch.empty(shape, device="meta"), empty)
+
+    @property
+    def groups(self) -> tuple[Any, ...]:
+        """Process groups that, taken in turn, reach every part once."""
+        if self.divisions:
+            return tuple(each.group for each in self.divisions)
+        return () if self.group is None else (self.group,)
 
     @property
     def nbytes(self) -> int:
@@ -39,10 +59,20 @@ class LocalShard:
         """This rank's part of a tensor shaped like the parameter."""
         if self.group is None:
             return whole.reshape(self.local.shape)
+        if self.divisions:
+            return _divided(whole, self.divisions)
         start, stop = self.bounds[self.group.rank()]
         if self.dim is None:
             return whole.reshape(-1)[start:stop]
         return whole.narrow(self.dim, start, stop - start)
+
+    def last_division(self) -> "LocalShard":
+        """`local` as a plain range of what the divisions before the last have left to this rank."""
+        *earlier, (group, dim, pieces) = self.divisions
+        left = _divided(torch.empty(self.shape, device="meta"), earlier)
+        shape = left.unflatten(dim, (pieces, left.size(dim) // pieces)).shape
+        bounds = _chunks(shape[dim + 1], group.size())
+        return LocalShard(shape, self.local, self.owner, group, bounds, dim + 1)
 
     def as_dtensor(self, local: Tensor) -> Tensor:
         """`local`, laid out like `owner`, which is a DTensor. It shares the storage."""
@@ -119,25 +149,44 @@ class Reader:
             )
             return LocalShard(param.shape, plain, param)
         mesh, shape, local = param.device_mesh, param.shape, param._local_tensor.detach()
-        cuts = [(axis, at) for axis, at in enumerate(param.placements) if not at.is_replicate()]
-        if len(cuts) > 1 or not all(at.is_shard() for _, at in cuts):
+        if any(at.is_partial() for at in param.placements):
             raise FsdpFixError(
-                f"{name} is laid out as {param.placements}. Tensor parallelism is not supported."
+                f"{name} is laid out as {param.placements}, so no rank holds its values. "
+                "Redistribute it to Shard or Replicate."
             )
+        cuts = {
+            axis: Division(self._group(mesh, axis), dim, pieces)
+            for axis, dim, pieces in meshes.cuts(param)
+        }
+        is_newer = self._in_gathered and registered is not param and bool(cuts)
+        whole = tensors.local(registered).detach() if is_newer else local
+        if is_newer and whole.dtype == local.dtype and not subclasses.is_wrapper(whole):
+            # FSDP2 has gathered along its own axes, which come first, and not along the others.
+            axes = mesh.ndim - (
+                registered.device_mesh.ndim if tensors.is_dtensor(registered) else 0
+            )
+            local = _divided(whole, [each for axis, each in cuts.items() if axis < axes])
         if not cuts:
             return LocalShard(shape, local, param)
-        axis, dim = cuts[0][0], cuts[0][1].dim
+        *earlier, (group, dim, pieces) = divisions = tuple(cuts.values())
+        if earlier or pieces > 1:
+            return LocalShard(shape, local, param, group, divisions=divisions)
+        return LocalShard(shape, local, param, group, _chunks(shape[dim], group.size()), dim)
+
+    def _group(self, mesh: Any, axis: int) -> Any:
         if (id(mesh), axis) not in self._axes:
             self._axes[id(mesh), axis] = mesh.get_group(axis)
-        group = self._axes[id(mesh), axis]
-        step = -(-shape[dim] // group.size())
-        part = LocalShard(
-            shape, local, param, group, _bounds(0, shape[dim], step, group.size()), dim
-        )
-        is_newer = self._in_gathered and registered is not param
-        if is_newer and registered.dtype == local.dtype and not subclasses.is_wrapper(registered):
-            part.local = part.cut(registered.detach())
-        return part
+        return self._axes[id(mesh), axis]
+
+
+def _divided(whole: Tensor, divisions: Iterable[Division]) -> Tensor:
+    for division in divisions:
+        whole = division.cut(whole)
+    return whole
+
+
+def _chunks(size: int, count: int) -> tuple[tuple[int, int], ...]:
+    return _bounds(0, size, -(-size // count), count)
 
 
 def _bounds(offset: int, size: int, step: int, count: int) -> tuple[tuple[int, int], ...]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -23,11 +24,12 @@ def all_gather(
     """A new, unsharded copy of each of `shards`, on `device` or else where the ranks compute."""
     batches: dict[Any, list[LocalShard]] = defaultdict(list)
     full: dict[LocalShard, Tensor] = {}
+    divided: list[LocalShard] = []
     with tensors.lasting_tensors():
         # Wide dtypes go first, so that every tensor in a buffer of bytes is aligned.
         for shard in sorted(dict.fromkeys(shards), key=lambda shard: -shard.local.element_size()):
             if not subclasses.is_wrapper(shard.local):
-                batches[shard.group].append(shard)
+                (divided if shard.divisions else batches[shard.group]).append(shard)
             elif shard.group is None:
                 home = ranks.device if ranks.size > 1 else shard.local.device
                 full[shard] = subclasses.moved(shard.local, device or home, copy=True)
@@ -42,7 +44,25 @@ def all_gather(
                 values = [s.local.to(device or s.local.device, copy=True) for s in batch]
             for shard, value in zip(batch, values, strict=True):
                 full[shard] = value.reshape(shard.shape).contiguous()
+        if divided:
+            full |= _undivided(divided, ranks, device)
     return full
+
+
+def _undivided(
+    shards: Sequence[LocalShard], ranks: Ranks, device: torch.device | None
+) -> dict[LocalShard, Tensor]:
+    """Undo the last division of each, and then the others: a collective a group each time."""
+    last = {shard: shard.last_division() for shard in shards}
+    joined = all_gather(last.values(), ranks, device)
+    full, rest = {}, {}
+    for shard, part in last.items():
+        *earlier, (_, dim, _) = shard.divisions
+        full[shard] = local = joined.pop(part).flatten(dim, dim + 1)
+        if earlier:
+            rest[shard] = replace(shard, local=local, divisions=tuple(earlier))
+    found = all_gather(rest.values(), ranks, device)
+    return full | {shard: found[part] for shard, part in rest.items()}
 
 
 def in_batches(items: Mapping[_K, LocalShard], limit: int) -> Iterator[dict[_K, LocalShard]]:
@@ -90,10 +110,10 @@ def _from_shards(
     rows = [row[: sum(own)].split(own) for row, own in zip(received.to(device), sizes, strict=True)]
     full = []
     for shard, chunks in zip(batch, zip(*rows, strict=True), strict=True):
-        if shard.dim:  # `fully_shard` shards other dimensions evenly
+        if shard.dim and shard.nbytes:
             outer = shard.shape[: shard.dim].numel()
             raw = torch.cat([chunk.view(outer, -1) for chunk in chunks if chunk.numel()], 1)
         else:
             raw = torch.cat(chunks)
-        full.append(raw.view(shard.local.dtype))
+        full.append(raw.view(shard.local.dtype) if shard.nbytes else shard.local.to(device))
     return full

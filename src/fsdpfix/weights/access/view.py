@@ -65,9 +65,10 @@ class View:
             return self._steps[0].ranks
         if groups := self._reader.flat_groups:
             return Ranks(tuple(groups), groups[-1], Ranks.of_group(groups[-1]).device)
-        for shard in self.parts.values():
-            if tensors.is_dtensor(shard.owner):
-                return Ranks.of_mesh(shard.owner.device_mesh)
+        owners = filter(tensors.is_dtensor, (shard.owner for shard in self.parts.values()))
+        if found := {id(each.device_mesh): each.device_mesh for each in owners}:
+            # Under tensor parallelism, only the layers that it cuts are on all the ranks.
+            return Ranks.of_mesh(max(found.values(), key=lambda mesh: mesh.mesh.numel()))
         grouped = dist.is_available() and dist.is_initialized()
         return Ranks.of_group(self._replicas) if grouped else ALONE
 
@@ -101,7 +102,10 @@ class View:
     def layout(self, skip: Container[LocalShard] = ()) -> int:
         """The same wherever this rank has the same part of each parameter."""
         cuts = [
-            (name, shard.bounds, shard.dim, shard.span)
+            (
+                *(name, shard.bounds, shard.dim, shard.span),
+                *((group.size(), group.rank(), *rest) for group, *rest in shard.divisions),
+            )
             for shard, name in self.names().items()
             if shard.group and shard not in skip
         ]
