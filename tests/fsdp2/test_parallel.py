@@ -1,11 +1,9 @@
 """Models that transformers has sharded, and tensor and expert parallelism, against one process."""
 
-import contextlib
-
 import peft
 import pytest
 import torch
-from harness import device, layouts, parallel, run_ranks
+from harness import layouts, parallel, run_ranks
 
 import fsdpfix
 
@@ -67,7 +65,9 @@ def pair(folder, layout, config, **options):
 def test_it_equals_one_process(llama, moe, layout, replicate):
     def check(rank):
         config = parallel.lora_config(experts="ep" in layout)
-        model, oracle = pair(moe if "ep" in layout else llama, layout, config, replicate_adapters=replicate)
+        model, oracle = pair(
+            moe if "ep" in layout else llama, layout, config, replicate_adapters=replicate
+        )
         assert_trains_alike(model, oracle, layout)
 
     run_ranks(check, 4)

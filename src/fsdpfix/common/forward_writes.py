@@ -23,7 +23,9 @@ class Writes:
     kernels clear that mark without writing, and comparing a whole base would cost too much.
     """
 
-    def __init__(self, copies: Sequence[Tensor], homes: Sequence[Tensor], cut: bool = False) -> None:
+    def __init__(
+        self, copies: Sequence[Tensor], homes: Sequence[Tensor], cut: bool = False
+    ) -> None:
         """If they may be `cut` by model parallelism, a home is that of the local tensor."""
         self._copies, self._homes = copies, homes
         self._locals = list(map(tensors.local, copies)) if cut else copies

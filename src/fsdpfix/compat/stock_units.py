@@ -16,7 +16,6 @@ class StockParam:
 
     inner: Any  # torch's `FSDPParam`
     group: Any
-    unit: nn.Module
 
     @property
     def shard(self) -> Any:
@@ -80,14 +79,14 @@ def own_part(inner: Any, unsharded: Any) -> torch.Tensor:
     return meshes.chunk(local, shard_dim(inner), info.shard_mesh_size, info.shard_mesh_rank)
 
 
-def units(model: nn.Module) -> list[nn.Module]:
+def units(model: nn.Module) -> list[Any]:
     return list(filter(fsdp2.is_stock_unit, modules.walk(model)))
 
 
 def params(model: nn.Module) -> list[StockParam]:
     """Those of the outermost unit come first."""
-    groups = {id(g): (g, unit) for unit in units(model) for g in fsdp2.groups_of(unit)}
-    return [StockParam(p, *found) for found in groups.values() for p in found[0].fsdp_params]
+    groups = dict.fromkeys(group for unit in units(model) for group in fsdp2.groups_of(unit))
+    return [StockParam(param, group) for group in groups for param in group.fsdp_params]
 
 
 def undo(model: nn.Module) -> None:
@@ -104,6 +103,8 @@ def undo(model: nn.Module) -> None:
         for handle in handles:
             handle.remove()
         own[contract.REGISTRY_KEY].pop("fully_shard")
-        own[contract.STATE_KEY] = {k: v for k, v in own[contract.STATE_KEY].items() if v is not state}
+        own[contract.STATE_KEY] = {
+            k: v for k, v in own[contract.STATE_KEY].items() if v is not state
+        }
         del states[unit]
         unit.__class__ = type(unit).__bases__[-1]

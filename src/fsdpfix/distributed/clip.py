@@ -130,7 +130,9 @@ def _norm(batches: list[list[Tensor]], order: float, device_type: str, *groups: 
 def _norm_of_ignored(params: list[Tensor], order: float, ranks: Ranks) -> Tensor:
     """Each rank's gradient counts, but only once where a framework has made several equal."""
     grads = [torch.zeros(1) if param.grad is None else param.grad for param in params]
-    norms = torch.stack([tensors.norms([grad], order)[0].float().to(ranks.device) for grad in grads])
+    norms = torch.stack(
+        [tensors.norms([grad], order)[0].float().to(ranks.device) for grad in grads]
+    )
     table = norms.new_zeros(ranks.size, len(norms))
     table[ranks.position] = norms
     ranks.all_reduce(table)

@@ -163,9 +163,9 @@ class Order:
         if not self.can_join:
             if self._ranks.maximum([wanted, -wanted]) != [wanted, -wanted]:
                 raise FsdpFixError(
-                    "The ranks' generate() calls ended at different lengths, and expert parallelism "
-                    "needs every rank in every step. Pass synced_gpus=True and no assistant_model, "
-                    "or generate the same number of tokens on every rank."
+                    "The ranks' generate() calls ended at different lengths, and expert "
+                    "parallelism needs every rank in every step. Pass synced_gpus=True and no "
+                    "assistant_model, or generate the same number of tokens on every rank."
                 )
             return
         while (turn := self._ranks.shards().maximum([wanted])[0]) != wanted:

@@ -1,6 +1,5 @@
 """`apply_fsdp2`."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -10,8 +9,8 @@ from torch import nn
 
 from ..common import fsdp_flag, ignored, replaced, start_values
 from ..compat import fsdp2, modules, stock_units, tensors
-from ..distributed import checks, consistency
-from ..distributed.ranks import Ranks, require_process_group
+from ..distributed import checks
+from ..distributed.ranks import require_process_group
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding, planner
 from ..planning.config import read_config

@@ -109,7 +109,9 @@ def _on_layer(cuts: Cuts, name: str, layer: Any, weight: nn.Parameter) -> None:
         for factor, dim in (first, 1), (second, 0):
             cuts.splits[factor.weight] = _moved(split, weight.ndim, {dim: (dim, 1)})
             if factor.weight.size(dim) != weight.size(dim):  # PEFT has sized it for one rank
-                size = [weight.size(dim) if at == dim else n for at, n in enumerate(factor.weight.shape)]
+                size = [
+                    weight.size(dim) if at == dim else n for at, n in enumerate(factor.weight.shape)
+                ]
                 cuts.shapes[factor.weight] = torch.Size(size)
         if second.bias is not None:
             cuts.splits[second.bias] = cuts.splits[second.weight]
@@ -152,7 +154,10 @@ def _on_experts(cuts: Cuts, name: str, layer: Any, weight: nn.Parameter) -> None
         )
     into, out = (1, 2) if _is_transposed(layer) else (2, 1)
     for adapter, first in layer.lora_A.items():
-        pairs = (first, {0: (0, 1), into: (1, 1)}), (layer.lora_B[adapter], {0: (1, layer.r[adapter]), out: (0, 1)})
+        pairs = (
+            (first, {0: (0, 1), into: (1, 1)}),
+            (layer.lora_B[adapter], {0: (1, layer.r[adapter]), out: (0, 1)}),
+        )
         for factor, dims in pairs:
             cuts.splits[factor.weight] = _moved(cuts.splits[weight], 3, dims)
     run = partial(_run_on_own_experts, cuts.layout)

@@ -5,7 +5,7 @@ one batch. Those that cut the experts may each have their own, so the experts ha
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -104,8 +104,8 @@ def _meshes_in(model: nn.Module, ignored: Collection[Any]) -> tuple[Any, dict[An
     """The mesh of the model's own units; and each model mesh, with that of the units on it."""
     for module in modules.walk(model):
         config = getattr(vars(module).get("config"), "distributed_config", None)
-        if (getattr(config, "pp_size", None) or 1) > 1:
-            raise FsdpFixError(f"The model was loaded with pp_size={config.pp_size}. {PIPELINE}")
+        if (stages := getattr(config, "pp_size", None) or 1) > 1:
+            raise FsdpFixError(f"The model was loaded with pp_size={stages}. {PIPELINE}")
     params = stock_units.params(model)
     beside = {each.model_mesh: each.mesh for each in params if each.model_mesh is not None}
     experts = {p.group for p in params if p.model_mesh and _is_named(p.model_mesh, _EXPERT)}
@@ -113,11 +113,12 @@ def _meshes_in(model: nn.Module, ignored: Collection[Any]) -> tuple[Any, dict[An
     if len(dense) > 1 or None in (*dense, *beside.values()):
         raise FsdpFixError(
             "The model's FSDP units have several meshes, or come from replicate() or dp_mesh_dims. "
-            "Pass the model before it is sharded, with weights that differ by rank in ignored_params."
+            "Pass the model before it is sharded, with each rank's own weights in ignored_params."
         )
     known = {each.shard.device_mesh for each in params}
     is_managed = not params and any(map(fsdp2.is_managed, modules.walk(model)))
-    for name, param in modules.named_parameters(model):
+    named: Iterable[tuple[str, Any]] = modules.named_parameters(model)
+    for name, param in named:
         if not tensors.is_dtensor(param) or shards.is_early(param) or param in ignored:
             continue
         if is_managed or tensors.is_our_shard(param):

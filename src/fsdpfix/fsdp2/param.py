@@ -46,7 +46,9 @@ class Param:
         self.count, self.dim = inner.mesh_info.shard_mesh_size, stock_units.shard_dim(inner)
         self.shape = inner._orig_size  # of what FSDP shards: what model parallelism has left here
         self.is_cut = inner.is_dtensor  # so the unsharded parameter is a DTensor too
-        self.has_larger_shards = fsdp2.takes(self.shard.dtype) and not (self.extended or self.is_cut)
+        self.has_larger_shards = fsdp2.takes(self.shard.dtype) and not (
+            self.extended or self.is_cut
+        )
         self.is_adapter = False
         self.cached = False  # the unsharded parameter is in memory, and up to date
         self.resident = False  # resharding does not free it
@@ -122,10 +124,16 @@ class Param:
         if mesh is not None and tensors.are_cut_alike(whole, self.shard):
             mine = tensors.local(whole).detach().to(home).reshape(inner.sharded_size)
         else:
-            if self.is_cut and mesh is not None and whole.placements == self.shard.placements[dims:]:
+            if (
+                self.is_cut
+                and mesh is not None
+                and whole.placements == self.shard.placements[dims:]
+            ):
                 part = stock_units.own_part(inner, whole)
             else:
-                part = tensors.local_slice(whole if mesh is None else tensors.whole(whole), self.shard)
+                part = tensors.local_slice(
+                    whole if mesh is None else tensors.whole(whole), self.shard
+                )
             mine = torch.empty(inner.sharded_size, dtype=whole.dtype, device=home)
             if mine.numel():
                 mine.copy_(part)

@@ -106,7 +106,11 @@ def _create(step: Step, name: str, tuner: nn.Module, method: Any, call: Argument
         raise FsdpFixError(
             f"This adapter would read FP8 weights without their scales. {fp8.DEQUANTIZE}"
         )
-    if call.kwargs.get("parameter_name") and target in step.by_module and not is_adapter_layer(target):
+    if (
+        call.kwargs.get("parameter_name")
+        and target in step.by_module
+        and not is_adapter_layer(target)
+    ):
         raise FsdpFixError(
             "Expert-parallel experts that had no adapter cannot get their first once the model is "
             "sharded. Add it before apply_fsdp2."

@@ -40,7 +40,9 @@ class SameBatch:
         values = [_NOTHING] * 6 * count
         values[6 * at : 6 * at + 6] = *own, *(-each for each in own)
         values = (peers if in_gathered else layout.ranks).maximum(values)
-        spreads = [[values[i + k] + values[i + k + 3] for k in range(3)] for i in range(0, 6 * count, 6)]
+        spreads = [
+            [values[i + k] + values[i + k + 3] for k in range(3)] for i in range(0, 6 * count, 6)
+        ]
         if any(digests or samples > _ONE // 1000 for digests, samples, _ in spreads):
             raise FsdpFixError(
                 f"The {peers.size} ranks of a tensor-parallel group were given different batches. "
@@ -53,7 +55,9 @@ class SameBatch:
 
 def _sample(found: list[Tensor]) -> int:
     """Floats that each rank has computed for itself may be rounded differently."""
-    heads = [each.detach().flatten()[:256].float().cpu() for each in found if each.is_floating_point()]
+    heads = [
+        each.detach().flatten()[:256].float().cpu() for each in found if each.is_floating_point()
+    ]
     values = torch.cat([torch.zeros(1, device="cpu"), *heads]).nan_to_num(0, 0, 0).double()
     return round(_ONE * (values.sum() / values.abs().sum()).nan_to_num(0).item())
 

@@ -59,13 +59,13 @@ def settings(model: nn.Module, layout: Layout, given: Mapping[str, Any]) -> dict
     dense = list({each.group: each for each in params if each.group not in experts}.values())
     if any(each.has_own_reduction for each in dense):
         raise FsdpFixError(
-            "The model's units have a gradient divide factor or an all-reduce hook, which new units "
-            "would lose. Set it after apply_fsdp2."
+            "The model's units have a gradient divide factor or an all-reduce hook, which new "
+            "units would lose. Set it after apply_fsdp2."
         )
     if not (found := [each.settings for each in dense]):
         return dict(given)
     given = {key: value for key, value in given.items() if value is not None}
-    kinds = {
+    kinds: dict[str, set[Any]] = {
         "mp_policy": {(s["mp_policy"].param_dtype, s["mp_policy"].reduce_dtype) for s in found},
         "offload_policy": {type(each["offload_policy"]) for each in found},
     }

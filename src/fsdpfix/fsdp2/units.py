@@ -40,9 +40,9 @@ def probe(cuts: Cuts) -> None:
                 fsdp2.api().fully_shard(scrap, mesh=mesh, shard_placement_fn=place)
         except (AssertionError, RuntimeError, ValueError) as error:
             raise FsdpFixError(
-                f"fully_shard cannot shard a weight of shape {tuple(shape)} on {mesh!r}, when it is "
-                f"{split.placements} on {split.mesh!r}: {error}. Take both as slices of one mesh "
-                "with names, and use sizes that divide the weight."
+                f"fully_shard cannot shard a weight of shape {tuple(shape)} on {mesh!r}, when it "
+                f"is {split.placements} on {split.mesh!r}: {error}. Take both as slices of one "
+                "mesh with names, and use sizes that divide the weight."
             ) from error
 
 
@@ -67,7 +67,9 @@ def _shard(
             options["reshard_after_forward"] = kwargs.get("reshard_after_forward") is not False
         if fsdp2.places_shards():
             choose, count = kwargs.get("shard_placement_fn"), mesh.size(-1)
-            options["shard_placement_fn"] = partial(_place, choose, unit.kind == "root", count, cuts)
+            options["shard_placement_fn"] = partial(
+                _place, choose, unit.kind == "root", count, cuts
+            )
         stand_ins = {p: _stand_in(p, layout.ranks, cuts.splits.get(p)) for p in owned}
         made = fsdp2.shard(model.get_submodule(unit.name), stand_ins, options)
         wholes |= {made[p]: p for p in made if not subclasses.is_wrapper(stand_ins[p])}
@@ -90,7 +92,7 @@ def _place(choose: Any, in_root: bool, count: int, cuts: Cuts, param: Any) -> An
 def _beside_split(wanted: Any, split: Split, count: int, param: Any) -> Any:
     """torch shards dimension 0 alone unevenly, and gathers wrongly along one that has pieces."""
     cuts = meshes.cuts(split, param.ndim)
-    for dim in [wanted.dim % param.ndim] * (wanted is not None) + [*range(param.ndim)]:
+    for dim in (wanted.dim % param.ndim if wanted else 0, *range(param.ndim)):
         along = [cut for cut in cuts if cut.dim == dim]
         parts = count * (split.mesh.size() if along else 1)
         if not (dim and param.size(dim) % parts) and all(cut.pieces == 1 for cut in along):

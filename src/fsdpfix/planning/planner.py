@@ -105,7 +105,8 @@ def with_experts(plan: Plan, model: nn.Module, params: Mapping[str, nn.Parameter
     """`plan`, with `params` in blocks of their own: each holder, with the adapters around it."""
     if not params:
         return plan
-    nodes, members = list(tree.build(model).walk()), defaultdict(list)
+    nodes = list(tree.build(model).walk())
+    members: dict[Node, list[tuple[str, nn.Parameter]]] = defaultdict(list)
     for node in nodes:
         layers = [up for up in node.ancestors() if tree.is_adapter_layer(up.core)]
         members[(layers or [node])[-1]] += [entry for entry in node.params if entry[0] in params]
