@@ -1,73 +1,234 @@
-"""Models that transformers has sharded, and tensor and expert parallelism, against one process."""
+"""transformers' tensor and expert parallelism with FSDP, against one process."""
 
 import peft
 import pytest
 import torch
-from harness import layouts, parallel, run_ranks
+import transformers as hf
+from harness import count_collectives, layouts, parallel, run_ranks
+from harness.layouts import refusal
+from scenarios import models
 
 import fsdpfix
+from fsdpfix.compat import fsdp2, tensors
 
-pytestmark = parallel.needs_transformers
-TOLERANCE = {"rtol": 2e-4, "atol": 2e-5}
+from .alike import TOLERANCE, adapted, assert_alike, assert_trains_alike, pair, train, whole
 
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    return parallel.saved(parallel.llama, tmp_path_factory.mktemp("llama"))
+pytestmark = [parallel.needs_transformers, pytest.mark.slow]
+extra = pytest.mark.extra
 
 
-@pytest.fixture(scope="module")
-def moe(tmp_path_factory):
-    return parallel.saved(parallel.moe, tmp_path_factory.mktemp("moe"))
+def cases(*usual, others=()):
+    return [*usual, *(pytest.param(each, marks=extra) for each in others)]
 
 
-def adapted(base, config, seed=1):
-    torch.manual_seed(seed)
-    return peft.get_peft_model(base, config) if config else base
+def everywhere(**options):
+    return parallel.lora_config(experts=True, **options)
 
 
-def whole(tensor):
-    return (tensor.full_tensor() if hasattr(tensor, "placements") else tensor).detach().cpu()
-
-
-def trained(model):
-    return {name: whole(p).clone() for name, p in model.named_parameters() if p.requires_grad}
-
-
-def train(model, numbers, steps=2, optimizer=torch.optim.SGD):
-    """SGD, since Adam would hide a gradient of the wrong scale. Returns the norms."""
-    stepper, norms = optimizer([p for p in model.parameters() if p.requires_grad], lr=0.1), []
-    for step in range(steps):
-        for number in numbers:
-            (model(**layouts.batch(step, number)).loss / len(numbers)).backward()
-        norms.append(fsdpfix.clip_grad_norm_(model.parameters(), 0.5).item())
-        stepper.step()
-        stepper.zero_grad()
-    return norms
-
-
-def assert_trains_alike(model, oracle, layout, **options):
-    every, own = parallel.batches(layout)
-    layouts.assert_same(trained(model), trained(oracle))
-    norms, expected = train(model, [own], **options), train(oracle, every, **options)
-    assert norms == pytest.approx(expected, rel=1e-4)
-    layouts.assert_same(trained(model), trained(oracle), **TOLERANCE)
-    torch.testing.assert_close(layouts.logits(model), layouts.logits(oracle), **TOLERANCE)
-
-
-def pair(folder, layout, config, **options):
-    model = fsdpfix.apply_fsdp2(adapted(parallel.load(folder, layout), config), **options)
-    return model, adapted(parallel.load(folder), config)
-
-
-@pytest.mark.parametrize("layout", parallel.SIZES)
-@pytest.mark.parametrize("replicate", [False, True])
-def test_it_equals_one_process(llama, moe, layout, replicate):
+@pytest.mark.parametrize("layout", cases("ep2", others=sorted(set(parallel.SIZES) - {"ep2"})))
+@pytest.mark.parametrize("replicate", cases(False, others=[True]))
+def test_it_equals_one_process(moe, layout, replicate):
     def check(rank):
-        config = parallel.lora_config(experts="ep" in layout)
-        model, oracle = pair(
-            moe if "ep" in layout else llama, layout, config, replicate_adapters=replicate
+        assert_trains_alike(*pair(moe, layout, everywhere(), replicate_adapters=replicate), layout)
+
+    run_ranks(check, 4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    cases(
+        {"target_modules": [*parallel.LINEARS, "embed_tokens", "lm_head"]},
+        others=[{"lora_bias": True}, {"modules_to_save": ["embed_tokens", "norm"]}, None],
+    ),
+    ids=str,
+)
+def test_every_layer_of_a_dense_model(llama, options):
+    def check(rank):
+        layout = "tp4" if options and "modules_to_save" in options else "tp2"
+        config = options and parallel.lora_config(**options)
+        assert_trains_alike(*pair(llama, layout, config), layout)
+
+    run_ranks(check, 4)
+
+
+@extra
+@pytest.mark.parametrize("layout", ["tp2-ep4", "ep2"])
+def test_a_whole_model_is_trained_with_accumulation(moe, layout):
+    def check(rank):
+        model, oracle = pair(moe, layout, everywhere())
+        every, own = parallel.batches(layout)
+        for each in model, oracle:
+            each.requires_grad_(True)
+        for step in range(3):
+            model.set_requires_gradient_sync(step == 2)
+            model(**layouts.batch(step, own)).loss.backward()
+            for number in every:
+                (oracle(**layouts.batch(step, number)).loss / len(every)).backward()
+        grads = ({n: whole(p.grad) for n, p in each.named_parameters()} for each in (model, oracle))
+        layouts.assert_same(*grads, **TOLERANCE)
+
+    run_ranks(check, 4)
+
+
+def test_a_rank_keeps_its_own_experts_even_if_they_get_no_tokens(tmp_path):
+    def build():  # every token's scores tie, so all go to the same two experts
+        model = parallel.moe()
+        for layer in model.model.layers:
+            layer.mlp.gate.weight.data.zero_()
+        return model
+
+    folder = parallel.saved(build, tmp_path)
+
+    def check(rank):
+        with pytest.raises(RuntimeError, match=r"DTensor|size"):
+            adapted(parallel.load(folder, "ep4"), everywhere())(**layouts.batch(0))
+        model, oracle = pair(folder, "ep4", everywhere())
+        for name, param in model.named_parameters():
+            if "experts" in name:
+                assert tensors.local(param).numel() * 4 == param.numel()
+        assert_trains_alike(model, oracle, "ep4")
+        dense = sum(p.nbytes for name, p in oracle.named_parameters() if "experts" not in name)
+        with count_collectives() as counted, torch.no_grad():
+            model(**layouts.batch(0, rank))
+        assert 0 <= counted.bytes["allgather"] - dense < dense / 20  # padding
+
+    run_ranks(check, 4)
+
+
+@extra
+@pytest.mark.parametrize("layout", ["ep4", "ep2"])
+def test_experts_that_are_stored_transposed_and_have_biases(tmp_path, layout):
+    def build():
+        sizes = models.SIZES | {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 8}
+        return hf.GptOssForCausalLM(
+            hf.GptOssConfig(num_local_experts=4, **sizes | {"num_experts_per_tok": 2})
         )
+
+    folder = parallel.saved(build, tmp_path)
+    run_ranks(lambda rank: assert_trains_alike(*pair(folder, layout, everywhere()), layout), 4)
+
+
+@extra
+def test_experts_that_tensor_parallelism_cuts(moe):
+    def check(rank):
+        at = "model.layers.*.mlp.experts"
+        plan = {f"{at}.gate_up_proj": "packed_colwise", f"{at}.down_proj": "rowwise"}
+        base = parallel.load(moe, "tp2", tp_plan=plan | {at: "moe_tp_experts"})
+        model = fsdpfix.apply_fsdp2(adapted(base, everywhere()))
+        assert_trains_alike(model, adapted(parallel.load(moe), everywhere()), "tp2")
+
+    run_ranks(check, 4)
+
+
+@pytest.mark.parametrize(
+    "option",
+    cases("resident", others=["in blocks", "offload", "unsharded", "by column", "reentrant"]),
+)
+def test_with_checkpointing_and_the_other_options(moe, option):
+    def check(rank):
+        options = {
+            "resident": {"resident": True},
+            "in blocks": {"is_lora": False},
+            "offload": {"fsdp_kwargs": {"offload_policy": fsdp2.api().CPUOffloadPolicy(False)}},
+            "unsharded": {"fsdp_kwargs": {"reshard_after_forward": False}},
+            "by column": {
+                "fsdp_kwargs": {"shard_placement_fn": lambda p: tensors.dtensor_api().Shard(1)}
+            },
+        }.get(option, {})
+        model, oracle = pair(moe, "tp2-ep2", everywhere(), **options)
+        model.gradient_checkpointing_enable({"use_reentrant": option == "reentrant"})
+        assert_trains_alike(model, oracle, "tp2-ep2")
+
+    run_ranks(check, 4)
+
+
+@extra
+@pytest.mark.parametrize("replicate", [False, True])
+def test_transformers_mixed_precision_is_kept(moe, replicate):
+    def check(rank):
+        base = parallel.load(moe, "tp2-ep4", fsdp_mixed_precision=True)
+        model = fsdpfix.apply_fsdp2(adapted(base, everywhere()), replicate_adapters=replicate)
+        assert model(**layouts.batch(0)).logits.dtype == torch.bfloat16
+        every, own = parallel.batches("tp2-ep4")
+        expected = train(adapted(parallel.load(moe), everywhere()), every)
+        assert train(model, [own]) == pytest.approx(expected, rel=0.15)
+
+    run_ranks(check, 4)
+
+
+@pytest.mark.parametrize("layout", cases("tp2-ep4", others=["ep2", "tp2"]))
+def test_the_calls_between_steps(moe, layout):
+    def check(rank):
+        (model, oracle), (every, own) = pair(moe, layout, everywhere()), parallel.batches(layout)
+        prompt = {"input_ids": layouts.batch(0, own)["input_ids"], "max_new_tokens": 2 + own}
+        expected = oracle.generate(**prompt)
+        assert model.generate(**prompt).equal(expected)
+        with fsdpfix.gathered(model):
+            assert model.generate(**prompt).equal(expected)
+        for each in model, oracle:
+            with fsdpfix.gathered(each), torch.no_grad():
+                for param in filter(tensors.requires_grad, each.parameters()):
+                    param.mul_(0.5)
+            each.merge_adapter()
+        assert_alike(model, oracle)
+        for each in model, oracle:
+            each.unmerge_adapter()
+            torch.manual_seed(2)
+            each.add_adapter("late", everywhere(r=2))
+            each.base_model.set_adapter(["default", "late"])
         assert_trains_alike(model, oracle, layout)
+
+        def grads(each, numbers):
+            loss = sum(each(**layouts.batch(5, number)).loss for number in numbers) / len(numbers)
+            found = torch.autograd.grad(loss, [*filter(tensors.requires_grad, each.parameters())])
+            return list(map(whole, found))
+
+        torch.testing.assert_close(grads(model, [own]), grads(oracle, every), **TOLERANCE)
+        with model.disable_adapter(), oracle.disable_adapter():
+            assert_alike(model, oracle)
+
+    run_ranks(check, 4)
+
+
+def test_ranks_that_share_a_batch_must_be_given_one_and_draw_alike(llama):
+    def copies_differ(model):
+        factor = next(p for name, p in model.named_parameters() if "q_proj.lora_A" in name)
+        found = [None] * 4
+        torch.distributed.all_gather_object(found, tensors.local(factor).detach().cpu())
+        return not found[0].equal(found[1])
+
+    def check(rank):
+        for takes_over in False, True:
+            model = adapted(
+                parallel.load(llama, "tp2"), parallel.lora_config(lora_dropout=0.5), rank
+            )
+            model = fsdpfix.apply_fsdp2(model) if takes_over else model
+            torch.manual_seed(rank)
+            train(model, [rank // 2], steps=1)
+            assert copies_differ(model) != takes_over
+        assert "different batches" in refusal(model, **layouts.batch(0, min(rank, 1)))
+        with fsdpfix.gathered(model):
+            assert "different batches" in refusal(model, **layouts.batch(0, rank))
+        assert train(model, [rank // 2], steps=1)[0] > 0
+
+    run_ranks(check, 4)
+
+
+def test_what_cannot_be_right_is_refused(llama, moe):
+    def check(rank):
+        ia3 = peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[])
+        model = adapted(parallel.load(llama, "tp2"), ia3)
+        before = [*map(type, model.modules()), *map(id, model.parameters())]
+        assert "v_proj is cut by tensor parallelism" in refusal(fsdpfix.apply_fsdp2, model)
+        assert before == [*map(type, model.modules()), *map(id, model.parameters())]
+
+        model, _ = pair(moe, "ep2", parallel.lora_config(target_modules=["q_proj"]))
+        assert "before apply_fsdp2" in refusal(model.add_adapter, "late", everywhere())
+        ids = layouts.batch(0, rank)["input_ids"]
+        options = {"input_ids": ids, "max_new_tokens": 1 + rank, "synced_gpus": False}
+        assert "ended at different lengths" in refusal(model.generate, **options)
+
+        stages = parallel.load(llama, "tp4", tp_size=2, pp_size=2)
+        assert "Pipeline parallelism" in refusal(fsdpfix.apply_fsdp2, stages)
 
     run_ranks(check, 4)

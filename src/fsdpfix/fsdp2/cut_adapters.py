@@ -106,13 +106,17 @@ def _on_layer(cuts: Cuts, name: str, layer: Any, weight: nn.Parameter) -> None:
             continue  # by PEFT, or by the user's own plan
         if style or not isinstance(base, nn.Linear) or not any(modules.dtensor_hooks(base)):
             raise refusal
-        for factor, dim in (first, 1), (second, 0):
-            cuts.splits[factor.weight] = _moved(split, weight.ndim, {dim: (dim, 1)})
-            if factor.weight.size(dim) != weight.size(dim):  # PEFT has sized it for one rank
-                size = [
-                    weight.size(dim) if at == dim else n for at, n in enumerate(factor.weight.shape)
-                ]
-                cuts.shapes[factor.weight] = torch.Size(size)
+        shapes = (first.out_features, weight.size(1)), (weight.size(0), second.in_features)
+        for param, shape, dim in zip((first.weight, second.weight), shapes, (1, 0), strict=True):
+            cuts.splits[param] = own = _moved(split, weight.ndim, {dim: (dim, 1)})
+            if param.shape != shape:  # PEFT has sized it by the base's local tensor
+                cuts.shapes[param] = torch.Size(shape)
+                part = fsdp2.on_meta(param, torch.empty(shape, device="meta"), own)
+                if param.shape != tensors.local(part).shape:
+                    raise FsdpFixError(
+                        f"PEFT sized the adapter of {name} for one FSDP shard. After "
+                        "parallelize_module, add the adapter before fully_shard, or leave that out."
+                    )
         if second.bias is not None:
             cuts.splits[second.bias] = cuts.splits[second.weight]
             if second.weight in cuts.shapes:
