@@ -228,7 +228,8 @@ def test_what_cannot_be_right_is_refused(llama, moe):
         options = {"input_ids": ids, "max_new_tokens": 1 + rank, "synced_gpus": False}
         assert "ended at different lengths" in refusal(model.generate, **options)
 
-        stages = parallel.load(llama, "tp4", tp_size=2, pp_size=2)
-        assert "Pipeline parallelism" in refusal(fsdpfix.apply_fsdp2, stages)
+    def stages(rank):
+        return refusal(fsdpfix.apply_fsdp2, parallel.load(llama, "tp4", tp_size=1, pp_size=2))
 
     run_ranks(check, 4)
+    assert "Pipeline parallelism" in run_ranks(stages)[0]

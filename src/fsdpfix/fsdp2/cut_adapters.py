@@ -193,6 +193,7 @@ def cut_in_calls(model: nn.Module, cuts: Cuts, stays_whole: Callable[[Tensor], b
             vars(node.core)[_SPLITS] = vars(node.core).get(_SPLITS, {}) | found
             # A layer may read its factors, and never call the module that holds them.
             layers = (up.core for up in node.ancestors() if tree.is_adapter_layer(up.core))
+            layers = (layer for layer in layers if tree.base_layer(layer) is not node.core)
             run = partial(_run_on_cut, cuts.layout)
             methods.wrap_once(next(layers, node.core), "forward", run, "cuts")
 
@@ -207,7 +208,7 @@ def _run_on_own_experts(layout: Layout, layer: Any, method: Any, call: Arguments
     base, factors = tree.base_layer(layer), [*layer.lora_A.values(), *layer.lora_B.values()]
     with ExitStack() as stack:
         stack.enter_context(_shown(layout, factors, _to_local))
-        stack.enter_context(_shown(layout, [base], _to_local, layer.parameter_name))
+        stack.enter_context(_shown(layout, [base], _to_weight, layer.parameter_name))
         count = layer.get_param().size(0)
         stack.enter_context(fsdp2.setting(layer, num_experts=count))
         if count == 1 and _is_transposed(layer):  # PEFT takes one expert for a linear layer
@@ -224,6 +225,11 @@ def _to_local(tensor: Any) -> Tensor:
     return tensor.to_local(grad_placements=grads)
 
 
+def _to_weight(tensor: Any) -> Tensor:
+    """A parametrisation writes to it, which must not count as an edit, and autograd refuses."""
+    return _to_local(tensor).clone() if tensor.requires_grad else tensors.local(tensor).data
+
+
 @contextmanager
 def _shown(
     layout: Layout, holders: list[nn.Module], then: Callable[[Any], Tensor], only: str | None = None
@@ -235,7 +241,7 @@ def _shown(
             for key, param in list(table.items()):
                 if param is None or only not in (None, key):
                     continue
-                if tensors.is_dtensor(param) or (key in splits and isinstance(param, nn.Parameter)):
+                if tensors.is_dtensor(param) or (key in splits and type(param) is nn.Parameter):
                     stack.callback(_restore, holder, key, param)
                     cut = param if tensors.is_dtensor(param) else _cut(param, splits[key], layout)
                     table[key] = then(cut)

@@ -45,4 +45,6 @@ def _holders(tensor: Any, layout: Layout) -> tuple[Any, ...]:
     groups = tuple(map(mesh.get_group, sorted(axes)))
     if split and split.mesh.ndim == mesh.ndim:  # FSDP has not sharded it
         groups += Ranks.of_mesh(layout.mesh_for(split)).groups
+    if not split and layout.same_batch:
+        groups += layout.same_batch.groups
     return groups

@@ -23,6 +23,8 @@ def install(step: Step) -> None:
         if ATTRIBUTE in vars(module):
             modules.before_load(module, _fit_to_shards)
             methods.wrap(module, "resize_token_embeddings", _resize)
+    for unit in filter(lambda unit: hasattr(unit, "parameter_name"), step.by_module):
+        type(unit).__name__ = type(unit).__bases__[-1].__name__  # PEFT knows a ParamWrapper by it
     _wrap_peft(step)
 
 
