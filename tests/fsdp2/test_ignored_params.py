@@ -56,6 +56,7 @@ def test_each_rank_keeps_and_trains_its_own():
         model, oracle = Model([rank]), Model([0, 1])
         fsdpfix.apply_fsdp2(model, {"ignored_params": set(model.own())})
         assert model.blocks[0].experts[0].number == rank
+        model.blocks[1].experts.load_state_dict(model.blocks[1].experts.state_dict(), assign=True)
         model(rank).backward()
         for param in model.own():
             param.grad /= 2  # the framework's part

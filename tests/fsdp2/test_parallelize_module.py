@@ -97,6 +97,27 @@ def test_it_equals_one_process(order):
     run_ranks(check, 4)
 
 
+@extra
+def test_a_loss_that_is_a_dtensor():
+    def check(rank):
+        from torch.distributed.tensor import parallel as tp
+
+        mesh, config = mesh_of("dp", "tp"), parallel.lora_config()
+        base, oracle = (adapted(layouts.seeded(parallel.llama).to(device()), config) for _ in "ab")
+        cut(base.get_base_model(), mesh["tp"], ".base_layer")
+        tp.parallelize_module(base.lm_head, mesh["tp"], tp.ColwiseParallel(use_local_output=False))
+        model = fsdpfix.apply_fsdp2(base)
+        ids = layouts.batch(0)["input_ids"]
+        for each in model, oracle:
+            with tp.loss_parallel():
+                logits = each(input_ids=ids).logits.flatten(0, 1)
+                torch.nn.functional.cross_entropy(logits, ids.flatten()).backward()
+        norms = (fsdpfix.clip_grad_norm_(each.parameters(), 1.0) for each in (model, oracle))
+        torch.testing.assert_close(*norms)
+
+    run_ranks(check, 4)
+
+
 def test_a_mesh_is_never_taken_for_what_it_is_not():
     def check(rank):
         def refused(mesh, base=None):

@@ -1,14 +1,28 @@
 """`ignored_params`: weights that are each rank's own, which fsdpfix leaves alone."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
+from ..compat import modules
 from ..errors import FsdpFixError
 
-_RANKS = WeakIdKeyDictionary()  # by parameter, those that train its model
+_MARK = "_fsdpfix_ignored"
+
+
+@dataclass(frozen=True, eq=False)
+class _Mark:
+    ranks: Any  # that train the model
+
+    def __reduce__(self) -> Any:
+        return dict, ()  # a copy is no part of that model
+
+
+# By module and key, since `to_empty` and `load_state_dict(assign=True)` replace a parameter.
+_PLACES: WeakKeyDictionary[nn.Module, dict[str, _Mark]] = WeakKeyDictionary()
 
 
 def read(model: nn.Module, given: Any) -> set[nn.Parameter]:
@@ -32,13 +46,24 @@ def with_buffers(model: nn.Module, params: set[nn.Parameter]) -> set[Tensor]:
     return found
 
 
-def mark(params: Iterable[Tensor], ranks: Any) -> None:
-    _RANKS.update(dict.fromkeys(params, ranks))
+def mark(model: nn.Module, params: set[nn.Parameter], ranks: Any) -> None:
+    for module in modules.walk(model) if params else ():
+        if keys := [key for key, each in modules.own_parameters(module).items() if each in params]:
+            _PLACES[module] = dict.fromkeys(keys, _Mark(ranks))
+    refresh()
+
+
+def refresh() -> None:
+    """Make `is_ignored` know the parameters that have taken the place of ignored ones."""
+    for module, marks in _PLACES.items():
+        for key, each in marks.items():
+            if (param := modules.own_parameters(module).get(key)) is not None:
+                vars(param)[_MARK] = each
 
 
 def is_ignored(param: Tensor) -> bool:
-    return bool(_RANKS) and param in _RANKS
+    return isinstance(vars(param).get(_MARK), _Mark)
 
 
 def ranks_of(param: Tensor) -> Any:
-    return _RANKS[param]
+    return vars(param)[_MARK].ranks

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from ..compat import fsdp2, fsdp_version, modules, tensors
+from ..compat import fsdp2, fsdp_version, modules, tensors, wrappers
 from ..errors import FsdpFixError, listed
 from ..planning import Plan, tree
 from ..quantization import foreign, notes, shards
@@ -39,9 +39,9 @@ def require_classes(kwargs: Mapping[str, Any], generation: str, **classes: type)
 def require_shardable(model: nn.Module, *, takes_over: bool = False) -> None:
     """With `takes_over`, it may have DTensors, and units of plain `fully_shard`."""
     for name, module in model.named_modules():
-        if takes_over and fsdp2.is_stock_unit(modules.peel(module)):
-            continue
-        if fsdp_version(module) or isinstance(module, nn.parallel.DistributedDataParallel):
+        may_be_unit = takes_over and any(map(fsdp2.is_stock_unit, wrappers.layers(module)))
+        is_sharded = fsdp_version(module) and not may_be_unit
+        if is_sharded or isinstance(module, nn.parallel.DistributedDataParallel):
             raise FsdpFixError(
                 f"{name or 'The model'} is already sharded or wrapped ({type(module).__name__}). "
                 "Shard a model once, after adding its adapters."

@@ -96,7 +96,7 @@ def shard(
 
     tracker = replaced.Tracker(model)
     stock_units.undo(model)
-    ignored.mark(own, ranks)
+    ignored.mark(model, own, ranks)
     packing.prepare(model)
     cut_adapters.install(model, cuts)
     checks.warn_of_replaced(first_rank.start_from(model, layout, own_tensors), stacklevel=4)

@@ -147,7 +147,7 @@ def _data_axes(mesh: Any, cut_for: Collection[str]) -> Any:
     for name, size in _axes(mesh) if mesh.ndim > 1 else ():
         if size > 1 and _matches(name, _PIPELINE):
             raise FsdpFixError(f"The mesh has the axis {name!r}. {PIPELINE}")
-        if not (name in cut_for or _matches(name, f"{_PIPELINE}|{_EXPERT}|{_TENSOR}")):
+        if not (name in cut_for or _matches(name, f"{_PIPELINE}|{_TENSOR}")):
             kept.append((name, size))
         elif size > 1 and not cut_for:
             raise FsdpFixError(

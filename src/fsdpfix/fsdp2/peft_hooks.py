@@ -133,6 +133,7 @@ def _add(step: Step, name: str, module: nn.Module, method: Any, call: Arguments)
     result = call.run(method)
     # `modules_to_save` makes deep copies, which are shards that no unit owns.
     owned = step.shard_ids()
+    ignored.refresh()
 
     def is_new(param: torch.Tensor) -> bool:
         return id(param) not in owned and not ignored.is_ignored(param)

@@ -41,7 +41,8 @@ class Requests:
             yield
             return
         for root in filter(tensors.is_dtensor, request.roots):
-            self._check_sharded_root(root, bool(asked))
+            if root.device_mesh not in step.layout.beside:  # as under `loss_parallel`
+                self._check_sharded_root(root, bool(asked))
         step.creates_graph = request.creates_graph
         try:
             with step.gradients.collecting():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..common.arguments import Arguments
-from ..compat import watching
+from ..compat import tensors, watching
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
 from .layout import Layout
@@ -26,7 +26,7 @@ class SameBatch:
     def check(self, call: Arguments, *, in_gathered: bool) -> None:
         """One all-reduce on the host. Inside `gathered`, only this batch's ranks take part."""
         layout, peers = self._layout, self._layout.same_batch
-        if peers is None or peers.simulated:
+        if peers is None or peers.simulated or tensors.is_capturing(peers.device):
             return
         self._calls += 1
         found = [each for each in call.tensors() if watching.is_readable(each)]

@@ -193,6 +193,7 @@ class Step:
         if self.tree_changed():
             self._params = list(modules.parameters_by_owner(self.model, self.block_numbers))
             sharded = self.shard_ids()
+            ignored.refresh()
             others = (param for param, _ in self._params if id(param) not in sharded)
             self.replicated.found(filterfalse(ignored.is_ignored, others))
             self.controls.find_homes()

@@ -169,8 +169,8 @@ def _write_all(step: "Step", write_backs: list[WriteBack]) -> Iterator[str]:
 
 
 def refuse_edited_shards(step: "Step") -> None:
-    if step.ranks.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return  # nothing may wait for the device now; leaving the block checks too
+    if tensors.is_capturing(step.ranks.device):
+        return  # leaving the block checks too
     present = (each for each in step.write_backs if each.param.registered is not None)
     trained = [each for each in present if each.param.shard.requires_grad]
     for each in compress(trained, watching.read([each.shard_touched() for each in trained])):
