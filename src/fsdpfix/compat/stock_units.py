@@ -16,6 +16,7 @@ class StockParam:
 
     inner: Any  # torch's `FSDPParam`
     group: Any
+    state: Any
 
     @property
     def shard(self) -> Any:
@@ -41,18 +42,18 @@ class StockParam:
 
     @property
     def model_mesh(self) -> Any:
-        """That of tensor or expert parallelism, or None."""
-        own = vars(self.inner)
-        return getattr(own.get("_unsharded_dtensor_spec") or own.get("_tp_spec"), "mesh", None)
+        return model_mesh(self.inner)
 
     @property
     def settings(self) -> dict[str, Any]:
         """As `fully_shard` took them."""
-        after = self.group.post_forward_mesh_info
+        api, after = fsdp2.api(), self.group.post_forward_mesh_info
         count = getattr(after, "shard_mesh_size", None)
         return {
-            "mp_policy": self.inner.mp_policy,
-            "offload_policy": self.group.offload_policy,
+            "mp_policy": self.state._mp_policy,
+            "offload_policy": api.CPUOffloadPolicy(self.inner.pin_memory)
+            if self.inner.offload_to_cpu
+            else api.OffloadPolicy(),
             "reshard_after_forward": bool(after) and (after is self.group.mesh_info or count),
         }
 
@@ -67,6 +68,13 @@ class StockParam:
         value, outputs = tensors.local(self.gathered), self.inner.all_gather_outputs
         if not tensors.shares_storage(value, outputs[0]) and value.shape == self.inner._orig_size:
             tensors.local(self.shard).copy_(own_part(self.inner, value))
+
+
+def model_mesh(inner: Any) -> Any:
+    """That of tensor or expert parallelism, or None."""
+    if not inner.is_dtensor:
+        return None
+    return (getattr(inner, "_tp_spec", None) or inner._unsharded_dtensor_spec).mesh
 
 
 def shard_dim(inner: Any) -> int:
@@ -85,8 +93,8 @@ def units(model: nn.Module) -> list[Any]:
 
 def params(model: nn.Module) -> list[StockParam]:
     """Those of the outermost unit come first."""
-    groups = dict.fromkeys(group for unit in units(model) for group in fsdp2.groups_of(unit))
-    return [StockParam(param, group) for group in groups for param in group.fsdp_params]
+    groups = {g: fsdp2.state_of(unit) for unit in units(model) for g in fsdp2.groups_of(unit)}
+    return [StockParam(p, g, state) for g, state in groups.items() for p in g.fsdp_params]
 
 
 def undo(model: nn.Module) -> None:

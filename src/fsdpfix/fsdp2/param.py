@@ -120,27 +120,26 @@ class Param:
         """
         inner = self.inner
         home = "cpu" if inner.offload_to_cpu else inner.device
-        mesh, dims = getattr(whole, "device_mesh", None), inner.mesh_info.mesh.ndim
-        if mesh is not None and tensors.are_cut_alike(whole, self.shard):
-            mine = tensors.local(whole).detach().to(home).reshape(inner.sharded_size)
+        if tensors.is_dtensor(whole) and tensors.are_cut_alike(whole, self.shard):
+            mine = tensors.local(whole).detach().reshape(inner.sharded_size)
+            mine = mine.to(home, copy=mine.storage_offset() > 0)  # torch could not deep-copy it
         else:
-            if (
-                self.is_cut
-                and mesh is not None
-                and whole.placements == self.shard.placements[dims:]
-            ):
-                part = stock_units.own_part(inner, whole)
-            else:
-                part = tensors.local_slice(
-                    whole if mesh is None else tensors.whole(whole), self.shard
-                )
             mine = torch.empty(inner.sharded_size, dtype=whole.dtype, device=home)
-            if mine.numel():
+            if (part := self.part_of(whole)).numel():
                 mine.copy_(part)
         real = nn.Parameter(tensors.with_local(self.shard, mine), self.shard.requires_grad)
         vars(real).update(vars(self.shard))
         torch.utils.swap_tensors(self.shard, real)
         inner.reset_sharded_param()  # pads and pins it
+
+    def part_of(self, value: Any) -> Tensor:
+        """What this rank's shard has of a value for the parameter, however that is laid out."""
+        if self.is_cut and getattr(value, "device_mesh", None) == stock_units.model_mesh(
+            self.inner
+        ):
+            return self.own_part(value)
+        whole = tensors.whole(value) if tensors.is_dtensor(value) else value
+        return tensors.local_slice(whole, self.shard)
 
     def _init_unsharded_param(self) -> None:
         inner = self.inner

@@ -67,14 +67,9 @@ class WriteBack:
 
     def differs_here(self) -> Tensor:
         shard = self.param.shard
-        mine = self._own_part(self.param.registered)
+        mine = self.param.part_of(self.param.registered.detach())
         theirs = tensors.local(shard).to(mine.device, mine.dtype, non_blocking=not mine.is_cpu)
         return watching.differ(mine, theirs)
-
-    def _own_part(self, now: Tensor) -> Tensor:
-        if tensors.is_dtensor(now) and self.param.is_cut:
-            return self.param.own_part(now)
-        return tensors.local_slice(now.detach(), self.param.shard)
 
     def copy_values(self) -> str | None:
         """Copy this rank's part into its shard, or else return why that cannot be done."""
@@ -88,7 +83,7 @@ class WriteBack:
                 "would round. Make the edit outside the block"
             )
         with torch.no_grad():
-            tensors.local(shard).copy_(self._own_part(now))
+            tensors.local(shard).copy_(self.param.part_of(now))
         return None
 
     def copy_flags(self) -> None:
