@@ -66,7 +66,7 @@ def check_exports(layout, tmp_path, **options):
     def before():
         model = start(base, None, config, seed=7)
         model.save_pretrained(tmp_path / "other")
-        second = start(base, None, parallel.lora_config(target_modules=["q_proj", "o_proj"]))
+        second = start(base, None, config, seed=8)
         second.save_pretrained(tmp_path / "late")
         return peft_state(model), peft_state(second), prints(model)
 
