@@ -30,9 +30,12 @@ CLASSES = {
 # fsdpfix's own, a named tuple's and accelerate's; and a suffix of DCP's public functions.
 NOT_TORCHS = {"_C", "_F", "_replace", "_hf_hook", "_state_dict"}
 NOT_TORCHS |= {"_fsdpfix", "_fsdpfix_shard", "_fsdpfix_packing"}
+# transformers' and PEFT's, for tensor parallelism.
+NOT_TORCHS |= {"_hf_tp_plan", "_hf_device_mesh", "_tp_info", "_device_mesh", "_mesh_manager"}
+NOT_TORCHS |= {"_is_distributed_loading_by_transformers", "_fsdp_size", "_tp_size"}
 # Those classes have these too, but the source reads them off public classes, or its own.
 NAMESAKES = {"data", "grad", "requires_grad", "modules", "shard", "reshard"}
-NAMESAKES |= {"is_dtensor", "pre_backward", "mp_policy", "to_sharded"}
+NAMESAKES |= {"offload_policy", "pre_backward", "mp_policy", "to_sharded"}
 
 
 def fsdp_modules():

@@ -69,6 +69,23 @@ def groups_of(module: nn.Module) -> list[Any]:
     return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
+def model_mesh(inner: Any) -> Any:
+    """The mesh on which the `FSDPParam` is cut by tensor or expert parallelism, or None."""
+    if not inner.is_dtensor:
+        return None
+    return (getattr(inner, "_tp_spec", None) or inner._unsharded_dtensor_spec).mesh
+
+
+def dim_of(inner: Any) -> int:
+    return getattr(getattr(inner, "fsdp_placement", None), "dim", 0)  # always 0 before torch 2.6
+
+
+def own_part(inner: Any, unsharded: Any) -> torch.Tensor:
+    """The part of an unsharded parameter that the `FSDPParam` has as its shard."""
+    info, data = inner.mesh_info, local(unsharded)
+    return meshes.chunk(data, dim_of(inner), info.shard_mesh_size, info.shard_mesh_rank)
+
+
 def purge(module: Any) -> None:
     """Free the unsharded parameters of one unit, whether fsdpfix or plain torch sharded it."""
     module.reshard()

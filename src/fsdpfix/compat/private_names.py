@@ -36,6 +36,7 @@ NEEDED = {
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.distributed.ProcessGroup": "_get_backend",
     "torch.distributed.distributed_c10d": "_get_default_store",
+    "torch.distributed._composable_state": "_module_state_mapping",
     "a node of autograd": "_sequence_nr>=2.1 _saved_other",
     "RNN": "_flat_weights _flat_weights_names",
     "CheckpointWrapper": "_checkpoint_wrapped_module",
@@ -60,13 +61,15 @@ NEEDED = {
         _to_sharded_post_forward _training_state all_reduce_grads comm_ctx device finalize_backward
         force_sum_reduction_for_comms>=2.9 fsdp_params is_sharded is_sharded_post_forward
         is_unsharded post_backward reduce_grads reduce_scatter_unused_params>=2.13
-        reshard_after_backward unshard use_training_state wait_for_unshard""",
+        mesh_info post_forward_mesh_info _module_to_pre_save_state_dict_hook_handle
+        _module_to_pre_load_state_dict_hook_handle reshard_after_backward unshard use_training_state
+        wait_for_unshard""",
     "FSDPParam": """_module_info _post_load_hook_handle _setattr_on_modules _sharded_param_data
         _unsharded_param all_gather_inputs all_gather_outputs alloc_all_gather_outputs device
         free_unsharded_param init_all_gather_outputs init_unsharded_param offload_to_cpu orig_dtype
         keep_unsharded_storage>=2.16
         padded_sharded_param_size param_dtype reduce_dtype reset_sharded_param sharded_param
-        sharded_size sharded_state
+        sharded_size sharded_state _orig_size fsdp_placement>=2.6 is_dtensor mesh_info pin_memory
         unsharded_accumulated_grad<2.15""",
     "FSDPParam's annotations": """_sharded_post_forward_param _sharded_post_forward_param_data
         _unsharded_inner_tensors""",
@@ -101,6 +104,10 @@ OPTIONAL += " _in_backward_optimizers"  # only that one function of torch's sets
 OPTIONAL += " _all_gather_comm _all_gather_output_fn allocate_memory_from_process_group"
 OPTIONAL += " unshard_in_backward"
 OPTIONAL += " _init_group"  # without it, Adam steps DTensors
+# Versions differ in which of these they have. Only a model that is sharded or cut already needs
+# them, and they are read before it is changed.
+OPTIONAL += " _tp_spec _unsharded_dtensor_spec _StridedShard _get_root_mesh _mesh_resources"
+OPTIONAL += " gradient_divide_factor reduce_scatter_reduce_op _all_reduce_hook"
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import fsdp2, meshes, modules, tensors
+from . import fsdp2, modules, tensors
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,13 @@ class StockParam:
 
     @property
     def model_mesh(self) -> Any:
-        return model_mesh(self.inner)
+        return fsdp2.model_mesh(self.inner)
 
     @property
     def settings(self) -> dict[str, Any]:
         """As `fully_shard` took them."""
         api, after = fsdp2.api(), self.group.post_forward_mesh_info
+        offload = api.CPUOffloadPolicy(self.inner.pin_memory)
         count = getattr(after, "shard_mesh_size", None)
         return {
             "mp_policy": self.state._mp_policy,
@@ -67,24 +68,7 @@ class StockParam:
         """Carry `gathered.data = ...` over to the shard, as PiSSA's initialisation needs."""
         value, outputs = tensors.local(self.gathered), self.inner.all_gather_outputs
         if not tensors.shares_storage(value, outputs[0]) and value.shape == self.inner._orig_size:
-            tensors.local(self.shard).copy_(own_part(self.inner, value))
-
-
-def model_mesh(inner: Any) -> Any:
-    """That of tensor or expert parallelism, or None."""
-    if not inner.is_dtensor:
-        return None
-    return (getattr(inner, "_tp_spec", None) or inner._unsharded_dtensor_spec).mesh
-
-
-def shard_dim(inner: Any) -> int:
-    return getattr(getattr(inner, "fsdp_placement", None), "dim", 0)  # always 0 before torch 2.6
-
-
-def own_part(inner: Any, unsharded: Any) -> torch.Tensor:
-    """The part of an unsharded parameter that the `FSDPParam` has as its shard."""
-    info, local = inner.mesh_info, tensors.local(unsharded)
-    return meshes.chunk(local, shard_dim(inner), info.shard_mesh_size, info.shard_mesh_rank)
+            tensors.local(self.shard).copy_(fsdp2.own_part(self.inner, value))
 
 
 def units(model: nn.Module) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..compat import fsdp2, stock_units, subclasses, tensors, watching
+from ..compat import fsdp2, subclasses, tensors, watching
 from ..quantization import packing
 
 
@@ -43,7 +43,7 @@ class Param:
         self.is_opaque = self.extended or is_restored  # it is no view of the shards' elements
         if is_restored:
             vars(inner)["init_unsharded_param"] = self._init_unsharded_param
-        self.count, self.dim = inner.mesh_info.shard_mesh_size, stock_units.shard_dim(inner)
+        self.count, self.dim = inner.mesh_info.shard_mesh_size, fsdp2.dim_of(inner)
         self.shape = inner._orig_size  # of what FSDP shards: what model parallelism has left here
         self.is_cut = inner.is_dtensor  # so the unsharded parameter is a DTensor too
         self.has_larger_shards = fsdp2.takes(self.shard.dtype) and not (
@@ -134,9 +134,7 @@ class Param:
 
     def part_of(self, value: Any) -> Tensor:
         """What this rank's shard has of a value for the parameter, however that is laid out."""
-        if self.is_cut and getattr(value, "device_mesh", None) == stock_units.model_mesh(
-            self.inner
-        ):
+        if self.is_cut and getattr(value, "device_mesh", None) == fsdp2.model_mesh(self.inner):
             return self.own_part(value)
         whole = tensors.whole(value) if tensors.is_dtensor(value) else value
         return tensors.local_slice(whole, self.shard)
@@ -179,7 +177,7 @@ class Param:
         return tensors.local(self.shard), self.own_part(self.inner._unsharded_param)
 
     def own_part(self, unsharded: Tensor) -> Tensor:
-        return stock_units.own_part(self.inner, tensors.local(unsharded).data)
+        return fsdp2.own_part(self.inner, tensors.local(unsharded).data)
 
     def watch_shard(self) -> None:
         """Make `edited` tell whether the shard was written to or replaced since now."""

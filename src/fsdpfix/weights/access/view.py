@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ...common import ignored
 from ...common.local_shards import LocalShard, Reader
 from ...compat import fsdp2, meshes, modules, purge_fsdp, tensors, wrappers
 from ...distributed.consistency import ALONE
@@ -26,6 +27,7 @@ class View:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise FsdpFixError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+        ignored.refresh()
         self.model = model
         self.parts: dict[str, LocalShard] = {}  # a shared parameter comes under each of its names
         self.modules: dict[str, nn.Module] = {}  # by prefix: "" or "a.b."
