@@ -52,6 +52,29 @@ def test_every_layer_of_a_dense_model(llama, options):
 
 
 @extra
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("method", ["prompt", "prefix", "tokens", "head", "norms"])
+def test_adapters_that_are_on_no_cut_layer(tmp_path, method, tied):
+    folder = parallel.saved(lambda: parallel.llama(tied=tied), tmp_path)
+    layout, virtual = "fsdp" if method == "tokens" else "tp2", {"num_virtual_tokens": 2}
+    config = {
+        "prompt": lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", **virtual),
+        "prefix": lambda: peft.PrefixTuningConfig(task_type="CAUSAL_LM", **virtual),
+        "tokens": lambda: parallel.lora_config(trainable_token_indices=[3, 4]),
+        "head": lambda: parallel.lora_config(modules_to_save=["lm_head"]),
+        "norms": lambda: peft.LNTuningConfig(target_modules=["input_layernorm"]),
+    }[method]
+
+    def check(rank):
+        torch.manual_seed(1)
+        sizes = parallel.distributed_config(layout)
+        model = fsdpfix.from_pretrained(folder, adapter=config(), distributed_config=sizes)
+        assert_trains_alike(model, adapted(parallel.load(folder), config()), layout)
+
+    run_ranks(check, 4)
+
+
+@extra
 @pytest.mark.parametrize("layout", ["tp2-ep4", "ep2"])
 def test_a_whole_model_is_trained_with_accumulation(moe, layout):
     def check(rank):

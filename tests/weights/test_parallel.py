@@ -275,7 +275,7 @@ def test_loading(tmp_path):
 
         sizes = parallel.distributed_config("ep2")
         mesh = dist.device_mesh.init_device_mesh(device().type, (2, 2), mesh_dim_names=("dp", "tp"))
-        assert "pipeline parallelism" in refusal(load, {"pp_size": 2, "tp_size": 2})
+        assert "Pipeline parallelism" in refusal(load, {"pp_size": 2, "tp_size": 2})
         assert "own mesh" in refusal(load, sizes, fsdp_kwargs={"mesh": mesh})
         assert "is for 2 ranks" in refusal(load, {"tp_size": 2})
         assert "no tp_sise" in refusal(load, {"tp_sise": 4})

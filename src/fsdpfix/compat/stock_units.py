@@ -52,9 +52,7 @@ class StockParam:
         count = getattr(after, "shard_mesh_size", None)
         return {
             "mp_policy": self.state._mp_policy,
-            "offload_policy": api.CPUOffloadPolicy(self.inner.pin_memory)
-            if self.inner.offload_to_cpu
-            else api.OffloadPolicy(),
+            "offload_policy": offload if self.inner.offload_to_cpu else api.OffloadPolicy(),
             "reshard_after_forward": bool(after) and (after is self.group.mesh_info or count),
         }
 

@@ -17,16 +17,19 @@ def unsharded(layer: nn.Module, ranks: Ranks, wanted: Callable[[Tensor], bool]) 
     """Put whole tensors in place of the `wanted` parameters, and write them back afterwards."""
     places = [place for place in modules.places(layer) if wanted(place[2])]
     try:
-        for table, name, param in places:  # a late adapter is on the device too
+        for param in dict.fromkeys(place[2] for place in places):
             if tensors.is_dtensor(param):
-                table[name] = shards.whole(param, ranks.device)
-            else:
-                table[name] = nn.Parameter(param.detach().to(ranks.device), param.requires_grad)
+                whole = shards.whole(param, ranks.device)
+            else:  # a late adapter is on the device too
+                whole = nn.Parameter(param.detach().to(ranks.device), param.requires_grad)
+            for table, name, _ in (place for place in places if place[2] is param):
+                table[name] = whole
         with fp8.shown_dequantized(layer):
             yield
         # Some initialisations change the base weight at random.
         consistency.start_from_first_rank([table[name] for table, name, _ in places], ranks)
         for table, name, param in places:
+            param.requires_grad_(param.requires_grad and table[name].requires_grad)
             if reason := shards.write(param, table[name]):
                 raise FsdpFixError(
                     f"PEFT changed the {name} of a {type(layer).__name__}, and {reason}. Do that "

@@ -12,7 +12,7 @@ from torch import nn
 
 from ..compat import fsdp2, modules, tensors
 from ..distributed.ranks import Ranks
-from ..errors import FsdpFixError, listed
+from ..errors import PIPELINE, FsdpFixError, listed
 from ..quantization import fp8
 from . import quantized_loading, random_state
 from .access import transfer
@@ -35,10 +35,7 @@ def read(given: Any, fsdp_kwargs: Any) -> Any:
     config = _as_config(given)
     sizes = {key: getattr(config, key, None) or 1 for key in _SIZES}
     if sizes["pp_size"] > 1:
-        raise FsdpFixError(
-            f"distributed_config has pp_size={sizes['pp_size']}, and pipeline parallelism is not "
-            "supported. Give those ranks to fsdp_size or tp_size."
-        )
+        raise FsdpFixError(f"distributed_config has pp_size={sizes['pp_size']}. {PIPELINE}")
     if (needed := math.prod(sizes.values())) == 1:
         return None
     if isinstance(fsdp_kwargs, Mapping) and fsdp_kwargs.get("mesh") is not None:
@@ -100,7 +97,7 @@ def add_adapter(model: Any, config: Any, ranks: Ranks) -> Any:
             copy = partial(_whole_copy, ranks) if isinstance(each, nn.Module) else _shard_copy
             vars(each)["__deepcopy__"] = partial(copy, each)
             undo.callback(vars(each).pop, "__deepcopy__")
-        if fp8.is_plain_lora(config):  # it reads no weight
+        if fp8.is_plain_lora(config) and not quantized_loading.reads_embedding(config):
             return peft.get_peft_model(model, config)
         return quantized_loading.add_to_whole_layers(model, config, ranks, loaded.__contains__)
 

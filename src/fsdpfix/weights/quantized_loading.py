@@ -106,6 +106,11 @@ def add_adapter(model: Any, config: Any, ranks: Ranks) -> Any:
     return model
 
 
+def reads_embedding(config: Any) -> bool:
+    keys = "is_prompt_learning", "trainable_token_indices"
+    return any(getattr(config, key, None) for key in keys)
+
+
 def add_to_whole_layers(
     model: Any, config: Any, ranks: Ranks, wanted: Callable[[Tensor], bool]
 ) -> Any:
@@ -129,11 +134,12 @@ def add_to_whole_layers(
             tuners.append(parent)
 
     tuners: list[nn.Module] = []
-    learns_prompt = getattr(config, "is_prompt_learning", False)
+    # Prompt learning and trainable tokens read the embedding, outside any tuner's injection.
+    ends = [model.get_input_embeddings()] if reads_embedding(config) else []
+    ends += filter(None, [model.get_output_embeddings()] if ends else [])
     try:
         hook = nn.modules.module.register_module_module_registration_hook(on_child)
-        # Prompt learning has no tuner. It reads the embedding.
-        with hook, whole(model.get_input_embeddings()) if learns_prompt else nullcontext():
+        with hook, whole(nn.ModuleList(ends)) if ends else nullcontext():
             return peft.get_peft_model(model, config)
     finally:
         for tuner in tuners:
