@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..compat import fsdp1, fsdp2, meshes, modules, subclasses, tensors, wrappers
 from ..errors import FsdpFixError
+from . import ignored
 
 Place = tuple[nn.Module, str]
 
@@ -52,6 +53,11 @@ class LocalShard:
         return () if self.group is None else (self.group,)
 
     @property
+    def is_ignored(self) -> bool:
+        """Whether other ranks may hold something else under its name. A DTensor says what."""
+        return ignored.is_ignored(self.owner) and not tensors.is_dtensor(self.owner)
+
+    @property
     def nbytes(self) -> int:
         return self.shape.numel() * self.local.element_size()
 
@@ -65,6 +71,26 @@ class LocalShard:
         if self.dim is None:
             return whole.reshape(-1)[start:stop]
         return whole.narrow(self.dim, start, stop - start)
+
+    def locate(self, index: int) -> int | None:
+        """Where an element of the flattened parameter is in the flattened `local`, if it is."""
+        if self.divisions:
+            held = [torch.arange(size, device="cpu") for size in self.shape]
+            for each in self.divisions:
+                held[each.dim] = each._replace(dim=0).cut(held[each.dim])
+            at = 0
+            for dim, places in enumerate(held):
+                place = index // self.shape[dim + 1 :].numel() % self.shape[dim]
+                if not (found := (places == place).nonzero()).numel():
+                    return None
+                at = at * len(places) + int(found)
+            return at
+        length = self.shape.numel() if self.dim is None else self.shape[self.dim]
+        width = 1 if self.dim is None else self.shape[self.dim + 1 :].numel()
+        start, stop = (0, length) if self.group is None else self.bounds[self.group.rank()]
+        outer, rest = divmod(index, length * width)
+        is_held = start <= rest // width < stop
+        return (outer * (stop - start) - start) * width + rest if is_held else None
 
     def last_division(self) -> "LocalShard":
         """`local` as a plain range of what the divisions before the last have left to this rank."""

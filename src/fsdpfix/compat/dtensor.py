@@ -1,27 +1,33 @@
 """Gaps in DTensor that training code meets."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import tensors
+from . import meshes, tensors
 
 
 def cuts(dtensor: Any) -> list[int | None]:
-    """For each axis of the mesh, the dimension that it shards."""
-    return [each.dim if each.is_shard() else None for each in dtensor.placements]
+    """For each axis of the mesh, the dimension that it shards, with or without a stride."""
+    return [getattr(each, "dim", None) for each in dtensor.placements]
 
 
-def cut(full: Tensor, dims: list[int | None], like: Any) -> Tensor:
-    """`full`, sharded along `dims` on the mesh of `like`; whole if there is no such mesh."""
-    if like is None or like.device_mesh.ndim != len(dims):
+def cut(full: Tensor, dims: list[int | None], axes: Sequence[str], known: Sequence[Any]) -> Tensor:
+    """`full`, sharded along `dims` on the `axes` of a `known` mesh, or else on one of as many.
+
+    It stays whole if there is no such mesh.
+    """
+    named = (meshes.part(m, axes) for m in known if axes and set(axes) <= set(meshes.names(m)))
+    mesh = next(chain(named, (m for m in known if m.ndim == len(dims))), None)
+    if mesh is None:
         return full
-    api, mesh = tensors.dtensor_api(), like.device_mesh
+    api = tensors.dtensor_api()
     whole = api.DTensor.from_local(full, mesh, [api.Replicate()] * mesh.ndim, run_check=False)
     placements = [api.Replicate() if dim is None else api.Shard(dim) for dim in dims]
     return whole.redistribute(mesh, placements)  # from replicas, it takes no collective

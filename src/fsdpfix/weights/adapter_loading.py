@@ -12,7 +12,7 @@ from ..distributed.consistency import agreed
 from ..errors import FsdpFixError, listed
 from ..fsdp1 import summoning
 from ..planning import tree
-from . import adalora, adapters, fingerprint
+from . import adalora, adapters, fingerprint, ignored_state
 from .access import base, transfer
 from .access.clone import UnshardedClone
 from .access.peft_state import peft_state
@@ -185,6 +185,7 @@ def load_weights(view: View, saved: SavedAdapter, name: str, action: str) -> Non
         return chosen
 
     shards = [view.parts[each] for each in agreed(ranks, action, choose, list)]
+    ignored_state.require_alike(view, shards, action)
     full = transfer.all_gather(shards, view.holders(), transfer.CPU)
     with ranks.raise_on_all_ranks(action), tensors.lasting_tensors():
         clone = UnshardedClone(view, peft_model, full, copy_buffers=True)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..distributed import meeting
 from ..distributed.consistency import agreed
 from ..errors import FsdpFixError, listed
-from . import adalora, fingerprint
+from . import adalora, fingerprint, ignored_state
 from .access import base, transfer
 from .access.clone import UnshardedClone, own_class
 from .access.peft_state import peft_state
@@ -149,7 +149,9 @@ def export(view: View, name: str | None, embeddings: bool | str) -> tuple[dict[s
 
     ranks, action = view.holders(), "export the adapter"
     peft_model, name, keys = agreed(ranks, action, prepare, lambda found: [*found[2].needed])
-    full = transfer.all_gather([view.parts[each] for each in keys.needed], ranks, transfer.CPU)
+    shards = [view.parts[each] for each in keys.needed]
+    ignored_state.require_alike(view, shards, action)
+    full = transfer.all_gather(shards, ranks, transfer.CPU)
     if not keys.complete:
         with ranks.raise_on_all_ranks(action), torch.no_grad():
             clone = UnshardedClone(view, peft_model, full, copy_buffers=True)

@@ -17,6 +17,7 @@ from ..distributed.consistency import agreed
 from ..errors import FsdpFixError, listed
 from . import (
     fingerprint,
+    ignored_state,
     method_state,
     module_state,
     optimizer_state,
@@ -64,18 +65,21 @@ def save_checkpoint(
         return folder, states, required
 
     labels = [f"the optimizer {label!r}" for label in optimizers]
-    folder, states, required = agreed(ranks, action, prepare, lambda found: [*found[2], *labels])
+    folder, states, required = agreed(
+        ranks, action, prepare, lambda found: [*_shared(view, found[2]), *labels]
+    )
+    ignored = ignored_state.parts(view, required, dict(zip(optimizers, states, strict=True)))
     states = [optimizer_state.completed(state, view, ranks) for state in states]
     # What an optimizer has stepped was trained, even if it is frozen now.
     stepped = [name for state in states for name in state.stepped]
     if frozen := set(trained.changed(view, ranks)).difference(required, stepped):
         _log.info("The checkpoint includes %s: frozen, but changed.", listed(frozen))
-    weights = sorted({*required, *stepped, *frozen})
+    weights = sorted({*_shared(view, required), *stepped, *frozen})
     shards = {f"model/{name}": view.parts[name] for name in weights}
     skip = set(shards.values())
     for at, state in enumerate(states):
         shards |= {f"{_prefix(at)}{name}/{key}": s for (name, key), s in state.sharded.items()}
-    own = rank_state.collect(view, ranks, extra, action)
+    own = rank_state.collect(view, ranks, extra, ignored, action)
     notes = {
         "base": fingerprint.base_name(view),
         "sample": fingerprint.compute(view, skip),
@@ -95,7 +99,11 @@ def save_checkpoint(
         "ranks": own.notes,
     }
     checkpoint_folder.write(shards | own.shards, own.values, notes, folder, ranks)
-    trained.remember(view, weights)
+    trained.remember(view, [*weights, *ignored_state.weights(ignored)])
+
+
+def _shared(view: View, names: list[str]) -> list[str]:
+    return [name for name in names if not view.parts[name].is_ignored]
 
 
 def _labelled(given: Any) -> dict[str, Any]:
@@ -148,6 +156,9 @@ def load_checkpoint(
     )
     ranks, names = view.ranks(), view.names()
     meeting.wait_for_all(ranks, "load_checkpoint()")
+    remedy = "Build the model and its adapters as they were for the save."
+    if not isinstance(model, nn.Module):
+        remedy += " Give several models in the same order, or under the same keys."
 
     def open_and_check() -> SavedCheckpoint:
         view.require_writable()
@@ -155,10 +166,8 @@ def load_checkpoint(
         for name, config in view.peft_configs().items():
             fingerprint.require_same_settings(saved.notes["settings"].get(name, {}), config, name)
         shapes = {name: saved.entries[key][0] for name, key in _weights(saved, view).items()}
-        remedy = "Build the model and its adapters as they were for the save."
-        if not isinstance(model, nn.Module):
-            remedy += " Give several models in the same order, or under the same keys."
-        fingerprint.require_same_shapes(shapes, trained.required(view), view.parts, remedy)
+        needed = set(_shared(view, trained.required(view))) - rank_state.ignored_names(saved)
+        fingerprint.require_same_shapes(shapes, needed, view.parts, remedy)
         view.require_values(view.parts[name] for name in shapes)
         _require_optimizers(optimizers, _saved_optimizers(saved, view), names)
         return saved
@@ -169,7 +178,8 @@ def load_checkpoint(
     saved = agreed(ranks, "load the checkpoint", open_and_check, describe)
     notes, weights = saved.notes, _weights(saved, view)
     with ranks.raise_on_all_ranks(action):
-        later = set(trained.changed(view, ranks)) - weights.keys()
+        later = {*trained.changed(view, ranks), *trained.changed_ignored(view)}
+        later -= weights.keys() | rank_state.ignored_names(saved)
         if check_base:
             fingerprint.require_same_base(view, notes["sample"], notes["base"], notes.get("sums"))
         if later:  # no error, since merging and unmerging an adapter rounds its weight
@@ -180,12 +190,17 @@ def load_checkpoint(
         shards = saved.shards({key: view.parts[name] for name, key in weights.items()})
         values = [(view.parts[name].local, shards[key].local) for name, key in weights.items()]
         parts = rank_state.read(saved, view, ranks, resumes=bool(optimizers))
+        own = ignored_state.weights(parts)
+        shapes, needed = {k: v.shape for k, v in own.items()}, set(trained.required(view))
+        fingerprint.require_same_shapes(shapes, needed - weights.keys(), view.parts, remedy)
+        view.require_values(view.parts[name] for name in own)
+        values += [(view.parts[k].local, view.parts[k].cut(value)) for k, value in own.items()]
         buffers = module_state.new_buffers(view, parts)
         if optimizers and view.is_fsdp1:
             purge_fsdp(view.model)  # a flat parameter must have the size of its shard
         optimizers = {k: optimizer_state.unwrap_optimizer(v) for k, v in optimizers.items()}
         state_dicts = [
-            optimizer_state.state_dict(each, names, _read_state(saved, label, view))
+            optimizer_state.state_dict(each, names, _read_state(saved, label, view, parts))
             for label, each in optimizers.items()
         ]
     with ExitStack() as undo:
@@ -196,10 +211,10 @@ def load_checkpoint(
                 each.load_state_dict(state_dict)
     module_state.set_buffers(buffers)
     view.write(values)
-    trained.remember(view, weights)
+    trained.remember(view, [*weights, *own])
     if "methods" in notes and values:
         method_state.restore(view, notes["methods"], values[0][0].device)
-    if optimizers and len(notes["random"]) == ranks.size:
+    if optimizers and rank_state.has_same_batches(saved, view, ranks):
         random_state.restore(notes["random"][ranks.position])
     return parts[rank_state.EXTRA]
 
@@ -239,7 +254,7 @@ def _require_optimizers(
         optimizer_state.require_match(each, names, notes.get("optimizer"), notes.get("groups", []))
 
 
-def _read_state(saved: SavedCheckpoint, label: str, view: View) -> State:
+def _read_state(saved: SavedCheckpoint, label: str, view: View, parts: dict[Any, Any]) -> State:
     every = _saved_optimizers(saved, view)
     notes, keys = every[label], _under(_prefix([*every].index(label)), saved)
     split = ((key, rest.rpartition("/")) for rest, key in keys.items())
@@ -247,4 +262,5 @@ def _read_state(saved: SavedCheckpoint, label: str, view: View) -> State:
     shards = saved.shards({key: view.parts[name] for key, (name, _) in places.items()})
     sharded = {places[key]: shard for key, shard in shards.items()}
     by_name = notes.get("by_name", {})  # an older save has none
-    return State(notes["optimizer"], notes["groups"], notes["values"], sharded, by_name)
+    values = notes["values"] | parts.get((ignored_state.OPTIMIZER, label), {})
+    return State(notes["optimizer"], notes["groups"], values, sharded, by_name)

@@ -32,12 +32,17 @@ _NOT_COMPARED = re.compile(
 
 
 def _frozen_weights(view: View, skip: Container[LocalShard] = ()) -> dict[str, LocalShard]:
-    """The base's untrained weights, under its own names."""
+    """The base's untrained weights, under its own names. Ignored ones may differ by rank."""
     found, merged = {}, base.adapted_shards(view, merged=True)
     for layer in base.layers(view.root):
         for key, shard in view.own_shards[base.original(layer.module)].items():
             frozen = not shard.owner.requires_grad and shard not in skip and shard not in merged
-            if frozen and shard.nbytes and tensors.holds_values(shard.owner):
+            if (
+                frozen
+                and shard.nbytes
+                and tensors.holds_values(shard.owner)
+                and not shard.is_ignored
+            ):
                 found[layer.prefix + key] = shard
     return found
 
@@ -64,26 +69,22 @@ def _sample(view: View, shards: dict[str, LocalShard]) -> Fingerprint:
     for row, shard in zip(values, shards.values(), strict=True):
         if shard.local.is_meta:
             continue
-        total = shard.shape.numel()
-        length = total if shard.dim is None else shard.shape[shard.dim]
-        width = 1 if shard.dim is None else shard.shape[shard.dim + 1 :].numel()
-        start, stop = (0, length) if shard.group is None else shard.bounds[shard.group.rank()]
         for column in range(_VALUES):
             # The same places for any number of rows, so that a resized embedding still matches.
-            outer, rest = divmod((column * 4099 + 1031) % total, length * width)
-            if start <= rest // width < stop:
-                at = outer * (stop - start) * width + rest - start * width
+            if (at := shard.locate((column * 4099 + 1031) % shard.shape.numel())) is not None:
                 row[column] = shard.local.reshape(-1)[at]
     return _summed(values.nan_to_num(), shards)
 
 
 def _summed(rows: torch.Tensor, shards: Mapping[str, LocalShard]) -> dict[str, Any]:
     """Each row, summed over the ranks that hold the parts of its shard."""
-    totals = {None: rows.tolist()}
-    for group in dict.fromkeys(shard.group for shard in shards.values() if shard.group):
-        dist.all_reduce(total := rows.clone(), group=group)
-        totals[group] = total.tolist()
-    return {name: totals[shard.group][at] for at, (name, shard) in enumerate(shards.items())}
+    totals = {}
+    for groups in dict.fromkeys(shard.groups for shard in shards.values()):
+        total = rows.clone()
+        for group in groups:
+            dist.all_reduce(total, group=group)
+        totals[groups] = total.tolist()
+    return {name: totals[shard.groups][at] for at, (name, shard) in enumerate(shards.items())}
 
 
 def sums(view: View, skip: Iterable[LocalShard] = ()) -> Sums:

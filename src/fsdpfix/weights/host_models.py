@@ -15,7 +15,7 @@ from ..common.local_shards import LocalShard
 from ..compat import modules
 from ..distributed.consistency import agreed
 from ..errors import listed
-from . import adapter_loading, adapters, fingerprint, module_state, trained
+from . import adapter_loading, adapters, fingerprint, ignored_state, module_state, trained
 from .access.view import View
 from .formats import accelerate_folder
 from .formats.accelerate_folder import Place
@@ -25,7 +25,11 @@ from .formats.adapter_folder import SavedAdapter
 def save(view: View, place: Place, peft_keys: bool) -> None:
     """With `peft_keys`, the active adapter has PEFT's keys. All else has the model's own."""
     ranks, peft_model = view.ranks(), view.peft_model()
-    required = agreed(ranks, f"save to {place.path}", lambda: trained.required(view), list)
+    action = f"save to {place.path}"
+    required = agreed(
+        ranks, action, lambda: trained.required(view) + trained.changed_ignored(view), list
+    )
+    ignored_state.require_alike(view, (view.parts[name] for name in required), action)
     shards = {view.parts[name] for name in (*required, *trained.changed(view, ranks))}
     active, tree = adapters.active(peft_model)[0], dict[str, Any]()
     keys = adapters.cached_keys(view, peft_model, active, "auto")

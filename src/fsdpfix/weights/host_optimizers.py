@@ -24,7 +24,7 @@ def save(view: View, optimizer: Any, place: Place) -> None:
         state = optimizer_state.read(optimizer, view.names())
     except FsdpFixError:  # it is factored or quantised, so each rank keeps its own as it is
         state = None
-    by_rank = ranks.maximum([state is None])[0]
+    by_rank = ranks.maximum([state is None or bool(state.own)])[0]
     with ranks.raise_on_all_ranks(action):
         shutil.rmtree(_by_rank(place), ignore_errors=True)
     if state is None or by_rank:
@@ -69,8 +69,9 @@ def _read_own(view: View, file: Path) -> dict[str, Any]:
             own = torch.load(file, "cpu", weights_only=True)
     if not view.has_layout(own.get("layout")):
         raise FsdpFixError(
-            "The optimizer's state is factored or quantised, so it cannot be divided among other "
-            "ranks. Resume with the ranks and the sharding of the save."
+            "The optimizer's state is factored or quantised, or belongs to ignored_params, so it "
+            "cannot be divided among other ranks. Resume with the ranks and the sharding of the "
+            "save."
         )
     return own["optimizer"]
 

@@ -9,7 +9,7 @@ from ..common.local_shards import LocalShard
 from ..compat import modules, tensors
 from ..distributed import meeting
 from ..distributed.consistency import agreed
-from . import adapters, trained
+from . import adapters, ignored_state, trained
 from .access import transfer
 from .access.clone import UnshardedClone
 from .access.view import View
@@ -31,6 +31,7 @@ def gathered_clone(view: View, names: list[str], call: str | None) -> nn.Module:
         meeting.require_all(view.ranks(), call)
     agreed(view.ranks(), "save the adapter", lambda: names, list)
     shards = dict.fromkeys(view.parts[name] for name in names)
+    ignored_state.require_alike(view, shards, "save the adapter")
     full: dict[LocalShard, Tensor] = {}
     for batch in transfer.in_batches(dict(enumerate(shards)), transfer.BATCH):
         full |= transfer.all_gather(batch.values(), view.ranks(), transfer.CPU)
@@ -42,6 +43,8 @@ def _at_hand(view: View) -> dict[str, Tensor]:
     found = {}
     for prefix, module in view.modules.items():
         for key, shard in view.own_shards[module].items():
+            if shard.is_ignored:  # it takes every rank to tell whether they agree
+                continue
             if shard.group is None:
                 is_flat = shard.local.shape != shard.shape
                 found[prefix + key] = shard.local.view(shard.shape) if is_flat else shard.local

@@ -11,6 +11,7 @@ from ..compat import purge_fsdp, subclasses, tensors
 from ..fsdp1 import summoning
 from ..planning.tree import is_adapter_layer
 from ..quantization import bnb
+from . import ignored_state
 from .access import base, transfer
 from .access.clone import UnshardedClone
 from .access.view import View
@@ -21,6 +22,7 @@ def unmerged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     view = View(model)
     for layer in base.layers(view.root):
         shards = UnshardedClone(view, layer.module, deep=layer.adapted).params
+        ignored_state.require_alike(view, shards, "export the weights")
         full = transfer.all_gather(shards, view.holders(), transfer.CPU)
         clone = UnshardedClone(view, layer.module, full, copy_buffers=True, deep=layer.adapted)
         for name, tensor in base.named_tensors(clone.module, layer.prefix):

@@ -17,7 +17,7 @@ from ..distributed import meeting
 from ..distributed.consistency import agreed
 from ..errors import FsdpFixError
 from ..quantization import foreign, fp8, schemes
-from . import malloc
+from . import ignored_state, malloc
 from .access import base, transfer
 from .access.clone import UnshardedClone
 from .access.view import View, children
@@ -116,7 +116,10 @@ def _agreed_manifest(view: View) -> Manifest:
         names = view.names()
         return [names[s] for block in manifest.blocks for shards in block.values() for s in shards]
 
-    return agreed(view.holders(), _ACTION, lambda: _manifest(view), describe)
+    manifest = agreed(view.holders(), _ACTION, lambda: _manifest(view), describe)
+    shards = (s for block in manifest.blocks for shards in block.values() for s in shards)
+    ignored_state.require_alike(view, shards, _ACTION)
+    return manifest
 
 
 def _manifest(view: View) -> Manifest:

@@ -26,6 +26,7 @@ class State:
     replicated: dict[str, dict[str, Any]]  # by parameter: what is the same on every rank
     sharded: dict[tuple[str, str], LocalShard]  # by parameter and key: what is shaped like it
     by_name: dict[str, Any] = field(default_factory=dict)  # LoRA-FA's keys are not parameters
+    own: dict[str, dict[str, Any]] = field(default_factory=dict)  # of ignored parameters
 
     @property
     def stepped(self) -> set[str]:
@@ -77,6 +78,10 @@ def read(optimizer: Any, names: dict[LocalShard, str]) -> State:
     state = State(type(optimizer).__name__, read_groups(optimizer, names), {}, {})
     for owned in _shards_by_group(optimizer, names):
         for shard in (shard for each in owned for shard in each):
+            if shard.is_ignored:
+                if entry := optimizer.state.get(shard.owner):
+                    state.own[names[shard]] = _moved(entry, CPU)
+                continue
             for key, value in optimizer.state.get(shard.owner, {}).items():
                 if (local := _local(value, shard, f"{key} of {names[shard]}")) is not None:
                     state.sharded[names[shard], key] = dataclasses.replace(shard, local=local)
@@ -153,7 +158,8 @@ def require_match(
         raise FsdpFixError(
             f"It has {len(saved)} parameter groups, and the optimizer has {len(groups)}. {remedy}"
         )
-    trained = {name for shard, name in names.items() if shard.owner.requires_grad}
+    # The groups are the first rank's, whose ignored parameters may have other names.
+    trained = {name for s, name in names.items() if s.owner.requires_grad and not s.is_ignored}
     for index, (before, ours) in enumerate(zip(saved, groups, strict=True)):
         if odd := (set(before["params"]) ^ set(ours["params"])) & trained:
             raise FsdpFixError(

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..fsdp2.apply import find_mesh
 from ..planning.sizes import parse_budget, parse_replicate
 from ..quantization import foreign_loading, fp8, schemes
 from ..wrap import apply_fsdp2
-from . import fp8_loading, quantized_loading, random_state
+from . import distributed_loading, fp8_loading, quantized_loading, random_state
 from .adapter_loading import load_adapter
 from .formats import adapter_folder, folders, model_folder
 from .mmap import mapped_parameters
@@ -43,6 +43,7 @@ def from_pretrained(
     replicate_adapters: bool = False,
     model_class: Any = None,
     check_base: bool = True,
+    distributed_config: Any = None,
     **hf_kwargs: Any,
 ) -> Any:
     """Load a transformers model, add an adapter and shard it with FSDP2. Every rank must call this.
@@ -54,6 +55,8 @@ def from_pretrained(
             config may be given as `config` instead, and goes to transformers.
         model_class: such as `AutoModelForSequenceClassification`. By default, the source's.
         check_base: as for `load_adapter`.
+        distributed_config: transformers' `DistributedConfig`, or a dict of its arguments, for
+            tensor or expert parallelism. transformers then shards the model while it loads.
         hf_kwargs: for transformers' `from_pretrained`. `dtype` is the source's by default.
 
     Returns:
@@ -68,11 +71,18 @@ def from_pretrained(
     with ranks.raise_on_all_ranks(_ACTION):
         parse_budget(resident)
         parse_replicate(replicate_adapters)
-        fsdp_kwargs = {**checks.as_keywords(fsdp_kwargs), "mesh": mesh}
+        sizes = distributed_loading.read(distributed_config, fsdp_kwargs)
+        fsdp_kwargs = {**checks.as_keywords(fsdp_kwargs), "mesh": None if sizes else mesh}
         peft_config, saved = _read_adapter(adapter, hf_kwargs)
         request = _read_request(source, model_class, hf_kwargs, ranks, adapter is not None)
-    consistency.require_same(quantized_loading.describe(request.method, peft_config), ranks)
-    model = _build(request, peft_config, fsdp_kwargs)
+        if sizes:
+            distributed_loading.require_unquantized(request.method)
+    lines = quantized_loading.describe(request.method, peft_config, bool(sizes))
+    consistency.require_same([*lines, f"distributed_config={sizes and vars(sizes)}"], ranks)
+    if sizes:
+        model = _build_distributed(request, peft_config, sizes, ranks)
+    else:
+        model = _build(request, peft_config, fsdp_kwargs)
     apply_fsdp2(
         model, fsdp_kwargs, config, resident=resident, replicate_adapters=replicate_adapters
     )
@@ -88,6 +98,17 @@ class _Request:
     options: dict[str, Any]  # for `cls.from_pretrained`
     may_add_head: bool
     method: str | None  # of the quantisation
+
+
+def _build_distributed(request: _Request, adapter: Any, sizes: Any, ranks: Ranks) -> Any:
+    """Each rank reads only its own shards."""
+    options = request.options | {"distributed_config": sizes}
+    with ranks.raise_on_all_ranks(_ACTION), _loader_settings(quiet=not ranks.is_first):
+        model = _load(replace(request, options=options))
+    with ranks.raise_on_all_ranks(_ACTION):
+        if adapter is not None:
+            model = distributed_loading.add_adapter(model, copy.deepcopy(adapter), ranks)
+    return model
 
 
 def _build(request: _Request, adapter: Any, fsdp_kwargs: Mapping[str, Any]) -> Any:
@@ -229,7 +250,10 @@ def _options(given: dict[str, Any]) -> dict[str, Any]:
             "Only safetensors files are read, since a pickle can run code. To read one that you "
             "trust, load the model with transformers and call apply_fsdp2."
         )
-    for key in ("device_map", "tp_plan", "distributed_config", "output_loading_info"):
+    for key in ("tp_plan", "tp_size", "device_mesh"):
+        if options.get(key) is not None:
+            raise FsdpFixError(f"{key} does not apply. Ask for that with distributed_config.")
+    for key in ("device_map", "output_loading_info"):
         if options.get(key):
             raise FsdpFixError(f"{key} does not apply: FSDP places the weights. Leave it out.")
     dtypes = [options.pop(key, None) for key in ("dtype", "torch_dtype")]

@@ -7,12 +7,12 @@ it there, so the module gets only this rank's shard. PEFT is shown one whole lay
 import importlib
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..common import methods
 from ..common.arguments import Arguments
@@ -61,13 +61,13 @@ def _is_quantized(module: nn.Module, name: str, param: nn.Parameter) -> bool:
     return is_fp8 or tensors.is_packed(param)
 
 
-def describe(method: str | None, adapter: Any) -> list[str]:
+def describe(method: str | None, adapter: Any, is_sharded: bool) -> list[str]:
     """What decides the collectives of `add_adapter`."""
-    fields = vars(adapter).items() if method and adapter is not None else ()
+    fields = vars(adapter).items() if (method or is_sharded) and adapter is not None else ()
     return [f"the quantisation {method}"] + [
         f"{key}={sorted(value) if isinstance(value, set) else value}"
         for key, value in fields
-        if re.search("peft_type|modules|target|layer", key)
+        if re.search("peft_type|modules|target|layer|^use_|init_lora", key)
     ]
 
 
@@ -97,9 +97,24 @@ def add_adapter(model: Any, config: Any, ranks: Ranks) -> Any:
     """`get_peft_model`. Every rank must call this, if the model has shards from `cutting`."""
     import peft
 
+    loaded = {param for param in model.parameters() if shards.is_early(param)}
+    if not loaded:
+        return peft.get_peft_model(model, config)
+    model = add_to_whole_layers(model, config, ranks, shards.is_early)
+    # `modules_to_save` makes deep copies.
+    shards.make_whole(model, lambda p: tensors.is_dtensor(p) and p not in loaded, ranks.device)
+    return model
+
+
+def add_to_whole_layers(
+    model: Any, config: Any, ranks: Ranks, wanted: Callable[[Tensor], bool]
+) -> Any:
+    """`get_peft_model`, which sees the `wanted` shards of each layer whole while it adapts that."""
+    import peft
+
     @contextmanager
     def whole(layer: nn.Module) -> Iterator[None]:
-        unsharded = whole_layer.unsharded(layer, ranks, shards.is_early)
+        unsharded = whole_layer.unsharded(layer, ranks, wanted)
         with unsharded, ranks.raise_on_all_ranks("add the adapter"):
             yield
 
@@ -115,17 +130,11 @@ def add_adapter(model: Any, config: Any, ranks: Ranks) -> Any:
 
     tuners: list[nn.Module] = []
     learns_prompt = getattr(config, "is_prompt_learning", False)
-    loaded = {param for param in model.parameters() if shards.is_early(param)}
-    if not loaded:
-        return peft.get_peft_model(model, config)
     try:
         hook = nn.modules.module.register_module_module_registration_hook(on_child)
         # Prompt learning has no tuner. It reads the embedding.
         with hook, whole(model.get_input_embeddings()) if learns_prompt else nullcontext():
-            model = peft.get_peft_model(model, config)
+            return peft.get_peft_model(model, config)
     finally:
         for tuner in tuners:
             del vars(tuner)[_INJECT]
-    # `modules_to_save` makes deep copies.
-    shards.make_whole(model, lambda p: tensors.is_dtensor(p) and p not in loaded, ranks.device)
-    return model

@@ -1,4 +1,4 @@
-"""What each rank holds beside its weights: buffers, modules' extra state and the user's `extra`.
+"""What each rank holds beside its shards: buffers, extra state, ignored parameters and `extra`.
 
 Each is a *part*. The first rank's parts are saved, and another rank's only where they differ. A
 DTensor inside a part is saved once, by all ranks together.
@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from ..common.local_shards import LocalShard
-from ..compat import dtensor, tensors, watching
+from ..compat import dtensor, meshes, tensors, watching
 from ..distributed import consistency
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError, listed
-from . import module_state
+from . import ignored_state, module_state
 from .access import pickling
 from .access.view import View
 from .formats import checkpoint_folder
@@ -37,11 +37,12 @@ class Saved:
     notes: dict[str, Any]
 
 
-def collect(view: View, ranks: Ranks, extra: Any, action: str) -> Saved:
+def collect(view: View, ranks: Ranks, extra: Any, ignored: dict[Key, Any], action: str) -> Saved:
     """Every rank must call this."""
 
     def read() -> dict[Key, Part]:
-        parts = {key: pickling.split(value) for key, value in module_state.read(view).items()}
+        found = module_state.read(view) | ignored
+        parts = {key: pickling.split(value) for key, value in found.items()}
         with suppress(*([] if ranks.is_first else [Exception])):  # the first rank's will do
             parts[EXTRA] = pickling.split(extra)
         return parts
@@ -65,7 +66,9 @@ def collect(view: View, ranks: Ranks, extra: Any, action: str) -> Saved:
         has_shards = _has_a_shards_shape(
             [t for t, mark in found if mark not in first[EXTRA][1]], view
         )
-    every_own, votes, layouts = zip(*ranks.gather((own, has_shards, view.layout())), strict=True)
+    lacks = [key for key in first if key[0] in ignored_state.KINDS and key not in parts]
+    reports = ranks.gather((own, lacks, has_shards, view.layout(), view.batch_peers()))
+    every_own, every_lacks, votes, layouts, peers = zip(*reports, strict=True)
     shards: dict[str, LocalShard] = {}
     stored = {
         key: (rest, [_stored(each, view, shards) for each in inside])
@@ -73,6 +76,8 @@ def collect(view: View, ranks: Ranks, extra: Any, action: str) -> Saved:
     }
     notes: dict[str, Any] = {
         "own": every_own,
+        "lacks": every_lacks,  # those of the first rank's ignored parts that a rank has not
+        "peers": peers,
         "layouts": layouts if set(votes) - {None} == {True} else None,
     }
     with ranks.raise_on_all_ranks(action):
@@ -88,7 +93,8 @@ def _is_sharded(tensor: Any) -> bool:
 
 
 def _label(key: Key) -> str:
-    return {"buffer": key[1], "state": f"{key[1]}get_extra_state()", "extra": "extra"}[key[0]]
+    special = {"state": f"{key[1]}get_extra_state()", "extra": "extra"}
+    return special.get(key[0], key[1])
 
 
 def _checksum(tensor: Tensor) -> int | None:
@@ -121,11 +127,48 @@ def _stored(tensor: Any, view: View, shards: dict[str, LocalShard]) -> dict[str,
         and (owner.shape, owner.placements, owner.device_mesh) == layout
     ]
     if not alike or not _is_sharded(tensor):
-        return about | {"value": tensors.whole(tensor).cpu(), "cuts": dtensor.cuts(tensor)}
+        about |= {"cuts": dtensor.cuts(tensor), "axes": meshes.names(tensor.device_mesh)}
+        return about | {"value": tensors.whole(tensor).cpu()}
     name, shard = max(alike, key=lambda each: each[1].owner.requires_grad)
     entry = f"tensor/{len(shards)}"
     shards[entry] = dataclasses.replace(shard, local=tensors.local(tensor).detach())
     return about | {"like": name, "entry": entry}
+
+
+def has_same_batches(saved: SavedCheckpoint, view: View, ranks: Ranks) -> bool:
+    """Whether as many ranks saved, and the same of them shared a batch.
+
+    Ranks that share one must not be given different buffers or random numbers.
+    """
+    count = len(saved.notes["random"])
+    peers = saved.notes.get("ranks", {}).get("peers") or [()] * count  # an older save has none
+    return count == ranks.size and peers[ranks.position] == view.batch_peers()
+
+
+def ignored_names(saved: SavedCheckpoint) -> set[str]:
+    """The weights that were in `ignored_params` on any rank."""
+    notes = saved.notes.get("ranks", {})
+    every = (notes.get("first", ()), *notes.get("own", ()))
+    return {name for keys in every for kind, name in keys if kind == ignored_state.WEIGHT}
+
+
+def _own_ignored(notes: dict[str, Any], view: View, ranks: Ranks, resumes: bool) -> list[Key]:
+    """The parts of ignored parameters in which this rank differed from the first."""
+    kinds = ignored_state.KINDS if resumes else (ignored_state.WEIGHT,)
+    lacks = notes.get("lacks") or [()] * len(notes["own"])
+    pairs = zip(notes["own"], lacks, strict=True)
+    by_rank = [[key for key in (*own, *lacked) if key[0] in kinds] for own, lacked in pairs]
+    if not (differing := {key for keys in by_rank for key in keys}):
+        return []
+    names = {name for kind, name in differing if kind == ignored_state.WEIGHT}
+    is_shared = any(not view.parts[name].is_ignored for name in names & view.parts.keys())
+    if is_shared or len(by_rank) != ranks.size:
+        raise FsdpFixError(
+            f"{listed(names) if names else 'The optimizer state'} of ignored_params differed "
+            f"among the {len(by_rank)} ranks that saved, and nothing says how to divide that "
+            f"anew. Resume on {len(by_rank)} ranks, with the same ignored_params."
+        )
+    return by_rank[ranks.position]
 
 
 def read(saved: SavedCheckpoint, view: View, ranks: Ranks, resumes: bool) -> dict[Key, Any]:
@@ -136,10 +179,11 @@ def read(saved: SavedCheckpoint, view: View, ranks: Ranks, resumes: bool) -> dic
         }
         return found | {EXTRA: saved.notes["extra"]}
     notes = saved.notes["ranks"]
-    same_ranks, layouts = len(notes["own"]) == ranks.size, notes["layouts"]
-    stored, entry = {}, f"rank/{ranks.position}"
-    if same_ranks and notes["own"][ranks.position]:
-        stored = saved.value(entry)
+    same_ranks, layouts = has_same_batches(saved, view, ranks), notes["layouts"]
+    stored, ignored = {}, _own_ignored(notes, view, ranks, resumes)
+    if (same_ranks or ignored) and notes["own"][ranks.position]:
+        stored = saved.value(f"rank/{ranks.position}")
+        stored = {key: part for key, part in stored.items() if same_ranks or key in ignored}
     if layouts and not (same_ranks and view.has_layout(layouts[ranks.position])):
         cause = f"Its extra holds the shards of {len(layouts)} ranks as plain tensors"
         if resumes:
@@ -149,13 +193,14 @@ def read(saved: SavedCheckpoint, view: View, ranks: Ranks, resumes: bool) -> dic
             )
         warnings.warn(f"{cause}, so None is returned in its place.", stacklevel=3)
         stored[EXTRA] = pickling.split(None)
-    if not same_ranks and (own := {k for keys in notes["own"] for k in keys} - stored.keys()):
+    own = {key for keys in notes["own"] for key in keys if key[0] not in ignored_state.KINDS}
+    if not same_ranks and (own := own - stored.keys()):
         warnings.warn(
             f"{listed(map(_label, own))} differed among the {len(notes['own'])} ranks that saved. "
             f"All {ranks.size} now get rank 0's.",
             stacklevel=3,
         )
-    for key in notes["first"].keys() - stored.keys():
+    for key in notes["first"].keys() - stored.keys() - set(ignored):
         stored[key] = checkpoint_folder.from_bytes(notes["first"][key])
     inside = [each for _, found in stored.values() for each in found]
     shards = saved.shards({e["entry"]: _like(e, saved, view) for e in inside if "like" in e})
@@ -187,8 +232,8 @@ def _restored(
         value = (shard := shards[stored["entry"]]).local.to(device)
         value = shard.as_dtensor(value) if tensors.is_dtensor(shard.owner) else value
     elif "cuts" in stored:
-        like = next((s.owner for s in view.parts.values() if tensors.is_dtensor(s.owner)), None)
-        value = dtensor.cut(stored["value"], stored["cuts"], like).to(device)
+        axes = stored.get("axes", ())  # an older save has none
+        value = dtensor.cut(stored["value"], stored["cuts"], axes, view.meshes).to(device)
     else:
         return stored["value"] if key == EXTRA else stored["value"].to(device)
     if stored["parameter"]:

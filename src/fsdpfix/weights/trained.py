@@ -54,12 +54,20 @@ def require_unmerged(view: View) -> None:
 
 
 def changed(view: View, ranks: Ranks) -> list[str]:
-    """The weights that are known to have changed. Every rank must call this."""
-    names, merged = view.names(), base.adapted_shards(view, merged=True)
+    """The weights, other than ignored ones, known to have changed. Every rank must call this."""
+    names = {shard: name for shard, name in view.names().items() if not shard.is_ignored}
+    merged = base.adapted_shards(view, merged=True)
     places = [place for place in _places(view) if place[2] not in merged]
     found = {s for module, key, s in places if start_values.changed(module, key, s.local)}
     anywhere = ranks.maximum([shard in found for shard in names])
     return [name for name, yes in zip(names.values(), anywhere, strict=True) if yes]
+
+
+def changed_ignored(view: View) -> list[str]:
+    """Those in `ignored_params` that have changed on this rank."""
+    names, merged = view.names(), base.adapted_shards(view, merged=True)
+    places = (place for place in _places(view) if place[2].is_ignored and place[2] not in merged)
+    return [names[s] for module, key, s in places if start_values.changed(module, key, s.local)]
 
 
 def remember(view: View, names: Collection[str]) -> None:

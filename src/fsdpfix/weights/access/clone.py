@@ -24,6 +24,9 @@ from .view import View, children
 
 _MODULE_STATE = set(vars(nn.Module()))
 _NOT_CLONED = {*_MODULE_STATE, "_flat_param", "_compiled_call_impl", "_hf_hook"} - {"training"}
+# From these, transformers and PEFT would take the clone for sharded, and run collectives.
+_NOT_CLONED |= {"_hf_tp_plan", "_hf_device_mesh", "_tp_info", "_device_mesh", "_mesh_manager"}
+_NOT_CLONED |= {"_tp_size", "_fsdp_size", "_is_distributed_loading_by_transformers"}
 
 
 class UnshardedClone:
@@ -95,6 +98,8 @@ class UnshardedClone:
                 made = type(value)(self._attribute(each, in_peft) for each in value)
             elif hasattr(type(value), "peft_type"):
                 made = copy.deepcopy(value)
+            elif hasattr(type(value), "model_type") and vars(value).get("distributed_config"):
+                del vars(made := copy.copy(value))["distributed_config"]
             else:
                 return value
             self._containers[id(value)] = made

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...common.local_shards import LocalShard, Reader
-from ...compat import fsdp2, modules, purge_fsdp, tensors, wrappers
+from ...compat import fsdp2, meshes, modules, purge_fsdp, tensors, wrappers
 from ...distributed.consistency import ALONE
 from ...distributed.ranks import Ranks
 from ...errors import FsdpFixError, listed
@@ -65,12 +65,23 @@ class View:
             return self._steps[0].ranks
         if groups := self._reader.flat_groups:
             return Ranks(tuple(groups), groups[-1], Ranks.of_group(groups[-1]).device)
-        owners = filter(tensors.is_dtensor, (shard.owner for shard in self.parts.values()))
-        if found := {id(each.device_mesh): each.device_mesh for each in owners}:
-            # Under tensor parallelism, only the layers that it cuts are on all the ranks.
-            return Ranks.of_mesh(max(found.values(), key=lambda mesh: mesh.mesh.numel()))
+        if self.meshes:  # under tensor parallelism, only the layers that it cuts span all ranks
+            return Ranks.of_mesh(max(self.meshes, key=lambda mesh: mesh.mesh.numel()))
         grouped = dist.is_available() and dist.is_initialized()
         return Ranks.of_group(self._replicas) if grouped else ALONE
+
+    @functools.cached_property
+    def meshes(self) -> list[Any]:
+        owners = filter(tensors.is_dtensor, (shard.owner for shard in self.parts.values()))
+        return list({id(each.device_mesh): each.device_mesh for each in owners}.values())
+
+    def batch_peers(self) -> tuple[int, ...]:
+        """The other ranks that take this rank's batch, under tensor parallelism."""
+        for mesh in self.meshes:
+            if "tp" in meshes.names(mesh):
+                group = dist.get_process_group_ranks(mesh.get_group("tp"))
+                return tuple(rank for rank in group if rank != dist.get_rank())
+        return ()
 
     def holders(self) -> Ranks:
         """The ranks that it takes to read the weights."""

@@ -25,13 +25,13 @@ def to_write(entries: Mapping[_K, LocalShard], ranks: Ranks) -> dict[_K, Tensor]
     """What this rank is to write. Every rank must call this, with the same keys."""
     state, flat = {}, {}
     for key, shard in entries.items():
-        if tensors.is_dtensor(shard.owner):
+        if _is_box(shard):
             state[key] = shard.as_dtensor(shard.local)
         elif shard.group is not None:
             flat[key] = shard
         elif ranks.is_first:
             state[key] = shard.local.reshape(shard.shape).contiguous()
-    # The format has no place for a slice of a flat parameter, so the ranks take full ones in turn.
+    # The format has no place for any other part, so the ranks take full tensors in turn.
     mine = {key for turn, (key, shard) in enumerate(flat.items()) if _writes(shard, turn, ranks)}
     for batch in transfer.in_batches(flat, transfer.BATCH):
         full = transfer.all_gather(batch.values(), ranks, transfer.CPU)
@@ -39,7 +39,19 @@ def to_write(entries: Mapping[_K, LocalShard], ranks: Ranks) -> dict[_K, Tensor]
     return state
 
 
+def _is_box(shard: LocalShard) -> bool:
+    """Whether it is one block of a DTensor, and torch can be trusted to say which."""
+    counts = [1] * len(shard.shape)
+    for group, dim, pieces in shard.divisions:
+        counts[dim] *= group.size()
+        if pieces > 1 or shard.shape[dim] % counts[dim]:
+            return False
+    return tensors.is_dtensor(shard.owner)
+
+
 def _writes(shard: LocalShard, turn: int, ranks: Ranks) -> bool:
+    if shard.divisions:
+        return turn % ranks.size == ranks.position
     size = shard.group.size()
     in_first_replica = size == ranks.size or dist.get_global_rank(shard.group, 0) == 0
     return in_first_replica and turn % size == shard.group.rank()
@@ -72,7 +84,7 @@ def read(folder: Path, stored: Contents, wanted: Mapping[str, LocalShard]) -> di
         key: dataclasses.replace(shard, local=torch.empty(shard.local.shape, dtype=stored[key][1]))
         for key, shard in wanted.items()
     }
-    direct = {k: s.as_dtensor(s.local) for k, s in shards.items() if tensors.is_dtensor(s.owner)}
+    direct = {k: s.as_dtensor(s.local) for k, s in shards.items() if _is_box(s)}
     if direct:
         dcp.load(direct, folder)
     rest = {key: s for key, s in shards.items() if key not in direct and s.local.numel()}

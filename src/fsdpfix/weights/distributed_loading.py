@@ -1,0 +1,89 @@
+"""Loading with transformers' `DistributedConfig`, under which transformers shards the model."""
+
+import importlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+
+from ..compat import tensors
+from ..distributed.ranks import Ranks
+from ..errors import FsdpFixError, listed
+from ..quantization import fp8
+from . import quantized_loading, random_state
+
+_SIZES = "dp_replicate_size", "fsdp_size", "tp_size", "pp_size"  # experts reuse these ranks
+
+
+def read(given: Any, fsdp_kwargs: Any) -> Any:
+    """`given` as a `DistributedConfig`, or None if it asks for no sharding. No collective."""
+    if given is None:
+        return None
+    config = _as_config(given)
+    sizes = {key: getattr(config, key, None) or 1 for key in _SIZES}
+    if sizes["pp_size"] > 1:
+        raise FsdpFixError(
+            f"distributed_config has pp_size={sizes['pp_size']}, and pipeline parallelism is not "
+            "supported. Give those ranks to fsdp_size or tp_size."
+        )
+    if (needed := math.prod(sizes.values())) == 1:
+        return None
+    if isinstance(fsdp_kwargs, Mapping) and fsdp_kwargs.get("mesh") is not None:
+        raise FsdpFixError(
+            "transformers makes its own mesh from distributed_config. Leave out either that or "
+            "the mesh in fsdp_kwargs."
+        )
+    if needed != dist.get_world_size():
+        raise FsdpFixError(
+            f"distributed_config is for {needed} ranks, and there are {dist.get_world_size()}. "
+            "Make dp_replicate_size * fsdp_size * tp_size the number of ranks."
+        )
+    return config
+
+
+def _as_config(given: Any) -> Any:
+    import transformers
+
+    if not hasattr(transformers.PreTrainedModel, "is_distributed_loading_by_transformers"):
+        raise FsdpFixError(
+            f"transformers {transformers.__version__} is too old for distributed_config. Upgrade "
+            "it, or leave that out for plain FSDP."
+        )
+    cls = importlib.import_module("transformers.distributed").DistributedConfig
+    if not isinstance(given, cls | Mapping):
+        raise FsdpFixError(
+            f"distributed_config is a {type(given).__name__}. Pass transformers' "
+            "DistributedConfig, or a dict of its arguments."
+        )
+    if isinstance(given, cls):
+        return given
+    if unknown := given.keys() - vars(cls()).keys():  # transformers would drop them silently
+        raise FsdpFixError(f"DistributedConfig has no {listed(unknown)}. Correct the name.")
+    return cls(**given)
+
+
+def require_unquantized(method: str | None) -> None:
+    if method:
+        raise FsdpFixError(
+            f"The model is quantised with {method}, which distributed_config does not support. "
+            "Leave that out, and FSDP shards the quantised weights."
+        )
+
+
+def add_adapter(model: Any, config: Any, ranks: Ranks) -> Any:
+    """`get_peft_model` on a model that transformers has sharded. Every rank must call this."""
+    import peft
+
+    # Each rank keeps its part of a factor that it drew itself, so all must draw the same.
+    own = random_state.read(ranks.device)
+    first = ranks.gather(own if ranks.is_first else None)[0]
+    random_state.restore(first)
+    try:
+        if fp8.is_plain_lora(config):  # it reads no weight
+            return peft.get_peft_model(model, config)
+        loaded = set(filter(tensors.is_dtensor, model.parameters()))
+        return quantized_loading.add_to_whole_layers(model, config, ranks, loaded.__contains__)
+    finally:
+        if not own["cpu"].equal(first["cpu"]):
+            random_state.restore(own)
