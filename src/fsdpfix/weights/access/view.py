@@ -77,11 +77,12 @@ class View:
 
     def batch_peers(self) -> tuple[int, ...]:
         """The other ranks that take this rank's batch, under tensor parallelism."""
-        for mesh in self.meshes:
-            if "tp" in meshes.names(mesh):
-                group = dist.get_process_group_ranks(mesh.get_group("tp"))
-                return tuple(rank for rank in group if rank != dist.get_rank())
-        return ()
+        if self._steps:
+            groups = getattr(self._steps[0].layout.same_batch, "groups", ())
+        else:
+            groups = [mesh.get_group("tp") for mesh in self.meshes if "tp" in meshes.names(mesh)]
+        found = {rank for group in groups for rank in dist.get_process_group_ranks(group)}
+        return tuple(rank for rank in sorted(found) if rank != dist.get_rank())
 
     def holders(self) -> Ranks:
         """The ranks that it takes to read the weights."""
