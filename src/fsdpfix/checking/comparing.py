@@ -34,12 +34,12 @@ def compare(
 
 
 def compare_runs(
-    got: Trace, want: Trace, updates: Mapping[str, float], rank: int, floor: float
+    got: Trace, want: Trace, updates: Mapping[str, float], rank: int, batch: int, floor: float
 ) -> Iterator[Gap]:
     least = floor * max(map(abs, want.losses.values())) or 1e-30
     for step, (ours, theirs) in enumerate(zip(got.gradients, want.gradients, strict=True)):
-        where, loss = f"rank {rank}, step {step + 1}", want.losses[step, rank]
-        share = abs(got.losses[step, rank] - loss) / max(abs(loss), least)
+        where, loss = f"rank {rank}, step {step + 1}", want.losses[step, batch]
+        share = abs(got.losses[step, batch] - loss) / max(abs(loss), least)
         yield Gap("loss", "the loss", where, _finite(share))
         if ours is not None and theirs is not None:
             norms = {name: distance(0 * grad, grad) for name, grad in theirs.items()}

@@ -40,8 +40,11 @@ _CAPS = (
 )
 
 
-def candidates(config: Any) -> Iterator[Any]:
-    """Versions of `config`, the smallest first and `config` itself last."""
+def candidates(config: Any, tp: int = 1, ep: int = 1) -> Iterator[Any]:
+    """Versions of `config`, the smallest first and `config` itself last.
+
+    The heads and widths that `tp` divides, and the experts that `ep` does, stay divisible.
+    """
     for narrow, cap in (True, True), (False, True), (False, False):
         try:
             values = copy.deepcopy(config.to_dict())
@@ -49,9 +52,9 @@ def candidates(config: Any) -> Iterator[Any]:
             for part in parts:
                 _fewer_layers(part)
             if cap:
-                _cap_counts(parts)
+                _cap_counts(parts, tp, ep)
             if narrow:
-                _narrower(parts)
+                _narrower(parts, tp)
             yield type(config).from_dict(values)
         except Exception:  # configs validate themselves, each in its own way
             continue
@@ -126,7 +129,13 @@ def _keep_each_kind(part: Values, depth: int) -> int:
     return len(kept)
 
 
-def _cap_counts(parts: list[Values]) -> None:
+def _capped(value: int, cap: int, ways: int) -> int:
+    """About `cap`, and as evenly shared among `ways` ranks as `value` is."""
+    step = math.gcd(value, ways)
+    return min(value, step * math.ceil(cap / step))
+
+
+def _cap_counts(parts: list[Values], tp: int, ep: int) -> None:
     """Fewer tokens, experts and image patches."""
     moved: dict[int, int] = {}
 
@@ -141,15 +150,19 @@ def _cap_counts(parts: list[Values]) -> None:
         part.update({key: token(value) for key, value in part.items() if _TOKEN.search(key)})
         counts = _counts(part)
         for key, value in counts.items():
-            part[key] = min([value, *(cap for pattern, cap in _CAPS if pattern.fullmatch(key))])
+            ways = (
+                ep if key.endswith("experts") and "top" not in key else tp if "vocab" in key else 1
+            )
+            caps = (_capped(value, cap, ways) for pattern, cap in _CAPS if pattern.fullmatch(key))
+            part[key] = min([value, *caps])
         if {"image_size", "patch_size"} <= {*counts} and "depths" not in part and not tiled:
             part["image_size"] = min(part["image_size"], 4 * part["patch_size"])
         if "mm_tokens_per_image" in part:
             part["mm_tokens_per_image"] = 4
 
 
-def _narrower(parts: list[Values]) -> None:
-    scales = [_scale(part) for part in parts]
+def _narrower(parts: list[Values], tp: int) -> None:
+    scales = [_scale(part, tp) for part in parts]
     # A projector's width is another part's, so a width changes alike wherever it appears.
     for at, (part, (old, new, heads)) in enumerate(zip(parts, scales, strict=True)):
         elsewhere = {each[0]: each[1] for each in reversed(scales[:at] + scales[at + 1 :])}
@@ -163,15 +176,21 @@ def _narrower(parts: list[Values]) -> None:
                 elif old and (value % old == 0 or "ssm" in key):
                     part[key] = value * new // old
                 elif _FEED.search(key):
-                    part[key] = min(value, _FEED_FORWARD)
+                    part[key] = _capped(value, _FEED_FORWARD, tp)
             elif heads and re.search(r"(^|_)heads?$", key) and key not in ("d_head", "dim_head"):
-                part[key] = value if key.endswith("d_head") else max(1, value * 2 // heads)
+                fewer = _capped(value, max(1, value * _heads_kept(heads, tp) // heads), tp)
+                part[key] = value if key.endswith("d_head") else fewer
             elif heads and re.fullmatch(r"(mamba_)?n_groups|num_query_groups", key):
                 part[key] = 1
 
 
-def _scale(part: Values) -> tuple[int, int, int]:
-    """A part's width, the width that it gets, and its number of heads if they become two."""
+def _heads_kept(heads: int, tp: int) -> int:
+    """Two on each rank, so that they can share a key-value head."""
+    return 2 * math.gcd(heads, tp)
+
+
+def _scale(part: Values, tp: int) -> tuple[int, int, int]:
+    """A part's width, the width that it gets, and its number of heads if they become fewer."""
     counts = _counts(part)
     width = next((counts[key] for key in _WIDTH_KEYS if key in counts), 0)
     heads = next((counts[key] for key in _HEAD_KEYS if key in counts), 0)
@@ -179,9 +198,9 @@ def _scale(part: Values) -> tuple[int, int, int]:
         return 0, 0, 0
     if not heads:
         return width, min(width, 64), 0
-    if heads <= 2:
+    if heads <= (kept := _heads_kept(heads, tp)):
         return width, width, 0
-    narrow = 2 * width // heads
+    narrow = kept * width // heads
     return width, 16 * math.ceil(narrow / 16) if part.get("head_dim") else narrow, heads
 
 

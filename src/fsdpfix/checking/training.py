@@ -32,10 +32,11 @@ class Trace:
 @dataclass(frozen=True)
 class Trial:
     model: nn.Module | Callable[[], nn.Module]
-    batches: Sequence[Sequence[Any]]  # by step, then by rank
+    batches: Sequence[Sequence[Any]]  # by step, then by rank // tp
     loss: Callable[[nn.Module, Any], Tensor]
     optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer]
     device: str
+    tp: int = 1  # how many ranks in a row share a batch
 
     def build(self) -> nn.Module:
         """A fresh model, the same each time."""

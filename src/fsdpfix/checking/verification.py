@@ -22,11 +22,12 @@ from ..weights import load_adapter, save_adapter
 from ..wrap import apply_fsdp2
 from . import reading
 from .comparing import compare, compare_runs, distance
-from .launch import Stopped, as_rank, choose_launcher
+from .launch import Launcher, Stopped, as_rank, choose_launcher
 from .report import STAGES, Gap, Report
 from .training import Trace, Trial, adamw, own_loss
 
 Shard = Callable[[nn.Module], Any]
+Sharded = Callable[[], tuple[nn.Module, nn.Module]]  # a fresh wrapper, and the model inside it
 MOST_RANKS = 64
 # Summing in another order moves a tensor by about 1e-6 in float32, and by 1e-2 in 16 bits.
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-3, 0.1
@@ -77,7 +78,20 @@ def verify(
     by_step = _by_step_and_rank(batches, steps, ranks)
     launcher = choose_launcher(ranks, device, start_method)
     trial = Trial(model, by_step, loss or own_loss, optimizer or adamw, launcher.device)
+    sharded = partial(_shard, trial, shard or apply_fsdp2)
+    return run_trial(trial, sharded, launcher, tolerance, adapter, timeout)
 
+
+def run_trial(
+    trial: Trial,
+    sharded: Sharded,
+    launcher: Launcher,
+    tolerance: float | None,
+    adapter: bool,
+    timeout: float,
+) -> Report:
+    """`verify`, on ranks that may come by their model in any way."""
+    steps, ranks = len(trial.batches), len(trial.batches[0]) * trial.tp
     began = time.monotonic()
     try:
         (reference,) = launcher.run(partial(_run_alone, trial))
@@ -87,7 +101,7 @@ def verify(
     deadline = 3 * timeout + 10 * ranks * (time.monotonic() - began)
 
     report = partial(Report, ranks, launcher.device, steps)
-    task = partial(_run_sharded, trial, shard or apply_fsdp2, reference, adapter)
+    task = partial(_run_sharded, trial, sharded, reference, adapter)
     task = partial(as_rank, task, trial.device, ranks, timeout)
     try:
         results = launcher.run(task, ranks, deadline)
@@ -171,16 +185,16 @@ def _shard(trial: Trial, shard: Shard) -> tuple[nn.Module, nn.Module]:
 
 
 def _run_sharded(
-    trial: Trial, shard: Shard, reference: _Reference, adapter: bool, rank: int, folder: Path
+    trial: Trial, sharded: Sharded, reference: _Reference, adapter: bool, rank: int, folder: Path
 ) -> tuple[tuple[Gap, ...], bool]:
-    outer, inner = _shard(trial, shard)
-    trace = trial.train(outer, inner, reference.trained, [rank])
+    (outer, inner), batch = sharded(), rank // trial.tp
+    trace = trial.train(outer, inner, reference.trained, [batch])
     low = trace.low_precision or reference.trace.low_precision
     floor = 0.1 if low else 0.01
-    gaps = list(compare_runs(trace, reference.trace, reference.updates, rank, floor))
+    gaps = list(compare_runs(trace, reference.trace, reference.updates, rank, batch, floor))
     if adapter and fsdp_version(outer) and (name := _saved_adapter(inner)):
         saved = {key: each for key, each in trace.weights.items() if key in reference.adapters}
-        for reader, loaded in _reloaded(trial, shard, outer, name, rank, folder / "adapter"):
+        for reader, loaded in _reloaded(trial, sharded, outer, name, rank, folder / "adapter"):
             gaps += compare("adapter", reader, loaded, saved, reference.updates, floor)
     return _worst_of_each_stage(gaps), low
 
@@ -193,12 +207,12 @@ def _saved_adapter(model: nn.Module) -> str | None:
 
 
 def _reloaded(
-    trial: Trial, shard: Shard, trained: nn.Module, name: str, rank: int, path: Path
+    trial: Trial, sharded: Sharded, trained: nn.Module, name: str, rank: int, path: Path
 ) -> Iterator[tuple[str, reading.Tensors]]:
     """Save the adapter, and give its weights as each reader loads them into an untrained model."""
     save_adapter(trained, path, name)
     path = path / name if (path / name).is_dir() else path
-    outer, inner = _shard(trial, shard)
+    outer, inner = sharded()
     load_adapter(outer, path, name)
     readers = {"load_adapter": (outer, inner)}
     if rank == 0:

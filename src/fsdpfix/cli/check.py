@@ -4,9 +4,11 @@ import argparse
 import dataclasses
 import math
 import platform
+import tempfile
 from contextlib import suppress
 from functools import partial
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +16,13 @@ from torch import nn
 
 from .. import __version__, wrap
 from ..checking import Report, samples, shrinking, verify
+from ..checking.launch import choose_launcher
+from ..checking.training import Trial, adamw
+from ..checking.verification import run_trial
 from ..compat import fsdp2, tensors, versions
 from ..errors import FsdpFixError
 from ..quantization.notes import on_experts
-from . import output, quantizing
+from . import output, parallel, quantizing, sources
 from .models import Recipe, for_fewer_layers, with_adapter
 from .request import Request, describe, read_request
 
@@ -25,27 +30,33 @@ MOST_PARAMETERS = 200_000_000  # every rank holds the shrunken model a few times
 
 
 def examine(args: argparse.Namespace) -> tuple[Report, dict[str, Any]]:
+    sizes = parallel.read_sizes(args)
+    args.ranks = sizes.ranks
     generation = _generation(args)
     request = read_request(args, torch.float32)
     if generation == 1 and request.budget:
         raise FsdpFixError("--resident needs FSDP2.")
     if generation == 1 and request.replicate_adapters:
         raise FsdpFixError("--replicate-adapters needs FSDP2.")
-    recipe, batches = _shrunken(request.recipe)
+    request, cut_notes = parallel.fitted(request, sizes)
+    recipe, batches = _shrunken(request.recipe, sizes)
     request, notes = _on_shrunken(request, recipe)
     model = request.on_meta()
     plan = request.plan(model)  # here a bad wrap config is bad input
-    report = verify(
-        partial(_build, request, "cpu" if _on_cpu(args) else "cuda"),
-        batches,
-        partial(_shard, generation, request),
-        ranks=args.ranks,
-        steps=args.steps,
-        loss=samples.loss_of,
-        tolerance=args.tolerance,
-        device=args.device,
-        timeout=args.timeout,
-    )
+    if sizes.flags:
+        report = _verify_cut(args, request, batches, sizes)
+    else:
+        report = verify(
+            partial(_build, request, "cpu" if _on_cpu(args) else "cuda"),
+            batches,
+            partial(_shard, generation, request),
+            ranks=args.ranks,
+            steps=args.steps,
+            loss=samples.loss_of,
+            tolerance=args.tolerance,
+            device=args.device,
+            timeout=args.timeout,
+        )
     gaps = [
         {**dataclasses.asdict(gap), "share": gap.share if math.isfinite(gap.share) else None}
         for gap in report.gaps
@@ -57,11 +68,14 @@ def examine(args: argparse.Namespace) -> tuple[Report, dict[str, Any]]:
         "model": args.model,
         **request.facts(model),
         "fsdp": generation,
+        "tp": sizes.tp,
+        "ep": sizes.ep,
+        "target_parameters": sorted(getattr(recipe.adapter, "target_parameters", None) or ()),
         "blocks": sum(unit.kind == "block" for unit in plan.units),
         "towers": plan.towers,
         "batches": [sample.kind for sample in batches.samples],
         "inputs_not_tried": batches.missed,
-        "notes": notes,
+        "notes": notes + cut_notes,
         **dataclasses.asdict(report),
         "gaps": gaps,
     }
@@ -84,11 +98,11 @@ def _generation(args: argparse.Namespace) -> int:
     return generation
 
 
-def _shrunken(full: Recipe) -> tuple[Recipe, samples.Batches]:
+def _shrunken(full: Recipe, sizes: parallel.Sizes) -> tuple[Recipe, samples.Batches]:
     """The smallest version of the model that runs, and batches for it."""
     failure: FsdpFixError | None = None
     second_best = None
-    for config in shrinking.candidates(full.config):
+    for config in shrinking.candidates(full.config, sizes.tp, sizes.ep):
         recipe = dataclasses.replace(full, config=config, adapter=for_fewer_layers(full.adapter))
         try:
             with torch.device("meta"):
@@ -158,14 +172,54 @@ def _shard(generation: int, request: Request, model: nn.Module) -> nn.Module:
         kwargs: dict[str, Any] = {"device_id": next(model.parameters()).device}
         kwargs["mixed_precision"] = dtype and fsdp.MixedPrecision(dtype, torch.float32)
         return wrap.apply_fsdp1(model, kwargs, settings.wrap)
-    options = {
-        "mp_policy": dtype and fsdp2.api().MixedPrecisionPolicy(dtype, torch.float32),
-        "reshard_after_forward": None if settings.reshard else False,
+    return wrap.apply_fsdp2(model, **_fsdp2_arguments(request))
+
+
+def _fsdp2_arguments(request: Request) -> dict[str, Any]:
+    dtype, settings = request.param_dtype, request.settings
+    return {
+        "fsdp_kwargs": {
+            "mp_policy": dtype and fsdp2.api().MixedPrecisionPolicy(dtype, torch.float32),
+            "reshard_after_forward": None if settings.reshard else False,
+        },
+        "config": settings.wrap,
+        "resident": str(request.budget),
+        "replicate_adapters": request.replicate_adapters,
     }
-    resident, replicate = str(request.budget), request.replicate_adapters
-    return wrap.apply_fsdp2(
-        model, options, settings.wrap, resident=resident, replicate_adapters=replicate
-    )
+
+
+def _verify_cut(
+    args: argparse.Namespace, request: Request, batches: samples.Batches, sizes: parallel.Sizes
+) -> Report:
+    """As `verify`, but the ranks load the model, and those that cut a layer share a batch."""
+    launcher, numbers = choose_launcher(sizes.ranks, args.device, None), sizes.ranks // sizes.tp
+    by_step = [[batches(step, at) for at in range(numbers)] for step in range(args.steps)]
+    with tempfile.TemporaryDirectory(prefix="fsdpfix-") as folder:
+        saved, model = _saved(request.recipe, Path(folder))
+        trial = Trial(model, by_step, samples.loss_of, adamw, launcher.device, sizes.tp)
+        sharded = partial(_load_cut, saved, request, sizes)
+        return run_trial(trial, sharded, launcher, args.tolerance, True, args.timeout)
+
+
+def _saved(recipe: Recipe, folder: Path) -> tuple[parallel.Saved, nn.Module]:
+    """The model's files, and the whole model that they hold."""
+    sources.require("transformers").logging.disable_progress_bar()
+    torch.manual_seed(0)
+    base: Any = _without_zeros(recipe.base())
+    base.save_pretrained(folder / "base")
+    saved = parallel.Saved(folder, type(base), recipe)
+    base = saved.whole()  # loading keeps some layers in float32
+    model: Any = _without_zeros(with_adapter(base, recipe.adapter_for(base)).train())
+    if saved.adapter:
+        model.save_pretrained(str(saved.adapter))
+    return saved, model
+
+
+def _load_cut(
+    saved: parallel.Saved, request: Request, sizes: parallel.Sizes
+) -> tuple[nn.Module, nn.Module]:
+    model = saved.cut(sizes, **_fsdp2_arguments(request))
+    return model, model
 
 
 def _versions() -> dict[str, str]:
@@ -183,10 +237,14 @@ def show(report: Report, facts: dict[str, Any]) -> None:
         f"{describe(facts)}, with {facts['numel']:,} random parameters and {facts['blocks']} "
         "blocks as units"
     )
-    say(f"Adapter: {facts['adapter']}")
+    stacks = ", ".join(facts["target_parameters"]) * (facts["ep"] > 1)
+    say(f"Adapter: {facts['adapter']}" + f", and on {stacks}" * bool(stacks))
     kinds = facts["batches"]
     inputs = f"ranks that differ ({', '.join(kinds)})" if len(kinds) > 1 else f"{kinds[0]} batches"
-    say(f"FSDP{facts['fsdp']}, {report.steps} steps, {inputs}")
+    layout = f"FSDP{facts['fsdp']}"
+    for key, name in ("tp", "tensor"), ("ep", "expert"):
+        layout += f", {name} parallel over {facts[key]} ranks" * (facts[key] > 1)
+    say(f"{layout}, {report.steps} steps, {inputs}")
     for kind in facts["inputs_not_tried"]:
         say(f"No made-up {kind} fits this model. To try one, use fsdpfix.verify.", "yellow")
     for note in facts["notes"]:

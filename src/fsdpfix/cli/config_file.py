@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import FsdpFixError
+from ..errors import PIPELINE, FsdpFixError
 from ..planning.config import CLASSES, WrapConfig, read_config, read_flag
 from .files import entries, read_yaml_or_json
 
@@ -22,6 +22,9 @@ _FSDP = (*_POLICY, "wrap_policy", _RESHARD, _STRATEGY, "forward_prefetch", "fsdp
 _ALIASES = {f"fsdp_{key}": key for key in _FSDP}  # accelerate's names for the same settings
 # FSDP1's ShardingStrategy, which accelerate also numbers from 1 in this order.
 _STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2")
+# Where the trained model's layout is written. A rollout engine's pipeline is its own affair.
+_LAYOUTS = (*_NESTING, "megatron", "megatron_lm_config", "parallelism_config", "distributed_config")
+_STAGES = re.compile(r"(\w+_)?(pp|pipeline(_model)?_parallel)_(size|degree)")
 _MOST_INTERPOLATED = 20_000  # a whole verl config has about 1,100 values
 
 
@@ -101,7 +104,16 @@ class _Document:
         return OmegaConf.create(self.whole, flags={"allow_objects": True})  # such as dates
 
 
+def _refuse_pipeline(section: Any, deeper: tuple[str, ...]) -> None:
+    for key, value in section.items() if isinstance(section, dict) else ():
+        if key in deeper:
+            _refuse_pipeline(value, deeper[deeper.index(key) + 1 :])
+        elif _STAGES.fullmatch(str(key)) and isinstance(value, int) and value > 1:
+            raise FsdpFixError(f"{key} is {value}. {PIPELINE}")
+
+
 def _settings(document: _Document) -> Settings:
+    _refuse_pipeline(document.whole, _LAYOUTS)
     whole, keys = document.whole, _find_fsdp(document, (), _NESTING)
     if keys is None and whole.keys().isdisjoint(_OF_VERL):
         kind = whole.get("distributed_type")

@@ -89,8 +89,11 @@ def parser() -> argparse.ArgumentParser:
     epilog = "The exit status is 0 if they agree, 1 if they do not, and 2 for bad input."
     description = f"{about[0].upper()}{about[1:]}."
     check = commands.add_parser("check", help=about, description=description, epilog=epilog)
-    add = check.add_argument
-    add("--ranks", type=_number(int, 1, MOST_RANKS), default=2, metavar="N", help="(default: 2)")
+    add, ranks = check.add_argument, _number(int, 1, MOST_RANKS)
+    add("--ranks", type=ranks, metavar="N", help="(default: 2, or twice --tp or --ep)")
+    add("--tp", type=ranks, default=1, metavar="N", help="ranks that cut a layer: tensor parallel")
+    add("--ep", type=ranks, default=1, metavar="N", help="ranks that share out the experts")
+    add("--pp", type=ranks, default=1, help=argparse.SUPPRESS)  # to be refused by name
     add("--steps", type=_number(int, 1, 1000), default=3, metavar="N", help="(default: 3)")
     add("--fsdp", type=int, choices=(1, 2), help="which FSDP (default: 2, if torch has it)")
     add("--device", choices=("cpu", "cuda"), help="(default: GPUs, if there is one for each rank)")
