@@ -45,7 +45,10 @@ def candidates(config: Any, tp: int = 1, ep: int = 1) -> Iterator[Any]:
 
     The heads and widths that `tp` divides, and the experts that `ep` does, stay divisible.
     """
-    for narrow, cap in (True, True), (False, True), (False, False):
+    # Most models that state their heads' size can be narrower than their heads together.
+    tries = [(True, True, True)] * (tp > 1)
+    tries += [(False, True, True), (False, False, True), (False, False, False)]
+    for thin, narrow, cap in tries:
         try:
             values = copy.deepcopy(config.to_dict())
             parts = list(_parts(values))
@@ -54,7 +57,7 @@ def candidates(config: Any, tp: int = 1, ep: int = 1) -> Iterator[Any]:
             if cap:
                 _cap_counts(parts, tp, ep)
             if narrow:
-                _narrower(parts, tp)
+                _narrower(parts, tp, thin)
             yield type(config).from_dict(values)
         except Exception:  # configs validate themselves, each in its own way
             continue
@@ -161,8 +164,8 @@ def _cap_counts(parts: list[Values], tp: int, ep: int) -> None:
             part["mm_tokens_per_image"] = 4
 
 
-def _narrower(parts: list[Values], tp: int) -> None:
-    scales = [_scale(part, tp) for part in parts]
+def _narrower(parts: list[Values], tp: int, thin: bool) -> None:
+    scales = [_scale(part, tp, thin) for part in parts]
     # A projector's width is another part's, so a width changes alike wherever it appears.
     for at, (part, (old, new, heads)) in enumerate(zip(parts, scales, strict=True)):
         elsewhere = {each[0]: each[1] for each in reversed(scales[:at] + scales[at + 1 :])}
@@ -186,10 +189,10 @@ def _narrower(parts: list[Values], tp: int) -> None:
 
 def _heads_kept(heads: int, tp: int) -> int:
     """Two on each rank, so that they can share a key-value head."""
-    return 2 * math.gcd(heads, tp)
+    return min(heads, 2 * math.gcd(heads, tp))
 
 
-def _scale(part: Values, tp: int) -> tuple[int, int, int]:
+def _scale(part: Values, tp: int, thin: bool) -> tuple[int, int, int]:
     """A part's width, the width that it gets, and its number of heads if they become fewer."""
     counts = _counts(part)
     width = next((counts[key] for key in _WIDTH_KEYS if key in counts), 0)
@@ -198,10 +201,13 @@ def _scale(part: Values, tp: int) -> tuple[int, int, int]:
         return 0, 0, 0
     if not heads:
         return width, min(width, 64), 0
-    if heads <= (kept := _heads_kept(heads, tp)):
+    if heads <= 2:
         return width, width, 0
-    narrow = kept * width // heads
-    return width, 16 * math.ceil(narrow / 16) if part.get("head_dim") else narrow, heads
+    kept = _heads_kept(heads, tp)
+    if not part.get("head_dim"):
+        return width, kept * width // heads, heads
+    narrow, step = (2 if thin else kept) * width // heads, math.lcm(16, kept)
+    return width, step * math.ceil(narrow / step), heads
 
 
 def parts_of(config: Any) -> Iterator[Any]:
