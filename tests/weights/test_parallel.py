@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from harness import count_collectives, device, oracle, parallel, run_alone, run_ranks
 from harness.layouts import assert_same, batch, logits, peft_state, refusal
+from torch import nn
 
 import fsdpfix
 from fsdpfix.compat import tensors
@@ -64,7 +65,9 @@ def check_exports(layout, tmp_path, **options):
     def before():
         model = start(base, None, config, seed=7)
         model.save_pretrained(tmp_path / "other")
-        return peft_state(model), prints(model)
+        second = start(base, None, parallel.lora_config(target_modules=["q_proj", "o_proj"]))
+        second.save_pretrained(tmp_path / "late")
+        return peft_state(model), peft_state(second), prints(model)
 
     def sharded(rank):
         model = start(base, layout, config, **options)
@@ -84,9 +87,9 @@ def check_exports(layout, tmp_path, **options):
         if rank == 0:
             clone.save_pretrained(tmp_path / "host")
         unmerged = dict(in_place.unmerged_weights(model))
-        fsdpfix.load_adapter(model, tmp_path / "adapter", "second")
+        fsdpfix.load_adapter(model, tmp_path / "late", "second")
         fsdpfix.load_adapter(model, tmp_path / "other")
-        assert_same(fsdpfix.adapter_state_dict(model, "second"), state)
+        assert_same(fsdpfix.adapter_state_dict(model, "second"), late)
         loaded = fsdpfix.adapter_state_dict(model, "default")
         return state, weights, marks, unmerged, loaded, logits(model)
 
@@ -101,7 +104,7 @@ def check_exports(layout, tmp_path, **options):
         found = peft_state(model), logits(model), model.merge_and_unload().state_dict()
         return *found, outputs, parallel.load(base).state_dict()
 
-    other, marks = run_alone(before)
+    other, late, marks = run_alone(before)
     results = run_ranks(sharded, 4)
     state, trained, weights, outputs, unmerged = run_alone(after)
     for got in results:
@@ -138,9 +141,9 @@ def test_exports_of_replicated_adapters(layout, tmp_path):
 @pytest.mark.parametrize(
     "layouts",
     [
-        ("tp2-ep2", "ep4", "ours"),
+        ("tp2-ep2", "ours"),
         pytest.param(("fsdp", "tp2", "tp2", "tp4", "hybrid"), marks=extra),
-        pytest.param(("ours", "ep2", "ep2", "tp2-ep4", "hybrid-ep2"), marks=extra),
+        pytest.param(("ours", "ep2", "ep2", "ep4", "tp2-ep4", "hybrid-ep2"), marks=extra),
     ],
     ids=",".join,
 )
@@ -194,7 +197,6 @@ def test_state_of_each_rank(tmp_path):
             fsdpfix.load_checkpoint(model, optimizer, tmp_path / "fsdp")
         assert model.seen == 0 and torch.get_rng_state().equal(before)
 
-        train(model, optimizer, "tp2", [0])
         model.seen.fill_(rank // 2)
         api, mesh = tensors.dtensor_api(), max(View(model).meshes, key=lambda m: m.ndim)["tp"]
         cut = api.distribute_tensor(torch.arange(6.0), mesh, [api.Shard(0)])
@@ -205,16 +207,26 @@ def test_state_of_each_rank(tmp_path):
         assert resumed.seen == rank // 2 and torch.get_rng_state().equal(before)
         assert back.to_local().equal(cut.to_local())
 
-        train(model, optimizer, "tp2", [1])
+    run_ranks(run, 4)
+
+
+@slow
+@extra
+def test_a_hosts_checkpoint_resumes_on_another_layout(tmp_path):
+    base, config = base_for("ep", tmp_path), parallel.lora_config(experts=True)
+
+    def run(rank):
+        optimizer = adamw(model := start(base, "tp2-ep2", config))
+        train(model, optimizer, "tp2-ep2", [1])
         for root in (None, "state"):  # accelerate's two formats
             places = [Place(tmp_path / f"{each}-{root}", root) for each in ("model", "optimizer")]
             host_models.save(View(model), places[0], peft_keys=True)
             host_optimizers.save(View(model), optimizer, places[1])
-            resumed, second = build("tp4", -1)
+            second = adamw(resumed := start(base, "ep4", config, seed=1))
             host_models.load(View(resumed), places[0])
             host_optimizers.load(View(resumed), second, places[1])
-            train(model, optimizer, "tp2", [2])
-            train(resumed, second, "tp4", [2])
+            train(model, optimizer, "tp2-ep2", [2])
+            train(resumed, second, "ep4", [2])
             assert_same(*map(fsdpfix.adapter_state_dict, (resumed, model)), **CLOSE)
 
     run_ranks(run, 4)
@@ -229,7 +241,9 @@ def test_state_of_each_rank(tmp_path):
         pytest.param("tp4", {"init_lora_weights": "pissa"}, marks=extra),
         pytest.param("ep2", {"init_lora_weights": "pissa"}, marks=extra),
         pytest.param("fsdp", {"use_dora": True}, marks=extra),
-        pytest.param("fsdp", {"modules_to_save": ["lm_head"]}, marks=extra),
+        pytest.param("tp2", {"modules_to_save": ["lm_head", "embed_tokens"]}, marks=extra),
+        pytest.param("tp4", {"modules_to_save": ["lm_head"]}, marks=extra),
+        pytest.param("ep2", {"modules_to_save": ["input_layernorm", "norm"]}, marks=extra),
     ],
     ids=str,
 )
@@ -251,7 +265,8 @@ def test_adapters_that_read_the_base(layout, options, tmp_path):
 
 @slow
 def test_loading(tmp_path):
-    base, config = base_for("ep2", tmp_path), parallel.lora_config(experts=True)
+    base = parallel.saved(lambda: parallel.moe(moe_intermediate_size=256), tmp_path / "base")
+    config = parallel.lora_config(experts=True)
 
     def run(rank):
         def load(sizes, **options):
@@ -272,10 +287,50 @@ def test_loading(tmp_path):
 
         with count_collectives() as seen:
             model = load(sizes, adapter=config)
-        assert seen.bytes["allgather"] < 50_000, seen.bytes  # pickles alone; the experts are 150 kB
+        assert (
+            seen.bytes["allgather"] < 100_000
+        )  # pickles alone: the least stack of experts is 262 kB
         fsdpfix.save_adapter(model, tmp_path / "adapter")
         again = load(parallel.SIZES["tp2-ep4"], adapter=tmp_path / "adapter")
         assert_same(*map(fsdpfix.adapter_state_dict, (again, model)))
         assert_same(merged(load(sizes)), parallel.load(base).state_dict())
 
     run_ranks(run, 4)
+
+
+@slow
+@extra
+@pytest.mark.parametrize("ours", [False, True], ids=["stock", "taken over"])
+def test_a_base_that_torch_has_cut_and_that_is_trained(ours, tmp_path):
+    """Three rows are divided unevenly, once tensor parallelism has halved the six."""
+
+    def build(cut):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 8), nn.Linear(8, 3))
+        model.to(device())
+        if cut:
+            from torch.distributed.fsdp import fully_shard
+            from torch.distributed.tensor import parallel as tp
+
+            names = {"mesh_dim_names": ("dp", "tp")}
+            mesh = dist.device_mesh.init_device_mesh(device().type, (2, 2), **names)
+            plan = {"0": tp.ColwiseParallel(), "2": tp.RowwiseParallel()}
+            tp.parallelize_module(model, mesh["tp"], plan)
+            fsdpfix.apply_fsdp2(model) if ours else fully_shard(model, mesh=mesh["dp"])
+        return model, adamw(model)
+
+    def one_step(cut, step, saves=True):
+        model, optimizer = build(cut)
+        if step and saves:
+            fsdpfix.load_checkpoint(model, optimizer, tmp_path)
+        for at in [step] if saves else range(step + 1):
+            model(torch.linspace(-1, at, 10, device=device()).view(2, 5)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if saves:
+            fsdpfix.save_checkpoint(model, optimizer, tmp_path)
+        return merged(model)
+
+    run_alone(lambda: one_step(False, 0))
+    run_ranks(lambda rank: one_step(True, 1), 4)
+    assert_same(*run_alone(lambda: (one_step(False, 2), one_step(False, 2, False))), **CLOSE)

@@ -3,15 +3,21 @@
 import importlib
 import math
 from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 
-from ..compat import tensors
+from ..compat import fsdp2, modules, tensors
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError, listed
 from ..quantization import fp8
 from . import quantized_loading, random_state
+from .access import transfer
+from .access.clone import UnshardedClone
+from .access.view import View
 
 _SIZES = "dp_replicate_size", "fsdp_size", "tp_size", "pp_size"  # experts reuse these ranks
 
@@ -79,11 +85,28 @@ def add_adapter(model: Any, config: Any, ranks: Ranks) -> Any:
     own = random_state.read(ranks.device)
     first = ranks.gather(own if ranks.is_first else None)[0]
     random_state.restore(first)
-    try:
+    with ExitStack() as undo:
+        if not own["cpu"].equal(first["cpu"]):
+            undo.callback(random_state.restore, own)
+        for unit in filter(_is_lone_layer, modules.walk(model)):
+            vars(unit)["__deepcopy__"] = partial(_whole_copy, unit, ranks)
+            undo.callback(vars(unit).pop, "__deepcopy__")
         if fp8.is_plain_lora(config):  # it reads no weight
             return peft.get_peft_model(model, config)
         loaded = set(filter(tensors.is_dtensor, model.parameters()))
         return quantized_loading.add_to_whole_layers(model, config, ranks, loaded.__contains__)
-    finally:
-        if not own["cpu"].equal(first["cpu"]):
-            random_state.restore(own)
+
+
+def _is_lone_layer(module: nn.Module) -> bool:
+    """A unit such as the embedding or the head, which takes and gives whole tensors."""
+    is_leaf = fsdp2.is_unit(module) and not modules.own_children(module)
+    return is_leaf and all(param.ndim < 3 for param in module.parameters())
+
+
+def _whole_copy(unit: nn.Module, ranks: Ranks, memo: Any) -> nn.Module:
+    """For `modules_to_save`: torch refuses to copy a unit."""
+    view = View(unit)
+    values = transfer.all_gather(view.parts.values(), ranks)
+    clone = UnshardedClone(view, unit, values, copy_buffers=True).module
+    del vars(clone)["__deepcopy__"]
+    return clone

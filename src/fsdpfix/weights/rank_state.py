@@ -7,6 +7,7 @@ DTensor inside a part is saved once, by all ranks together.
 import dataclasses
 import warnings
 import zlib
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -69,9 +70,9 @@ def collect(view: View, ranks: Ranks, extra: Any, ignored: dict[Key, Any], actio
     lacks = [key for key in first if key[0] in ignored_state.KINDS and key not in parts]
     reports = ranks.gather((own, lacks, has_shards, view.layout(), view.batch_peers()))
     every_own, every_lacks, votes, layouts, peers = zip(*reports, strict=True)
-    shards: dict[str, LocalShard] = {}
+    shards, turns = dict[str, LocalShard](), Counter[str]()
     stored = {
-        key: (rest, [_stored(each, view, shards) for each in inside])
+        key: (rest, [_stored(each, view, shards, turns) for each in inside])
         for key, (rest, inside) in parts.items()
     }
     notes: dict[str, Any] = {
@@ -113,7 +114,9 @@ def _has_a_shards_shape(found: list[Tensor], view: View) -> bool:
     return not {each.shape for each in found}.isdisjoint(shapes)
 
 
-def _stored(tensor: Any, view: View, shards: dict[str, LocalShard]) -> dict[str, Any]:
+def _stored(
+    tensor: Any, view: View, shards: dict[str, LocalShard], turns: Counter[str]
+) -> dict[str, Any]:
     about = {"on_device": tensor.device.type != "cpu"}
     if not tensors.is_dtensor(tensor):
         return about | {"value": tensor}
@@ -129,7 +132,10 @@ def _stored(tensor: Any, view: View, shards: dict[str, LocalShard]) -> dict[str,
     if not alike or not _is_sharded(tensor):
         about |= {"cuts": dtensor.cuts(tensor), "axes": meshes.names(tensor.device_mesh)}
         return about | {"value": tensors.whole(tensor).cpu()}
-    name, shard = max(alike, key=lambda each: each[1].owner.requires_grad)
+    # On another mesh these may be cut differently. Copies usually come in the parameters' order.
+    alike = [each for each in alike if each[1].owner.requires_grad] or alike
+    name, shard = alike[turns[first := alike[0][0]] % len(alike)]
+    turns[first] += 1
     entry = f"tensor/{len(shards)}"
     shards[entry] = dataclasses.replace(shard, local=tensors.local(tensor).detach())
     return about | {"like": name, "entry": entry}
