@@ -23,6 +23,8 @@ def install(step: Step) -> None:
         if ATTRIBUTE in vars(module):
             modules.before_load(module, _fit_to_shards)
             methods.wrap(module, "resize_token_embeddings", _resize)
+    for unit in filter(lambda unit: hasattr(unit, "parameter_name"), step.by_module):
+        type(unit).__name__ = type(unit).__bases__[-1].__name__  # PEFT knows a ParamWrapper by it
     _wrap_peft(step)
 
 
@@ -131,6 +133,7 @@ def _add(step: Step, name: str, module: nn.Module, method: Any, call: Arguments)
     result = call.run(method)
     # `modules_to_save` makes deep copies, which are shards that no unit owns.
     owned = step.shard_ids()
+    ignored.refresh()
 
     def is_new(param: torch.Tensor) -> bool:
         return id(param) not in owned and not ignored.is_ignored(param)
