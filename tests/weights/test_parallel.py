@@ -22,7 +22,8 @@ CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 
 
 def base_for(layout, folder):
-    return parallel.saved(parallel.moe if "ep" in layout else parallel.llama, folder / "base")
+    build = parallel.moe if "ep" in layout else parallel.llama
+    return parallel.saved(lambda: build(num_hidden_layers=2), folder / "base")
 
 
 def start(base, layout, config, seed=0, **options):
@@ -65,7 +66,7 @@ def check_exports(layout, tmp_path, **options):
     def before():
         model = start(base, None, config, seed=7)
         model.save_pretrained(tmp_path / "other")
-        second = start(base, None, parallel.lora_config(target_modules=["q_proj", "o_proj"]))
+        second = start(base, None, config, seed=8)
         second.save_pretrained(tmp_path / "late")
         return peft_state(model), peft_state(second), prints(model)
 
@@ -273,7 +274,7 @@ def test_loading(tmp_path):
             return fsdpfix.from_pretrained(base, distributed_config=sizes, **options)
 
         sizes = parallel.distributed_config("ep2")
-        mesh = dist.device_mesh.init_device_mesh(device().type, (4,))
+        mesh = dist.device_mesh.init_device_mesh(device().type, (2, 2), mesh_dim_names=("dp", "tp"))
         assert "pipeline parallelism" in refusal(load, {"pp_size": 2, "tp_size": 2})
         assert "own mesh" in refusal(load, sizes, fsdp_kwargs={"mesh": mesh})
         assert "is for 2 ranks" in refusal(load, {"tp_size": 2})

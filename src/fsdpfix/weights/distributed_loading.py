@@ -22,6 +22,12 @@ from .access.view import View
 _SIZES = "dp_replicate_size", "fsdp_size", "tp_size", "pp_size"  # experts reuse these ranks
 
 
+def has_sizes(given: Any) -> bool:
+    """Whether it asks for sharding. It never raises, as that would be on one rank alone."""
+    fields = given if isinstance(given, Mapping) else getattr(given, "__dict__", {})
+    return any(fields.get(key) not in (None, 1) for key in _SIZES)
+
+
 def read(given: Any, fsdp_kwargs: Any) -> Any:
     """`given` as a `DistributedConfig`, or None if it asks for no sharding. No collective."""
     if given is None:
@@ -83,17 +89,19 @@ def add_adapter(model: Any, config: Any, ranks: Ranks) -> Any:
 
     # Each rank keeps its part of a factor that it drew itself, so all must draw the same.
     own = random_state.read(ranks.device)
-    first = ranks.gather(own if ranks.is_first else None)[0]
+    first = ranks.gather(own if ranks.is_first else None)[0] or own  # or ranks are simulated
     random_state.restore(first)
     with ExitStack() as undo:
         if not own["cpu"].equal(first["cpu"]):
             undo.callback(random_state.restore, own)
-        for unit in filter(_is_lone_layer, modules.walk(model)):
-            vars(unit)["__deepcopy__"] = partial(_whole_copy, unit, ranks)
-            undo.callback(vars(unit).pop, "__deepcopy__")
+        # `modules_to_save` makes deep copies.
+        loaded = set(filter(tensors.is_dtensor, model.parameters()))
+        for each in (*loaded, *filter(_is_lone_layer, modules.walk(model))):
+            copy = partial(_whole_copy, ranks) if isinstance(each, nn.Module) else _shard_copy
+            vars(each)["__deepcopy__"] = partial(copy, each)
+            undo.callback(vars(each).pop, "__deepcopy__")
         if fp8.is_plain_lora(config):  # it reads no weight
             return peft.get_peft_model(model, config)
-        loaded = set(filter(tensors.is_dtensor, model.parameters()))
         return quantized_loading.add_to_whole_layers(model, config, ranks, loaded.__contains__)
 
 
@@ -103,8 +111,14 @@ def _is_lone_layer(module: nn.Module) -> bool:
     return is_leaf and all(param.ndim < 3 for param in module.parameters())
 
 
-def _whole_copy(unit: nn.Module, ranks: Ranks, memo: Any) -> nn.Module:
-    """For `modules_to_save`: torch refuses to copy a unit."""
+def _shard_copy(shard: Any, memo: Any) -> nn.Parameter:
+    """torch cannot copy a DTensor whose local tensor begins in the middle of a storage."""
+    mine = tensors.local(shard).detach().clone()
+    return nn.Parameter(tensors.with_local(shard, mine), shard.requires_grad)
+
+
+def _whole_copy(ranks: Ranks, unit: nn.Module, memo: Any) -> nn.Module:
+    """torch refuses to copy a unit."""
     view = View(unit)
     values = transfer.all_gather(view.parts.values(), ranks)
     clone = UnshardedClone(view, unit, values, copy_buffers=True).module

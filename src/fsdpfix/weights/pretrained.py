@@ -64,7 +64,9 @@ def from_pretrained(
     """
     fsdp2.keywords()
     require_process_group("from_pretrained")
-    mesh = find_mesh(None, fsdp_kwargs)
+    mesh = find_mesh(
+        None, None if distributed_loading.has_sizes(distributed_config) else fsdp_kwargs
+    )
     ranks = Ranks.of_mesh(mesh)
     if hasattr(config, "model_type") and hasattr(config, "save_pretrained"):
         hf_kwargs["config"], config = config, None
