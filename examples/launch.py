@@ -1,4 +1,4 @@
-"""What purge.py and unwrap.py share: joining the ranks that torchrun started."""
+"""What the examples share: joining the ranks that torchrun started."""
 
 import os
 

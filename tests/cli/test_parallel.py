@@ -150,7 +150,6 @@ def test_each_family(cli, kind, key):
 
 
 @pytest.mark.extra
-@pytest.mark.xfail(reason="LoRA's output misses the all-reduce of the style mla_kv_a_proj")
 @parallel.needs_transformers
 def test_lora_on_latent_attention(cli):
     hf.AutoConfig.for_model("deepseek_v3").save_pretrained("mla")
@@ -158,7 +157,6 @@ def test_lora_on_latent_attention(cli):
 
 
 @pytest.mark.extra
-@pytest.mark.xfail(reason="the rank with an empty shard numbers the router's weight differently")
 @parallel.needs_transformers
 def test_a_resident_router_with_no_row_for_one_rank(cli):
     write("model/config.json", json.dumps(MOE))

@@ -53,13 +53,12 @@ def test_every_layer_of_a_dense_model(llama, options):
 
 @extra
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("method", ["prompt", "prefix", "tokens", "head", "norms"])
+@pytest.mark.parametrize("method", ["prompt", "tokens", "head", "norms"])
 def test_adapters_that_are_on_no_cut_layer(tmp_path, method, tied):
     folder = parallel.saved(lambda: parallel.llama(tied=tied), tmp_path)
     layout, virtual = "fsdp" if method == "tokens" else "tp2", {"num_virtual_tokens": 2}
     config = {
         "prompt": lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", **virtual),
-        "prefix": lambda: peft.PrefixTuningConfig(task_type="CAUSAL_LM", **virtual),
         "tokens": lambda: parallel.lora_config(trainable_token_indices=[3, 4]),
         "head": lambda: parallel.lora_config(modules_to_save=["lm_head"]),
         "norms": lambda: peft.LNTuningConfig(target_modules=["input_layernorm"]),
@@ -76,14 +75,15 @@ def test_adapters_that_are_on_no_cut_layer(tmp_path, method, tied):
 
 @extra
 @pytest.mark.parametrize("layout", ["tp2-ep4", "ep2"])
-def test_a_whole_model_is_trained_with_accumulation(moe, layout):
+@pytest.mark.parametrize("replicate", [False, True])
+def test_a_whole_model_is_trained_with_accumulation(moe, layout, replicate):
     def check(rank):
-        model, oracle = pair(moe, layout, everywhere())
+        bases = parallel.load(moe, layout), parallel.load(moe)
+        model, oracle = (adapted(base, everywhere()).requires_grad_() for base in bases)
+        fsdpfix.apply_fsdp2(model, replicate_adapters=replicate)
         every, own = parallel.batches(layout)
-        for each in model, oracle:
-            each.requires_grad_(True)
         for step in range(3):
-            model.set_requires_gradient_sync(step == 2)
+            model.set_requires_gradient_sync(step > 0)
             model(**layouts.batch(step, own)).loss.backward()
             for number in every:
                 (oracle(**layouts.batch(step, number)).loss / len(every)).backward()

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -19,6 +18,7 @@ from torch import nn
 from .. import weights
 from ..checking.shrinking import parts_of
 from ..checking.verification import MOST_RANKS
+from ..compat import meshes
 from ..errors import PIPELINE, FsdpFixError
 from . import sources
 from .models import ALL_LINEAR, Recipe
@@ -169,7 +169,7 @@ class Saved:
         # Reading a weight whole along two axes brings advice on speed from every rank.
         logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
         # transformers takes the machine's accelerator, also if these ranks are on the CPU.
-        on_cpu = mock.patch("torch._C._get_accelerator", lambda *args: torch.device("cpu"))
+        on_cpu = meshes.without_accelerator()
         with on_cpu if dist.get_backend() == "gloo" else nullcontext():
             return weights.from_pretrained(
                 self.folder / "base",

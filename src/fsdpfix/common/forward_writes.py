@@ -5,7 +5,7 @@ project their weights in the forward pass, and cuDNN's RNNs move theirs to a buf
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress, count
 from operator import ne
 from typing import Any
@@ -49,9 +49,9 @@ class Writes:
             compress(count(), map(ne, map(tensors.requires_grad, self._copies), self._flags))
         )
 
-    def finish(self) -> tuple[list[int], list[int]]:
+    def finish(self, number: Callable[[int], int] = int) -> tuple[list[int], list[int]]:
         """The indices of those that may have been written to, and numbers that describe the sure
-        writes, for the order check."""
+        writes, for the order check. `number` gives that of an index."""
         copies, homes = self._copies, self._homes
         marked = [homes[at] for at in self._trained]
         suspects = () if watching.are_marked(marked) else self._trained
@@ -69,7 +69,7 @@ class Writes:
         whole = [at for at in surely if copies[at] is self._locals[at]]
         trained = [homes[at].reshape(-1) for at in whole if copies[at].requires_grad]
         values = [watching.checksum(torch.cat(trained))] if trained else []
-        return sorted(maybe.union(surely)), [*surely, *values]
+        return sorted(maybe.union(surely)), [*map(number, surely), *values]
 
 
 @torch.no_grad()

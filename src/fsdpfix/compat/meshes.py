@@ -1,9 +1,11 @@
 """Device meshes and placements, across torch versions."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -55,6 +57,17 @@ def _placement_types() -> Any:
 
 def api() -> Any:
     return importlib.import_module("torch.distributed.device_mesh")
+
+
+@contextmanager
+def without_accelerator() -> Iterator[None]:
+    """Inside, transformers makes its meshes on the CPU."""
+    own = torch._C._get_accelerator
+    torch._C._get_accelerator = lambda check=False: torch.device("cpu")
+    try:
+        yield
+    finally:
+        torch._C._get_accelerator = own
 
 
 def root(mesh: Any) -> Any:

@@ -103,6 +103,11 @@ def forward_hooks(module: nn.Module) -> set[int]:
     return {*module._forward_hooks, *module._forward_pre_hooks}
 
 
+def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
+    """The module's live table."""
+    return module._forward_pre_hooks
+
+
 def dtensor_hooks(module: nn.Module) -> tuple[list[Any], list[Any]]:
     """Those of its forward pre-hooks, and of its forward hooks, that `parallelize_module` added."""
 

@@ -107,7 +107,7 @@ OPTIONAL += " _init_group"  # without it, Adam steps DTensors
 # Versions differ in which of these they have. Only a model that is sharded or cut already needs
 # them, and they are read before it is changed.
 OPTIONAL += " _tp_spec _unsharded_dtensor_spec _StridedShard _get_root_mesh _mesh_resources"
-OPTIONAL += " gradient_divide_factor reduce_scatter_reduce_op _all_reduce_hook"
+OPTIONAL += " gradient_divide_factor reduce_scatter_reduce_op _all_reduce_hook _get_accelerator"
 
 
 def _release(version: str) -> tuple[int, ...]:

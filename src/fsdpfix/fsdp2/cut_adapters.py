@@ -5,7 +5,6 @@ transformers' column-wise and row-wise layers. This does it for torch's, and for
 that is replicated stays whole, and is cut for the length of each call.
 """
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ from ..common.arguments import Arguments
 from ..compat import fsdp2, meshes, modules, tensors
 from ..errors import FsdpFixError
 from ..planning import tree
+from . import styles
 from .layout import Layout, Split
 
 _SPLITS, _HOOKED = "_fsdpfix_splits", "_fsdpfix_hooked"
@@ -49,8 +49,7 @@ def find(model: nn.Module, layout: Layout, skip: Callable[[Tensor], bool]) -> Cu
             split = layout.split(param) or vars(module).get(_SPLITS, {}).get(key)
             if split and not skip(param):
                 cuts.splits[param] = split
-        if (style := _style(module)) and style["module"] is not module:
-            cuts.changes.append(_restyling(name, module, style))
+        cuts.changes += styles.repairs(name, module)
     for name, layer in model.named_modules():
         if tree.is_adapter_layer(layer) and "base_layer" in modules.own_children(layer):
             base = tree.base_layer(layer)
@@ -61,31 +60,9 @@ def find(model: nn.Module, layout: Layout, skip: Callable[[Tensor], bool]) -> Cu
     return cuts
 
 
-def _style(module: nn.Module) -> dict[str, Any]:
-    """What transformers' parallel style, which replaces `forward`, was installed with."""
-    forward = inspect.unwrap(vars(module).get("forward", len))
-    is_theirs = inspect.isfunction(forward) and forward.__module__.startswith("transformers.")
-    found = dict(inspect.getclosurevars(forward).nonlocals) if is_theirs else {}
-    return found if {"self", "module"} <= found.keys() else {}
-
-
-def _restyling(name: str, copy: nn.Module, style: dict[str, Any]) -> Callable[[], None]:
-    """The `forward` of a deep copy, as `modules_to_save` makes, still runs the original."""
-    if "mesh" not in style:
-        raise FsdpFixError(
-            f"{name} is a copy of expert-parallel experts. Adapt them with target_parameters."
-        )
-
-    def install() -> None:
-        del vars(copy)["forward"]
-        style["self"].install_forward(copy, style["mesh"], config=style.get("config"))
-
-    return install
-
-
 def _on_layer(cuts: Cuts, name: str, layer: Any, weight: nn.Parameter) -> None:
     base, split = tree.base_layer(layer), cuts.splits[weight]
-    style, is_lora = _style(base).get("self"), "lora_dropout" in modules.own_children(layer)
+    style, is_lora = styles.of(base), "lora_dropout" in modules.own_children(layer)
     is_lora = is_lora and not (getattr(layer, "lora_variant", None) or hasattr(layer, "lora_E"))
     ends = [getattr(style, key, None) for key in ("input_layouts", "output_layouts")]
     if all(map(_is_replicate, ends)) and not any(getattr(layer, "use_dora", {}).values()):

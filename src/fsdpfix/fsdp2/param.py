@@ -32,7 +32,8 @@ class Output(NamedTuple):
 class Param:
     """Wraps torch's `FSDPParam`, which is `inner`."""
 
-    def __init__(self, inner: Any) -> None:
+    def __init__(self, inner: Any, number: int = 0) -> None:
+        self.number = number  # in its unit
         self.inner, place = inner, inner._module_info
         self.module, self.name = place.module, place.param_name
         plain_setattr = type(self.module).__setattr__ is nn.Module.__setattr__

@@ -51,7 +51,7 @@ class ParamGroup:
 
     def __init__(self, step: "Step", module: nn.Module, inner: Any) -> None:
         self.module, self.inner, self._step = module, inner, step
-        self.params = [Param(each) for each in inner.fsdp_params]
+        self.params = [Param(each, at) for at, each in enumerate(inner.fsdp_params)]
         self.shard_group = inner.mesh_info.shard_process_group  # the experts have their own
         self._frozen: frozen.Frozen | None = None
         self.active = self.params  # those that are not in `_frozen`
@@ -379,10 +379,10 @@ class ParamGroup:
     def _keep_writes(self) -> None:
         """Carry over to the shards what the forward pass wrote to the unsharded parameters."""
         watches, self._writes = self._writes, []
-        for params, writes in watches:
-            maybe, surely = writes.finish()
-            for value in surely:  # each rank keeps its own part, so all must write alike
-                self._step.order.note(value)
+        written: list[int] = []
+        for params, writes in watches:  # ranks may divide the parameters among these differently
+            maybe, surely = writes.finish(lambda at, own=params: own[at].number)
+            written += surely
             if maybe:
                 with ExitStack() as stack:
                     for param in filter(_is_resident, map(params.__getitem__, maybe)):
@@ -394,6 +394,8 @@ class ParamGroup:
                 params[at].shard.requires_grad_(flag)
             if maybe or toggled:
                 self.make_all_active()
+        for value in sorted(written):  # each rank keeps its own part, so all must write alike
+            self._step.order.note(value)
 
     def _keep_later_toggles(self) -> None:
         """The caller may undo a toggle after resharding, through the tensor that it holds."""

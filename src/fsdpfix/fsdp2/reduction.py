@@ -74,11 +74,6 @@ class Reduction:
             else:
                 with setting(inner, reduce_grads=False):
                     self._post_backward([param for batch in batches.values() for param in batch])
-        if self._step.ranks.is_model_parallel and batches:
-            # transformers' hook on a per-head norm all-reduces the whole `.grad` in each pass.
-            for param in batched.with_grads(active):
-                if (grad := param.take_grad()) is not None:
-                    param.put_grad(grad)
 
     def _reduce_each(self, batches: dict[Any, list[Param]]) -> None:
         as_they_are = len(batches) == 1 and not self._step.gradients.predivides and self._scale == 1
