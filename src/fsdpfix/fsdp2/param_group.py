@@ -46,6 +46,10 @@ _ALL_GATHER_SETTINGS = (
 _is_cached, _is_resident = attrgetter("cached"), attrgetter("resident")
 
 
+def _number(params: Sequence[Param], at: int) -> int:
+    return params[at].number
+
+
 class ParamGroup:
     """Wraps torch's `FSDPParamGroup`, which is `inner`."""
 
@@ -381,7 +385,7 @@ class ParamGroup:
         watches, self._writes = self._writes, []
         written: list[int] = []
         for params, writes in watches:  # ranks may divide the parameters among these differently
-            maybe, surely = writes.finish(lambda at, own=params: own[at].number)
+            maybe, surely = writes.finish(partial(_number, params))
             written += surely
             if maybe:
                 with ExitStack() as stack:
