@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from harness import count_collectives, layouts, parallel, run_ranks
+from harness import BACKEND, count_collectives, layouts, parallel, run_ranks
 from harness.layouts import refusal
 from scenarios import models
 
@@ -143,6 +143,7 @@ def test_experts_that_tensor_parallelism_cuts(moe):
     run_ranks(check, 4)
 
 
+@pytest.mark.device(extra=True)
 @pytest.mark.parametrize(
     "option",
     cases("resident", others=["in blocks", "offload", "unsharded", "by column", "reentrant"]),
@@ -158,9 +159,12 @@ def test_with_checkpointing_and_the_other_options(moe, option):
                 "fsdp_kwargs": {"shard_placement_fn": lambda p: tensors.dtensor_api().Shard(1)}
             },
         }.get(option, {})
-        model, oracle = pair(moe, "tp2-ep2", everywhere(), **options)
+        # The simulated device has no all-to-all.
+        dispatch = "all_reduce" if BACKEND == "sim" else "auto"
+        base = parallel.load(moe, "tp2-ep2", ep_implementation=dispatch)
+        model = fsdpfix.apply_fsdp2(adapted(base, everywhere()), **options)
         model.gradient_checkpointing_enable({"use_reentrant": option == "reentrant"})
-        assert_trains_alike(model, oracle, "tp2-ep2")
+        assert_trains_alike(model, adapted(parallel.load(moe), everywhere()), "tp2-ep2")
 
     run_ranks(check, 4)
 

@@ -53,7 +53,7 @@ def start_like(model, oracle):
 @pytest.mark.parametrize(
     "order",
     [
-        pytest.param("cut first", marks=pytest.mark.stack),
+        pytest.param("cut first", marks=[pytest.mark.stack, pytest.mark.device(extra=True)]),
         *(
             pytest.param(order, marks=extra)
             for order in (
@@ -72,7 +72,7 @@ def test_it_equals_one_process(order):
     def check(rank):
         axis = "model" if order == "other name" else "tp"
         mesh = mesh_of(axis, shape=(4,)) if order == "no dp" else mesh_of("dp", axis)
-        config = parallel.lora_config(lora_bias=order == "sequence")
+        config = parallel.lora_config(**{"lora_bias": True} if order == "sequence" else {})
         base, oracle = (layouts.seeded(parallel.llama).to(device()) for _ in range(2))
         if order in ("adapter first", "own plan", "sharded"):
             model = adapted(base, config, rank)

@@ -62,10 +62,11 @@ def find(model: nn.Module, layout: Layout, skip: Callable[[Tensor], bool]) -> Cu
 
 def _on_layer(cuts: Cuts, name: str, layer: Any, weight: nn.Parameter) -> None:
     base, split = tree.base_layer(layer), cuts.splits[weight]
-    style, is_lora = styles.of(base), "lora_dropout" in modules.own_children(layer)
-    is_lora = is_lora and not (getattr(layer, "lora_variant", None) or hasattr(layer, "lora_E"))
+    style, is_dora = styles.of(base), any(getattr(layer, "use_dora", {}).values())
+    is_variant = is_dora or getattr(layer, "lora_variant", None) or hasattr(layer, "lora_E")
+    is_lora = "lora_dropout" in modules.own_children(layer) and not is_variant
     ends = [getattr(style, key, None) for key in ("input_layouts", "output_layouts")]
-    if all(map(_is_replicate, ends)) and not any(getattr(layer, "use_dora", {}).values()):
+    if all(map(_is_replicate, ends)) and not is_dora:
         return  # its input and its output are whole
     refusal = FsdpFixError(
         f"{name} is cut by tensor parallelism, and its adapter ({type(layer).__module__}) cannot "
