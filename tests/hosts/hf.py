@@ -12,7 +12,7 @@ BATCH = 4  # over all ranks
 
 
 def arguments(cls, folder, fsdp, fsdp_config=None, **options):
-    """`fsdp` is 1 or 2. Without a process group, the same batches in one process."""
+    """`fsdp` is 1, 2 or None. Without a process group, the same batches in one process."""
     world = dist.get_world_size() if dist.is_initialized() else 1
     options = {
         "output_dir": str(folder),
@@ -39,7 +39,9 @@ def arguments(cls, folder, fsdp, fsdp_config=None, **options):
         "cpu_ram_efficient_loading": False,
         **(fsdp_config or {}),
     }
-    if version("transformers") >= (5,):
+    if fsdp is None:
+        args = cls(**options)
+    elif version("transformers") >= (5,):
         args = cls(fsdp=True, fsdp_config={"version": fsdp, **config}, **options)
     else:
         os.environ.update(FSDP_VERSION=str(fsdp), FSDP_STATE_DICT_TYPE="FULL_STATE_DICT")

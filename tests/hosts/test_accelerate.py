@@ -2,6 +2,7 @@
 
 # ruff: noqa: E402
 
+import itertools
 import os
 
 import pytest
@@ -161,18 +162,27 @@ def test_a_model_without_adapters_is_left_to_accelerate():
     assert run_ranks(lambda rank: len(steps_in(prepare(models.llama)[1]))) == [0, 0]
 
 
-def test_ignored_modules_are_left_to_accelerate_with_a_warning():
+def test_frozen_ignored_modules_stay_each_ranks_own():
+    def norm(model):
+        return model.base_model.model.model.layers[0].input_layernorm
+
     def run(rank):
-        accelerator, model = make_accelerator(), llama()
-        accelerator.state.fsdp_plugin.ignored_modules = [
-            model.base_model.model.model.layers[0].input_layernorm
-        ]
-        with pytest.warns(UserWarning, match="because it uses ignored_modules"):
-            model, _ = accelerator.prepare(model, adamw(model.parameters()))
-        return len(steps_in(model))
+        accelerator = make_accelerator()
+        torch.manual_seed(0)
+        model = llama()
+        norm(model).weight.data.fill_(1 + rank)
+        accelerator.state.fsdp_plugin.ignored_modules = [norm(model)]
+        model, optimizer = accelerator.prepare(model, adamw(model.parameters()))
+        assert steps_in(model)
+        return train(accelerator, model, optimizer)
+
+    def build():
+        model, turns = llama(), itertools.cycle([1, 2])
+        norm(model).register_forward_hook(lambda module, args, output: output * next(turns))
+        return model
 
     fsdpfix.patch("accelerate")
-    assert run_ranks(run) == [0, 0]
+    assert_right(run_ranks(run), oracle(build))
 
 
 def test_named_classes_are_the_units():

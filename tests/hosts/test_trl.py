@@ -13,7 +13,7 @@ import datasets
 import peft
 import tokenizers
 import transformers
-from harness import RankError, run_alone, run_ranks
+from harness import RankError, parallel, run_alone, run_ranks
 from quantization.schemes import Source
 from scenarios import models
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
@@ -23,7 +23,7 @@ from trl.generation.vllm_generation import VLLMGeneration
 import fsdpfix
 from fsdpfix.fsdp2.step import steps_in
 
-from . import combinations, hf, test_quantized
+from . import combinations, hf, test_presharded, test_quantized
 from .combinations import Options
 from .common import distance, run_example, trainables, units
 
@@ -215,3 +215,34 @@ def test_sft_takes_a_quantised_model_that_was_loaded_in_shards(name, bf16, tmp_p
 
     options = {"make": make, "cls": SFTConfig, "bf16": bf16, "share": 0.1 if bf16 else 2e-4}
     test_quantized.check(Source(name, tmp_path), tmp_path / "run", "in shards", **options)
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("layout", ["fsdp", "tp2", "ep2"])
+def test_sft_on_a_model_that_transformers_sharded(layout, tmp_path):
+    experts = "ep" in layout
+    build = parallel.moe if experts else parallel.llama
+    path = parallel.saved(lambda: build(num_hidden_layers=2), tmp_path / "base")
+    lora = parallel.lora_config(experts, task_type="CAUSAL_LM")
+
+    def run(layout, folder, resume=None):
+        # The router's loss on a whole batch is not the mean of that on its parts.
+        options = {"cls": SFTConfig, "bf16": False, "router_aux_loss_coef": 0.0}
+        args = test_presharded.arguments(tmp_path / folder, layout, **options)
+        model = parallel.load(path, layout)
+        torch.manual_seed(1)
+        data = dataset("text")
+        trainer = SFTTrainer(
+            model, args, train_dataset=data, processing_class=tokenizer(), peft_config=lora
+        )
+        start = {} if layout else trainables(trainer.model)
+        trainer.train(resume_from_checkpoint=resume)
+        return trainables(trainer.model), start, hf.grad_norms(trainer)
+
+    def twice(rank):
+        return run(layout, "first"), run(layout, "second", str(tmp_path / "first/checkpoint-2"))
+
+    expected = run_alone(lambda: run(None, "alone"))
+    fsdpfix.patch("trl")
+    for results in run_ranks(twice, 4):
+        test_presharded.assert_same(results, expected)

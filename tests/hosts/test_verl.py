@@ -25,6 +25,7 @@ from verl.workers.engine.fsdp import transformer_impl
 import fsdpfix
 import fsdpfix.hosts.verl as ours
 from fsdpfix.compat import tensors
+from fsdpfix.fsdp2.step import steps_in
 
 from .common import distance, run_example, trainables, version
 from .verl_on_cpu import build_engine, train_step
@@ -143,6 +144,37 @@ def test_lora_on_an_untied_head(path):
     with pytest.raises(RankError, match="object layout differs"):
         trained(path, patched=False, model=WITH_HEAD)
     assert_right(trained(path, patched=True, model=WITH_HEAD), path, **WITH_HEAD)
+
+
+@pytest.mark.parametrize("strategy", ["fsdp2", pytest.param("fsdp", marks=pytest.mark.extra)])
+def test_ulysses(strategy, path):
+    def run(rank):
+        options = {"strategy": strategy, "ulysses_sequence_parallel_size": 2}
+        engine = build_engine(path, patched=True, **options)
+        start, lengths = trainables(engine.module), set()
+        embedding = fsdpfix.unwrap(engine.module).get_input_embeddings()
+        embedding.register_forward_hook(lambda _, args, output: lengths.add(output.size(1)))
+        norms = [train_step(engine, batch(step, rank // 2)) for step in range(3)]
+        assert lengths == {(batch(0, 0).size(1) + 1) // 2}
+        return trainables(engine.module), start, norms
+
+    results = run_ranks(run, 4)
+    # Only the first rank of a sequence's two reports the norm.
+    assert_right([(weights, start, results[0][2]) for weights, start, _ in results], path)
+
+
+def test_ignored_params_are_passed_on():
+    def run(rank):
+        torch.manual_seed(0)
+        model = models.lora(models.llama())
+        own = model.base_model.model.model.norm.weight
+        own.data.fill_(rank)
+        fsdp_utils.apply_fsdp2(model, {"ignored_params": {own}}, {})
+        assert model.base_model.model.model.norm.weight is own and steps_in(model)
+        return own.mean().item()
+
+    fsdpfix.patch("verl")
+    assert run_ranks(run) == [0, 1]
 
 
 def test_full_fine_tuning_gives_the_same_result(path):

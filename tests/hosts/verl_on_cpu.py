@@ -68,12 +68,13 @@ def build_engine(path, *, patched, strategy="fsdp2", dtype="fp32", model=None, *
         make_gloo_average()
     if strategy == "fsdp":
         _without_sync_module_states(transformer_impl)
+    splits = engine_options.get("ulysses_sequence_parallel_size", 1) > 1
     model_config = HFModelConfig(
         path=str(path),
         external_lib="fsdpfix.auto" if patched else None,
         load_tokenizer=False,
-        override_config={"attn_implementation": "sdpa"},
-        use_remove_padding=False,
+        override_config={"attn_implementation": _flash_on_cpu() if splits else "sdpa"},
+        use_remove_padding=splits,
         **{"lora_rank": 3, "lora_alpha": 6, "target_modules": "all-linear", **(model or {})},
     )
     engine_config = FSDPEngineConfig(
@@ -81,7 +82,7 @@ def build_engine(path, *, patched, strategy="fsdp2", dtype="fp32", model=None, *
         model_dtype=dtype,
         mixed_precision={"param_dtype": dtype},
         use_torch_compile=False,
-        use_remove_padding=False,
+        use_remove_padding=splits,
         **engine_options,
     )
     optimizer_config = FSDPOptimizerConfig(
@@ -97,6 +98,24 @@ def build_engine(path, *, patched, strategy="fsdp2", dtype="fp32", model=None, *
     torch.manual_seed(0)
     engine.initialize()
     return engine
+
+
+def _flash_on_cpu():
+    """Ulysses wraps FlashAttention, which needs a GPU. This stands in for it, on one sequence."""
+    from transformers import AttentionInterface
+    from transformers.integrations import flash_attention
+    from verl.models.transformers import monkey_patch
+
+    def kernel(query, key, value, *args, softmax_scale=None, **unused):
+        heads_first = (each.transpose(1, 2) for each in (query, key, value))
+        return torch.nn.functional.scaled_dot_product_attention(
+            *heads_first, is_causal=True, scale=softmax_scale, enable_gqa=True
+        ).transpose(1, 2)
+
+    monkey_patch._flash_attention_forward = kernel
+    flash_attention.get_target_dtype = lambda *args: None
+    AttentionInterface.register("stand_in", flash_attention.flash_attention_forward)
+    return "stand_in"
 
 
 def _without_sync_module_states(module):
@@ -126,7 +145,7 @@ def train_step(engine, ids):
         },
         {
             "temperature": 1.0,
-            "use_remove_padding": False,
+            "use_remove_padding": engine.use_remove_padding,
             "use_dynamic_bsz": False,
             "micro_batch_size_per_gpu": 1,
             "max_response_len": ids.size(1),
@@ -137,7 +156,7 @@ def train_step(engine, ids):
         return -model_output["log_probs"].values()[:-1].float().mean() / len(ids), {}
 
     with engine.train_mode(), _fp32_stays_fp32(engine):
-        return engine.train_batch(data, loss)["metrics"]["grad_norm"]
+        return engine.train_batch(data, loss)["metrics"].get("grad_norm")
 
 
 @contextlib.contextmanager

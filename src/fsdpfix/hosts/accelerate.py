@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from ..common import optimizer_hook, replaced
-from ..compat import fsdp1, fsdp_version
+from ..compat import fsdp1, fsdp_version, stock_units
 from ..distributed import clip, meeting
 from ..errors import FsdpFixError
 from ..fsdp2.step import steps_in
 from ..quantization import packing
-from . import accelerate_checkpoints, accelerate_sharding, settings, wrapped
+from . import accelerate_checkpoints, accelerate_sharding, presharded, settings, wrapped
 from .edits import Edit, Host, NotNeeded, Original
 
 
@@ -25,8 +25,13 @@ def _uses_fsdp1(accelerator: Any) -> bool:
     return accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2
 
 
+def _uses_tp(accelerator: Any) -> bool:
+    return getattr(getattr(accelerator, "parallelism_config", None), "tp_enabled", False)
+
+
 def _wraps(accelerator: Any) -> bool:
-    return _uses_fsdp1(accelerator) or accelerator.distributed_type.startswith("MULTI_")
+    uses_ddp = accelerator.distributed_type.startswith("MULTI_") and not _uses_tp(accelerator)
+    return uses_ddp or _uses_fsdp1(accelerator)
 
 
 def _prepare(original: Original, accelerator: Any, *objects: Any, **options: Any) -> Any:
@@ -58,11 +63,25 @@ def _require_elementwise(accelerator: Any, optimizer: Any) -> None:
 
 
 def _prepare_fsdp2_model(original: Original, accelerator: Any, model: nn.Module) -> nn.Module:
-    if fsdp_version(model):
+    if fsdp_version(model) and not presharded.is_presharded(model):
         return original(accelerator, model)
     if (ours := accelerate_sharding.with_fsdp2(accelerator, model)) is not None:
         return ours
     return _left_to_accelerate(model, lambda: original(accelerator, model))
+
+
+def _prepare_tp(original: Original, accelerator: Any, *objects: Any) -> Any:
+    """accelerate would make a DTensor of every parameter, which PEFT's layers do not expect."""
+    models = [each for each in objects if isinstance(each, nn.Module)]
+    optimizers = [each for each in objects if isinstance(each, torch.optim.Optimizer)]
+    for model in filter(presharded.needs_taking_over, models):
+        if accelerator.is_fsdp2:
+            return objects
+        if stock_units.units(model):  # nothing in accelerate would average the adapters
+            for optimizer in optimizers:
+                settings.expect_optimizer(model, type(vars(optimizer).get("optimizer", optimizer)))
+            presharded.take_over(model, optimizers)
+    return objects if any(map(steps_in, models)) else original(accelerator, *objects)
 
 
 def _left_to_accelerate(model: nn.Module, shard: Callable[[], nn.Module]) -> nn.Module:
@@ -133,10 +152,11 @@ def _current(parameters: Any, user: str) -> list[Tensor]:
 def _clip(original: Original, accelerator: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
     """Under FSDP1, accelerate takes each rank's own norm unless it is given a whole model's
     parameters. Older accelerate does so under FSDP2 too, and fails on replicated parameters."""
-    if accelerator.distributed_type != "FSDP":
+    models = _models(accelerator)
+    if accelerator.distributed_type != "FSDP" and not any(map(steps_in, models)):
         return original(accelerator, parameters, *args, **kwargs)
-    params, models = _current(parameters, "clip_grad_norm_"), _models(accelerator)
-    if accelerator.is_fsdp2:
+    params = _current(parameters, "clip_grad_norm_")
+    if not _uses_fsdp1(accelerator):
         ours = any(map(steps_in, models))
     else:
         ids, stock = [*map(id, params)], (m for m in models if "fsdpfix" not in vars(m))
@@ -177,6 +197,7 @@ def _edits(module: Any) -> list[Edit]:
             _prepare_model,
         ),
         edit("Accelerator._prepare_fsdp2", "self args", _prepare_again, optional=True),
+        edit("Accelerator._prepare_tp", "self args", _prepare_tp, optional=True),
         edit("Accelerator.clip_grad_norm_", "self parameters max_norm ...", _clip),
         edit("Accelerator.clip_grad_value_", "self parameters ...", _clip_values),
         edit("Accelerator.get_state_dict", "self model ...", _get_state_dict),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat import fsdp2, modules, tensors, watching
+from ..compat import fsdp2, modules, stock_units, tensors, watching
 from ..distributed import consistency
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
@@ -23,7 +23,7 @@ from ..quantization import foreign, fp8
 from ..weights import adalora
 from ..weights.first_rank import weights_from_first_rank
 from ..wrap import apply_fsdp1
-from . import settings, wrapped
+from . import presharded, settings, wrapped
 
 _FSDP1_KEYWORDS = "cpu_offload backward_prefetch forward_prefetch param_init_fn"
 
@@ -34,28 +34,56 @@ def with_fsdp2(accelerator: Any, model: nn.Module) -> nn.Module | None:
     ignored = _ignored(plugin, model)
     if not _is_ours(model, ignored):
         return None
-    if obstacle := _obstacle(accelerator, model, ignored):
-        warnings.warn(
-            f"fsdpfix leaves this model to accelerate's own sharding, because it uses {obstacle}.",
-            stacklevel=2,
-        )
-        return None
-    _require_replicas(plugin, ignored)
+    if accelerator.mixed_precision == "fp8":
+        return _leave("it uses fp8")
     if not any(hasattr(p, "bnb_quantized") for p in model.parameters()):  # as accelerate decides
         _upcast(accelerator, model)
-    kwargs = {
+    kwargs = _fsdp2_kwargs(accelerator, model)
+    from_first = plugin.cpu_ram_efficient_loading and not (
+        _is_quantized(model) or presharded.is_presharded(model)
+    )
+    if from_first or any(param.requires_grad for param in ignored.values()):
+        _require_replicas(plugin, ignored)
+    elif ignored:  # they may be each rank's own
+        for param in ignored.values():
+            param.data = param.data.to(accelerator.device)
+        kwargs["ignored_params"], ignored = set(ignored.values()), {}
+    loading: Any = nullcontext()
+    if from_first:
+        offload = isinstance(plugin.cpu_offload, fsdp2.api().CPUOffloadPolicy)
+        loading = weights_from_first_rank(model, Ranks.of_mesh(kwargs["mesh"]), offload)
+    options = settings.for_model(model)
+    runs_as_it_is = fsdp2.is_unit(model) and not presharded.unowned(model)
+    try:
+        with loading:
+            return apply.shard(model, kwargs, _config(plugin, model), None, [*ignored], **options)
+    except FsdpFixError as refusal:
+        if not runs_as_it_is:
+            raise
+        return _leave(f"apply_fsdp2 refuses it: {str(refusal).rstrip('.')}")
+
+
+def _leave(reason: str) -> Any:
+    warnings.warn(
+        f"fsdpfix leaves this model to accelerate's own sharding, because {reason}.", stacklevel=3
+    )
+
+
+def _fsdp2_kwargs(accelerator: Any, model: nn.Module) -> dict[str, Any]:
+    plugin = accelerator.state.fsdp_plugin
+    if stock_units.units(model):  # it keeps its own, but for what the user has turned on
+        offloads = isinstance(plugin.cpu_offload, fsdp2.api().CPUOffloadPolicy)
+        casts = getattr(plugin.mixed_precision_policy, "param_dtype", None) is not None
+        return {
+            "mp_policy": plugin.mixed_precision_policy if casts else None,
+            "offload_policy": plugin.cpu_offload if offloads else None,
+        }
+    return {
         "mesh": _mesh(accelerator),
         "mp_policy": plugin.mixed_precision_policy or None,
         "offload_policy": plugin.cpu_offload or None,
         "reshard_after_forward": plugin.reshard_after_forward,
     }
-    loading: Any = nullcontext()
-    if plugin.cpu_ram_efficient_loading and not _is_quantized(model):
-        offload = isinstance(plugin.cpu_offload, fsdp2.api().CPUOffloadPolicy)
-        loading = weights_from_first_rank(model, Ranks.of_mesh(kwargs["mesh"]), offload)
-    options = settings.for_model(model)
-    with loading:
-        return apply.shard(model, kwargs, _config(plugin, model), None, ignored.keys(), **options)
 
 
 def _is_quantized(model: nn.Module) -> bool:
@@ -179,18 +207,10 @@ def _require_replicas(plugin: Any, ignored: dict[str, nn.Parameter]) -> None:
         )
 
 
-def _obstacle(accelerator: Any, model: nn.Module, ignored: dict[str, nn.Parameter]) -> str | None:
-    if ignored and not any(param.requires_grad for param in ignored.values()):
-        return "ignored_modules"
-    if any(map(tensors.is_dtensor, model.parameters())):
-        return "tensor or expert parallelism, or has parts that are already sharded"
-    return "fp8" if accelerator.mixed_precision == "fp8" else None
-
-
 def _upcast(accelerator: Any, model: nn.Module) -> None:
-    """accelerate's master weights are fp32."""
+    """accelerate's master weights are fp32. Setting a DTensor's `data` would not cast its shard."""
     for param in model.parameters() if accelerator.mixed_precision != "no" else ():
-        if param.requires_grad:
+        if param.requires_grad and not tensors.is_dtensor(param):
             param.data = param.data.to(torch.float32)
 
 

@@ -11,7 +11,7 @@ from types import ModuleType
 
 from ..errors import FsdpFixError
 from ..planning.sizes import parse_budget, parse_replicate
-from . import accelerate, audiocraft, peft, settings, transformers, trl, trlx, verl
+from . import accelerate, audiocraft, late_adapters, peft, settings, transformers, trl, trlx, verl
 from .edits import NotNeeded, Unrecognised
 
 _HOSTS = {
@@ -91,6 +91,7 @@ def unpatch() -> None:
     while _states:
         _states.popitem()[1].undo.close()
     settings.chosen.clear()
+    late_adapters.forget()
 
 
 def _resolve(hosts: tuple[str, ...]) -> list[str]:

@@ -1,17 +1,18 @@
-"""PEFT: its FSDP1 wrap policy, and its saving and loading of a sharded model's adapter."""
+"""PEFT: its FSDP1 wrap policy, and its adding, saving and loading of a sharded model's adapter."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..compat import fsdp_version, modules
+from ..fsdp2 import takeover
 from ..weights import host_saving
 from ..weights.access.view import View
 from ..wrap import fsdp_auto_wrap_policy
-from . import wrapped
+from . import late_adapters, wrapped
 from .edits import Edit, Host, Original
 
 
@@ -63,9 +64,30 @@ def save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -
     return original(clone, *args, **kwargs) if given.get("is_main_process", True) else None
 
 
-def _saving(module: Any) -> list[Edit]:
+def _add(model: nn.Module, add: Callable[[], Any]) -> Any:
+    # After a pass under `no_grad`, PEFT would freeze unsharded parameters and not their shards.
+    takeover.reshard(model)
+    result = add()
+    late_adapters.watch(model)
+    return result
+
+
+def _inject(original: Original, tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return _add(model, lambda: original(tuner, model, *args, **kwargs))
+
+
+def _add_prompt(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return _add(model, lambda: original(model, *args, **kwargs))
+
+
+def _tuners(module: Any) -> list[Edit]:
+    return [Edit("BaseTuner.inject_adapter", "self model ...", _inject, around=True)]
+
+
+def _peft_model(module: Any) -> list[Edit]:
     return [
-        Edit("PeftModel.save_pretrained", "self save_directory ...", save_pretrained, around=True)
+        Edit("PeftModel.save_pretrained", "self save_directory ...", save_pretrained, around=True),
+        Edit("PeftModel._setup_prompt_encoder", "self ...", _add_prompt, around=True),
     ]
 
 
@@ -78,5 +100,10 @@ def _loading(module: Any) -> list[Edit]:
 
 
 HOST = Host(
-    {"peft.utils.other": _policy, "peft.utils.save_and_load": _loading, "peft.peft_model": _saving}
+    {
+        "peft.utils.other": _policy,
+        "peft.utils.save_and_load": _loading,
+        "peft.peft_model": _peft_model,
+        "peft.tuners.tuners_utils": _tuners,
+    }
 )

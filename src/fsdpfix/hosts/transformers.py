@@ -8,14 +8,15 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from ..compat import fsdp_version
+from ..compat import fsdp2, fsdp_version
 from ..distributed import meeting
 from ..unwrap import call_method, has_attr
-from ..weights import host_saving, load_adapter
+from ..weights import host_saving
 from ..wrap import fsdp_auto_wrap_policy
-from . import peft, settings, wrapped
+from . import peft, presharded, settings, transformers_sharded, wrapped
 from .edits import Edit, Host, Original, require
 
 
@@ -37,6 +38,7 @@ def _wrap_model(host: Any, original: Original, trainer: Any, *args: Any, **kwarg
 
     Left alone, `evaluate` wraps without PEFT's policy, and 4.53.0's `train` drops the wrapper.
     """
+    _take_over(trainer)
     model: nn.Module = original(trainer, *args, **kwargs)
     if trainer.is_fsdp_enabled and (optimizer := _optimizer_class(trainer)):
         settings.expect_optimizer(model, optimizer)
@@ -51,6 +53,20 @@ def _wrap_model(host: Any, original: Original, trainer: Any, *args: Any, **kwarg
     if has_attr(model, "generate"):  # FSDP hands the call inward with the root still in shards
         vars(model)["generate"] = functools.partial(call_method, model, "generate")
     return model
+
+
+def _take_over(trainer: Any) -> None:
+    """Not in `__init__`, after which a subclass or the user may still change the model."""
+    if not transformers_sharded.needs_taking_over(trainer):
+        return
+    if optimizer := _optimizer_class(trainer):
+        settings.expect_optimizer(trainer.model, optimizer)
+    presharded.take_over(trainer.model, [] if trainer.optimizer is None else [trainer.optimizer])
+
+
+def _before_optimizer(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    _take_over(trainer)
+    return original(trainer, *args, **kwargs)
 
 
 def _optimizer_class(trainer: Any) -> type | None:
@@ -91,13 +107,37 @@ def _resume(
 ) -> Any:
     """Trainer does not see the PEFT model in an FSDP1 wrapper, as after `save_only_model`."""
     folder = resume_from_checkpoint
+    _take_over(trainer)
+    if transformers_sharded.is_ours(trainer):
+        return transformers_sharded.load_model(trainer, folder)
     view = wrapped.adapted_view(trainer.model) if _uses_fsdp1(trainer) else None
     if not view or not wrapped.is_peft_model(view.root) or any(Path(folder).glob("pytorch_model*")):
         return original(trainer, folder, *args, **kwargs)
-    for name in view.peft_configs():
-        if name == "default" or Path(folder, name).is_dir():
-            load_adapter(view.model, Path(folder), name, check_base=False)
-    return None
+    return transformers_sharded.load_adapters(view, folder)
+
+
+def _evaluate(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Trainer counts a batch once for each tensor-parallel rank that shares it."""
+    accelerator = trainer.accelerator
+    share = getattr(getattr(accelerator, "parallelism_config", None), "tp_size", 1)
+    if share == 1 or not wrapped.has_adapters(trainer.model):
+        return original(trainer, *args, **kwargs)
+    from accelerate.utils import recursively_apply
+
+    gather, for_metrics = accelerator.gather, trainer.gather_function
+
+    def first_of_each(rows: Tensor) -> Tensor:
+        return torch.cat(rows.tensor_split(accelerator.num_processes)[::share])
+
+    def gather_once(data: Any) -> Any:
+        vars(accelerator)["gather"] = lambda data: recursively_apply(first_of_each, gather(data))
+        try:
+            return for_metrics(data)
+        finally:
+            del vars(accelerator)["gather"]
+
+    with fsdp2.setting(trainer, gather_function=gather_once):
+        return original(trainer, *args, **kwargs)
 
 
 def _unwrap_model(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
@@ -127,18 +167,36 @@ def _edits(module: Any) -> list[Edit]:
         Edit(
             "Trainer._load_from_checkpoint", "self resume_from_checkpoint ...", _resume, around=True
         ),
+        Edit(
+            "Trainer._prepare_for_training",
+            "self ...",
+            _before_optimizer,
+            around=True,
+            optional=True,
+        ),
+        Edit("Trainer.evaluation_loop", "self dataloader ...", _evaluate, around=True),
         Edit("Trainer.save_model", "self output_dir _internal_call ...", _save_model, around=True),
         Edit(
             "unwrap_model", "model ...", _unwrap_model, around=True, optional=True, everywhere=False
         ),
+        *transformers_sharded.edits(module),
     ]
 
 
 def _save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
     """For a model that has adapters from transformers' own `add_adapter`."""
-    if getattr(model.config, "distributed_config", None):  # transformers has sharded it itself
+    if not (config := getattr(model.config, "distributed_config", None)):
+        return peft.save_pretrained(original, model, *args, **kwargs)
+    is_pipelined = getattr(config, "pp_size", 1) > 1
+    view = wrapped.sharded_view(model) if wrapped.saves_adapters_alone(model) else None
+    if not view or is_pipelined or kwargs.get("distributed_checkpoint"):
         return original(model, *args, **kwargs)
-    return peft.save_pretrained(original, model, *args, **kwargs)
+    # Given the config, transformers would gather the clone, and save its base as the adapter.
+    with fsdp2.setting(model.config, distributed_config=None):
+        peft.save_pretrained(original, model, *args, **kwargs)
+    if barrier := getattr(model, "barrier_after_gathered_checkpoint_save", None):
+        barrier(config)
+    return None
 
 
 def _saving(module: Any) -> list[Edit]:

@@ -46,7 +46,7 @@ def saves_adapters_alone(model: nn.Module) -> bool:
 
 
 def sharded_view(model: nn.Module) -> View | None:
-    """None unless FSDP shards it, in a way that can be read. Tensor parallelism cannot."""
+    """None unless FSDP shards it, in a way that can be read."""
     try:
         view = View(outermost(model))
     except FsdpFixError:

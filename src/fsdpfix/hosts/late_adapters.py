@@ -1,0 +1,116 @@
+"""Stopping a loop in which each rank would train an adapter of its own.
+
+FSDP does not know an adapter that is added after sharding. The loop may still be right, if it
+shards or averages the adapter itself, so the ranks compare what their first steps are given.
+"""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..common import optimizer_hook
+from ..compat import tensors, watching
+from ..distributed.ranks import Ranks
+from ..errors import FsdpFixError
+from . import presharded
+
+_STEPS = 3
+# A share of the norm. Ranks that compute the same gradient in bf16 may round it differently.
+_TOLERANCE = 0.05
+# Others may average the gradients inside `step`, so only the weights that they leave are compared.
+_PLAIN_OPTIMIZERS = ("torch.optim.", "transformers.", "bitsandbytes.", "torchao.", "peft.")
+_WATCHES: weakref.WeakKeyDictionary[nn.Module, "_Watch"] = weakref.WeakKeyDictionary()
+
+
+def watch(model: nn.Module) -> None:
+    if presharded.is_presharded(model):
+        _WATCHES[model] = _Watch(model)
+        optimizer_hook.HOOK.keep_for(_WATCHES[model])
+
+
+def forget() -> None:
+    while _WATCHES:  # a traceback may keep one alive
+        optimizer_hook.HOOK.release(_WATCHES.popitem()[1])
+
+
+class _Watch:
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._steps = weakref.ref(model), 0
+        self._optimizer: weakref.ref[Any] | None = None
+        self._others: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def check_optimizer(self, optimizer: Any, params: Sequence[Tensor]) -> None:
+        model, first = self._model(), self._optimizer and self._optimizer()
+        # Only the first optimizer counts: one inside it may hold other parameters on each rank.
+        if model is None or first not in (None, optimizer) or optimizer in self._others:
+            return
+        if not presharded.is_presharded(model):
+            return optimizer_hook.HOOK.release(self)
+        ids = set(map(id, params))
+        if ids.isdisjoint(map(id, model.parameters())):
+            return self._others.add(optimizer)
+        if stepped := {n: p for n, p in presharded.unowned(model).items() if id(p) in ids}:
+            _require_alike(model, stepped, _is_given_final_gradients(optimizer))
+        self._optimizer, self._steps = weakref.ref(optimizer), self._steps + 1
+        if self._steps == _STEPS:
+            optimizer_hook.HOOK.release(self)
+
+    def finish_reductions(self, params: Sequence[Tensor]) -> None:
+        pass
+
+    def mean_loss(self, loss: Any, params: Sequence[Tensor]) -> Any:
+        return loss
+
+
+def _is_given_final_gradients(optimizer: Any) -> bool:
+    has_hooks = bool(vars(optimizer).get("_optimizer_step_pre_hooks"))  # they run after ours
+    return type(optimizer).__module__.startswith(_PLAIN_OPTIMIZERS) and not has_hooks
+
+
+def _require_alike(model: nn.Module, params: dict[str, nn.Parameter], gradients: bool) -> None:
+    shards: list[Any] = [param for param in model.parameters() if tensors.is_dtensor(param)]
+    if not shards:
+        return
+    ranks = Ranks.of_mesh(max((each.device_mesh for each in shards), key=lambda mesh: mesh.size()))
+    mine = {}
+    for name, param in params.items():
+        base = _base_checksums(model, name)
+        mine["values", name, base, _part(param)] = _summary(param)
+        if gradients:
+            grad = torch.zeros_like(param) if param.grad is None else param.grad
+            mine["gradients", name, base, _part(grad)] = _summary(grad)
+    seen: dict[Any, tuple[float, float]] = {}
+    for key, (norm, total) in (item for each in ranks.gather(mine) for item in each.items()):
+        first = seen.setdefault(key, (norm, total))
+        if max(abs(norm - first[0]), abs(total - first[1])) > _TOLERANCE * max(norm, first[0]):
+            raise FsdpFixError(
+                f"The {key[0]} of {key[1]} differ between the ranks, so each would train an "
+                "adapter of its own. It was added after the model was sharded, and nothing keeps "
+                "it the same. Call fsdpfix.apply_fsdp2(model) after adding the adapters, and build "
+                "the optimizer afterwards. If they are meant to differ, call fsdpfix.unpatch()."
+            )
+
+
+def _base_checksums(model: nn.Module, name: str) -> Hashable:
+    """A layer that is different on each rank, such as its own expert, has its own adapter too."""
+    while name := name.rpartition(".")[0]:
+        if (base := getattr(model.get_submodule(name), "base_layer", None)) is not None:
+            whole = [p for p in base.parameters() if not (tensors.is_dtensor(p) or p.requires_grad)]
+            return tuple(map(watching.checksum, filter(watching.is_readable, whole)))
+    return ()
+
+
+def _part(tensor: Any) -> Hashable:
+    """The same on the ranks that should hold the same part of it."""
+    placements = enumerate(tensor.placements if tensors.is_dtensor(tensor) else ())
+    return tuple(
+        tensor.device_mesh.get_local_rank(n) for n, p in placements if not p.is_replicate()
+    )
+
+
+def _summary(tensor: Tensor) -> tuple[float, float]:
+    values = (tensors.local(tensor) if tensors.is_dtensor(tensor) else tensor).detach().float()
+    return values.norm().item(), values.sum().item()

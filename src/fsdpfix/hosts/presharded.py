@@ -1,0 +1,42 @@
+"""Models that transformers or `fully_shard` has sharded before a host sees them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from ..common import replaced
+from ..compat import modules, stock_units, tensors
+from ..fsdp2 import apply
+from ..fsdp2.step import steps_in
+from ..unwrap import unwrap
+from . import settings, wrapped
+
+BY_TRANSFORMERS = "is_distributed_loading_by_transformers"
+
+
+def is_presharded(model: nn.Module) -> bool:
+    """A unit that a forward pass has left unsharded has no DTensors, nor has a pipeline's stage."""
+    return not steps_in(model) and (
+        any(map(tensors.is_dtensor, model.parameters()))
+        or bool(stock_units.units(model))
+        or any(vars(module).get(f"_{BY_TRANSFORMERS}") for module in modules.walk(model))
+    )
+
+
+def needs_taking_over(model: nn.Module) -> bool:
+    return is_presharded(model) and wrapped.has_adapters(model)
+
+
+def unowned(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The trained parameters whose gradients no FSDP unit averages."""
+    owned = {id(p) for each in stock_units.params(model) for p in (each.shard, each.gathered)}
+    named = nn.Module.named_parameters(model)
+    return {name: param for name, param in named if param.requires_grad and id(param) not in owned}
+
+
+def take_over(model: nn.Module, optimizers: Sequence[Any]) -> None:
+    """`apply_fsdp2` with the model's own mesh and policies. The `optimizers` follow it."""
+    apply.apply_fsdp2(unwrap(model), **settings.for_model(model))
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        group["params"] = replaced.current(group["params"], "The optimizer")

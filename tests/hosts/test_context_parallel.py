@@ -1,0 +1,84 @@
+"""accelerate's context parallelism, patched, against one process with whole sequences."""
+
+# ruff: noqa: E402
+
+import pytest
+import torch
+import torch.distributed as dist
+
+accelerate = pytest.importorskip("accelerate", "1.12")
+
+from harness import device, run_alone, run_ranks
+from scenarios import models
+from transformers import Trainer, TrainingArguments
+
+import fsdpfix
+from fsdpfix.fsdp2.step import steps_in
+
+from . import hf
+from .common import distance, trainables
+
+pytestmark = pytest.mark.slow
+
+
+def attend_on_cpu():
+    """torch's ring attention has only CUDA's kernels. This gathers the sequence instead."""
+    from torch.distributed.tensor import DTensor, Replicate
+    from torch.distributed.tensor.experimental._attention import _cp_options
+
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def scaled_dot_product_attention(*args, **options):
+        if not isinstance(query := args[0], DTensor):
+            return attend(*args, **options)
+        output = attend(*(each.full_tensor() for each in args), **options)
+        whole = DTensor.from_local(output, query.device_mesh, [Replicate()])
+        return whole.redistribute(placements=query.placements)
+
+    _cp_options.enable_load_balance = False  # it reorders the tokens
+    torch.nn.functional.scaled_dot_product_attention = scaled_dot_product_attention
+
+
+def train(folder, sizes=None, resume=None):
+    options = {"save_strategy": "steps", "save_steps": 2, "gradient_accumulation_steps": 2}
+    if sizes:
+        if device().type == "cpu":
+            attend_on_cpu()
+        config = accelerate.ParallelismConfig(**sizes)
+        batch = hf.BATCH // config.data_parallel_size
+        options |= {"parallelism_config": config, "per_device_eval_batch_size": batch}
+        options |= {"per_device_train_batch_size": batch}
+    args = hf.arguments(TrainingArguments, folder, 2, **options)
+    torch.manual_seed(0)
+    model = models.lora(models.llama(), models.LLAMA_LINEARS, task_type="CAUSAL_LM")
+    start = trainables(model)
+    trainer = Trainer(model, args, train_dataset=hf.rows(24), eval_dataset=hf.rows(4))
+    trainer.train(resume_from_checkpoint=resume)
+    assert not sizes or steps_in(model)[0].ranks.size == dist.get_world_size()
+    return trainables(model), start, [*hf.grad_norms(trainer), trainer.evaluate()["eval_loss"]]
+
+
+def extra(*values):
+    return pytest.param(*values, marks=pytest.mark.extra)
+
+
+@pytest.mark.parametrize(
+    ("world", "sizes"),
+    [
+        (2, {"cp_size": 2}),
+        extra(4, {"dp_shard_size": 2, "cp_size": 2}),
+        extra(8, {"dp_replicate_size": 2, "dp_shard_size": 2, "cp_size": 2}),
+    ],
+    ids=["cp", "shard-cp", "replicate-shard-cp"],
+)
+def test_trainer_trains_and_resumes(world, sizes, tmp_path):
+    def run(rank):
+        first = train(tmp_path, sizes)
+        return first, train(tmp_path / "again", sizes, str(tmp_path / "checkpoint-2"))
+
+    want, start, seen = run_alone(lambda: train(tmp_path / "alone"))
+    fsdpfix.patch("trainer")
+    for results in run_ranks(run, world):
+        for weights, _, got in results:
+            assert distance(weights, want, start) < 2e-4
+            assert got == pytest.approx(seen, rel=1e-4)
