@@ -6,7 +6,7 @@ import types
 
 import torch
 
-from .common import make_gloo_average
+from .common import make_gloo_average, version
 
 
 class _DeviceId(str):
@@ -112,6 +112,13 @@ def _flash_on_cpu():
             *heads_first, is_causal=True, scale=softmax_scale, enable_gqa=True
         ).transpose(1, 2)
 
+    def all_to_all(outputs, inputs, group=None, async_op=False):
+        received = torch.stack(outputs)
+        torch.distributed.all_to_all_single(received, torch.stack(inputs), group=group)
+        outputs[:] = received.unbind()
+
+    if version("torch") < (2, 13):  # its gloo may take only one tensor
+        torch.distributed.all_to_all = all_to_all
     monkey_patch._flash_attention_forward = kernel
     flash_attention.get_target_dtype = lambda *args: None
     AttentionInterface.register("stand_in", flash_attention.flash_attention_forward)
