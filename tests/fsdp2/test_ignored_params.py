@@ -96,12 +96,27 @@ def test_replacing_a_frozen_weight_is_announced(layout):
 
 
 @pytest.mark.slow
-def test_what_plain_units_ignored_stays_ignored_and_an_ignored_adapter_is_announced():
+def test_what_plain_units_ignored_stays_ignored_and_an_ignored_adapter_is_announced(tmp_path):
     def check(rank):
         model = Model([rank])
         own = {param.requires_grad_(False) for param in model.own()}
         fsdpfix.apply_fsdp2(stock.per_block(model, {"ignored_params": own}))
         assert set(model.own()) == own and model(rank) == Model([rank])(rank)
+
+        model = Model([0])
+        stock.per_block(model, {"ignored_params": set(model.own())})
+        assert "not sharded by the model's own units" in said(fsdpfix.apply_fsdp2, model)
+
+        model = layouts.lora_llama()
+        own = nn.Linear(2, 2 + rank).requires_grad_(False)
+        model.get_base_model().add_module(f"expert_{rank}", own)
+        fsdpfix.apply_fsdp2(model, {"ignored_params": set(own.parameters())})
+        model(**layouts.batch(0, rank)).loss.backward()
+        fsdpfix.save_adapter(model, tmp_path / "adapter")
+        fsdpfix.load_adapter(model, tmp_path / "adapter")
+        fsdpfix.save_checkpoint(model, None, tmp_path / "checkpoint")
+        fsdpfix.load_checkpoint(model, None, tmp_path / "checkpoint")
+        assert "expert_0" in refusal(fsdpfix.save_merged, model, tmp_path / "merged")
 
         model = layouts.lora_llama()
         given = {"ignored_params": [param for param in model.parameters() if param.requires_grad]}

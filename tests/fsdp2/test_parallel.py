@@ -1,5 +1,7 @@
 """transformers' tensor and expert parallelism with FSDP, against one process."""
 
+import contextlib
+
 import peft
 import pytest
 import torch
@@ -217,6 +219,16 @@ def test_the_calls_between_steps(moe, layout):
     run_ranks(check, 4)
 
 
+@extra
+def test_the_first_adapter_may_come_after_sharding(llama):
+    def check(rank):
+        model = adapted(fsdpfix.apply_fsdp2(parallel.load(llama, "tp2")), parallel.lora_config())
+        layouts.logits(model)
+        assert_trains_alike(model, adapted(parallel.load(llama), parallel.lora_config()), "tp2")
+
+    run_ranks(check, 4)
+
+
 def test_ranks_that_share_a_batch_must_be_given_one_and_draw_alike(llama):
     def copies_differ(model):
         factor = next(p for name, p in model.named_parameters() if "q_proj.lora_A" in name)
@@ -251,6 +263,9 @@ def test_what_cannot_be_right_is_refused(llama, moe):
 
         model, _ = pair(moe, "ep2", parallel.lora_config(target_modules=["q_proj"]))
         assert "before apply_fsdp2" in refusal(model.add_adapter, "late", everywhere())
+        adapted_experts, _ = pair(moe, "ep2", everywhere())
+        with adapted_experts.disable_adapter() if rank % 2 else contextlib.nullcontext():
+            assert "different adapters active" in refusal(adapted_experts, **layouts.batch(0))
         ids = layouts.batch(0, rank)["input_ids"]
         options = {"input_ids": ids, "max_new_tokens": 1 + rank, "synced_gpus": False}
         assert "ended at different lengths" in refusal(model.generate, **options)

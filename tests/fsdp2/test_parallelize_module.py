@@ -4,9 +4,10 @@ import pytest
 import torch
 from harness import device, layouts, parallel, run_ranks, stock
 from harness.layouts import refusal
+from torch import nn
 
 import fsdpfix
-from fsdpfix.compat import fsdp2, meshes
+from fsdpfix.compat import fsdp2, meshes, tensors
 
 from .alike import adapted, assert_trains_alike, whole
 
@@ -116,6 +117,69 @@ def test_a_loss_that_is_a_dtensor():
         torch.testing.assert_close(*norms)
 
     run_ranks(check, 4)
+
+
+class Mixture(nn.Module):
+    """Each expert takes every rank's rows, so that its gradient is a sum over the batches."""
+
+    def __init__(self):
+        super().__init__()
+        self.dense, self.experts = nn.Linear(4, 4), nn.Module()
+        self.experts.weight = nn.Parameter(torch.randn(2, 4))
+        self.experts.forward = self.through_experts
+
+    def through_experts(self, rows):
+        if not tensors.is_dtensor(weight := self.experts.weight):
+            return rows * weight.sum(0)
+        api = tensors.dtensor_api()
+        whole = weight.redistribute(placements=[api.Replicate()])
+        return rows * whole.to_local(grad_placements=[api.Partial()]).sum(0)
+
+    def forward(self, rows):
+        return self.experts(self.dense(rows)).square().mean()
+
+
+@extra
+@pytest.mark.parametrize("name", ["ep", "dp"])
+def test_experts_that_are_cut_by_hand(name):
+    def check(rank):
+        model, oracle = (layouts.seeded(Mixture).to(device()) for _ in range(2))
+        api, mesh = tensors.dtensor_api(), mesh_of("ep", shape=(2,))
+        weight = api.distribute_tensor(model.experts.weight, mesh, [api.Shard(0)])
+        model.experts.weight = nn.Parameter(weight)
+        fsdpfix.apply_fsdp2(model, {"mesh": mesh if name == "ep" else mesh_of("dp", shape=(2,))})
+        rows = torch.rand(2, 3, 4, device=device())
+        model(rows[rank]).backward(), oracle(rows).backward()
+        grads = ({n: whole(p.grad) for n, p in each.named_parameters()} for each in (model, oracle))
+        layouts.assert_same(*grads, rtol=1e-4, atol=1e-6)
+
+    run_ranks(check)
+
+
+def test_partial_gradients_and_different_images_are_noticed():
+    def check(rank):
+        from torch.distributed.tensor import parallel as tp
+
+        def build(**options):
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.Linear(4, 8), nn.PReLU(), nn.Linear(8, 4)).to(device())
+            plan = {"0": tp.ColwiseParallel(), "2": tp.RowwiseParallel()}
+            tp.parallelize_module(model, mesh["tp"], plan).requires_grad_(False)
+            model[1].requires_grad_()
+            return fsdpfix.apply_fsdp2(model, **options)
+
+        mesh = mesh_of("dp", "tp", shape=(1, 2))
+        model, images = build(), torch.rand(2, 5, 4, device=device())
+        assert "different batches" in refusal(model, images[rank])
+        optimizer = torch.optim.SGD(model[1].parameters(), 0.1)
+        model(images[0]).square().sum().backward()
+        assert "gradient of 1.weight differs" in refusal(optimizer.step)
+        torch.distributed.all_reduce(tensors.local(model[1].weight.grad))
+        optimizer.step()
+        with pytest.warns(UserWarning, match="gradient of 1.weight differs"):
+            build(replicate_adapters=True)(images[0]).square().sum().backward()
+
+    run_ranks(check)
 
 
 def test_a_mesh_is_never_taken_for_what_it_is_not():

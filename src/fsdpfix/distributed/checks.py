@@ -108,10 +108,10 @@ def warn_of_ignored(model: nn.Module, plan: Plan, own: set[nn.Parameter], stackl
 def require_same_everywhere(
     model: nn.Module, plan: Plan, settings: str, ranks: Ranks, own: Container[Tensor] = frozenset()
 ) -> None:
-    """The shapes of the tensors that are each rank's `own` may differ."""
+    """The tensors that are each rank's `own` may differ, but for the names of the trained."""
     found = consistency.model_tensors(model)
     lines = consistency.describe((name, each) for name, each in found if each not in own)
-    lines += [f"{name} ignored" for name, each in found if each in own]
+    lines += [f"its own {name}" for name, each in found if each in own and each.requires_grad]
     lines += [f"{name} replicated" for name in plan.replicated]
     lines += [f"a unit '{unit.name}' of {unit.numel} elements" for unit in reversed(plan.units)]
     consistency.require_same([*lines, settings], ranks)

@@ -68,10 +68,12 @@ def shard(
     supported = fsdp2.keywords()
     require_process_group("apply_fsdp2")
     own: set[nn.Parameter] = set()
+    left_out: dict[str, nn.Parameter] = {}
     if isinstance(model, nn.Module) and isinstance(fsdp_kwargs, Mapping | None):
         takeover.reshard(model)
         own = ignored.read(model, (fsdp_kwargs or {}).get("ignored_params"))
-        own |= takeover.left_out(model)
+        left_out = takeover.left_out(model)
+        own |= {param for param in left_out.values() if not param.requires_grad}
     layout = layouts.find(model, fsdp_kwargs, own)
     ranks = layout.ranks
     with ranks.raise_on_all_ranks("shard the model"):
@@ -92,7 +94,12 @@ def shard(
         f"forward_prefetch={prefetch}, resident={budget}, replicate_adapters={replicate}"
     )
     own_tensors = ignored.with_buffers(model, own)
-    checks.require_same_everywhere(model, plan, settings, ranks, own_tensors)
+    parts = {name: p for name, p in modules.named_parameters(model) if p in cuts.shapes}
+    checks.require_same_everywhere(
+        model, planner.without(plan, parts), settings, ranks, {*own_tensors, *parts.values()}
+    )
+    takeover.warn_of_trained([name for name, param in left_out.items() if param not in own])
+    left_out.clear()  # or they would stay in memory while they are sharded
 
     tracker = replaced.Tracker(model)
     stock_units.undo(model)

@@ -5,7 +5,7 @@ transformers' column-wise and row-wise layers. This does it for torch's, and for
 that is replicated stays whole, and is cut for the length of each call.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,15 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common import methods
+from ..common import ignored, methods
 from ..common.arguments import Arguments
 from ..compat import fsdp2, meshes, modules, tensors
 from ..errors import FsdpFixError
 from ..planning import tree
+from ..quantization import shards
 from . import styles
 from .layout import Layout, Split
 
 _SPLITS, _HOOKED = "_fsdpfix_splits", "_fsdpfix_hooked"
+TOO_LATE = (
+    "Expert-parallel experts that had no adapter cannot get their first once the model is sharded. "
+    "Add it before apply_fsdp2."
+)
 _REMEDY = (
     "Use plain LoRA there, leave that layer out of the adapter or of the parallel plan, or shard "
     "with FSDP alone."
@@ -72,6 +77,8 @@ def _on_layer(cuts: Cuts, name: str, layer: Any, weight: nn.Parameter) -> None:
         f"{name} is cut by tensor parallelism, and its adapter ({type(layer).__module__}) cannot "
         f"be. {_REMEDY}"
     )
+    if len(modules.places(layer)) == len(modules.places(base)):
+        return  # its adapters have been deleted
     if not is_lora:
         raise refusal
     if isinstance(base, nn.Embedding):  # PEFT has cut the factors, or they give the whole output
@@ -93,7 +100,7 @@ def _on_layer(cuts: Cuts, name: str, layer: Any, weight: nn.Parameter) -> None:
                 if param.shape != tensors.local(part).shape:
                     raise FsdpFixError(
                         f"PEFT sized the adapter of {name} for one FSDP shard. After "
-                        "parallelize_module, add the adapter before fully_shard, or leave that out."
+                        "parallelize_module, add the adapter before fully_shard or apply_fsdp2."
                     )
         if second.bias is not None:
             cuts.splits[second.bias] = cuts.splits[second.weight]
@@ -134,6 +141,8 @@ def _on_experts(cuts: Cuts, name: str, layer: Any, weight: nn.Parameter) -> None
             f"{name}.{layer.parameter_name} is cut by tensor parallelism. Adapt that layer with "
             "target_modules; target_parameters is for stacks of experts."
         )
+    if fsdp2.is_unit(base := tree.base_layer(layer)) and not fsdp2.is_stock_unit(base):
+        raise FsdpFixError(TOO_LATE)
     into, out = (1, 2) if _is_transposed(layer) else (2, 1)
     for adapter, first in layer.lora_A.items():
         pairs = (
@@ -157,7 +166,7 @@ def install(model: nn.Module, cuts: Cuts) -> None:
     for table, key, param in modules.places(model) if cuts.shapes else ():
         if shape := cuts.shapes.get(param):
             split = cuts.splits.pop(param)
-            local = param.detach().to(split.mesh.device_type)
+            local = param.detach()  # this moves it to the mesh's device, unless it is on meta
             whole = tensors.from_local(local, split.mesh, split.placements, shape)
             table[key] = nn.Parameter(whole, param.requires_grad)
             cuts.splits[table[key]] = split
@@ -174,6 +183,15 @@ def cut_in_calls(model: nn.Module, cuts: Cuts, stays_whole: Callable[[Tensor], b
             layers = (layer for layer in layers if tree.base_layer(layer) is not node.core)
             run = partial(_run_on_cut, cuts.layout)
             methods.wrap_once(next(layers, node.core), "forward", run, "cuts")
+
+
+def adopt(model: nn.Module, layout: Layout, owned: Container[int]) -> None:
+    """Take in adapters that came after sharding, as replicated. `owned` has the shards' ids."""
+    cuts = find(model, layout, ignored.is_ignored)
+    install(model, cuts)
+    cut_in_calls(model, cuts, lambda param: id(param) not in owned)
+    if new := {p for p in cuts.splits if tensors.is_dtensor(p) and id(p) not in owned}:
+        shards.make_whole(model, new.__contains__)
 
 
 def _run_on_cut(layout: Layout, layer: nn.Module, method: Any, call: Arguments) -> Any:

@@ -71,7 +71,7 @@ def run(step: Step, method: Callable[..., Any], call: Arguments) -> Any:
     running = getattr(_thread, "running", ())
     if step in running:
         return call.run(method)
-    step.same_batch.check(call, in_gathered=True)
+    step.agreement.before_forward(call, in_gathered=True)
     write_back.refuse_edited_shards(step)
     if any(group.offloaded for group in step.groups):
         call.move(step.ranks.device)  # outside the block, `model.device` is the CPU

@@ -160,6 +160,7 @@ class Gradients:
         averaged = whole[USED]
         by_id = dict(zip(map(id, pending), pending.values(), strict=True))  # a tensor hashes slowly
         grads = list(map(by_id.get, map(id, averaged)))
+        self._step.agreement.before_averaging(averaged, grads)
         for each, own, mean in zip(averaged, grads, self.average(averaged, grads), strict=True):
             each.grad = mean if own is None or own.grad_fn is None else _with_graph(mean, own)
         unused = [p for p, on in zip(early, used, strict=True) if not on and p in self._used]

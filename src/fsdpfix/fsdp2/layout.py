@@ -78,6 +78,14 @@ def find(model: nn.Module | None, fsdp_kwargs: Any, ignored: Collection[Any] = (
         mesh = meshes.api().init_device_mesh(device_type_for(model), (dist.get_world_size(),))
     if not beside:
         return Layout(mesh, Ranks.of_mesh(mesh))
+    if not cut_for.isdisjoint(meshes.names(mesh)):  # `split` tells a DTensor's axes by their names
+        if had is not None:
+            raise FsdpFixError(
+                f"FSDP and the model's DTensors share the axis {meshes.names(mesh)}. Shard on a "
+                "mesh with another name, or pass the model before it is sharded."
+            )
+        group, name = mesh.get_group(), f"fsdp_{meshes.names(mesh)[0]}"
+        mesh = type(mesh).from_group(group, mesh.device_type, mesh_dim_names=(name,))
     beside = {cut: _mesh_beside(cut, mesh, own) for cut, own in beside.items()}
     pairs = [(own, cut) for cut, own in beside.items()]
     widest = max(pairs, key=lambda pair: pair[0].size() * pair[1].size())

@@ -113,10 +113,7 @@ def _create(step: Step, name: str, tuner: nn.Module, method: Any, call: Argument
         and target in step.by_module
         and not is_adapter_layer(target)
     ):
-        raise FsdpFixError(
-            "Expert-parallel experts that had no adapter cannot get their first once the model is "
-            "sharded. Add it before apply_fsdp2."
-        )
+        raise FsdpFixError(cut_adapters.TOO_LATE)
     with _unsharded(target, step):
         return call.run(method)
 
@@ -134,15 +131,12 @@ def _add(step: Step, name: str, module: nn.Module, method: Any, call: Arguments)
     # `modules_to_save` makes deep copies, which are shards that no unit owns.
     owned = step.shard_ids()
     ignored.refresh()
-
-    def is_new(param: torch.Tensor) -> bool:
-        return id(param) not in owned and not ignored.is_ignored(param)
-
     _wrap_peft(step)
-    cuts = cut_adapters.find(step.model, step.layout, ignored.is_ignored)
-    cut_adapters.install(step.model, cuts)
-    cut_adapters.cut_in_calls(step.model, cuts, is_new)
-    shards.make_whole(step.model, lambda p: tensors.is_dtensor(p) and is_new(p))
+    cut_adapters.adopt(step.model, step.layout, owned)
+    shards.make_whole(
+        step.model,
+        lambda p: tensors.is_dtensor(p) and not (id(p) in owned or ignored.is_ignored(p)),
+    )
     return result
 
 

@@ -153,6 +153,8 @@ class Requests:
                 f"{type(optimizer).__name__} {reason}, and was given shards. {REPLICATE} "
                 "Or use an optimizer such as torch's AdamW."
             )
+        if self._step.layout.same_batch and self._holds_any(params):
+            self._step.agreement.before_step(p.shard for g in self._step.groups for p in g.params)
         self._step.parts.forget()
         if any(group.get("fused") for group in optimizer.param_groups):
             for param in filter(tensors.is_our_shard, params):

@@ -22,8 +22,9 @@ from ..compat import fsdp2, modules, tensors
 from ..distributed.order import Order
 from ..planning import Plan
 from ..planning.backward import blocks_that_start_graph
-from . import data_assignment, phases
+from . import cut_adapters, data_assignment, phases
 from . import params as batched
+from .agreement import Agreement
 from .controls import Controls
 from .cpu import Prefetcher
 from .gradients import Gradients
@@ -36,7 +37,6 @@ from .replicated import Replicated
 from .requests import Requests
 from .residency import Residency
 from .root_state import RootState
-from .same_batch import SameBatch
 from .write_back import WriteBack
 
 ATTRIBUTE = "_fsdpfix_step"
@@ -67,7 +67,7 @@ class Step:
         """Call it once `fully_shard` has made the units of `plan`."""
         self.replicated, self.calls = replicated, Calls(self.leaf_ids)
         self.model, self.ranks, self._has_towers = model, layout.ranks, bool(plan.towers)
-        self.layout, self.same_batch = layout, SameBatch(layout)
+        self.layout = layout
         named: dict[str, ParamGroup] = {}
         self.by_kind: dict[str, list[ParamGroup]] = {"block": [], "embedding": [], "head": []}
         for unit in plan.units:
@@ -83,6 +83,8 @@ class Step:
         for param in self._adapters:
             param.is_adapter = True
 
+        experts = [g.module for g in self.groups if g.inner.mesh_info.mesh is not layout.mesh]
+        self.agreement = Agreement(model, layout, experts)
         self.root_state = RootState(self)
         self.order = Order(named, tuple(unit.numel for unit in plan.units), self.ranks)
         self.order.can_join = not layout.exchanges_tokens
@@ -191,9 +193,10 @@ class Step:
     def find_params(self) -> None:
         """Find the replicated parameters, and the blocks that backward must reach on every rank."""
         if self.tree_changed():
-            self._params = list(modules.parameters_by_owner(self.model, self.block_numbers))
             sharded = self.shard_ids()
             ignored.refresh()
+            cut_adapters.adopt(self.model, self.layout, sharded)
+            self._params = list(modules.parameters_by_owner(self.model, self.block_numbers))
             others = (param for param, _ in self._params if id(param) not in sharded)
             self.replicated.found(filterfalse(ignored.is_ignored, others))
             self.controls.find_homes()
@@ -213,7 +216,7 @@ class Step:
         builds_graph = trains and torch.is_grad_enabled()
         try:
             if part is None:
-                self.same_batch.check(call, in_gathered=False)
+                self.agreement.before_forward(call, in_gathered=False)
             needed = self._catch_up_for(part, builds_graph)
             if self._has_new_params:
                 self._has_new_params = False

@@ -4,7 +4,7 @@ Its units are undone and made anew, around the same memory: no shard is sent or 
 """
 
 import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 from torch import nn
@@ -42,13 +42,23 @@ def reshard(model: nn.Module) -> None:
         unit.reshard()
 
 
-def left_out(model: nn.Module) -> set[nn.Parameter]:
-    """The frozen weights inside the units that `fully_shard` was told to ignore."""
-    units = stock_units.units(model)
-    adapters = tree.adapter_ids(tree.build(model)) if units else ()
-    inside = (param for unit in units for _, _, param in modules.places(unit))
-    frozen = (param for param in inside if not (param.requires_grad or tensors.is_dtensor(param)))
-    return {param for param in frozen if id(param) not in adapters}
+def left_out(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The weights inside the units that `fully_shard` ignored, or that were added afterwards."""
+    if not (units := stock_units.units(model)):
+        return {}
+    inside = {id(p) for unit in units for p in unit.parameters() if not tensors.is_dtensor(p)}
+    inside -= tree.adapter_ids(tree.build(model))
+    return {name: param for name, param in model.named_parameters() if id(param) in inside}
+
+
+def warn_of_trained(names: Collection[str]) -> None:
+    if names:
+        warnings.warn(
+            f"{listed(names)}: trainable, but not sharded by the model's own units. They now start "
+            "from the first rank's values, and their gradients are averaged. If each rank is to "
+            "keep its own, pass them as ignored_params.",
+            stacklevel=4,
+        )
 
 
 def settings(model: nn.Module, layout: Layout, given: Mapping[str, Any]) -> dict[str, Any]:
