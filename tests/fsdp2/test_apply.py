@@ -181,7 +181,9 @@ BAD_INPUT = {
     },
     "torch.bfloat16": lambda rank: {"model": m.llama().to(torch.bfloat16 if rank else None)},
     "already sharded": lambda rank: {"model": apply_fsdp2(lora())},
-    "0 is already sharded": lambda rank: {"model": nn.Sequential(apply_fsdp2(lora()))},
+    r"0\.base_model.* is already sharded": lambda rank: {
+        "model": nn.Sequential(apply_fsdp2(lora()))
+    },
     "no forward": lambda rank: {"model": nn.ModuleList([nn.Linear(2, 2)])},
 }
 
