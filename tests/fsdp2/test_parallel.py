@@ -148,7 +148,7 @@ def test_experts_that_tensor_parallelism_cuts(moe):
 @pytest.mark.device(extra=True)
 @pytest.mark.parametrize(
     "option",
-    cases("resident", others=["in blocks", "offload", "unsharded", "by column", "reentrant"]),
+    cases(others=["resident", "in blocks", "offload", "unsharded", "by column", "reentrant"]),
 )
 def test_with_checkpointing_and_the_other_options(moe, option):
     def check(rank):

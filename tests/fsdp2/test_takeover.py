@@ -9,7 +9,7 @@ from harness.layouts import refusal
 from scenarios import models
 
 import fsdpfix
-from fsdpfix.compat import fsdp2, tensors
+from fsdpfix.compat import fsdp2, meshes, tensors
 
 from .alike import adapted, assert_alike, assert_trains_alike, train
 
@@ -78,7 +78,8 @@ def test_the_units_settings_are_kept_or_named():
     def check(rank):
         policy = fsdp2.api().MixedPrecisionPolicy(torch.bfloat16, torch.float32)
         base = stock.per_block(llama_here(), {"mp_policy": policy, "reshard_after_forward": False})
-        model = fsdpfix.apply_fsdp2(adapted(base, config()))
+        other = meshes.api().init_device_mesh(device().type, (2,), mesh_dim_names=("other",))
+        model = fsdpfix.apply_fsdp2(adapted(base, config()), {"mesh": other})
         output = model(**layouts.batch(0, rank))
         with count_collectives() as counted:
             output.loss.backward()

@@ -49,7 +49,9 @@ class Agreement:
         ranks = self._layout.ranks
         if not ranks.is_model_parallel or tensors.is_capturing(ranks.device):
             return
-        if states := [state for unit in self._experts for state in _adapter_states(unit)]:
+        if states := [
+            state for unit in self._experts for state in _adapter_states(modules.peel(unit))
+        ]:
             digest = zlib.crc32(repr(states).encode())
             if ranks.maximum([digest, -digest]) != [digest, -digest]:
                 raise FsdpFixError(

@@ -64,8 +64,7 @@ def warn_of_trained(names: Collection[str]) -> None:
 def settings(model: nn.Module, layout: Layout, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, and for each that it lacks, what the model's units have."""
     params = stock_units.params(model)
-    experts = {p.group for p in params if layout.mesh_for(layout.split(p.shard)) != p.mesh}
-    experts |= {p.group for p in params if p.mesh != layout.mesh and p.model_mesh is not None}
+    experts = {p.group for p in params if layout.mesh_for(layout.split(p.shard)) is not layout.mesh}
     dense = list({each.group: each for each in params if each.group not in experts}.values())
     if any(each.has_own_reduction for each in dense):
         raise FsdpFixError(
