@@ -48,7 +48,10 @@ def test_every_layer_of_a_dense_model(llama, options):
     def check(rank):
         layout = "tp4" if options and "modules_to_save" in options else "tp2"
         config = options and parallel.lora_config(**options)
-        assert_trains_alike(*pair(llama, layout, config), layout)
+        torch.manual_seed(1)  # PEFT alone may fail to copy a DTensor that transformers has loaded
+        sizes = parallel.distributed_config(layout)
+        model = fsdpfix.from_pretrained(llama, adapter=config, distributed_config=sizes)
+        assert_trains_alike(model, adapted(parallel.load(llama), config), layout)
 
     run_ranks(check, 4)
 
