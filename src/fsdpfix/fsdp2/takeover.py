@@ -1,6 +1,6 @@
 """Taking over a model that transformers or plain `fully_shard` has sharded.
 
-Its units are undone and made anew, around the same memory: no shard is sent or copied.
+Its units are undone and made anew, around the same memory wherever a shard is cut as before.
 """
 
 import warnings
