@@ -13,6 +13,8 @@ from .tree import LISTS, Node, ancestors_of, base_layer
 
 # Below this, a module found by size alone saves less than its collectives cost.
 _SMALLEST_BY_SIZE = 1_000_000
+# A block with more than this share of the model is split, if it has repeated blocks inside.
+_LARGEST_SHARE = 0.1
 
 
 def find_blocks(
@@ -28,7 +30,8 @@ def find_blocks(
     reasons |= dict.fromkeys(_unhinted(root, hinted), "it is one of several like siblings")
     always_run, skipped = towers.split(root, reasons, embeddings)
     if always_run and not config.min_num_params:
-        return {node: reasons[node] for node in always_run}, skipped
+        inner = "it is a part of an oversized block"
+        return {node: reasons.get(node, inner) for node in _split(root, always_run)}, skipped
     minimum = config.min_num_params or _SMALLEST_BY_SIZE
     found: list[Node] = []
     # What lies between a tower and the blocks, such as a projector, is skipped with the tower.
@@ -151,6 +154,37 @@ def _callable_parts(node: Node) -> list[Node]:
         return [node]
     members = [] if towers.is_choice(node) else node.children
     return [part for child in members if child.numel for part in _callable_parts(child)]
+
+
+def _split(root: Node, blocks: list[Node]) -> list[Node]:
+    """Split the oversized blocks, and then any other that would be the largest unit."""
+
+    def down_to(limit: float, nodes: list[Node]) -> list[Node]:
+        found = []
+        for node in nodes:
+            parts = _parts(node) if node.numel > limit else []
+            found += down_to(limit, parts) if 2 * _in_repeats(parts) > node.numel else [node]
+        return found
+
+    limit = _LARGEST_SHARE * root.numel
+    if down_to(limit, blocks) == blocks:
+        return blocks
+    return down_to(min(limit, max(node.numel for node in down_to(0, blocks))), blocks)
+
+
+def _parts(block: Node) -> list[Node]:
+    """The members of the outermost lists in `block`, unless a rank may skip something there."""
+    found = [node for node in _stacks(block) if _is_member(node) and not node.is_layer]
+    return [] if any(towers.may_skip(block, node) for node in found) else found
+
+
+def _in_repeats(parts: list[Node]) -> int:
+    """How many of their elements lie in two or more like members of one list."""
+    counts = Counter((node.parent, type(node.core)) for node in parts)
+    return sum(
+        node.numel if counts[node.parent, type(node.core)] > 1 else _in_repeats(_parts(node))
+        for node in parts
+    )
 
 
 def _by_size(node: Node, minimum: int, found: list[Node]) -> int:

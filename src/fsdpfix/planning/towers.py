@@ -15,6 +15,7 @@ from .tree import DICTS, LISTS, Node, ancestors_of, base_layer, setting
 # Attribute names decide between structures that look the same either way.
 _MODALITY = re.compile(r"vision|visual|image|img|video|audio|speech|tower", re.IGNORECASE)
 _ROUTER = re.compile(r"rout|gat(e|ing)", re.IGNORECASE)
+_ROUTED = re.compile(r"rout|gat(e|ing)|expert|moe|switch|select", re.IGNORECASE)
 _NUMBERED = re.compile(r"(\w*(layer|block|stage)s?_?)?\d+")
 _LAYERDROP = re.compile(r"layer_?drop")
 
@@ -106,6 +107,18 @@ def _skipped_layers(stack: Node, branches: list[Node]) -> set[Node]:
     numbers = setting(owner, "cross_attention_layers")
     numbers = set(numbers) if isinstance(numbers, list | tuple) else set()
     return {child for index, child in enumerate(stack.children) if index in numbers}
+
+
+def may_skip(block: Node, member: Node) -> bool:
+    """Whether anything suggests that a call of `block` may leave out this `member` of a list."""
+    stack = member.parent
+    for node in member.ancestors():
+        names = [type(node.core).__name__, *(child.key for child in node.children)]
+        if not isinstance(node.core, LISTS) and any(map(_ROUTED.search, names)):
+            return True
+        if node is block:
+            break
+    return stack is not None and member in _skipped_layers(stack, [member])
 
 
 def is_choice(node: Node) -> bool:
