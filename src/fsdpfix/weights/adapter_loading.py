@@ -5,14 +5,14 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..compat import modules, tensors, watching
 from ..distributed.consistency import agreed
 from ..errors import FsdpFixError, listed
 from ..fsdp1 import summoning
 from ..planning import tree
-from . import adalora, adapters, fingerprint, ignored_state
+from . import adalora, adapters, components, fingerprint, ignored_state
 from .access import base, transfer
 from .access.clone import UnshardedClone
 from .access.peft_state import peft_state
@@ -22,7 +22,7 @@ from .formats.adapter_folder import SavedAdapter
 
 
 def load_adapter(
-    model: nn.Module,
+    model: Any,
     path: folders.StrPath,
     adapter_name: str = "default",
     *,
@@ -31,22 +31,41 @@ def load_adapter(
     """Load a saved PEFT adapter into `model`. Every rank must call this, and read `path`.
 
     Args:
-        model: a PEFT model or a module that holds one, sharded or wrapped in any way.
-        path: a folder or a hub name. A subfolder called `adapter_name` comes first.
+        model: a PEFT model or a module that holds one, sharded or wrapped in any way. Or a
+            diffusers pipeline, or a dict of its components.
+        path: a folder, a hub name or diffusers' LoRA file. A subfolder called `adapter_name` comes
+            first.
         adapter_name: the adapter to overwrite. A new name adds one, frozen and inactive.
         check_base: refuse an adapter that was trained on another base model.
 
     Raises:
         FsdpFixError: on every rank, with the model unchanged.
     """
-    view, action = View(model), f"load the adapter from {path}"
+    action, views = f"load the adapter from {path}", components.views(model)
+    checked = [
+        (view, _read(view, key, path, adapter_name, check_base, action))
+        for key, view in views.items()
+    ]
+    for view, saved in checked:
+        _load(view, saved, adapter_name, action)
+
+
+def _read(
+    view: View,
+    key: str | None,
+    path: folders.StrPath,
+    adapter_name: str,
+    check_base: bool,
+    action: str,
+) -> SavedAdapter:
+    """The adapter of the component `key`, if it suits the model."""
     ranks = view.ranks()
 
     def read() -> SavedAdapter:
         view.require_writable()
-        saved = adapter_folder.read(adapter_folder.find(path, adapter_name))
-        for key in view.renamed.keys() & saved.weights.keys():
-            saved.weights[view.renamed[key]] = saved.weights.pop(key)
+        saved = components.read(adapter_folder.find(path, adapter_name), key, view.peft_model())
+        for old in view.renamed.keys() & saved.weights.keys():
+            saved.weights[view.renamed[old]] = saved.weights.pop(old)
         clone = UnshardedClone(view, view.peft_model(), copy_buffers=True).module
         if adapter_name in clone.peft_config:
             _require_same_settings(clone, saved.config, adapter_name)
@@ -60,12 +79,17 @@ def load_adapter(
         return [f"the adapter {adapter_name!r}", *sums]
 
     saved = agreed(ranks, "load the adapter", read, describe)
-    peft_model, base_name = view.peft_model(), saved.config.base_model_name_or_path
+    base_name = saved.config.base_model_name_or_path
     with ranks.raise_on_all_ranks(action):
         if check_base and saved.fingerprint:
             fingerprint.require_same_base(view, saved.fingerprint, base_name)
         elif check_base:
             fingerprint.require_same_base_name(view, base_name)
+    return saved
+
+
+def _load(view: View, saved: SavedAdapter, adapter_name: str, action: str) -> None:
+    model, peft_model, ranks = view.model, view.peft_model(), view.ranks()
     if adapter_name in peft_model.peft_config:
         load_weights(view, saved, adapter_name, action)
         return

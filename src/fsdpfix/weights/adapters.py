@@ -5,6 +5,7 @@ import warnings
 import weakref
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,13 +13,15 @@ from torch import Tensor, nn
 
 from ..distributed import meeting
 from ..distributed.consistency import agreed
+from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError, listed
-from . import adalora, fingerprint, ignored_state
+from . import adalora, components, fingerprint, ignored_state
 from .access import base, transfer
 from .access.clone import UnshardedClone, own_class
 from .access.peft_state import peft_state
 from .access.view import View, children
-from .formats import adapter_folder, folders, model_folder
+from .formats import adapter_folder, folders, lora_file, model_folder
+from .formats.adapter_folder import SavedAdapter
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def adapter_state_dict(
 
 
 def save_adapter(
-    model: nn.Module,
+    model: Any,
     path: folders.StrPath,
     adapter_name: str | None = None,
     *,
@@ -59,68 +62,92 @@ def save_adapter(
 ) -> None:
     """Write adapters to the folder `path` as PEFT does. Every rank must call this; rank 0 writes.
 
+    A diffusers model's LoRA also goes to the file that a pipeline's `load_lora_weights` reads.
+
     Args:
-        model: a PEFT model or a module that holds one, sharded or wrapped in any way.
+        model: a PEFT model or a module that holds one, sharded or wrapped in any way. Or a
+            diffusers pipeline, or a dict of its components, whose adapters then share that file.
         path: takes the adapter "default". Any other goes to a subfolder with its name.
         adapter_name: by default, every adapter.
         save_embedding_layers: as for `adapter_state_dict`.
     """
-    view, action = View(model), f"save the adapter to {path}"
-    ranks = view.ranks()
+    views, action = components.views(model), f"save the adapter to {path}"
+    ranks = next(iter(views.values())).ranks()
     meeting.wait_for_all(ranks, "save_adapter()")
 
-    def prepare() -> list[str]:
+    def prepare() -> dict[str, list[str | None]]:
+        """Each adapter's name, with the components that have it."""
         folders.as_path(path)
-        peft_model = view.peft_model()
-        every = list(peft_model.peft_config)
-        return every if adapter_name is None else [_choose(peft_model, adapter_name)]
+        found: dict[str, list[str | None]] = {}
+        for key, view in views.items():
+            peft_model = view.peft_model()
+            every = list(peft_model.peft_config)
+            for name in every if adapter_name is None else [_choose(peft_model, adapter_name)]:
+                found.setdefault(name, []).append(key)
+        return found
 
-    names, folder = agreed(ranks, "save the adapter", prepare, list), folders.as_path(path)
-    places = {name: "" if name == "default" else name for name in names}
+    names = agreed(ranks, "save the adapter", prepare, lambda found: [*map(str, found.items())])
+    folder, places = folders.as_path(path), {n: "" if n == "default" else n for n in names}
     if len(names) == 1:
-        folder, places = folder / places[names[0]], {names[0]: ""}
+        folder, places = folder.joinpath(*places.values()), dict.fromkeys(names, "")
     with ranks.raise_on_all_ranks(action):
-        adapted = fingerprint.sums_of_adapted(view)
+        adapted = fingerprint.sums_of_adapted(next(iter(views.values())))
         if ranks.is_first:
             for place in places.values():
                 model_folder.require_no_other_model(folder / place, adapted)
             adapter_folder.settle(folder)
     try:
         for name, place in places.items():
-            with nullcontext() if view.sharded else ranks.raise_on_all_ranks(action):
-                state, keys = export(view, name, save_embedding_layers)
+            saved = {
+                key: _gathered(views[key], name, save_embedding_layers, ranks, action)
+                for key in names[name]
+            }
             with ranks.raise_on_all_ranks(action):
-                of_base = fingerprint.compute(view, skip={view.parts[each] for each in keys.needed})
                 if ranks.is_first:
-                    adapter_folder.stage(folder, place, *_to_save(view, name, state, of_base))
+                    _stage(folder, place, views, saved)
         with ranks.raise_on_all_ranks(action):  # also in case warnings are errors
             if ranks.is_first:
                 adapter_folder.commit(folder)
-                _warn_of_unsaved(view)
+                for view in views.values():
+                    _warn_of_unsaved(view)
     finally:
         with suppress(OSError):  # the error that brought us here says more
             if ranks.is_first:
                 adapter_folder.settle(folder)
 
 
-def _to_save(
-    view: View, name: str, state: dict[str, Tensor], of_base: Any
-) -> tuple[adapter_folder.SavedAdapter, dict[str, str] | None]:
-    peft_model = view.peft_model()
-    config, cls = (
-        copy.deepcopy(peft_model.peft_config[name]),
-        own_class(base.without_peft(peft_model)),
-    )
-    config.inference_mode = True
-    if adalora.is_adalora(config):
-        config.rank_pattern = adalora.pattern_to_save(config, name)
-    config.base_model_name_or_path = (
-        config.base_model_name_or_path or fingerprint.base_name(view) or None
-    )
-    auto_mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
+def _gathered(
+    view: View, name: str, embeddings: bool | str, ranks: Ranks, action: str
+) -> SavedAdapter:
+    with nullcontext() if view.sharded else ranks.raise_on_all_ranks(action):
+        state, keys = export(view, name, embeddings)
+    with ranks.raise_on_all_ranks(action):
+        of_base = fingerprint.compute(view, skip={view.parts[each] for each in keys.needed})
+        peft_model = view.peft_model()
+        config = copy.deepcopy(peft_model.peft_config[name])
+        config.inference_mode = True
+        if adalora.is_adalora(config):
+            config.rank_pattern = adalora.pattern_to_save(config, name)
+        config.base_model_name_or_path = (
+            config.base_model_name_or_path or fingerprint.base_name(view) or None
+        )
     weights = {missing_prefix(peft_model) + key: value for key, value in state.items()}
-    saved = adapter_folder.SavedAdapter(config, weights, of_base)
-    return saved, None if config.task_type else auto_mapping
+    return SavedAdapter(config, weights, of_base)
+
+
+def _stage(
+    folder: Path, place: str, views: components.Views, saved: dict[str | None, SavedAdapter]
+) -> None:
+    """PEFT's files take the first of `saved`, and diffusers' takes them all."""
+    parts = components.for_file(views, saved, folder / place / adapter_folder.LORA)
+    key, first = next(iter(saved.items()))
+    cls = own_class(base.without_peft(views[key].peft_model()))
+    auto_mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
+    staging = adapter_folder.stage(
+        folder, place, first, None if first.config.task_type else auto_mapping
+    )
+    if parts:
+        lora_file.write(staging / adapter_folder.LORA, parts)
 
 
 def _warn_of_unsaved(view: View) -> None:

@@ -83,7 +83,8 @@ def save_merged(
     Rank 0 writes, one block at a time. `model` is not changed.
 
     Args:
-        model: any module, sharded or wrapped in any way. A transformers model gets its config too.
+        model: any module, sharded or wrapped in any way. A transformers or diffusers model gets
+            its config too.
         path: a folder. A previous save there is replaced, and other files are left alone.
         max_shard_size: bytes a file, or a size such as "5GB". By default, as in transformers.
     """

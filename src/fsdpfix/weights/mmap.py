@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,17 +24,21 @@ _MIN_BYTES = 2**16  # a smaller tensor is not worth a file
 
 
 @contextmanager
-def mapped_parameters(load_id: str) -> Iterator[None]:
+def mapped_parameters(load_id: str) -> Iterator[Callable[[nn.Parameter], None]]:
     """Inside, a parameter that replaces one on meta is mapped from a file.
 
+    Yields a function that does the same to a parameter that was set without torch's hooks.
     Ranks that pass the same `load_id` share the files, and must leave at the same time.
     """
     folder = Path(tempfile.gettempdir(), f"fsdpfix-{load_id}")
     failures: list[OSError] = []
 
     def on_parameter(module: nn.Module, name: str, param: Any) -> None:
-        arrives = getattr(modules.own_parameters(module).get(name), "is_meta", False)
-        if arrives and not failures and _is_private(param):
+        if getattr(modules.own_parameters(module).get(name), "is_meta", False):
+            move(param)
+
+    def move(param: Any) -> None:
+        if not failures and _is_private(param):
             try:
                 param.data = _through_file(param.data, folder)
             except OSError as error:
@@ -43,7 +47,7 @@ def mapped_parameters(load_id: str) -> Iterator[None]:
 
     hook = nn.modules.module.register_module_parameter_registration_hook(on_parameter)
     try:
-        yield
+        yield move
     finally:
         hook.remove()
         shutil.rmtree(folder, ignore_errors=True)  # the mappings outlive the names

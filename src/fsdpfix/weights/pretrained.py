@@ -1,8 +1,9 @@
-"""`from_pretrained`: from transformers' files to a sharded model that is ready to train."""
+"""`from_pretrained`: from a model's files to a sharded model that is ready to train."""
 
 import copy
 import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -19,7 +20,14 @@ from ..fsdp2.apply import find_mesh
 from ..planning.sizes import parse_budget, parse_replicate
 from ..quantization import foreign_loading, fp8, schemes
 from ..wrap import apply_fsdp2
-from . import distributed_loading, fp8_loading, quantized_loading, random_state
+from . import (
+    components,
+    diffusers_loading,
+    distributed_loading,
+    fp8_loading,
+    quantized_loading,
+    random_state,
+)
 from .adapter_loading import load_adapter
 from .formats import adapter_folder, folders, model_folder
 from .mmap import mapped_parameters
@@ -46,10 +54,12 @@ def from_pretrained(
     distributed_config: Any = None,
     **hf_kwargs: Any,
 ) -> Any:
-    """Load a transformers model, add an adapter and shard it with FSDP2. Every rank must call this.
+    """Load a transformers or diffusers model, add an adapter and shard it with FSDP2.
+
+    Every rank must call this.
 
     Args:
-        source: a hub name or a folder, with safetensors weights.
+        source: a hub name or a folder, with safetensors weights. A pipeline means its denoiser.
         adapter: a PEFT config, or the folder or hub name of a saved adapter to train further.
         fsdp_kwargs, config, resident, replicate_adapters: as for `apply_fsdp2`. A transformers
             config may be given as `config` instead, and goes to transformers.
@@ -57,7 +67,7 @@ def from_pretrained(
         check_base: as for `load_adapter`.
         distributed_config: transformers' `DistributedConfig`, or a dict of its arguments, for
             tensor or expert parallelism. transformers then shards the model while it loads.
-        hf_kwargs: for transformers' `from_pretrained`. `dtype` is the source's by default.
+        hf_kwargs: for the library's own `from_pretrained`. `dtype` is the source's by default.
 
     Returns:
         The model in training mode: a `PeftModel` if there is an adapter.
@@ -75,8 +85,10 @@ def from_pretrained(
         parse_replicate(replicate_adapters)
         sizes = distributed_loading.read(distributed_config, fsdp_kwargs)
         fsdp_kwargs = {**checks.as_keywords(fsdp_kwargs), "mesh": None if sizes else mesh}
-        peft_config, saved = _read_adapter(adapter, hf_kwargs)
         request = _read_request(source, model_class, hf_kwargs, ranks, adapter is not None)
+        peft_config, saved = _read_adapter(adapter, hf_kwargs, request)
+        if sizes and request.is_diffusers:
+            raise FsdpFixError("distributed_config is for transformers' models. Leave it out.")
         if sizes:
             distributed_loading.require_unquantized(request.method)
     lines = quantized_loading.describe(request.method, peft_config, bool(sizes))
@@ -89,7 +101,8 @@ def from_pretrained(
         model, fsdp_kwargs, config, resident=resident, replicate_adapters=replicate_adapters
     )
     if saved is not None:
-        load_adapter(model, saved, check_base=check_base)
+        name = _component(request)
+        load_adapter({name: model} if name else model, saved, check_base=check_base)
     return model.train()
 
 
@@ -100,6 +113,7 @@ class _Request:
     options: dict[str, Any]  # for `cls.from_pretrained`
     may_add_head: bool
     method: str | None  # of the quantisation
+    is_diffusers: bool = False
 
 
 def _build_distributed(request: _Request, adapter: Any, sizes: Any, ranks: Ranks) -> Any:
@@ -151,7 +165,9 @@ def _attempt(
             if request.method in schemes.SUPPORTED:
                 home = torch.device("cpu") if offloads else ranks.device
                 lines = stack.enter_context(quantized_loading.cutting(mesh, home))
-            outer.enter_context(mapped_parameters(load_id))  # its hook must come second
+            to_file = outer.enter_context(mapped_parameters(load_id))  # its hook must come second
+            if request.is_diffusers:
+                stack.enter_context(diffusers_loading.calling(to_file))
             model = _load(request)
         if request.method in schemes.SUPPORTED:
             quantized_loading.require_same_weights([*lines, str(keeping)], ranks)
@@ -165,11 +181,14 @@ def _attempt(
     return model
 
 
-def _read_adapter(adapter: Any, hf_kwargs: dict[str, Any]) -> tuple[Any, Path | None]:
+def _read_adapter(
+    adapter: Any, hf_kwargs: dict[str, Any], request: _Request
+) -> tuple[Any, Path | None]:
     if isinstance(adapter, str | os.PathLike):
         options = {key: hf_kwargs[key] for key in _HUB if key in hf_kwargs}
         folder = adapter_folder.find(adapter, "default", **options)
-        config = adapter_folder.read(folder).config  # a bad file is refused before the long load
+        # A bad file is refused before the long load.
+        config = components.read(folder, _component(request)).config
         config.inference_mode = False
         return config, folder
     if adapter is not None and not hasattr(adapter, "peft_type"):
@@ -178,6 +197,14 @@ def _read_adapter(adapter: Any, hf_kwargs: dict[str, Any]) -> tuple[Any, Path | 
             "or the folder of a saved adapter."
         )
     return adapter, None
+
+
+def _component(request: _Request) -> str | None:
+    """What a pipeline's LoRA file calls this model."""
+    if request.is_diffusers:
+        return components.name_of(request.cls)
+    last = Path(request.name, request.options.get("subfolder") or "").name
+    return last if last.startswith("text_encoder") else None
 
 
 @contextmanager
@@ -205,6 +232,8 @@ def _read_request(
     folder = folders.as_path(source)
     local = folder.is_dir() or not isinstance(source, str) or source.startswith(("/", ".", "~"))
     name = str(folder) if local else str(source)
+    if found := diffusers_loading.find(name, given):
+        return _read_diffusers_request(found, model_class, given)
     if local:
         model_folder.require_loadable(folder / given.get("subfolder", ""))
     options = _options(given)
@@ -215,6 +244,20 @@ def _read_request(
     if method := schemes.method_of(stored := _stored_config(name, options)) or asked:
         options |= foreign_loading.placement(stored, options, ranks.device, adapts)
     return _Request(name, cls, options, bool(model_class), method)
+
+
+def _read_diffusers_request(
+    source: diffusers_loading.Source, model_class: Any, given: dict[str, Any]
+) -> _Request:
+    cls = diffusers_loading.model_class(source, model_class)
+    options = diffusers_loading.options(source, _options(given))
+    if (options | source.entries("config.json")).get("quantization_config"):
+        warnings.warn(
+            "diffusers quantises a model whole, so each rank holds all of this one until it is "
+            "sharded.",
+            stacklevel=4,
+        )
+    return _Request(source.name, cls, options, False, None, is_diffusers=True)
 
 
 def _stored_config(name: str, options: dict[str, Any]) -> Any:

@@ -101,6 +101,10 @@ def is_transformers_model(module: nn.Module) -> bool:
     return hasattr(type(module), "config_class") and hasattr(type(module), "save_pretrained")
 
 
+def is_diffusers_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "config_name") and hasattr(type(module), "save_config")
+
+
 def transformers_model(view: View) -> Any:
     """The outermost one, or None."""
     return next(filter(is_transformers_model, view.modules.values()), None)

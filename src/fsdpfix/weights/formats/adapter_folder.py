@@ -14,6 +14,7 @@ from ..fingerprint import Fingerprint
 from . import folders
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+LORA = "pytorch_lora_weights.safetensors"  # diffusers' file, which may lie beside them
 # In the metadata of the weights, which PEFT ignores. Without a version, it is 1.
 _FINGERPRINT, _VERSION, FORMAT = "fsdpfix_base_sample", "fsdpfix_format", 1
 # Entries of a config that an older peft may drop without computing anything else.
@@ -44,15 +45,18 @@ def settle(folder: Path) -> None:
     """Finish the staged save if it is committed, and otherwise drop it."""
     staging = _staging(folder)
     if _is_committed(staging):
-        for file in (*staging.rglob(WEIGHTS), *staging.rglob(CONFIG)):
+        for file in (*staging.rglob(WEIGHTS), *staging.rglob(LORA), *staging.rglob(CONFIG)):
             folders.publish(file, folder / file.relative_to(staging))
     for config in list(staging.rglob(CONFIG)):  # first, or it would pass for committed
         config.unlink()
     shutil.rmtree(staging, ignore_errors=True)
 
 
-def stage(folder: Path, inside: str, saved: SavedAdapter, auto_mapping: Any) -> None:
-    """Write an adapter that `commit` will put in the subfolder `inside`, which may be ""."""
+def stage(folder: Path, inside: str, saved: SavedAdapter, auto_mapping: Any) -> Path:
+    """Write an adapter that `commit` will put in the subfolder `inside`, which may be "".
+
+    Return the folder that it is in until then.
+    """
     from safetensors.torch import save_file
 
     (staging := _staging(folder) / inside).mkdir(parents=True, exist_ok=True)
@@ -61,6 +65,7 @@ def stage(folder: Path, inside: str, saved: SavedAdapter, auto_mapping: Any) -> 
     folders.flush(staging / WEIGHTS)
     saved.config.save_pretrained(str(staging), auto_mapping_dict=auto_mapping)
     folders.flush(staging / CONFIG)
+    return staging
 
 
 def commit(folder: Path) -> None:
@@ -68,7 +73,7 @@ def commit(folder: Path) -> None:
     targets = {file: folder / file.relative_to(staging) for file in sorted(staging.rglob(WEIGHTS))}
     for target in targets.values():
         target.parent.mkdir(parents=True, exist_ok=True)
-        if _file(target.parent, CONFIG).is_relative_to(_staging(target.parent.parent)):
+        if file_in(target.parent, CONFIG).is_relative_to(_staging(target.parent.parent)):
             settle(target.parent.parent)  # a killed save of the folder above
         elif target.parent != folder:
             settle(target.parent)
@@ -80,7 +85,7 @@ def commit(folder: Path) -> None:
     settle(folder)
 
 
-def _file(folder: Path, name: str) -> Path:
+def file_in(folder: Path, name: str) -> Path:
     for top in folder, folder.parent:
         staged = _staging(top) / folder.relative_to(top) / name
         if staged.is_file() and _is_committed(_staging(top)):
@@ -89,13 +94,15 @@ def _file(folder: Path, name: str) -> Path:
 
 
 def find(path: folders.StrPath, name: str, **hub_options: Any) -> Path:
-    """The folder of the adapter `name`. PEFT puts all but "default" in a subfolder."""
+    """The folder or LoRA file of the adapter `name`. PEFT puts all but "default" in a subfolder."""
+    if str(path).endswith(".safetensors") and (file := Path(path).expanduser()).is_file():
+        return file.parent if file.name == WEIGHTS else file
     folder = folders.as_path(path)
     on_hub = isinstance(path, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path)
     if on_hub and not folder.parent.exists():
         from huggingface_hub import snapshot_download
 
-        wanted = [prefix + file for prefix in ("", f"{name}/") for file in (CONFIG, WEIGHTS)]
+        wanted = [prefix + file for prefix in ("", f"{name}/") for file in (CONFIG, WEIGHTS, LORA)]
         try:
             folder = Path(snapshot_download(str(path), allow_patterns=wanted, **hub_options))
         except Exception as error:
@@ -105,9 +112,10 @@ def find(path: folders.StrPath, name: str, **hub_options: Any) -> Path:
             ) from error
     folders.require_folder(folder)
     for candidate in (folder / name, folder):
-        if _file(candidate, CONFIG).is_file():
+        if file_in(candidate, CONFIG).is_file() or file_in(candidate, LORA).is_file():
             return candidate
     inside = sorted(str(file.parent) for file in folder.glob(f"[!.]*/{CONFIG}"))
+    inside += sorted(str(file) for file in folder.glob("*.safetensors") if "lora" in file.name)
     remedy = (
         f"Pass {' or '.join(inside[:3])}." if inside else "Pass a folder that save_adapter wrote."
     )
@@ -115,13 +123,17 @@ def find(path: folders.StrPath, name: str, **hub_options: Any) -> Path:
 
 
 def _read_config(folder: Path) -> Any:
-    import peft
-
-    file = _file(folder, CONFIG)
+    file = file_in(folder, CONFIG)
     try:
         entries = json.loads(file.read_bytes())  # from bytes, it takes a BOM and UTF-16 too
     except ValueError as error:
         raise FsdpFixError(f"{file} is cut off or is not JSON ({error}). Restore it.") from error
+    return as_config(file, entries)
+
+
+def as_config(file: Path, entries: Any) -> Any:
+    import peft
+
     kind = entries.get("peft_type") if isinstance(entries, dict) else None
     if not isinstance(kind, str) or kind not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
         raise FsdpFixError(
@@ -149,10 +161,17 @@ def _read_config(folder: Path) -> Any:
     return config
 
 
-def read(folder: Path) -> SavedAdapter:
+def read_tensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A safetensors file's tensors and metadata."""
     from safetensors import safe_open
 
-    config, file = _read_config(folder), _file(folder, WEIGHTS)
+    with folders.reading(file), safe_open(str(file), "pt") as source:
+        tensors = {key: source.get_tensor(key) for key in source.keys()}  # noqa: SIM118
+        return tensors, source.metadata() or {}
+
+
+def read(folder: Path) -> SavedAdapter:
+    config, file = _read_config(folder), file_in(folder, WEIGHTS)
     if not file.is_file():
         pickled = (folder / "adapter_model.bin").exists()
         raise FsdpFixError(
@@ -164,9 +183,8 @@ def read(folder: Path) -> SavedAdapter:
                 else "Copy it there, or save the adapter again."
             )
         )
-    with folders.reading(file), safe_open(str(file), "pt") as source:
-        weights = {key: source.get_tensor(key) for key in source.keys()}  # noqa: SIM118
-        metadata = source.metadata() or {}
+    weights, metadata = read_tensors(file)
+    with folders.reading(file):
         version = int(metadata.get(_VERSION, 1))
         fingerprint = json.loads(metadata.get(_FINGERPRINT, "null")) if version <= FORMAT else None
     if version > FORMAT:

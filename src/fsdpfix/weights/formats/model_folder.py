@@ -1,7 +1,8 @@
-"""transformers' folder format: `config.json` beside safetensors files."""
+"""transformers' and diffusers' folder format: `config.json` beside safetensors files."""
 
 import copy
 import inspect
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -20,14 +21,14 @@ from ..access import base
 from ..access.clone import UnshardedClone, own_class
 from ..access.view import View
 from . import adapter_folder, folders
-from .tensor_files import INDEX, MERGED, SINGLE, Files, indexed
+from .tensor_files import DIFFUSERS, INDEX, MERGED, SINGLE, TRANSFORMERS, Files, indexed
 
 
 def _weight_files(folder: Path) -> list[str]:
     """Those that transformers would read: a single file comes before an index."""
     if (folder / SINGLE).exists():
         return [SINGLE]
-    return sorted(indexed(folder)) if (folder / INDEX).exists() else []
+    return sorted(indexed(folder / INDEX)) if (folder / INDEX).exists() else []
 
 
 def require_loadable(folder: Path) -> None:
@@ -81,12 +82,15 @@ class Writer:
                 f"The folder holds an {adapter_folder.CONFIG}, so transformers would apply that "
                 "adapter again on top of the merged weights. Choose another folder."
             )
-        self._prefix, model = _only_transformers_model(view)
+        self._prefix, model = _only_model(view)
         self._dropped: set[str] = set()  # tied weights, which are stored under one name
         self._as_stored: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
         limit, shapes = _limit(size, model), self._wanted(shapes)
         folders.make_empty(staging)
-        if model is not None:
+        stem = DIFFUSERS if base.is_diffusers_model(model) else TRANSFORMERS
+        if stem == DIFFUSERS:
+            _save_diffusers_config(model, staging)
+        elif model is not None:
             tied, uses = _declared_tied(model, shapes), Counter(shapes.values())
             untied = untied or any(uses[shapes[name]] == 1 for name in tied)
             _save_configs(model, shapes, untied, staging)
@@ -104,7 +108,7 @@ class Writer:
                 if (stored := revert_weight_conversion(model, shapes)) is not shapes:
                     shapes, self._as_stored = stored, partial(revert_weight_conversion, model)
         self._configs = list(staging.iterdir())
-        self._files = Files(staging, shapes, limit)
+        self._files = Files(staging, shapes, limit, stem)
 
     def _wanted(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         named = {name.removeprefix(self._prefix): value for name, value in tensors.items()}
@@ -122,9 +126,13 @@ class Writer:
             folders.publish(file, self._folder / file.name)
 
 
-def _only_transformers_model(view: View) -> tuple[str, Any]:
+def _only_model(view: View) -> tuple[str, Any]:
     """Its prefix and a clone of it; the clone is None if there are none or several."""
-    found = [layer for layer in base.layers(view.root) if base.is_transformers_model(layer.module)]
+    found = [
+        layer
+        for layer in base.layers(view.root)
+        if base.is_transformers_model(layer.module) or base.is_diffusers_model(layer.module)
+    ]
     if not found or not all(layer.prefix.startswith(found[0].prefix) for layer in found):
         return "", None
     return found[0].prefix, UnshardedClone(view, found[0].module).module
@@ -173,6 +181,12 @@ def _save_configs(model: Any, shapes: Mapping[str, Tensor], untied: bool, stagin
         custom_object_save(model, str(staging), config=config)
     if model.can_generate() and model.generation_config is not None:
         model.generation_config.save_pretrained(str(staging))
+
+
+def _save_diffusers_config(model: Any, staging: Path) -> None:
+    entries = json.loads(model.to_json_string())
+    entries.pop("quantization_config", None)
+    (staging / model.config_name).write_text(json.dumps(entries, indent=2, sort_keys=True) + "\n")
 
 
 def _unquantize(config: Any) -> None:

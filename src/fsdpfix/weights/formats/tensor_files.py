@@ -17,19 +17,22 @@ from torch import Tensor
 from ...errors import FsdpFixError
 from . import folders
 
+TRANSFORMERS, DIFFUSERS = "model", "diffusion_pytorch_model"  # how each begins its files' names
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 MERGED = "fsdpfix_merged"  # in the metadata
-_SHARD_FILE = re.compile(r"(fsdpfix-[0-9a-f]{8}-)?model-\d{5}-of-\d{5}\.safetensors")
+_SHARD_FILE = r"(fsdpfix-[0-9a-f]{8}-)?%s-\d{5}-of-\d{5}\.safetensors"
 
 
 def _size(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
-def split(shapes: Mapping[str, Tensor], limit: float) -> dict[str, list[str]]:
+def split(
+    shapes: Mapping[str, Tensor], limit: float, stem: str = TRANSFORMERS
+) -> dict[str, list[str]]:
     """The names in each file, as transformers would divide them."""
     if sum(map(_size, shapes.values())) <= limit:
-        return {SINGLE: list(shapes)}
+        return {f"{stem}.safetensors": list(shapes)}
     try:
         from huggingface_hub import split_state_dict_into_shards_factory
 
@@ -37,7 +40,7 @@ def split(shapes: Mapping[str, Tensor], limit: float) -> dict[str, list[str]]:
         return split_state_dict_into_shards_factory(
             dict(shapes),
             get_storage_size=_size,
-            filename_pattern="model{suffix}.safetensors",
+            filename_pattern=stem + "{suffix}.safetensors",
             max_shard_size=int(limit),
         ).filename_to_tensors
     except (ImportError, TypeError):  # before huggingface_hub 0.24, transformers had the function
@@ -45,7 +48,7 @@ def split(shapes: Mapping[str, Tensor], limit: float) -> dict[str, list[str]]:
 
         # It would take meta tensors of one size for tied weights.
         apart = {k: torch.empty(1, dtype=v.dtype).expand(v.shape) for k, v in shapes.items()}
-        files, _ = shard_checkpoint(apart, int(limit), SINGLE)
+        files, _ = shard_checkpoint(apart, int(limit), f"{stem}.safetensors")
         return {file: [*held] for file, held in files.items()}
 
 
@@ -60,8 +63,11 @@ def _dtype_name(dtype: torch.dtype) -> str:
 class Files:
     """Files in a staging folder, with a place for each of `shapes`."""
 
-    def __init__(self, staging: Path, shapes: Mapping[str, Tensor], limit: float) -> None:
-        self._staging, self._shapes, self._files = staging, shapes, split(shapes, limit)
+    def __init__(
+        self, staging: Path, shapes: Mapping[str, Tensor], limit: float, stem: str = TRANSFORMERS
+    ) -> None:
+        self._staging, self._shapes, self._files = staging, shapes, split(shapes, limit, stem)
+        self._stem, self._index = stem, f"{stem}.safetensors.index.json"
         self._places: dict[str, tuple[str, int]] = {}  # of what is yet to be written
         for file, names in self._files.items():
             header: dict[str, object] = {"__metadata__": {"format": "pt", MERGED: "true"}}
@@ -92,26 +98,27 @@ class Files:
             out.write(data.view(torch.uint8).numpy().data if data.numel() else b"")
 
     def publish(self, folder: Path) -> None:
-        """Replace the folder's weights. At each step, transformers finds the old or the new."""
+        """Replace the folder's weights. At each step, a loader finds the old or the new."""
         if self._places:
             raise FsdpFixError(f"The merge gave no {next(iter(self._places))}. Use save_adapter.")
         for file in self._files:
             folders.flush(self._staging / file)
+        single, index = f"{self._stem}.safetensors", folder / self._index
         try:
-            previous = indexed(folder)
+            previous = indexed(index)
         except FsdpFixError:  # there is no index, or a damaged one
             previous = set()
-        if SINGLE in self._files:
-            folders.publish(self._staging / SINGLE, folder / SINGLE)  # it comes before an index
-            (folder / INDEX).unlink(missing_ok=True)
+        if single in self._files:
+            folders.publish(self._staging / single, folder / single)
+            index.unlink(missing_ok=True)
             current = set()
         else:
             self._publish_many(folder, previous)
-            (folder / SINGLE).unlink(missing_ok=True)
-            current = indexed(folder)
-        spare = {file.name for file in folder.glob("fsdpfix-*-model-*")}
+            (folder / single).unlink(missing_ok=True)
+            current = indexed(index)
+        spare = {file.name for file in folder.glob(f"fsdpfix-*-{self._stem}-*")}
         for file in (previous | spare) - current:
-            if _SHARD_FILE.fullmatch(file):
+            if re.fullmatch(_SHARD_FILE % self._stem, file):
                 (folder / file).unlink(missing_ok=True)
 
     def _publish_many(self, folder: Path, previous: set[str]) -> None:
@@ -137,11 +144,11 @@ class Files:
             "metadata": {"total_size": sum(map(_size, self._shapes.values()))},
             "weight_map": {n: prefix + file for file, names in self._files.items() for n in names},
         }
-        (self._staging / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-        folders.publish(self._staging / INDEX, folder / INDEX)
+        (self._staging / self._index).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        folders.publish(self._staging / self._index, folder / self._index)
 
 
-def indexed(folder: Path) -> set[str]:
-    """The files that the folder's index names."""
-    with folders.reading(folder / INDEX):
-        return set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+def indexed(index: Path) -> set[str]:
+    """The files that `index` names."""
+    with folders.reading(index):
+        return set(json.loads(index.read_bytes())["weight_map"].values())
