@@ -47,6 +47,13 @@ def mixtral():
     )
 
 
+def flux():
+    from diffusers import FluxTransformer2DModel
+
+    sizes = {"num_attention_heads": 4, "joint_attention_dim": 512}
+    return FluxTransformer2DModel(num_layers=14, num_single_layers=28, **sizes)
+
+
 def lora(targets="all-linear"):
     return peft.LoraConfig(r=16, target_modules=targets, init_lora_weights=False)
 
@@ -85,6 +92,8 @@ def load():
         ("Llama, fp32 cast to bf16", lambda: llama(19, 1024), torch.bfloat16),
         ("Llama, bf16 cast to fp32", lambda: llama(19, 1024).bfloat16(), torch.float32),
         ("Mixtral, experts fused on loading", mixtral, torch.float32),
+        ("Flux, fp32 as stored", flux, torch.float32),
+        ("Flux, fp32 cast to bf16", flux, torch.bfloat16),
     ]
     return all([_load(*case) <= 0.45 for case in cases])  # noqa: C419  (run every case)
 
@@ -92,24 +101,23 @@ def load():
 def _load(label, build, dtype):
     def save():
         (model := build()).save_pretrained(folder, max_shard_size="300MB")
-        return model.num_parameters() * dtype.itemsize
+        return type(model), model.num_parameters() * dtype.itemsize
 
     def usual():
-        model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-        return fsdpfix.apply_fsdp2(peft.get_peft_model(model, lora(["q_proj", "v_proj"])))
+        model = cls.from_pretrained(folder, dtype=dtype)
+        return fsdpfix.apply_fsdp2(peft.get_peft_model(model, lora(targets)))
 
     def ours():
-        return fsdpfix.from_pretrained(folder, adapter=lora(["q_proj", "v_proj"]), dtype=dtype)
+        return fsdpfix.from_pretrained(folder, adapter=lora(targets), dtype=dtype)
 
     def share(call):
         return max(run_ranks(lambda rank: peak_of(call), 4, timeout=300)) / size
 
+    targets = ["q_proj", "v_proj", "to_q", "to_v"]
     with tempfile.TemporaryDirectory() as folder:
-        size = run_alone(save, timeout=600)
+        cls, size = run_alone(save, timeout=600)
         before, after = share(usual), share(ours)
-    print(
-        f"load: {label}, {size // MB} MB, 4 ranks: {after:.2f} (transformers' loader {before:.2f})"
-    )
+    print(f"load: {label}, {size // MB} MB, 4 ranks: {after:.2f} (its own loader {before:.2f})")
     return after
 
 

@@ -1,7 +1,7 @@
 """Teach a small diffusion model to draw lighthouses, with LoRA on sharded ranks.
 
     pip install ".[diffusers]"
-    torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/diffusion.py
+    torchrun --standalone --nproc-per-node 2 examples/diffusion.py
 
 Stop it at any time and run it again: it resumes from its last checkpoint.
 """
@@ -39,7 +39,8 @@ def parse_arguments():
 def lighthouses(count, size):
     """Striped towers at night, each in a place of its own, with values from -1 to 1."""
     y, x = torch.meshgrid(*[torch.linspace(0, 1, size)] * 2, indexing="ij")
-    night, red, white = torch.tensor([[-0.9, -0.8, -0.2], [1, -0.8, -0.8], [1, 1, 1]])[..., None, None]
+    colours = torch.tensor([[-0.9, -0.8, -0.2], [1, -0.8, -0.8], [1, 1, 1]])
+    night, red, white = colours[..., None, None]
     middle = 0.3 + 0.4 * torch.rand(count, 1, 1, 1)
     tower = ((x - middle).abs() < 0.08 + 0.12 * y) & (y > 0.15)
     return torch.where(tower, torch.where((y * 6).long() % 2 == 0, red, white), night)

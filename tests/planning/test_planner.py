@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scenarios import diffusion
 from scenarios import models as m
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -55,6 +56,44 @@ def owner(plan, part):
 
 def clip_tower():
     return hf.CLIPVisionModel(hf.CLIPVisionConfig(**m._vision_sizes()))
+
+
+# Oversized blocks
+
+
+def stage(depth, **more):
+    return Holder(blocks=stack(depth), merge=nn.Linear(m.WIDTH, m.WIDTH), **more)
+
+
+def test_oversized_stages_are_split_and_so_is_any_that_would_be_the_largest():
+    model = Holder(stages=nn.ModuleList([stage(1), stage(2), stage(30)]))
+    inner = [*numbered("stages.1.blocks", 2), *numbered("stages.2.blocks", 30)]
+    assert names(plan_sharding(model)) == ["stages.0", *inner]
+    assert names(plan_sharding(model, {CLASSES: "Holder"})) == numbered("stages", 3)
+
+
+def test_stages_of_a_small_share_stay_whole():
+    model = Holder(stages=stack(12, lambda: stage(2)))
+    assert names(plan_sharding(model)) == numbered("stages", 12)
+
+
+@pytest.mark.parametrize(
+    "more", [lambda: {"gate": nn.Linear(m.WIDTH, 1)}, lambda: {"layerdrop": 0.1}]
+)
+def test_a_stage_that_may_skip_its_blocks_stays_whole(more):
+    model = Holder(stages=stack(2, lambda: stage(4, **more())))
+    assert names(plan_sharding(model)) == numbered("stages", 2)
+
+
+@pytest.mark.slow
+def test_no_unit_dominates_sdxl():
+    diffusers = pytest.importorskip("diffusers")
+    with torch.device("meta"):
+        model = diffusers.UNet2DConditionModel(**diffusion.SDXL)
+    total = model.num_parameters()
+    assert model.up_blocks[0].__class__.__name__ in model._no_split_modules
+    assert sum(p.numel() for p in model.up_blocks[0].parameters()) > 0.45 * total
+    assert max(unit.numel for unit in plan_sharding(model).units) < 0.035 * total
 
 
 # Layout

@@ -21,10 +21,11 @@ SDXL = {
 }
 
 
-def clip(cls=hf.CLIPTextModel):
+def clip(cls=None):
     sizes = {"hidden_size": WIDTH, "intermediate_size": 24, "projection_dim": WIDTH}
     tokens = {"vocab_size": 20, "bos_token_id": 0, "eos_token_id": 2}
-    return cls(hf.CLIPTextConfig(num_hidden_layers=2, num_attention_heads=2, **sizes, **tokens))
+    config = hf.CLIPTextConfig(num_hidden_layers=2, num_attention_heads=2, **sizes, **tokens)
+    return (cls or hf.CLIPTextModel)(config)
 
 
 def unet(**options):

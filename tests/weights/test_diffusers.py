@@ -140,7 +140,7 @@ def test_text_encoders_share_the_file(family, form, tmp_path):
     close(loaded, [d.picture(pipe, family)] * 2)
     other, models = trained(family, True, text, seed=9)
     for name, model in models.items():
-        if name in text and len(text) > 1:  # these two have the same shapes
+        if name == "text_encoder" and len(text) > 1:  # it has the layers of both
             assert "under its name" in refusal(fsdpfix.load_adapter, model, tmp_path)
             model = {name: model}
         fsdpfix.load_adapter(model, tmp_path)
