@@ -1,4 +1,4 @@
-"""Reaching through DDP, DataParallel, FSDP, compile and checkpoint wrappers, and DeepSpeed."""
+"""Reaching through DDP, DataParallel, FSDP, compile, checkpoint, DeepSpeed and Fabric wrappers."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

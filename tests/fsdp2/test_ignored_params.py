@@ -4,12 +4,15 @@ import warnings
 
 import pytest
 import torch
-from harness import device, layouts, run_ranks, stock
+from harness import device, layouts, run_alone, run_ranks, stock
 from harness.layouts import refusal
+from scenarios import models
 from torch import nn
 
 import fsdpfix
 from fsdpfix.compat import fsdp2
+from fsdpfix.fsdp2 import own_bases
+from fsdpfix.planning import tree
 
 from .alike import TOLERANCE, whole
 
@@ -123,3 +126,100 @@ def test_what_plain_units_ignored_stays_ignored_and_an_ignored_adapter_is_announ
         assert "each rank trains its own" in said(lambda m: fsdpfix.apply_fsdp2(m, given), model)
 
     run_ranks(check)
+
+
+def with_own_layer(rank, build=layouts.lora_llama):
+    """A model in which one adapted layer differs by rank, and that layer's weight."""
+    model = layouts.seeded(build).to(device())
+    weight = next(p for name, p in model.named_parameters() if "q_proj" in name)
+    weight.data *= 1 + rank
+    return model, weight
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize(
+    "options",
+    [{"use_dora": True}, {"init_lora_weights": "pissa"}, {"modules_to_save": ["q_proj"]}],
+    ids=["dora", "pissa", "kept"],
+)
+def test_a_shared_adapter_is_not_computed_from_weights_that_differ(options):
+    peft = pytest.importorskip("peft", "0.22")
+
+    def config(targets=None):
+        targets = targets or ["k_proj" if "modules_to_save" in options else "q_proj"]
+        return models.lora_config(targets, **options)
+
+    def sharded(rank, build):
+        model, weight = with_own_layer(rank, build)
+        return fsdpfix.apply_fsdp2(model, {"ignored_params": {weight}})
+
+    def check(rank):
+        for build, add in [
+            (
+                lambda: models.lora(models.llama(), ["v_proj"]),
+                lambda m: m.add_adapter("b", config()),
+            ),
+            (models.llama, lambda m: m.add_adapter(config())),
+        ]:
+            model = sharded(rank, build)
+            before, keys = layouts.logits(model), [*model.state_dict()]
+            assert "differs between the ranks" in refusal(add, model)
+            assert [*model.state_dict()] == keys and layouts.logits(model).equal(before)
+            assert "b" not in getattr(model, "peft_config", {})
+            add(model := sharded(0, build))  # they are ignored, but alike
+            add(plain := with_own_layer(0, build)[0])
+            torch.testing.assert_close(*map(layouts.logits, (model, plain)), atol=1e-4, rtol=0)
+
+        model = with_own_layer(rank, models.llama)[0]
+        before, model = layouts.logits(model), peft.get_peft_model(model, config())
+        layer = model.get_base_model().model.layers[0].self_attn.q_proj
+        base = set(tree.base_layer(layer).parameters())
+        assert "q_proj.weight" in refusal(fsdpfix.apply_fsdp2, model, {"ignored_params": base})
+        fsdpfix.apply_fsdp2(model, {"ignored_params": set(layer.parameters())})
+        torch.testing.assert_close(layouts.logits(model), before, atol=1e-4, rtol=0)
+
+    run_ranks(check)
+
+
+@pytest.mark.extra
+def test_an_adapter_that_no_hook_saw_is_refused_before_it_is_broadcast():
+    peft = pytest.importorskip("peft", "0.22")
+
+    def check(rank):
+        model, weight = with_own_layer(rank, models.llama)
+        fsdpfix.apply_fsdp2(model, {"ignored_params": {weight}})
+        before = layouts.logits(model)
+        model.add_adapter(models.lora_config(), "plain")
+        torch.testing.assert_close(layouts.logits(model), before)
+        config = models.lora_config(["layers.0.self_attn.q_proj"], use_dora=True)
+        peft.inject_adapter_in_model(config, model)
+        assert "differs between the ranks" in refusal(layouts.logits, model)
+
+    run_ranks(check)
+
+
+@pytest.mark.extra
+def test_every_method_that_starts_from_the_base_is_known(tmp_path):
+    peft = pytest.importorskip("peft", "0.22")
+    from methods.table import METHODS
+
+    def start(method, noise):
+        base = method.base()
+        for name, param in base.named_parameters():
+            param.data += noise * torch.randn_like(param) * ("embed" not in name)
+        options = method.options(tmp_path) if callable(method.options) else method.options
+        old, config = (
+            set(base.parameters()),
+            peft.PEFT_TYPE_TO_CONFIG_MAPPING[method.kind](**options),
+        )
+        torch.manual_seed(0)
+        method.before(base, config)
+        named = peft.get_peft_model(base, config).named_parameters()
+        return config, [p for name, p in named if p not in old and "base_layer" not in name]
+
+    def check():
+        for name, method in METHODS.items():
+            (config, one), (_, other) = start(method, 0), start(method, 0.1)
+            assert own_bases.reads_base(config) or all(map(torch.equal, one, other)), name
+
+    run_alone(check)

@@ -19,6 +19,8 @@ _CHILD_NAMES = {
     ("torch", "ActivationWrapper"): IN_CHECKPOINT,
     ("deepspeed", "DeepSpeedEngine"): "module",
     ("deepspeed", "InferenceEngine"): "module",
+    ("lightning", "_FabricModule"): "_forward_module",
+    ("lightning_fabric", "_FabricModule"): "_forward_module",
 }
 
 

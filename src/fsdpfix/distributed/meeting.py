@@ -39,11 +39,14 @@ def wait_for_all(ranks: Ranks, call: str) -> None:
         timer.cancel()
 
 
-def require_all(ranks: Ranks, call: str, remedy: str = _EVERY_RANK) -> None:
+def require_all(
+    ranks: Ranks, call: str, remedy: str = _EVERY_RANK, *, patient: bool = False
+) -> None:
     """For a `call` that scripts often make under `if rank == 0`: rank 0 raises after a short wait.
 
     The others wait longer for it, since it is the one that logs and uploads. A collective cannot be
-    given up, so the ranks count themselves in the process group's store.
+    given up, so the ranks count themselves in the process group's store. If it is `patient`,
+    rank 0 only logs after the short wait, and raises just before the others would time out.
     """
     if len(ranks.groups) > 1 and ranks.size != dist.get_world_size():
         ranks = ranks.shards()
@@ -52,17 +55,19 @@ def require_all(ranks: Ranks, call: str, remedy: str = _EVERY_RANK) -> None:
     members = dist.get_process_group_ranks(ranks.groups[0]) if len(ranks.groups) == 1 else "all"
     named = zlib.crc32(repr(members).encode())
     store = dist.PrefixStore(f"fsdpfix/calls/{named}", host_group.default_store())
-    limit = (
-        _patience()
-        if ranks.is_first
-        else host_group.seconds_to_wait(ranks.shard_group, ranks.device)
-    )
-    start = time.monotonic()
+    limit = host_group.seconds_to_wait(ranks.shard_group, ranks.device)
+    if ranks.is_first:
+        limit = 0.9 * limit if patient else _patience()
+    start, must_log = time.monotonic(), patient and ranks.is_first
     with closing(_lead(store, ranks.size) if ranks.is_first else _follow(store)) as waiting:
         for _ in waiting:
             if (waited := time.monotonic() - start) > limit:
-                late = f" If they are only late, set {_VARIABLE} higher." * ranks.is_first
+                late = f" If they are only late, set {_VARIABLE} higher."
+                late *= ranks.is_first and not patient
                 raise FsdpFixError(_absent(call, waited, remedy) + late)
+            if must_log and waited > _patience():
+                must_log = False
+                _log.warning("%s Still waiting.", _absent(call, waited, remedy))
             time.sleep(min(0.001 + waited / 10, 0.2))
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..common import fsdp_flag, replaced, start_values
+from ..common import fsdp_flag, host_saves, replaced, start_values
 from ..compat import autograd, fsdp1, modules, subclasses, tensors
 from ..distributed import checks, clip, replication
 from ..distributed.ranks import Ranks, current_device, device_type_for, require_process_group
@@ -76,6 +76,7 @@ def apply_fsdp1(
     wrapping.lazy_init(root, schedule.flats)
     hooks.install(schedule, above_units, beside)
     clip.remember(root)
+    host_saves.install(root)
     start_values.record_if_frozen(root)
     return root
 

@@ -60,6 +60,9 @@ def _guarded(model: nn.Module, lasting: set[int]) -> Iterator[None]:
     `lasting` has the `id` of each parameter that the model holds outside the block too.
     """
     views = [(param, param.data) for param in model.parameters()]
+    places = [
+        p for p in modules.places(model) if id(p[2]) not in lasting or fsdp1.is_flattened(p[2])
+    ]
     trained = [param for param, _ in views if param.requires_grad]
     hooks = [param.register_hook(refuse_backward) for param in trained]
     for param in trained:
@@ -75,6 +78,13 @@ def _guarded(model: nn.Module, lasting: set[int]) -> Iterator[None]:
         for param in filter(lambda param: id(param) in lasting, trained):
             optimizer_hook.HOOK.release(param)
         with torch.no_grad():
+            for table, name, param in places:  # transformers loads by replacing parameters
+                if (
+                    (new := table.get(name)) is not None
+                    and new is not param
+                    and new.shape == param.shape
+                ):
+                    table[name] = param.copy_(new)
             for param, view in views:
                 if param.data_ptr() != view.data_ptr() and param.shape == view.shape:
                     param.data = view.copy_(param.data)

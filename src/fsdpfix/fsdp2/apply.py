@@ -16,7 +16,7 @@ from ..planning import Plan, plan_sharding, planner
 from ..planning.config import read_config
 from ..planning.sizes import parse_budget, parse_replicate
 from ..quantization import packing, shards
-from . import cut_adapters, first_rank, hooks, peft_hooks, takeover, units
+from . import cut_adapters, first_rank, hooks, own_bases, peft_hooks, takeover, units
 from . import layout as layouts
 from .replicated import Replicated
 from .step import Step
@@ -98,6 +98,7 @@ def shard(
     checks.require_same_everywhere(
         model, planner.without(plan, parts), settings, ranks, {*own_tensors, *parts.values()}
     )
+    own_bases.check(model, own.__contains__, ranks)
     takeover.warn_of_trained([name for name, param in left_out.items() if param not in own])
     left_out.clear()  # or they would stay in memory while they are sharded
 

@@ -1,21 +1,24 @@
 """Plain PEFT and torch calls that change weights: merging, adding an adapter, loading."""
 
+import importlib
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
-from ..common import attention, ignored, methods, optimizer_hook, peft_calls
+from ..common import attention, host_saves, ignored, methods, optimizer_hook, peft_calls
 from ..common.arguments import Arguments
 from ..compat import modules, subclasses, tensors
 from ..errors import REPLICATE, FsdpFixError
 from ..planning.tree import adapter_ids, build, holds_adapters, is_adapter_layer
 from ..quantization import bnb, fp8, packing, shards
-from . import cut_adapters, whole_layer
+from . import cut_adapters, own_bases, whole_layer
 from .step import ATTRIBUTE, Step
 
 _SAVE_MERGED = "Use fsdpfix.save_merged(model, path) or fsdpfix.iter_merged_weights(model)"
+_HOSTS_ADD = "add_adapter", "load_adapter", "load_lora_adapter"  # of transformers and diffusers
 
 
 def install(step: Step) -> None:
@@ -23,9 +26,16 @@ def install(step: Step) -> None:
         if ATTRIBUTE in vars(module):
             modules.before_load(module, _fit_to_shards)
             methods.wrap(module, "resize_token_embeddings", _resize)
-    for unit in filter(lambda unit: hasattr(unit, "parameter_name"), step.by_module):
-        type(unit).__name__ = type(unit).__bases__[-1].__name__  # PEFT knows a ParamWrapper by it
+            for name in () if holds_adapters(module) else _HOSTS_ADD:
+                methods.wrap(module, name, partial(_add_by_host, step, name))
+    for unit in step.by_module:
+        made, own = type(unit), type(unit).__bases__[-1]
+        if hasattr(unit, "parameter_name"):  # PEFT knows a ParamWrapper by its name
+            made.__name__ = own.__name__
+        elif hasattr(own, "save_config"):  # a diffusers pipeline writes both to its index
+            made.__name__, made.__module__ = own.__name__, own.__module__
     _wrap_peft(step)
+    host_saves.install(step.model)
 
 
 def _wrap_peft(step: Step) -> None:
@@ -127,6 +137,9 @@ def _combine(step: Step, name: str, tuner: nn.Module, method: Any, call: Argumen
 def _add(step: Step, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:
     if step.in_gathered:
         raise FsdpFixError(f"{name}() was called inside gathered(). Call it outside the block.")
+    for config in (*call.args, *call.kwargs.values()):
+        if hasattr(type(config), "peft_type"):
+            own_bases.check_config(module, config, step.ranks)
     result = call.run(method)
     # `modules_to_save` makes deep copies, which are shards that no unit owns.
     owned = step.shard_ids()
@@ -138,6 +151,26 @@ def _add(step: Step, name: str, module: nn.Module, method: Any, call: Arguments)
         lambda p: tensors.is_dtensor(p) and not (id(p) in owned or ignored.is_ignored(p)),
     )
     return result
+
+
+def _add_by_host(step: Step, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:
+    """These make a tuner for the one call, which has none of the hooks."""
+    base = None
+    with suppress(ImportError):
+        base = importlib.import_module("peft.tuners.tuners_utils").BaseTuner
+    if base is None or step.in_gathered:
+        return call.run(method)
+    original, create = base.inject_adapter, "_create_and_replace"
+
+    def inject(tuner: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        methods.wrap_once(tuner, create, partial(_create, step, create), "unshards")
+        return original(tuner, *args, **kwargs)
+
+    base.inject_adapter = inject
+    try:
+        return _add(step, name, module, method, call)
+    finally:
+        base.inject_adapter = original
 
 
 def _delete(step: Step, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common import forward_writes
+from ..common import forward_writes, ignored
 from ..compat import modules, tensors
 from ..distributed import replication
 from ..distributed.ranks import Ranks
+from . import own_bases
 
 
 class Replicated:
@@ -54,6 +55,7 @@ class Replicated:
         """Take these as the model's replicated parameters. New ones start from the first rank's."""
         found = list(dict.fromkeys(params))
         if new := [param for param in found if id(param) not in self._ids]:
+            own_bases.check(self._model, ignored.is_ignored, self._ranks, set(map(id, new)))
             replication.sync_replicated(self._model, new, self._ranks, self.move)
         self.params, self._ids, self._layout = found, set(map(id, found)), None
         named = modules.named_parameters(self._model) if self._adapter_names else ()

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
+from ..common import ignored
 from ..compat import modules, tensors
 from ..distributed import consistency
 from ..distributed.ranks import Ranks
@@ -15,6 +16,7 @@ from ..quantization import fp8, shards
 @contextmanager
 def unsharded(layer: nn.Module, ranks: Ranks, wanted: Callable[[Tensor], bool]) -> Iterator[None]:
     """Put whole tensors in place of the `wanted` parameters, and write them back afterwards."""
+    ignored.refresh()
     places = [place for place in modules.places(layer) if wanted(place[2])]
     try:
         for param in dict.fromkeys(place[2] for place in places):
@@ -27,7 +29,8 @@ def unsharded(layer: nn.Module, ranks: Ranks, wanted: Callable[[Tensor], bool]) 
         with fp8.shown_dequantized(layer):
             yield
         # Some initialisations change the base weight at random.
-        consistency.start_from_first_rank([table[name] for table, name, _ in places], ranks)
+        shared = [table[name] for table, name, param in places if not ignored.is_ignored(param)]
+        consistency.start_from_first_rank(shared, ranks)
         for table, name, param in places:
             param.requires_grad_(param.requires_grad and table[name].requires_grad)
             if reason := shards.write(param, table[name]):

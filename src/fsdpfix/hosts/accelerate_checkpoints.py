@@ -8,7 +8,7 @@ from typing import Any
 from ..compat import fsdp_version, versions
 from ..distributed import meeting
 from ..fsdp2.step import steps_in
-from ..weights import host_models, host_optimizers, trained
+from ..weights import host_models, host_optimizers, host_saving, trained
 from ..weights.access.view import View
 from ..weights.formats.accelerate_folder import Place
 from . import wrapped
@@ -36,7 +36,7 @@ def _place(call: dict[str, Any], kind: str) -> Place | None:
 
 def _is_adapters_alone(call: dict[str, Any], view: View) -> bool:
     """Whether accelerate would leave out the base."""
-    return bool(call.get("adapter_only")) and wrapped.is_peft_model(view.root)
+    return bool(call.get("adapter_only")) and host_saving.is_peft_model(view.root)
 
 
 def _is_whole_model(place: Place, view: View) -> bool:

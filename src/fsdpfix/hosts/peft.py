@@ -1,6 +1,5 @@
 """PEFT: its FSDP1 wrap policy, and its adding, saving and loading of a sharded model's adapter."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -46,22 +45,9 @@ def _load(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> An
 
 def save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
     """It calls modules and takes their state dicts, which hangs on one rank's shards."""
-    view = wrapped.sharded_view(model) if wrapped.saves_adapters_alone(model) else None
-    if view is None or view.root is not model:
+    if not host_saving.saves_adapters_alone(model):
         return original(model, *args, **kwargs)
-    given = inspect.signature(original).bind(model, *args, **kwargs).arguments
-    state, call = given.get("state_dict", kwargs.get("state_dict")), "save_pretrained()"
-    if state is not None and not state and not view.ranks().is_first:
-        return None  # only the first rank has gathered it, and this one would empty the file
-    converts = given.get("path_initial_model_for_weight_conversion") is not None
-    names = host_saving.wanted(view, given.get("save_embedding_layers", "auto"), converts)
-    if state is None:
-        clone = host_saving.gathered_clone(view, names, call)
-    else:
-        clone, plain = host_saving.from_state_dict(view, names, state, call)
-        kwargs |= {"state_dict": plain} if "state_dict" in kwargs else {}
-    # transformers 4 would write the whole base on the other ranks.
-    return original(clone, *args, **kwargs) if given.get("is_main_process", True) else None
+    return host_saving.save(wrapped.outermost(model), original, model, *args, **kwargs)
 
 
 def _add(model: nn.Module, add: Callable[[], Any]) -> Any:

@@ -90,7 +90,7 @@ def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> 
     # A subclass may read any weight from the state dict.
     own_save = type(trainer)._save.__module__ != original.__module__  # noqa: SLF001
     with ExitStack() as undo:
-        if adapters_alone := wrapped.saves_adapters_alone(view.root) and not own_save:
+        if adapters_alone := host_saving.saves_adapters_alone(view.root) and not own_save:
             state = host_saving.gathered_clone(view, host_saving.wanted(view), call).state_dict()
             vars(accelerator)["get_state_dict"] = lambda *args, **kwargs: state
             undo.callback(vars(accelerator).pop, "get_state_dict")
@@ -111,7 +111,11 @@ def _resume(
     if transformers_sharded.is_ours(trainer):
         return transformers_sharded.load_model(trainer, folder)
     view = wrapped.adapted_view(trainer.model) if _uses_fsdp1(trainer) else None
-    if not view or not wrapped.is_peft_model(view.root) or any(Path(folder).glob("pytorch_model*")):
+    if (
+        not view
+        or not host_saving.is_peft_model(view.root)
+        or any(Path(folder).glob("pytorch_model*"))
+    ):
         return original(trainer, folder, *args, **kwargs)
     return transformers_sharded.load_adapters(view, folder)
 
@@ -183,25 +187,10 @@ def _edits(module: Any) -> list[Edit]:
     ]
 
 
-def _save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """For a model that has adapters from transformers' own `add_adapter`."""
-    if not (config := getattr(model.config, "distributed_config", None)):
-        return peft.save_pretrained(original, model, *args, **kwargs)
-    is_pipelined = getattr(config, "pp_size", 1) > 1
-    view = wrapped.sharded_view(model) if wrapped.saves_adapters_alone(model) else None
-    if not view or is_pipelined or kwargs.get("distributed_checkpoint"):
-        return original(model, *args, **kwargs)
-    # Given the config, transformers would gather the clone, and save its base as the adapter.
-    with fsdp2.setting(model.config, distributed_config=None):
-        peft.save_pretrained(original, model, *args, **kwargs)
-    if barrier := getattr(model, "barrier_after_gathered_checkpoint_save", None):
-        barrier(config)
-    return None
-
-
 def _saving(module: Any) -> list[Edit]:
+    """For a model that has adapters from transformers' own `add_adapter`."""
     name = "PreTrainedModel.save_pretrained"
-    return [Edit(name, "self save_directory ...", _save_pretrained, around=True)]
+    return [Edit(name, "self save_directory ...", peft.save_pretrained, around=True)]
 
 
 HOST = Host(

@@ -5,10 +5,10 @@ import weakref
 from torch import nn
 
 from ..compat import fsdp_version, modules
-from ..errors import FsdpFixError
 from ..fsdp1 import summoning
 from ..planning import tree
 from ..unwrap import unwrap
+from ..weights import host_saving
 from ..weights.access.view import View
 
 # A module does not know the FSDP1 wrapper around it, and hosts often pass the module.
@@ -36,24 +36,10 @@ def has_adapters(model: nn.Module) -> bool:
     return any(map(tree.holds_adapters, modules.walk(model)))
 
 
-def is_peft_model(model: nn.Module) -> bool:
-    return any(cls.__name__ == "PeftModel" for cls in type(model).__mro__)
-
-
-def saves_adapters_alone(model: nn.Module) -> bool:
-    """Whether its `save_pretrained` leaves out the base."""
-    return is_peft_model(model) or bool(vars(model).get("_hf_peft_config_loaded"))
-
-
 def sharded_view(model: nn.Module) -> View | None:
-    """None unless FSDP shards it, in a way that can be read."""
-    try:
-        view = View(outermost(model))
-    except FsdpFixError:
-        return None
-    return view if view.sharded else None
+    return host_saving.sharded_view(outermost(model))
 
 
 def adapted_view(model: nn.Module) -> View | None:
-    """Likewise, and None unless it has adapters."""
+    """None unless it has adapters, and FSDP shards it."""
     return sharded_view(model) if has_adapters(model) else None

@@ -1,41 +1,145 @@
 """Unsharded clones of a model, on which a host's own `save_pretrained` can run."""
 
-from collections.abc import Iterable, Mapping
+import inspect
+import socket
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+from ..common import host_saves
 from ..common.local_shards import LocalShard
 from ..compat import modules, tensors
 from ..distributed import meeting
 from ..distributed.consistency import agreed
-from . import adapters, ignored_state, trained
+from ..errors import FsdpFixError
+from . import adapters, host_guards, ignored_state, trained
 from .access import transfer
 from .access.clone import UnshardedClone
 from .access.view import View
 
 
-def wanted(view: View, embeddings: bool | str = "auto", base: bool = False) -> list[str]:
-    """The parameters that a save may read: all that is trained, or the `base` too."""
-    keys = [adapters.cached_keys(view, view.root, a, embeddings) for a in view.peft_configs()]
-    return (
-        [*view.parts] if base else [*trained.required(view), *(n for k in keys for n in k.needed)]
+def is_peft_model(model: nn.Module) -> bool:
+    return any(cls.__name__ == "PeftModel" for cls in type(model).__mro__)
+
+
+def saves_adapters_alone(model: nn.Module) -> bool:
+    """Whether its `save_pretrained` leaves out the base. In diffusers it never does."""
+    has_own = vars(model).get("_hf_peft_config_loaded") and not hasattr(model, "save_lora_adapter")
+    return is_peft_model(model) or bool(has_own)
+
+
+def save(
+    root: nn.Module, write: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Run `write`, a host's method that saves `model`, on a clone. `root` is or holds it."""
+    bound = inspect.signature(write).bind(model, *args, **kwargs)
+    given, call = {**kwargs, **bound.arguments}, f"{write.__name__}()"
+    alone = saves_adapters_alone(model) or "adapter" in write.__name__
+    config = None if is_peft_model(model) else vars(model).get("config")
+    parallel, state = getattr(config, "distributed_config", None), given.get("state_dict")
+    by_host = parallel and (not alone or getattr(parallel, "pp_size", 1) > 1)
+    is_gathered = (
+        not alone and state is not None and not any(map(tensors.is_dtensor, state.values()))
     )
+    view = (
+        None
+        if by_host or is_gathered or given.get("distributed_checkpoint")
+        else sharded_view(root)
+    )
+    if view is None or model not in view.own_shards:
+        return write(model, *args, **kwargs)
+    if state is not None and not state and not view.ranks().is_first:
+        return None  # only the first rank has gathered it, and this one would empty the file
+    prefix = _prefix(view, model)
+    if alone and given.get("path_initial_model_for_weight_conversion") is None:
+        names = wanted(view, given.get("save_embedding_layers", "auto"), model)
+    else:
+        names = [name for name in view.parts if name.startswith(prefix)]
+    if not alone and (packed := [n for n in names if tensors.is_packed(view.parts[n].owner)]):
+        raise FsdpFixError(
+            f"{call} cannot write {packed[0]}, which is quantised, from a sharded model. Use "
+            "fsdpfix.save_adapter, or fsdpfix.save_merged for dequantised weights."
+        )
+    # transformers 4 would write the whole base on the other ranks.
+    is_main = given.get("is_main_process", True)
+
+    def run(values: Mapping[LocalShard, Tensor]) -> Any:
+        clone = UnshardedClone(view, model, values, copy_buffers=True).module
+        return write(clone, *bound.args[1:], **bound.kwargs) if is_main else None
+
+    whole = _at_hand(view)
+    if state is not None:
+        shards = {name.removeprefix(prefix): view.parts[name] for name in names}
+        state = _without_shards(view, state, shards, call)
+        arguments = bound.arguments
+        (arguments if "state_dict" in arguments else arguments["kwargs"])["state_dict"] = state
+        result = run(_on_cpu(view, {prefix + key: value for key, value in state.items()}, names))
+    elif whole.keys() >= set(names):
+        _warn_of_casts(view, whole, names, call)
+        result = run(_on_cpu(view, whole, names))
+    elif view.is_fsdp1 and view.is_gathered and not view.ranks().is_first:
+        return None  # under `summon_full_params(rank0_only=True)`
+    else:
+        meeting.require_all(ranks := view.ranks(), call)
+        # One writer for a folder on each machine, or each rank would hold all of it in memory.
+        place = (socket.gethostname(), str(given.get("save_directory"))) if is_main else None
+        is_main = is_main and (
+            ranks.simulated or ranks.gather(place).index(place) == ranks.position
+        )
+        values = _gather(view, names, keep=is_main)
+        with ranks.raise_on_all_ranks(f"run {call}"):
+            result = run(values)
+    if parallel and (barrier := getattr(model, "barrier_after_gathered_checkpoint_save", None)):
+        barrier(parallel)
+    return result
+
+
+def sharded_view(root: nn.Module) -> View | None:
+    """None unless FSDP shards it, in a way that can be read."""
+    try:
+        view = View(root)
+    except FsdpFixError:
+        return None
+    return view if view.sharded else None
+
+
+def _prefix(view: View, model: nn.Module) -> str:
+    return next(at for at, module in view.modules.items() if module is model)
+
+
+def wanted(view: View, embeddings: bool | str = "auto", model: Any = None) -> list[str]:
+    """The parameters that a save of adapters may read: all that is trained."""
+    model = view.root if model is None else model
+    configs = getattr(model, "peft_config", ())
+    keys = [adapters.cached_keys(view, model, name, embeddings) for name in configs]
+    prefix = _prefix(view, model)
+    found = [*trained.required(view), *(name for each in keys for name in each.needed)]
+    return [name for name in found if name.startswith(prefix)]
 
 
 def gathered_clone(view: View, names: list[str], call: str | None) -> nn.Module:
     """It has the parameters `names` on CPU. If any is sharded, every rank must make the `call`."""
     if (whole := _at_hand(view)).keys() >= set(names):
-        return _filled_clone(view, whole, names)
-    if call:
-        meeting.require_all(view.ranks(), call)
-    agreed(view.ranks(), "save the adapter", lambda: names, list)
+        values = _on_cpu(view, whole, names)
+    else:
+        if call:
+            meeting.require_all(view.ranks(), call)
+        values = _gather(view, names, keep=True)
+    return UnshardedClone(view, view.root, values, copy_buffers=True).module
+
+
+def _gather(view: View, names: list[str], *, keep: bool) -> dict[LocalShard, Tensor]:
+    agreed(view.ranks(), "save", lambda: names, list)
     shards = dict.fromkeys(view.parts[name] for name in names)
-    ignored_state.require_alike(view, shards, "save the adapter")
+    ignored_state.require_alike(view, shards, "save")
     full: dict[LocalShard, Tensor] = {}
     for batch in transfer.in_batches(dict(enumerate(shards)), transfer.BATCH):
-        full |= transfer.all_gather(batch.values(), view.ranks(), transfer.CPU)
-    return UnshardedClone(view, view.root, full, copy_buffers=True).module
+        found = transfer.all_gather(batch.values(), view.ranks(), transfer.CPU if keep else None)
+        full |= {shard: _compact(value) for shard, value in found.items() if keep}
+        del found  # or the device holds two batches
+    return full
 
 
 def _at_hand(view: View) -> dict[str, Tensor]:
@@ -53,18 +157,45 @@ def _at_hand(view: View) -> dict[str, Tensor]:
     return found
 
 
-def from_state_dict(
-    view: View, names: list[str], state: Mapping[str, Any], call: str
-) -> tuple[nn.Module, dict[str, Any]]:
-    """A clone for a state dict that the user gives, and that state dict under plain names."""
+def _warn_of_casts(view: View, whole: Mapping[str, Tensor], names: list[str], call: str) -> None:
+    for name in names:
+        if tensors.holds_values(whole[name]) and whole[name].dtype != view.parts[name].local.dtype:
+            message = (
+                f"Inside gathered(), {call} writes {name} in the mixed-precision policy's "
+                f"{whole[name].dtype}. For the exact weights, call it outside, on every rank."
+            )
+            return warnings.warn(message, stacklevel=2)
+
+
+def _without_shards(
+    view: View, state: Mapping[str, Any], shards: Mapping[str, LocalShard], call: str
+) -> dict[str, Any]:
+    """A state dict that the user gives, under plain names, and with the keys of `shards` whole."""
     state = {modules.plain_name(key): value for key, value in state.items()}
-    if sharded := [name for name in dict.fromkeys(names) if tensors.is_dtensor(state.get(name))]:
+    if sharded := {key: s for key, s in shards.items() if tensors.is_dtensor(state.get(key))}:
         meeting.require_all(view.ranks(), call)
-        state |= {name: tensors.whole(state[name]).cpu() for name in sharded}
-    return _filled_clone(view, state, names), state
+        once = {shard: state[key] for key, shard in sharded.items()}  # tied weights stay tied
+        whole = {shard: tensors.whole(value, transfer.CPU) for shard, value in once.items()}
+        state |= {key: whole[shard] for key, shard in sharded.items()}
+    return state
 
 
-def _filled_clone(view: View, state: Mapping[str, Tensor], names: Iterable[str]) -> nn.Module:
+def _on_cpu(
+    view: View, state: Mapping[str, Tensor], names: Iterable[str]
+) -> dict[LocalShard, Tensor]:
     found = {view.parts[name]: state[name] for name in names if name in state}
-    values = {s: v.detach().cpu() for s, v in found.items() if v.shape == s.shape and not v.is_meta}
-    return UnshardedClone(view, view.root, values, copy_buffers=True).module
+    return {s: _compact(v) for s, v in found.items() if v.shape == s.shape and not v.is_meta}
+
+
+def _compact(value: Tensor) -> Tensor:
+    """On CPU, and without padding or neighbours: hosts measure and pickle whole storages."""
+    value = value.detach().cpu()
+    size = value.numel() * value.element_size()
+    return (
+        value.clone()
+        if type(value) is Tensor and value.untyped_storage().nbytes() > size
+        else value
+    )
+
+
+host_saves.SAVERS.append(host_saves.Saver(save, host_guards.install))

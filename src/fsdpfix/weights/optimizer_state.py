@@ -34,8 +34,8 @@ class State:
 
 
 def unwrap_optimizer(optimizer: Any) -> torch.optim.Optimizer:
-    """The optimizer inside accelerate's wrapper."""
-    while isinstance(vars(optimizer).get("optimizer"), torch.optim.Optimizer):
+    """The optimizer inside accelerate's, Lightning's or Fabric's wrapper."""
+    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = optimizer.optimizer
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise FsdpFixError(
