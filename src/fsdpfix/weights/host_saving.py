@@ -85,9 +85,8 @@ def save(
         meeting.require_all(ranks := view.ranks(), call)
         # One writer for a folder on each machine, or each rank would hold all of it in memory.
         place = (socket.gethostname(), str(given.get("save_directory"))) if is_main else None
-        is_main = is_main and (
-            ranks.simulated or ranks.gather(place).index(place) == ranks.position
-        )
+        first = ranks.gather(place).index(place)
+        is_main = is_main and (ranks.simulated or first == ranks.position)
         values = _gather(view, names, keep=is_main)
         with ranks.raise_on_all_ranks(f"run {call}"):
             result = run(values)
