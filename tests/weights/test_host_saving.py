@@ -67,13 +67,19 @@ SAVES = {
 ADAPTERS = ("add_adapter", "PeftModel", "unet's adapter")
 
 
+def read_config(file):
+    """PEFT writes its targets from a set."""
+    config = json.loads(file.read_text())
+    return config | {"target_modules": sorted(config.get("target_modules") or ())}
+
+
 def assert_same_folder(got, want):
     assert {file.name for file in got.iterdir()} == {file.name for file in want.iterdir()}
     for file in want.iterdir():
         if read := {".safetensors": load_file, ".bin": torch.load}.get(file.suffix):
             assert_same(read(got / file.name), read(file), atol=1e-6)
         elif file.suffix == ".json":
-            assert json.loads((got / file.name).read_text()) == json.loads(file.read_text())
+            assert read_config(got / file.name) == read_config(file)
 
 
 def check(kind, layout, folder, job):

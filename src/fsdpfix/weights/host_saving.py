@@ -50,8 +50,6 @@ def save(
     )
     if view is None or model not in view.own_shards:
         return write(model, *args, **kwargs)
-    if state is not None and not state and not view.ranks().is_first:
-        return None  # only the first rank has gathered it, and this one would empty the file
     prefix = _prefix(view, model)
     if alone and given.get("path_initial_model_for_weight_conversion") is None:
         names = wanted(view, given.get("save_embedding_layers", "auto"), model)
@@ -70,7 +68,9 @@ def save(
         return write(clone, *bound.args[1:], **bound.kwargs) if is_main else None
 
     whole = _at_hand(view)
-    if state is not None:
+    if state is not None and not state and not view.ranks().is_first:
+        result = None  # only the first rank has gathered it, and this one would empty the file
+    elif state is not None:
         shards = {name.removeprefix(prefix): view.parts[name] for name in names}
         state = _without_shards(view, state, shards, call)
         arguments = bound.arguments
@@ -80,7 +80,7 @@ def save(
         _warn_of_casts(view, whole, names, call)
         result = run(_on_cpu(view, whole, names))
     elif view.is_fsdp1 and view.is_gathered and not view.ranks().is_first:
-        return None  # under `summon_full_params(rank0_only=True)`
+        result = None  # under `summon_full_params(rank0_only=True)`
     else:
         meeting.require_all(ranks := view.ranks(), call)
         # One writer for a folder on each machine, or each rank would hold all of it in memory.
