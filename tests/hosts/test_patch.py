@@ -170,6 +170,37 @@ def test_bad_arguments_change_nothing(write, hosts, options, message):
     assert not is_ours(host.purge_fsdp)
 
 
+@pytest.mark.parametrize(
+    ("source", "taker"),
+    [
+        ("def new(model): ...", "user.new"),
+        ("new = functools.wraps(host.purge_fsdp)(lambda model: None)", "user.<lambda>"),
+        ("old = host.purge_fsdp\ndef new(model): return old(model)", None),
+        ("host.old = host.purge_fsdp\ndef new(model): return host.old(model)", None),
+        ("new = (lambda old: lambda model: old(model))(host.purge_fsdp)", None),
+        ("new = functools.partial(host.purge_fsdp)", None),
+    ],
+)
+def test_the_report_names_who_took_a_name_unless_it_still_calls_ours(write, source, taker):
+    write("audiocraft.optim.fsdp", PURGE)()
+    fsdpfix.patch("audiocraft")
+    imports = "import functools, audiocraft.optim.fsdp as host"
+    write("user", f"{imports}\n{source}\nhost.purge_fsdp = new")()
+    report = fsdpfix.patch("audiocraft")
+    assert report.overridden == ({"audiocraft": f"purge_fsdp by {taker}"} if taker else {})
+    assert report.patched == ({} if taker else {"audiocraft": "purge_fsdp"})
+
+
+@pytest.mark.parametrize("fails_first", [False, True])
+def test_a_half_imported_host_is_patched_when_its_import_ends(write, fails_first):
+    start = "import fsdpfix\nfsdpfix.patch('audiocraft')\nfsdpfix.patch('audiocraft')\n"
+    if fails_first:
+        with pytest.raises(ZeroDivisionError):
+            write("audiocraft.optim.fsdp", start + "1 / 0")()
+    host = write("audiocraft.optim.fsdp", PURGE if fails_first else start + PURGE)()
+    assert is_ours(host.purge_fsdp) and type(host.__spec__) is importlib.machinery.ModuleSpec
+
+
 def test_the_residency_argument_outranks_the_variable_and_outlasts_a_plain_patch(monkeypatch):
     monkeypatch.setenv("FSDPFIX_RESIDENT", "2GiB")
     fsdpfix.patch("trlx", resident=False)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from ..errors import FsdpFixError
-from . import output
+from . import output, run
 from .options import parser
 
 __all__ = ["main"]
@@ -16,9 +16,11 @@ _LONGEST_MESSAGE = 700
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. Return 0, 1 if a check fails, or 2 for bad input."""
+    """Run a command. Return 0, 1 if a check fails, or 2 for bad input. `run` does not return."""
     try:
         args = parser().parse_args(argv)
+        if args.command == "run":
+            return run.replace_process(args)
         command = importlib.import_module(f".{args.command}", __name__)
         with warnings.catch_warnings(), output.stdout_to_stderr():
             if not sys.warnoptions:

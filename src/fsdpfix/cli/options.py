@@ -102,6 +102,7 @@ def parser() -> argparse.ArgumentParser:
     wait = "how long a rank waits for the others (default: 60)"
     add("--timeout", type=_number(float, 1, 86400), default=60, metavar="SECONDS", help=wait)
     _add_shared(check, "float32")
+    _add_run(commands)
     return top
 
 
@@ -130,3 +131,16 @@ def _add_shared(command: argparse.ArgumentParser, dtype: str) -> None:
     add("--replicate-adapters", action="store_true", help=replicate)
     config = "a wrap config in YAML or JSON: verl's or accelerate's, or its FSDP part"
     add("--config", "--wrap-config", type=Path, metavar="FILE", help=config)
+
+
+def _add_run(commands: Any) -> None:
+    about = "run a command with fsdpfix.patch() on in every Python process under it"
+    usage = "%(prog)s [--resident [BUDGET]] [--replicate-adapters] [--quiet] -- COMMAND..."
+    description = f"{about[0].upper()}{about[1:]}."
+    add = commands.add_parser("run", help=about, usage=usage, description=description).add_argument
+    budget = "keep frozen weights unsharded: all of them, or up to a size such as 8GiB"
+    add("--resident", nargs="?", const="true", metavar="BUDGET", help=budget)
+    replicate = "keep the adapters whole on every rank, and shard only the base"
+    add("--replicate-adapters", action="store_true", help=replicate)
+    add("--quiet", action="store_true", help="leave out the line that says how a model is sharded")
+    add("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as torchrun train.py")

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..common import fsdp_flag, replaced, start_values
 from ..compat import autograd, fsdp1, modules, subclasses, tensors
-from ..distributed import checks, clip, replication
+from ..distributed import checks, clip, replication, summary
 from ..distributed.ranks import Ranks, current_device, device_type_for, require_process_group
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
@@ -77,6 +77,10 @@ def apply_fsdp1(
     hooks.install(schedule, above_units, beside)
     clip.remember(root)
     start_values.record_if_frozen(root)
+    if ranks.is_first:
+        mesh = summary.mesh_of(ranks.size, ranks.size // ranks.shard_group.size())
+        how = f"FSDP1 ({units[''].wrapper.sharding_strategy.name})"
+        summary.log(root, how, mesh, summary.units_of(plan))
     return root
 
 

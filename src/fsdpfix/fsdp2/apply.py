@@ -9,7 +9,7 @@ from torch import nn
 
 from ..common import fsdp_flag, ignored, replaced, start_values
 from ..compat import fsdp2, modules, stock_units, tensors
-from ..distributed import checks
+from ..distributed import checks, summary
 from ..distributed.ranks import require_process_group
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding, planner
@@ -127,6 +127,14 @@ def shard(
     for block, following in pairwise(step.block_numbers if prefetch else ()):
         if set_prefetch := getattr(block, "set_modules_to_forward_prefetch", None):  # torch 2.5
             set_prefetch([following])
+    if ranks.is_first:
+        mesh = summary.mesh_of(
+            ranks.size, layout.mesh.size() // layout.mesh.size(-1), layout.beside
+        )
+        base = (
+            summary.base_bytes(model, plan, getattr(policy, "param_dtype", None)) if budget else 0
+        )
+        summary.log(model, "FSDP2", mesh, summary.units_of(plan), int(min(budget, base)))
     return model
 
 

@@ -17,7 +17,14 @@ from ..distributed import clip, meeting
 from ..errors import FsdpFixError
 from ..fsdp2.step import steps_in
 from ..quantization import packing
-from . import accelerate_checkpoints, accelerate_sharding, presharded, settings, wrapped
+from . import (
+    accelerate_checkpoints,
+    accelerate_sharding,
+    presharded,
+    settings,
+    stock_sharding,
+    wrapped,
+)
 from .edits import Edit, Host, NotNeeded, Original
 
 
@@ -65,9 +72,14 @@ def _require_elementwise(accelerator: Any, optimizer: Any) -> None:
 def _prepare_fsdp2_model(original: Original, accelerator: Any, model: nn.Module) -> nn.Module:
     if fsdp_version(model) and not presharded.is_presharded(model):
         return original(accelerator, model)
-    if (ours := accelerate_sharding.with_fsdp2(accelerator, model)) is not None:
+    # Whichever name was replaced, since axolotl may have assigned its own before the patch.
+    for_axolotl = str(getattr(original, "__module__", "")).startswith("axolotl.")
+    if (ours := accelerate_sharding.with_fsdp2(accelerator, model, for_axolotl)) is not None:
         return ours
-    return _left_to_accelerate(model, lambda: original(accelerator, model))
+    if not for_axolotl:
+        return _left_to_accelerate(model, lambda: original(accelerator, model))
+    stock_sharding.accept(model := original(accelerator, model), "left to axolotl")
+    return model
 
 
 def _prepare_tp(original: Original, accelerator: Any, *objects: Any) -> Any:
@@ -89,6 +101,7 @@ def _left_to_accelerate(model: nn.Module, shard: Callable[[], nn.Module]) -> nn.
     tracker = replaced.Tracker(model)
     tracker.finish(sharded := shard())
     wrapped.remember(sharded)
+    stock_sharding.accept(sharded, "left to accelerate")
     return sharded
 
 
@@ -183,13 +196,20 @@ def _get_state_dict(
     return original(accelerator, model, *args, **kwargs)
 
 
+def sharding_edits() -> list[Edit]:
+    edit = functools.partial(Edit, around=True)
+    return [
+        edit("fsdp2_prepare_model", "accelerator model", _prepare_fsdp2_model),
+        edit("fsdp2_apply_ac", "accelerator model", _keep_random_state, optional=True),
+    ]
+
+
 def _edits(module: Any) -> list[Edit]:
     if hasattr(module, "Accelerator") and not hasattr(module.Accelerator, "is_fsdp2"):
         raise NotNeeded("this version has no FSDP2")
     edit = functools.partial(Edit, around=True)
     return [
-        edit("fsdp2_prepare_model", "accelerator model", _prepare_fsdp2_model),
-        edit("fsdp2_apply_ac", "accelerator model", _keep_random_state, optional=True),
+        *sharding_edits(),
         edit("Accelerator.prepare", "self args ...", _prepare),
         edit(
             "Accelerator.prepare_model",

@@ -1,6 +1,7 @@
 """accelerate's FSDP plugin, carried out by `apply_fsdp2` or `apply_fsdp1`."""
 
 import logging
+import os
 import re
 import warnings
 from collections.abc import Sequence
@@ -23,20 +24,27 @@ from ..quantization import foreign, fp8
 from ..weights import adalora
 from ..weights.first_rank import weights_from_first_rank
 from ..wrap import apply_fsdp1
-from . import presharded, settings, wrapped
+from . import axolotl_limits, presharded, settings, wrapped
 
 _FSDP1_KEYWORDS = "cpu_offload backward_prefetch forward_prefetch param_init_fn"
 
 
-def with_fsdp2(accelerator: Any, model: nn.Module) -> nn.Module | None:
+def with_fsdp2(accelerator: Any, model: nn.Module, for_axolotl: bool = False) -> nn.Module | None:
     """None leaves the model to accelerate."""
     plugin = accelerator.state.fsdp_plugin
     ignored = _ignored(plugin, model)
     if not _is_ours(model, ignored):
         return None
+    host = "axolotl" if for_axolotl else "accelerate"
     if accelerator.mixed_precision == "fp8":
-        return _leave("it uses fp8")
-    if not any(hasattr(p, "bnb_quantized") for p in model.parameters()):  # as accelerate decides
+        return _leave(host, "it uses fp8")
+    if for_axolotl:  # it has chosen the dtypes itself
+        if feature := axolotl_limits.feature(accelerator, model):
+            return _leave(host, f"it uses {feature}")
+        pins = os.environ.get("FSDP_CPU_OFFLOAD_PIN_MEMORY", "").lower() != "false"
+        if not pins and hasattr(plugin.cpu_offload, "pin_memory"):
+            plugin.cpu_offload.pin_memory = False
+    elif not any(hasattr(p, "bnb_quantized") for p in model.parameters()):  # as accelerate decides
         _upcast(accelerator, model)
     kwargs = _fsdp2_kwargs(accelerator, model)
     from_first = plugin.cpu_ram_efficient_loading and not (
@@ -60,12 +68,12 @@ def with_fsdp2(accelerator: Any, model: nn.Module) -> nn.Module | None:
     except FsdpFixError as refusal:
         if not runs_as_it_is:
             raise
-        return _leave(f"apply_fsdp2 refuses it: {str(refusal).rstrip('.')}")
+        return _leave(host, f"apply_fsdp2 refuses it: {str(refusal).rstrip('.')}")
 
 
-def _leave(reason: str) -> Any:
+def _leave(host: str, reason: str) -> Any:
     warnings.warn(
-        f"fsdpfix leaves this model to accelerate's own sharding, because {reason}.", stacklevel=3
+        f"fsdpfix leaves this model to {host}'s own sharding, because {reason}.", stacklevel=3
     )
 
 

@@ -1,15 +1,19 @@
 """How a host is described, and how one of its names is replaced and put back."""
 
 import functools
+import gc
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 Original = Callable[..., Any]  # the host's own function
+_REPLACEMENTS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # each with its edit's function
+_MOST_REFERENCES = 2000  # that are followed from a wrapper
 
 
 class Unrecognised(Exception):
@@ -40,6 +44,8 @@ class Edit:
             if self.optional:
                 return False
             raise Unrecognised(f"{module.__name__} has no {self.name}")
+        if self._made(original):
+            return True  # another host has the same function, and the same edit
         found = ", ".join(inspect.signature(original).parameters)
         expected = ", ".join(self.parameters.split())
         is_open = expected.endswith("...")
@@ -52,12 +58,35 @@ class Edit:
         def replacement(*args: Any, **kwargs: Any) -> Any:
             return target(*args, **kwargs)
 
+        _REPLACEMENTS[replacement] = self.function
+        undo.callback(_REPLACEMENTS.pop, replacement)
         undo.callback(_restore, owner, attribute, replacement, vars(owner).get(attribute))
         setattr(owner, attribute, replacement)
         if self.everywhere and not parent:
             _rebind(original, replacement)
             undo.callback(_rebind, replacement, original)
         return True
+
+    def overridden_by(self, module: ModuleType) -> str | None:
+        """What has taken the name since `apply`, unless it refers to ours, as a wrapper does."""
+        parent, _, attribute = self.name.rpartition(".")
+        owner = getattr(module, parent, None) if parent else module
+        current: Any = getattr(owner, attribute, None)
+        found, seen = [current], {id(current)}
+        for each in found:
+            if self._made(each):
+                return None
+            if len(found) < _MOST_REFERENCES:
+                new = {id(x): x for x in _references(each, owner) if id(x) not in seen}
+                found += new.values()
+                seen.update(new)
+        current = getattr(current, "func", current)
+        if isinstance(current, FunctionType):  # `functools.wraps` may have given it other names
+            return f"{current.__globals__.get('__name__')}.{current.__code__.co_name}"
+        return f"{type(current).__module__}.{type(current).__name__}"
+
+    def _made(self, value: Any) -> bool:
+        return type(value) is FunctionType and _REPLACEMENTS.get(value) is self.function
 
 
 @dataclass(frozen=True)
@@ -66,6 +95,18 @@ class Host:
 
     modules: Mapping[str, Callable[[Any], Sequence[Edit]]]
     runs_on: tuple[str, ...] = ()  # hosts that are patched along with it
+
+
+def _references(value: Any, owner: Any) -> list[Any]:
+    """What a call of `value` could reach. A wrapper may keep the old function on the `owner`."""
+    if type(value) is not FunctionType:
+        return [] if issubclass(type(value), type | ModuleType) else gc.get_referents(value)
+    tables, named = [value.__globals__, getattr(owner, "__dict__", {})], []
+    for name in value.__code__.co_names:  # in order of use, so a module comes before its names
+        named += (found := [table[name] for table in tables if name in table])
+        modules = (each for each in found if issubclass(type(each), ModuleType))
+        tables += [object.__getattribute__(each, "__dict__") for each in modules]
+    return [*named, value.__closure__, value.__defaults__, value.__kwdefaults__]
 
 
 def _restore(owner: Any, attribute: str, replacement: Any, own: Any) -> None:

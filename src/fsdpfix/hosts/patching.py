@@ -5,19 +5,36 @@ import functools
 import logging
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import ModuleType
+from typing import Any
 
+from ..distributed import summary
 from ..errors import FsdpFixError
 from ..planning.sizes import parse_budget, parse_replicate
-from . import accelerate, audiocraft, late_adapters, peft, settings, transformers, trl, trlx, verl
-from .edits import NotNeeded, Unrecognised
+from . import (
+    accelerate,
+    audiocraft,
+    axolotl,
+    late_adapters,
+    peft,
+    settings,
+    stock_sharding,
+    transformers,
+    trl,
+    trlx,
+    verl,
+)
+from .edits import Edit, NotNeeded, Unrecognised
 
 _HOSTS = {
     module.__name__.rpartition(".")[2]: module.HOST
-    for module in (verl, transformers, accelerate, peft, trl, trlx, audiocraft)
+    for module in (verl, transformers, accelerate, peft, trl, trlx, audiocraft, axolotl)
 }
+_TORCH = "torch"  # only watched, so it is in no report
+_EDITED = _HOSTS | {_TORCH: stock_sharding.HOST}
 _ALIASES = {"trainer": "transformers"}
 _log = logging.getLogger("fsdpfix")
 
@@ -30,6 +47,7 @@ class Report:
     pending: dict[str, str] = field(default_factory=dict)
     not_needed: dict[str, str] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
+    overridden: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return "\n".join(
@@ -44,7 +62,7 @@ class _State:
     """What has been done to one host since it was asked for."""
 
     seen: list[ModuleType] = field(default_factory=list)
-    replaced: list[str] = field(default_factory=list)
+    replaced: list[tuple[Edit, ModuleType]] = field(default_factory=list)
     undo: ExitStack = field(default_factory=ExitStack)
     not_needed: str = ""
     failure: str = ""
@@ -62,28 +80,27 @@ def patch(
     A host whose code is not as expected is left untouched, with a warning.
 
     Args:
-        hosts: any of "verl", "transformers" (or "trainer"), "accelerate", "peft", "trl", "trlx"
-            and "audiocraft". None means all.
+        hosts: any of "verl", "transformers" (or "trainer"), "accelerate", "peft", "trl", "trlx",
+            "audiocraft" and "axolotl". None means all.
         resident: as for `apply_fsdp2`. The default is the variable `FSDPFIX_RESIDENT`, or False.
         replicate_adapters: likewise, with the variable `FSDPFIX_REPLICATE_ADAPTERS`.
     """
-    from wrapt import register_post_import_hook
-
     names = _resolve(hosts)
     given = {"resident": resident, "replicate_adapters": replicate_adapters}
     given = {key: value for key, value in given.items() if value is not None}
     parse_budget(given.get("resident", settings.resident()))
     parse_replicate(given.get("replicate_adapters", settings.replicate_adapters()))
     settings.chosen.update(given)
-    for name in names:
+    summary.patched = True
+    for name in (*names, _TORCH):
         if name not in _states or _states[name].failure:
             _states[name] = _State()
-        for module in _HOSTS[name].modules:
-            if loaded := sys.modules.get(module):
-                _edit(name, module, loaded)
-            elif module not in sys.modules:  # None there blocks the import
-                register_post_import_hook(functools.partial(_on_import, name, module), module)
-    return _report(names)
+        for path in _EDITED[name].modules:
+            if loaded := _imported(path, functools.partial(_on_import, name, path)):
+                _edit(name, path, loaded)
+    report = _report(names)
+    _log.log(logging.WARNING if report.failed or report.overridden else logging.INFO, "%s", report)
+    return report
 
 
 def unpatch() -> None:
@@ -92,6 +109,8 @@ def unpatch() -> None:
         _states.popitem()[1].undo.close()
     settings.chosen.clear()
     late_adapters.forget()
+    stock_sharding.forget()
+    summary.patched = False
 
 
 def _resolve(hosts: tuple[str, ...]) -> list[str]:
@@ -109,10 +128,38 @@ def _resolve(hosts: tuple[str, ...]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def _imported(path: str, later: Callable[[ModuleType], None]) -> ModuleType | None:
+    """The module, if its import has ended. If not, `later` is called when it has."""
+    from wrapt import register_post_import_hook
+
+    if path not in sys.modules:  # None there blocks the import
+        register_post_import_hook(later, path)
+        return None
+    spec: Any = getattr(sys.modules[path], "__spec__", None)
+    if not getattr(spec, "_initializing", False):
+        return sys.modules[path]
+
+    # Under `fsdpfix run`, this module's own `import torch` has called `patch`. It is too late for
+    # an import hook, and the only sign of the import's end is that Python clears this flag.
+    kind: Any = type(spec)
+
+    def set_flag(spec: Any, name: str, value: Any) -> None:
+        if name != "_initializing":
+            return kind.__setattr__(spec, name, value)
+        spec.__class__ = kind
+        setattr(spec, name, value)
+        if module := _imported(path, later):  # the import may have failed
+            later(module)
+
+    spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": set_flag})
+    return None
+
+
 def _on_import(name: str, path: str, module: ModuleType) -> None:
     # A hook cannot be taken back, so it may outlive `unpatch`.
-    if name in _states and _edit(name, path, module):
-        _report([name])
+    if name in _states and _edit(name, path, module) and name in _HOSTS:
+        report = _report([name])
+        _log.log(logging.WARNING if report.failed else logging.INFO, "%s", report)
 
 
 def _edit(name: str, path: str, module: ModuleType) -> bool:
@@ -122,8 +169,8 @@ def _edit(name: str, path: str, module: ModuleType) -> bool:
         return False
     state.seen.append(module)
     try:
-        edits = _HOSTS[name].modules[path](module)
-        state.replaced += [edit.name for edit in edits if edit.apply(module, state.undo)]
+        edits = _EDITED[name].modules[path](module)
+        state.replaced += [(edit, module) for edit in edits if edit.apply(module, state.undo)]
     except NotNeeded as reason:
         state.not_needed = str(reason)
     except Unrecognised as reason:
@@ -144,10 +191,13 @@ def _report(names: list[str]) -> Report:
         if state.failure:
             report.failed[name] = state.failure
         elif state.replaced:
-            report.patched[name] = ", ".join(state.replaced)
+            takers = [(edit.name, edit.overridden_by(module)) for edit, module in state.replaced]
+            if ours := [each for each, taker in takers if not taker]:
+                report.patched[name] = ", ".join(ours)
+            if lost := [f"{each} by {taker}" for each, taker in takers if taker]:
+                report.overridden[name] = ", ".join(lost)
         elif state.not_needed:
             report.not_needed[name] = state.not_needed
         else:
             report.pending[name] = f"until {next(iter(host.modules))} is imported"
-    _log.log(logging.WARNING if report.failed else logging.INFO, "%s", report)
     return report

@@ -1,0 +1,166 @@
+"""The line that says how a model was sharded, and the warning that someone else did it."""
+
+import contextlib
+import io
+import logging
+import os
+import re
+
+import pytest
+import torch
+
+pytest.importorskip("peft")
+
+from harness import count_collectives, device, needs_fsdp2, run_ranks
+from scenarios import models
+
+import fsdpfix
+from fsdpfix.compat import fsdp1, fsdp2, tensors
+
+from .common import make_accelerator
+
+pytestmark = needs_fsdp2
+WARNING = "did not shard"
+
+
+def llama():
+    torch.manual_seed(0)
+    return models.lora(models.llama())
+
+
+@contextlib.contextmanager
+def said():
+    """Yield a list that gets fsdpfix's lines on stderr, with logging as a fresh process has it."""
+    logging.root.handlers.clear()
+    lines = []
+    with contextlib.redirect_stderr(io.StringIO()) as stream:
+        yield lines
+    lines += [line for line in stream.getvalue().splitlines() if "fsdpfix: " in line]
+
+
+def train(model):
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
+    for _ in range(2):
+        ids = torch.ones(1, 4, dtype=torch.long, device=device())
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+
+
+def stock(model):
+    for layer in [m for m in model.modules() if type(m).__name__ == "LlamaDecoderLayer"]:
+        fsdp2.api().fully_shard(layer)
+    fsdp2.api().fully_shard(model)
+    return model
+
+
+def stock_fsdp1(model, **options):
+    wrapper = fsdp1.api().FullyShardedDataParallel
+    return wrapper(model, use_orig_params=True, device_id=device(), **options)
+
+
+def test_the_first_rank_says_it_once_under_the_patch():
+    def run(rank):
+        found = {}
+        with said() as found["direct"]:
+            fsdpfix.apply_fsdp2(llama())
+        fsdpfix.patch("trlx")
+        with said() as found["patched"]:
+            model = fsdpfix.apply_fsdp2(llama())
+        with said() as found["configured"]:
+            logging.basicConfig()
+            fsdpfix.apply_fsdp1(llama())
+        os.environ["FSDPFIX_QUIET"] = "1"
+        with said() as found["quiet"]:
+            fsdpfix.apply_fsdp2(llama())
+        return found, sum(tensors.local(p).nbytes for p in model.parameters())
+
+    (first, size), (second, _) = run_ranks(run)
+    assert not (any(second.values()) or first["direct"] or first["quiet"])
+    ([line], [configured]) = first["patched"], first["configured"]
+    assert re.search(r"FSDP2: 2 ranks; \d units \(root, .*blocks.*\), adapters in the root", line)
+    assert float(re.search(r"([\d.]+)KiB of weights", line)[1]) == pytest.approx(size / 1024, 0.01)
+    assert "FSDP1 (FULL_SHARD): 2 ranks" in configured
+
+
+@pytest.mark.extra
+def test_the_line_costs_no_collective_and_counts_what_is_resident():
+    def run(rank):
+        counts = []
+        policy = fsdp2.api().MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+        for level in logging.ERROR, logging.ERROR, logging.INFO:  # the first makes groups
+            with said() as lines, count_collectives() as count:
+                logging.basicConfig(level=level)
+                model = llama()
+                frozen = sum(p.numel() for p in model.parameters() if not p.requires_grad)
+                options = {"resident": True, "replicate_adapters": True}
+                fsdpfix.apply_fsdp2(model, {"mp_policy": policy}, **options)
+            counts.append(dict(count.calls))
+        assert counts[1] == counts[2]
+        return lines, frozen
+
+    [line], frozen = run_ranks(run)[0]
+    assert "adapters replicated" in line
+    resident = float(re.search(r"([\d.]+)KiB resident", line)[1])
+    assert resident == pytest.approx(2 * frozen / 1024, 0.05)
+
+
+def taken_over():
+    return fsdpfix.apply_fsdp2(stock(llama()))
+
+
+def with_our_policy():
+    return stock_fsdp1(model := llama(), auto_wrap_policy=fsdpfix.fsdp_auto_wrap_policy(model))
+
+
+def left_to_accelerate():
+    return make_accelerator(fsdp_version=1).prepare(llama())
+
+
+def unpatched_again():
+    model = stock(llama())
+    fsdpfix.unpatch()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "want"),
+    [
+        pytest.param(lambda: stock(llama()), f"{WARNING}.*test_proof did, with plain FSDP2"),
+        pytest.param(taken_over, "with FSDP2", marks=pytest.mark.slow),
+        *(
+            pytest.param(*case, marks=pytest.mark.extra)
+            for case in [
+                (lambda: stock_fsdp1(llama()), f"{WARNING}.*plain FSDP1"),
+                (lambda: fsdpfix.apply_fsdp1(llama()), "with FSDP1"),
+                (with_our_policy, "plain FSDP1, under fsdpfix's wrap policy"),
+                (left_to_accelerate, "plain FSDP1, left to accelerate"),
+                (lambda: stock(models.llama()), None),
+                (unpatched_again, None),
+            ]
+        ),
+    ],
+)
+def test_each_model_gets_one_line(build, want):
+    def run(rank):
+        fsdpfix.patch()
+        with said() as lines:
+            train(build())
+        return lines
+
+    first, second = run_ranks(run)
+    assert not second and len(first) == bool(want)
+    assert not want or re.search(want, first[0])
+
+
+@pytest.mark.extra
+def test_adapters_that_are_added_to_a_sharded_base_count_too():
+    def run(rank):
+        fsdpfix.patch()
+        with said() as lines:
+            model = models.lora(stock(models.llama()))
+            for _ in range(2):
+                torch.optim.SGD(model.parameters(), lr=0.1).step()
+        return lines
+
+    [line] = run_ranks(run)[0]
+    assert WARNING in line
