@@ -19,14 +19,13 @@ from axolotl.monkeypatch.accelerate import fsdp2_checkpoint, parallelism_config
 from axolotl.monkeypatch.peft.state_dict import patch_peft_checkpoint_wrapper_prefixes
 from axolotl.monkeypatch.transformers.trainer_loss_calc import patch_evaluation_loop
 from harness import count_collectives, run_ranks
-from harness.oracle import adamw
 from safetensors.torch import load_file
 from scenarios import models
 
 import fsdpfix
 from fsdpfix.fsdp2.step import steps_in
 
-from .common import distance, make_accelerator, run_example, trainables
+from .common import distance, run_example, trainables
 from .test_accelerate import llama, oracle, prepare, train
 
 pytestmark = pytest.mark.extra
@@ -66,19 +65,15 @@ def test_either_order(ours_first, recomputes):
 
 
 def test_a_step_has_fewer_reductions():
-    def run(rank):
-        counts = []
-        patch_as_axolotl()
-        for _ in range(2):
-            objects = prepare(llama)
-            with count_collectives() as count:
-                train(*objects, steps=[0])
-            counts.append(next(n for kind, n in count.calls.items() if "scatter" in kind))
-            fsdpfix.patch()
-        return counts
+    def reductions(patch):
+        patch()
+        objects = prepare(llama)
+        with count_collectives() as count:
+            train(*objects, steps=[0])
+        return next(n for kind, n in count.calls.items() if "scatter" in kind)
 
-    stock, ours = run_ranks(run)[0]
-    assert ours == 1 < stock
+    assert run_ranks(lambda rank: reductions(patch_as_axolotl))[0] == 3  # one for each block
+    assert run_ranks(lambda rank: reductions(patch_both))[0] == 1
 
 
 @pytest.mark.parametrize("ours_first", [True, False])
@@ -170,21 +165,25 @@ def test_a_feature_of_its_own_sharding_leaves_the_model_to_it(ours_first):
 @pytest.mark.parametrize("kind", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
 @pytest.mark.parametrize("replicates", [False, True])
 def test_resuming_and_its_own_export(tmp_path, kind, replicates):
-    def run(rank):
+    def start():
         patch_both()
         fsdpfix.patch(replicate_adapters=replicates, resident=replicates)
-        accelerator, model, optimizer = prepare(llama, state_dict_type=kind)
+        return prepare(llama, state_dict_type=kind)
+
+    def save(rank):
+        accelerator, model, optimizer = start()
         train(accelerator, model, optimizer, steps=range(2))
         accelerator.save_state(tmp_path / "state")
-        accelerator, model = make_accelerator(state_dict_type=kind), llama()
-        optimizer = adamw([param for param in model.parameters() if param.requires_grad])
-        model, optimizer = accelerator.prepare(model, optimizer)
+
+    def resume(rank):
+        accelerator, model, optimizer = start()
         accelerator.load_state(tmp_path / "state")
         train(accelerator, model, optimizer, steps=[2])
         assert save_fsdp2_lora_adapter(model, tmp_path)
         return trainables(model)
 
-    got = run_ranks(run)[0]
+    run_ranks(save)
+    got = run_ranks(resume)[0]
     assert distance(got, *oracle(llama)) < 1e-3
     saved = load_file(tmp_path / "adapter_model.safetensors")
     assert all(torch.equal(saved[name.replace(".default", "")], got[name]) for name in got)
