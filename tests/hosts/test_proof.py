@@ -58,6 +58,7 @@ def stock_fsdp1(model, **options):
     return wrapper(model, use_orig_params=True, device_id=device(), **options)
 
 
+@pytest.mark.slow
 def test_the_first_rank_says_it_once_under_the_patch():
     def run(rank):
         found = {}
@@ -67,15 +68,19 @@ def test_the_first_rank_says_it_once_under_the_patch():
         with said() as found["patched"]:
             model = fsdpfix.apply_fsdp2(llama())
         with said() as found["configured"]:
-            logging.basicConfig()
+            logging.basicConfig(level=logging.INFO)
             fsdpfix.apply_fsdp1(llama())
+        with said() as found["silenced"]:
+            logging.getLogger("fsdpfix").setLevel(logging.WARNING)
+            fsdpfix.apply_fsdp2(llama())
+        logging.getLogger("fsdpfix").setLevel(logging.NOTSET)
         os.environ["FSDPFIX_QUIET"] = "1"
         with said() as found["quiet"]:
             fsdpfix.apply_fsdp2(llama())
         return found, sum(tensors.local(p).nbytes for p in model.parameters())
 
     (first, size), (second, _) = run_ranks(run)
-    assert not (any(second.values()) or first["direct"] or first["quiet"])
+    assert not (any(second.values()) or first["direct"] or first["quiet"] or first["silenced"])
     ([line], [configured]) = first["patched"], first["configured"]
     assert re.search(r"FSDP2: 2 ranks; \d units \(root, .*blocks.*\), adapters in the root", line)
     assert float(re.search(r"([\d.]+)KiB of weights", line)[1]) == pytest.approx(size / 1024, 0.01)
@@ -141,6 +146,9 @@ def unpatched_again():
     ],
 )
 def test_each_model_gets_one_line(build, want):
+    if build is left_to_accelerate:
+        pytest.importorskip("accelerate", "1.8")
+
     def run(rank):
         fsdpfix.patch()
         with said() as lines:

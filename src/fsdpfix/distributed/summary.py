@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -19,17 +20,32 @@ patched = False  # then nothing in the script shows that fsdpfix took effect
 
 def log(model: nn.Module, how: str, layout: str, units: str, resident: int = 0) -> None:
     """Call it on one rank. It reads sizes only, so it never waits for a device."""
-    # Only a warning is shown whether or not logging is configured, and then just once.
-    quiet = os.environ.get("FSDPFIX_QUIET", "0").lower() not in ("", "0", "false", "no", "off")
-    level = logging.WARNING if patched and not quiet else logging.INFO
     logger = logging.getLogger("fsdpfix")
-    if not logger.isEnabledFor(level):
+    prints = patched and not _is_silenced(logger) and not _shows_info(logger)
+    if not (prints or logger.isEnabledFor(logging.INFO)):
         return
     size = sum(subclasses.nbytes(tensors.local(param)) for param in model.parameters())
     memory = f"{budget_text(size)} of weights a rank"
     memory += f", and up to {budget_text(resident)} resident" if resident else ""
     name = type(unwrap(model)).__name__.removeprefix("FSDP")
-    logger.log(level, "fsdpfix: sharded %s with %s: %s; %s; %s.", name, how, layout, units, memory)
+    line = f"fsdpfix: sharded {name} with {how}: {layout}; {units}; {memory}."
+    logger.info("%s", line)
+    if prints:
+        print(line, file=sys.stderr, flush=True)
+
+
+def _is_silenced(logger: logging.Logger) -> bool:
+    """The root's level does not count: it is WARNING by default, and frameworks set it."""
+    quiet = os.environ.get("FSDPFIX_QUIET", "").lower() not in ("", "0", "false", "no", "off")
+    return quiet or max(logger.level, logger.manager.disable + 1) > logging.INFO
+
+
+def _shows_info(logger: logging.Logger) -> bool:
+    handlers = [*logger.handlers, *(logging.root.handlers if logger.propagate else ())]
+    return logger.isEnabledFor(logging.INFO) and any(
+        each.level <= logging.INFO and not isinstance(each, logging.NullHandler)
+        for each in handlers
+    )
 
 
 def base_bytes(model: nn.Module, plan: Plan, param_dtype: torch.dtype | None) -> int:
