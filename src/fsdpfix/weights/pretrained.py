@@ -16,7 +16,7 @@ from ..compat import fsdp2
 from ..distributed import checks, consistency
 from ..distributed.ranks import Ranks, require_process_group
 from ..errors import FsdpFixError, listed
-from ..fsdp2.apply import find_mesh
+from ..fsdp2 import layout
 from ..planning.sizes import parse_budget, parse_replicate
 from ..quantization import foreign_loading, fp8, schemes
 from ..wrap import apply_fsdp2
@@ -74,9 +74,8 @@ def from_pretrained(
     """
     fsdp2.keywords()
     require_process_group("from_pretrained")
-    mesh = find_mesh(
-        None, None if distributed_loading.has_sizes(distributed_config) else fsdp_kwargs
-    )
+    has_sizes = distributed_loading.has_sizes(distributed_config)
+    mesh = layout.find(None, None if has_sizes else fsdp_kwargs).mesh
     ranks = Ranks.of_mesh(mesh)
     if hasattr(config, "model_type") and hasattr(config, "save_pretrained"):
         hf_kwargs["config"], config = config, None
