@@ -1,15 +1,17 @@
-"""Run `fsdpfix check` on many transformers architectures, and print a Markdown table.
+"""Run `fsdpfix check` on many architectures, and print a Markdown table.
 
-python benchmarks/architectures.py [model_type ...] [-- flags of `fsdpfix check`]
+python benchmarks/architectures.py [type or family ...] [-- flags of `fsdpfix check`]
 
-Each starts from transformers' default config for its type, so nothing is downloaded.
+Each starts from its library's default config and the settings below, so nothing is downloaded.
 """
 
 import gc
+import json
 import os
 import sys
 import tempfile
 import warnings
+from pathlib import Path
 
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", USE_HUB_KERNELS="0")
 
@@ -52,11 +54,80 @@ SETTINGS = {
     "voxtral": {"audio_token_id": 24},
     "t5": {"decoder_start_token_id": 0},
 }
+SDXL = {
+    "block_out_channels": [320, 640, 1280],
+    "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
+    "up_block_types": ["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
+    "transformer_layers_per_block": [1, 2, 10],
+    "attention_head_dim": [5, 10, 20],
+    "cross_attention_dim": 2048,
+    "use_linear_projection": True,
+    "addition_embed_type": "text_time",
+    "addition_time_embed_dim": 256,
+    "projection_class_embeddings_input_dim": 2816,
+}
+SD2 = {
+    "attention_head_dim": [5, 10, 20, 20],
+    "cross_attention_dim": 1024,
+    "use_linear_projection": True,
+}
+SD35 = {
+    "num_layers": 24,
+    "num_attention_heads": 24,
+    "caption_projection_dim": 1536,
+    "pos_embed_max_size": 384,
+    "qk_norm": "rms_norm",
+    "dual_attention_layers": list(range(13)),
+}
+VAE = {
+    "block_out_channels": [128, 256, 512, 512],
+    "down_block_types": ["DownEncoderBlock2D"] * 4,
+    "up_block_types": ["UpDecoderBlock2D"] * 4,
+    "layers_per_block": 2,
+}
+WAN_I2V = {"in_channels": 36, "image_dim": 1280, "added_kv_proj_dim": 5120}
+# diffusers has no model types. These names are this table's own.
+DIFFUSERS = {
+    "ddpm": ("UNet2DModel", {}),
+    "sd-1.5": ("UNet2DConditionModel", {"cross_attention_dim": 768}),
+    "sd-2": ("UNet2DConditionModel", SD2),
+    "sdxl": ("UNet2DConditionModel", SDXL),
+    "controlnet": ("ControlNetModel", {"cross_attention_dim": 768}),
+    "svd": ("UNetSpatioTemporalConditionModel", {}),
+    "dit": ("DiTTransformer2DModel", {}),
+    "pixart": ("PixArtTransformer2DModel", {"caption_channels": 4096}),
+    "sd-3": ("SD3Transformer2DModel", {}),
+    "sd-3.5": ("SD3Transformer2DModel", SD35),
+    "flux-schnell": ("FluxTransformer2DModel", {}),
+    "flux-dev": ("FluxTransformer2DModel", {"guidance_embeds": True}),
+    "flux-2": ("Flux2Transformer2DModel", {}),
+    "chroma": ("ChromaTransformer2DModel", {}),
+    "qwen-image": ("QwenImageTransformer2DModel", {}),
+    "z-image": ("ZImageTransformer2DModel", {}),
+    "sana": ("SanaTransformer2DModel", {}),
+    "lumina-2": ("Lumina2Transformer2DModel", {}),
+    "auraflow": ("AuraFlowTransformer2DModel", {}),
+    "cogview-4": ("CogView4Transformer2DModel", {}),
+    "wan": ("WanTransformer3DModel", {}),
+    "wan-i2v": ("WanTransformer3DModel", WAN_I2V),
+    "cogvideox": ("CogVideoXTransformer3DModel", {}),
+    "hunyuan-video": ("HunyuanVideoTransformer3DModel", {}),
+    "ltx": ("LTXVideoTransformer3DModel", {}),
+    "ltx-2": ("LTX2VideoTransformer3DModel", {}),
+    "mochi": ("MochiTransformer3DModel", {}),
+    "stable-audio": ("StableAudioDiTModel", {}),
+    "vae": ("AutoencoderKL", VAE),
+}
+FAMILIES["diffusers"] = " ".join(DIFFUSERS)
 
 
 def row(kind, flags):
     with tempfile.TemporaryDirectory() as folder:
-        hf.AutoConfig.for_model(kind, **SETTINGS.get(kind, {})).save_pretrained(folder)
+        if kind in hf.CONFIG_MAPPING:
+            hf.AutoConfig.for_model(kind, **SETTINGS.get(kind, {})).save_pretrained(folder)
+        else:
+            name, settings = DIFFUSERS.get(kind, (kind, {}))  # or any class of diffusers
+            Path(folder, "config.json").write_text(json.dumps({"_class_name": name, **settings}))
         try:
             report, facts = check.examine(options.parser().parse_args(["check", folder, *flags]))
         except FsdpFixError as error:
@@ -65,6 +136,7 @@ def row(kind, flags):
     if report.traceback:
         print(report.traceback, file=sys.stderr)
     kinds = " / ".join(facts["batches"]) + "".join(f" (no {k})" for k in facts["inputs_not_tried"])
+    kinds += " (some layers idle)" * any("No made-up" in note for note in facts["notes"])
     cells = [facts["architecture"], facts["blocks"], kinds, gap]
     return report.ok, [*cells, "pass" if report else str(report)]
 
@@ -72,7 +144,8 @@ def row(kind, flags):
 def main(argv):
     at = argv.index("--") if "--" in argv else len(argv)
     family_of = {kind: family for family, kinds in FAMILIES.items() for kind in kinds.split()}
-    kinds = argv[:at] or [kind for kind in family_of if kind in hf.CONFIG_MAPPING]
+    kinds = [kind for each in argv[:at] for kind in FAMILIES.get(each, each).split()]
+    kinds = kinds or [kind for kind in family_of if kind in hf.CONFIG_MAPPING or kind in DIFFUSERS]
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity_error()
     print("| Family | Type | Class | Blocks | Batches | Worst gap | Result |")

@@ -62,14 +62,15 @@ class Sample:
 class Batches:
     """A function of (step, rank). The ranks take the kinds of batch in turn."""
 
-    samples: list[Sample]
+    samples: list[Any]
     missed: list[str]  # kinds of input that the model takes, but for which no shape worked
-    tokens: Tensor
-    dtype: torch.dtype
+    drawn_with: tuple[Any, ...]  # what a sample's `draw` takes after the seed
+    loss: Callable[[nn.Module, Any], Tensor]
+    notes: list[str] = field(default_factory=list)
 
     def __call__(self, step: int, rank: int) -> dict[str, Any]:
         sample = self.samples[(step + rank) % len(self.samples)]
-        return sample.draw(1000 * step + rank, self.tokens, self.dtype)
+        return sample.draw(1000 * step + rank, *self.drawn_with)
 
 
 def loss_of(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
@@ -80,9 +81,12 @@ def loss_of(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
             return output["loss"].mean()
         output = list(output.values())
     values = [output] if isinstance(output, Tensor) else output
-    first = next(v for v in values if isinstance(v, Tensor) and v.is_floating_point()).float()
-    target = torch.arange(first.numel(), device=first.device).view(first.shape).sin()
-    return (first - target).square().mean()
+    return off_target(next(v for v in values if isinstance(v, Tensor) and v.is_floating_point()))
+
+
+def off_target(output: Tensor) -> Tensor:
+    target = torch.arange(output.numel(), device=output.device).view(output.shape).sin()
+    return (output.float() - target).square().mean()
 
 
 def make_batches(model: Any) -> Batches:
@@ -127,7 +131,7 @@ def make_batches(model: Any) -> Batches:
             f"Cannot make up inputs for {type(model).__name__} ({why})."
             " Call fsdpfix.verify with batches of your own."
         )
-    return Batches(samples, missed, tokens, model.dtype)
+    return Batches(samples, missed, (tokens, model.dtype), loss_of)
 
 
 def _text(parts: list[Any], inputs: set[str]) -> Sample:

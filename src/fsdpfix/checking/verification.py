@@ -201,8 +201,11 @@ def _run_sharded(
 
 def _saved_adapter(model: nn.Module) -> str | None:
     """The active adapter of a PEFT model, if its file holds its parameters as they are."""
-    name = getattr(model, "active_adapter", None)
-    config = getattr(model, "peft_config", {}).get(name) if isinstance(name, str) else None
+    name, configs = getattr(model, "active_adapter", None), getattr(model, "peft_config", {})
+    if name is None and configs:  # after diffusers' add_adapter, only the layers know
+        layers: Any = (m for m in model.modules() if hasattr(m, "adapter_layer_names"))
+        name = next((name for each in layers for name in each.active_adapters), None)
+    config = configs.get(name) if isinstance(name, str) else None
     return None if config is None or getattr(config, "is_prompt_learning", False) else name
 
 
@@ -217,7 +220,12 @@ def _reloaded(
     readers = {"load_adapter": (outer, inner)}
     if rank == 0:
         plain: Any = trial.build()
-        plain.load_adapter(str(path), name)
+        if hasattr(plain, "load_adapter"):
+            plain.load_adapter(str(path), name)
+        else:
+            import peft
+
+            peft.set_peft_model_state_dict(plain, peft.load_peft_weights(str(path), "cpu"), name)
         readers["plain PEFT"] = plain, plain
     for reader, models in readers.items():
         yield f"rank {rank}, read by {reader}", reading.weights(*models)

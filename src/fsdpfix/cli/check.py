@@ -15,18 +15,16 @@ import torch
 from torch import nn
 
 from .. import __version__, wrap
-from ..checking import Report, samples, shrinking, verify
+from ..checking import Report, samples, verify
 from ..checking.launch import choose_launcher
 from ..checking.training import Trial, adamw
 from ..checking.verification import run_trial
 from ..compat import fsdp2, tensors, versions
 from ..errors import FsdpFixError
 from ..quantization.notes import on_experts
-from . import output, parallel, quantizing, sources
-from .models import Recipe, for_fewer_layers, with_adapter
+from . import output, parallel, quantizing, shrunken, sources
+from .models import Recipe, with_adapter
 from .request import Request, describe, read_request
-
-MOST_PARAMETERS = 200_000_000  # every rank holds the shrunken model a few times over
 
 
 def examine(args: argparse.Namespace) -> tuple[Report, dict[str, Any]]:
@@ -39,7 +37,8 @@ def examine(args: argparse.Namespace) -> tuple[Report, dict[str, Any]]:
     if generation == 1 and request.replicate_adapters:
         raise FsdpFixError("--replicate-adapters needs FSDP2.")
     request, cut_notes = parallel.fitted(request, sizes)
-    recipe, batches = _shrunken(request.recipe, sizes)
+    recipe, batches = shrunken.smallest(request.recipe, sizes.tp, sizes.ep)
+    config_notes = list(request.recipe.notes)
     request, notes = _on_shrunken(request, recipe)
     model = request.on_meta()
     plan = request.plan(model)  # here a bad wrap config is bad input
@@ -52,7 +51,7 @@ def examine(args: argparse.Namespace) -> tuple[Report, dict[str, Any]]:
             partial(_shard, generation, request),
             ranks=args.ranks,
             steps=args.steps,
-            loss=samples.loss_of,
+            loss=batches.loss,
             tolerance=args.tolerance,
             device=args.device,
             timeout=args.timeout,
@@ -64,7 +63,7 @@ def examine(args: argparse.Namespace) -> tuple[Report, dict[str, Any]]:
     return report, {
         "ok": report.ok,
         "verdict": str(report),
-        "versions": _versions(),
+        "versions": _versions(recipe),
         "model": args.model,
         **request.facts(model),
         "fsdp": generation,
@@ -75,7 +74,7 @@ def examine(args: argparse.Namespace) -> tuple[Report, dict[str, Any]]:
         "towers": plan.towers,
         "batches": [sample.kind for sample in batches.samples],
         "inputs_not_tried": batches.missed,
-        "notes": notes + cut_notes,
+        "notes": config_notes + notes + cut_notes + batches.notes,
         **dataclasses.asdict(report),
         "gaps": gaps,
     }
@@ -96,33 +95,6 @@ def _generation(args: argparse.Namespace) -> int:
             f"To check on CPU, use torch {first} or later{other}."
         )
     return generation
-
-
-def _shrunken(full: Recipe, sizes: parallel.Sizes) -> tuple[Recipe, samples.Batches]:
-    """The smallest version of the model that runs, and batches for it."""
-    failure: FsdpFixError | None = None
-    second_best = None
-    for config in shrinking.candidates(full.config, sizes.tp, sizes.ep):
-        recipe = dataclasses.replace(full, config=config, adapter=for_fewer_layers(full.adapter))
-        try:
-            with torch.device("meta"):
-                empty = recipe.base()
-            numel = sum(each.numel() for each in (*empty.parameters(), *empty.buffers()))
-            if numel > MOST_PARAMETERS:
-                raise failure or FsdpFixError(
-                    f"Cannot shrink this model below {numel:,} parameters, and the limit is "
-                    f"{MOST_PARAMETERS:,}. Give a smaller config, or call fsdpfix.verify."
-                )
-            torch.manual_seed(0)
-            batches = samples.make_batches(recipe.base().train())
-            if not batches.missed:
-                return recipe, batches
-            second_best = second_best or (recipe, batches)
-        except FsdpFixError as error:
-            failure = failure or error
-    if second_best is None:
-        raise failure or FsdpFixError("Cannot shrink this model.")
-    return second_best
 
 
 def _on_shrunken(full: Request, recipe: Recipe) -> tuple[Request, list[str]]:
@@ -196,7 +168,7 @@ def _verify_cut(
     by_step = [[batches(step, at) for at in range(numbers)] for step in range(args.steps)]
     with tempfile.TemporaryDirectory(prefix="fsdpfix-") as folder:
         saved, model = _saved(request.recipe, Path(folder))
-        trial = Trial(model, by_step, samples.loss_of, adamw, launcher.device, sizes.tp)
+        trial = Trial(model, by_step, batches.loss, adamw, launcher.device, sizes.tp)
         sharded = partial(_load_cut, saved, request, sizes)
         return run_trial(trial, sharded, launcher, args.tolerance, True, args.timeout)
 
@@ -222,9 +194,9 @@ def _load_cut(
     return model, model
 
 
-def _versions() -> dict[str, str]:
+def _versions(recipe: Recipe) -> dict[str, str]:
     found = {"fsdpfix": __version__, "torch": str(torch.__version__)}
-    for package in "transformers", "peft":
+    for package in "diffusers" if recipe.is_diffusers else "transformers", "peft":
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return {**found, "Python": platform.python_version()}

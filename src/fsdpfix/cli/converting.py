@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import FsdpFixError
-from . import sources
+from . import diffusion, sources
 from .schemes import Scheme
 
 
@@ -33,6 +33,15 @@ def linear_layers(model: Any, scheme: Scheme) -> dict[str, Any]:
 def _not_skipped(model: Any, scheme: Scheme, names: Iterable[str]) -> list[str]:
     given = None if scheme.skipped is None else list(scheme.skipped)
     kept = list(getattr(model, "_keep_in_fp32_modules", None) or ())
+    if diffusion.is_model(model):  # diffusers' rule: a layer's name, its path or a part above it
+        return [
+            name
+            for name in names
+            if not any(
+                each in (name, name.rpartition(".")[2]) or f"{each}." in name
+                for each in (*(given or ()), *kept)
+            )
+        ]
     if converts := _from_quantizers("quantizers_utils", "should_convert_module"):
         base = _from_quantizers("base", "HfQuantizer")
         skipped = _as_one(base.get_modules_to_not_convert(model, given, kept))

@@ -6,7 +6,8 @@ from typing import Any
 from ..errors import FsdpFixError, size
 from ..planning import Plan, overlap
 from ..planning.costs import Costs
-from . import output
+from . import output, shrunken
+from .models import Recipe
 
 _NEEDED, _OF_NODE = ("tokens", "tflops", "bandwidth"), ("node_size", "node_bandwidth")
 
@@ -23,8 +24,21 @@ def read_rates(args: argparse.Namespace) -> overlap.Rates | None:
     return overlap.Rates(args.tokens, args.tflops * 1e12, args.bandwidth, *node)
 
 
-def examine(model: Any, plan: Plan, costs: Costs, rates: overlap.Rates) -> dict[str, Any]:
-    given = costs, overlap.block_flops(model, plan), rates
+def examine(
+    recipe: Recipe, model: Any, plan: Plan, costs: Costs, rates: overlap.Rates
+) -> dict[str, Any]:
+    shares = None
+    if recipe.is_diffusers:
+        try:
+            shares = shrunken.token_shares(
+                recipe, model.get_base_model() if recipe.adapter else model
+            )
+        except FsdpFixError as error:
+            raise FsdpFixError(
+                "--tokens needs a run of the shrunken model, to see which layers the tokens "
+                "reach. No made-up input fits this one, so leave out the estimate's flags."
+            ) from error
+    given = costs, overlap.block_flops(model, plan, shares), rates
     now = overlap.estimate(*given)
     return {
         **vars(rates),

@@ -14,7 +14,7 @@ from torch import nn
 
 from ..checking.shrinking import parts_of
 from ..errors import FsdpFixError
-from . import sources
+from . import diffusion, sources
 from .files import read_json
 
 MOST_MODULES = 300_000  # 61 blocks of 384 separate experts make 120,000
@@ -44,6 +44,14 @@ class Recipe:
     dtype: torch.dtype
     adapter: Any = None  # a PEFT config
     trust_remote_code: bool = False
+
+    @property
+    def is_diffusers(self) -> bool:
+        return isinstance(self.config, diffusion.Config)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.config.notes if self.is_diffusers else ()
 
     def base(self) -> nn.Module:
         modules, before = itertools.count(1), torch.get_default_dtype()
@@ -109,6 +117,15 @@ def lora(rank: int, targets: Any) -> Any:
 
 def saved_adapter(source: str) -> Any:
     """The config of a saved adapter, ready for training."""
+    given = Path(source).expanduser()
+    weights = given if given.is_file() else given / "pytorch_lora_weights.safetensors"
+    if weights.suffix == ".safetensors" and weights.is_file():
+        if not weights.with_name("adapter_config.json").exists():
+            raise FsdpFixError(
+                f"{weights} has no adapter_config.json beside it, and --adapter reads only that. "
+                "Give the adapter's --rank and --targets."
+            )
+        source = str(weights.parent)
     path = sources.locate(source, "adapter_config.json")
     raw = read_json(path)
     if "peft_type" not in raw:
@@ -148,6 +165,8 @@ def describe_adapter(adapter: Any) -> str:
 
 
 def _instantiate(config: Any, dtype: torch.dtype, trusted: bool) -> nn.Module:
+    if isinstance(config, diffusion.Config):
+        return diffusion.instantiate(config, dtype)
     hf = sources.require("transformers")
     remote = [name for name in getattr(config, "auto_map", None) or () if name in _AUTO_CLASSES]
     if trusted and remote:

@@ -109,6 +109,7 @@ def parser() -> argparse.ArgumentParser:
 def _add_shared(command: argparse.ArgumentParser, dtype: str) -> None:
     add = command.add_argument
     add("model", metavar="MODEL", help="a hub name, a folder or a config.json")
+    add("--subfolder", metavar="NAME", help="of a diffusers pipeline (default: its denoiser)")
     add("--json", action="store_true", help="print JSON")
     add("--trust-remote-code", action="store_true", help="run the model's own Python code")
 

@@ -74,6 +74,11 @@ def fitted(request: Request, sizes: Sizes) -> tuple[Request, list[str]]:
         raise FsdpFixError(f"The model's config has pp_size={stages}. {PIPELINE}")
     if not sizes.flags:
         return request, []
+    if recipe.is_diffusers:
+        raise FsdpFixError(
+            f"{sizes.flags} cuts a model by transformers' plans, and this is a diffusers model. "
+            "Check it with FSDP alone."
+        )
     if request.scheme:
         raise FsdpFixError(
             f"{sizes.flags} does not work on a base that is quantised ({request.scheme.name}). "

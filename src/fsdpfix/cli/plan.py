@@ -9,7 +9,7 @@ from ..errors import FsdpFixError, size
 from ..planning import Plan
 from ..planning.costs import Costs, Job, StandIn, Traffic
 from ..quantization.notes import on_experts
-from . import estimate, output
+from . import dominance, estimate, output
 from .request import Request, describe, read_request
 
 _KINDS = ("all_gather", "reduce_scatter", "all_reduce")
@@ -44,13 +44,17 @@ def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
     plan = _with_logical_counts(plan, model)
     memory = costs.memory()
     facts = request.facts(model)
-    notes = ["Activations are left out of the memory figures."]
+    notes = ["Activations are left out of the memory figures.", *request.recipe.notes]
+    if request.recipe.is_diffusers and not args.dtype:
+        notes.append("A diffusers config has no dtype. If you load it in 16 bits, give --dtype.")
     notes += _on_quantization(request, model, facts["dtype"])
     if plan.towers and 2 * plan.units[0].numel > sum(unit.numel for unit in plan.units):
         notes.append(
             "Most of the model is in the root, which is unsharded whole. If every rank runs those "
             "blocks (LayerDrop is off, or each batch has an image), name their class in --config."
         )
+    elif shards > 1 and settings.reshard:
+        notes += dominance.notes(model, plan, costs, settings.wrap)
     return plan, {
         "model": args.model,
         **facts,
@@ -70,7 +74,11 @@ def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
             "per_matrix": _counts(costs.stock(per_matrix=True)),
         },
         "notes": notes,
-        **({"estimate": estimate.examine(model, plan, costs, rates)} if rates else {}),
+        **(
+            {"estimate": estimate.examine(request.recipe, model, plan, costs, rates)}
+            if rates
+            else {}
+        ),
     }
 
 

@@ -12,7 +12,7 @@ from ..compat import modules
 from ..errors import FsdpFixError
 from ..quantization import fp8
 from ..weights.fp8_loading import dequantize_in_calls
-from . import converting, sources
+from . import converting, diffusion, sources
 from .schemes import Scheme
 
 
@@ -41,6 +41,8 @@ def quantized(model: Any, scheme: Scheme, device: str) -> nn.Module:
     """As transformers would load it. `model` is used up."""
     if scheme.name == "fp8":
         return _in_fp8(model, scheme)
+    if diffusion.is_model(model):
+        return _in_bitsandbytes(model, scheme, device)
     config = (_torchao if scheme.library == "torchao" else _bitsandbytes)(scheme, model.dtype)
     return type(model).from_pretrained(
         None,
@@ -64,6 +66,22 @@ def _bitsandbytes(scheme: Scheme, dtype: torch.dtype) -> Any:
         llm_int8_skip_modules=None if scheme.skipped is None else list(scheme.skipped),
         **({"load_in_8bit": True} if scheme.name == "int8" else four_bit),
     )
+
+
+def _in_bitsandbytes(model: Any, scheme: Scheme, device: str) -> nn.Module:
+    """diffusers quantises only on a GPU."""
+    bnb, is_int8 = importlib.import_module("bitsandbytes").nn, scheme.name == "int8"
+    for name, layer in converting.linear_layers(model, scheme).items():
+        sizes = layer.in_features, layer.out_features, layer.bias is not None
+        if is_int8:
+            packed = bnb.Linear8bitLt(*sizes, has_fp16_weights=False, threshold=6.0)
+        else:
+            how = layer.weight.dtype, scheme.double_quant, scheme.name, scheme.storage
+            packed = bnb.Linear4bit(*sizes, *how)
+        packed.weight.data, packed.bias = layer.weight.data, layer.bias
+        model.set_submodule(name, packed.to(device))
+    setattr(model, "is_loaded_in_8bit" if is_int8 else "is_loaded_in_4bit", True)  # for PEFT
+    return model
 
 
 def _torchao(scheme: Scheme, dtype: torch.dtype) -> Any:

@@ -62,7 +62,7 @@ def read_request(args: argparse.Namespace, dtype: torch.dtype | None = None) -> 
         raise FsdpFixError("--rank 0 means no adapter, so --targets has no use. Leave one out.")
     budget = parse_budget(args.resident)
     settings = load_settings(args.config)
-    config, saved = sources.load_config(args.model, args.trust_remote_code)
+    config, saved = sources.load_config(args.model, args.subfolder, args.trust_remote_code)
     if args.adapter is not None:
         adapter = models.saved_adapter(args.adapter)
     else:
@@ -76,4 +76,13 @@ def read_request(args: argparse.Namespace, dtype: torch.dtype | None = None) -> 
     param_dtype = args.param_dtype and getattr(torch, args.param_dtype)
     four_bit = getattr(args, "load_in_4bit", False)
     quantization = schemes.choose(args.quantize, four_bit, saved, adapter is not None)
-    return Request(recipe, settings, budget, param_dtype, args.replicate_adapters, *quantization)
+    scheme, why = quantization
+    if recipe.is_diffusers and scheme and scheme.library != "bitsandbytes":
+        if args.quantize:
+            raise FsdpFixError(
+                f"--quantize {args.quantize} is not supported for a diffusers model. Give nf4, "
+                "fp4 or int8."
+            )
+        why = f"The checkpoint is quantised with {scheme.name}, which this command does not "
+        scheme, why = None, f"{why}support for a diffusers model"
+    return Request(recipe, settings, budget, param_dtype, args.replicate_adapters, scheme, why)

@@ -1,4 +1,4 @@
-"""From a hub name or a folder to a transformers config. No weights are read."""
+"""From a hub name or a folder to a transformers or diffusers config. No weights are read."""
 
 import difflib
 import importlib
@@ -6,15 +6,18 @@ import json
 import os
 import re
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..checking.shrinking import parts_of
 from ..errors import FsdpFixError
-from . import schemes
+from ..weights.formats import diffusers_folder
+from . import diffusion, schemes
 from .files import entries, read_json
 
 MOST_LAYERS = 2048  # Llama 3.1 405B has 126
+_INDEX = "model_index.json"
 _LIMITS = (
     (re.compile(r"(^|_)(layers?|blocks|depths?)$"), MOST_LAYERS),
     (re.compile(r"(^|_)experts$"), 2**16),
@@ -40,11 +43,11 @@ def locate(source: str, filename: str) -> Path:
         if path.is_dir() and not (path / filename).exists():
             raise FsdpFixError(f"The folder {source} has no {filename}.")
         return path / filename if path.is_dir() else path
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+    if not (name := re.fullmatch(r"(\w[\w.-]*(?:/\w[\w.-]*)?)((?:/\w[\w.-]*)*)/?", source)):
         raise FsdpFixError(f"{source!r} is neither a folder nor a name such as 'owner/model'.")
     hub = require("huggingface_hub")
     try:
-        return Path(hub.hf_hub_download(source, filename))
+        return Path(hub.hf_hub_download(name[1], f"{name[2]}/{filename}".lstrip("/")))
     except Exception as error:  # each version of the client has its own
         raise FsdpFixError(
             f"{source} is not a folder, and the hub gave no {filename} for it "
@@ -53,14 +56,40 @@ def locate(source: str, filename: str) -> Path:
         ) from error
 
 
-def load_config(source: str, trust_remote_code: bool) -> tuple[Any, Any]:
-    """The config, and apart from it the quantisation config as it was saved, or None."""
-    path = locate(source, "config.json")
+def _find_config(source: str, subfolder: str | None) -> tuple[Path, dict[str, Any]]:
+    """A model's config.json and what it holds. Of a pipeline, that of its denoiser."""
+    given = Path(os.path.expanduser(source))
+    home = str(given.parent) if os.path.isfile(given) else source
+    if subfolder:
+        path = locate(home, f"{subfolder.strip('/')}/config.json")
+        return path, read_json(path)
+    path = None
+    try:
+        path = locate(source, "config.json")
+    except FsdpFixError:
+        with suppress(FsdpFixError):
+            path = locate(source, _INDEX)
+        if path is None:
+            raise
     raw = read_json(path)
+    if path.name != _INDEX and not raw.keys() & {"_class_name", "model_type", "auto_map"}:
+        with suppress(FsdpFixError):  # some pipelines have a config.json that describes no model
+            path = locate(source, _INDEX)
+            raw = read_json(path)
+    if path.name == _INDEX or re.search("Pipeline", str(raw.get("_class_name"))):
+        return _find_config(home, diffusers_folder.denoiser(raw))
+    return path, raw
+
+
+def load_config(source: str, subfolder: str | None, trust_remote_code: bool) -> tuple[Any, Any]:
+    """The config, and apart from it the quantisation config as it was saved, or None."""
+    path, raw = _find_config(source, subfolder)
     quantization = schemes.take_out(raw)  # transformers fails on some, without saying why
     _check_limits(raw, source)
     if not trust_remote_code:
         os.environ["USE_HUB_KERNELS"] = "0"
+    if diffusion.names_class(raw):
+        return diffusion.read_config(raw, source), quantization
     hf = require("transformers")
     hf.logging.set_verbosity_error()
     remote = _needs_remote_code(raw, source, trust_remote_code)
@@ -69,8 +98,9 @@ def load_config(source: str, trust_remote_code: bool) -> tuple[Any, Any]:
             del value[key]
     try:
         if remote:
-            home = str(path.parent) if os.path.exists(os.path.expanduser(source)) else source
-            config = hf.AutoConfig.from_pretrained(home, trust_remote_code=True)
+            is_local = os.path.exists(os.path.expanduser(source))
+            home, inside = (str(path.parent), "") if is_local else (source, subfolder or "")
+            config = hf.AutoConfig.from_pretrained(home, subfolder=inside, trust_remote_code=True)
             for part in parts_of(config):
                 vars(part).pop(schemes.KEY, None)
             return config, quantization
@@ -107,7 +137,10 @@ def _needs_remote_code(raw: dict[str, Any], source: str, trusted: bool) -> bool:
             "--trust-remote-code to run it."
         )
     if kind is None:
-        raise FsdpFixError(f"The config of {source} has no model_type. Is it a transformers model?")
+        raise FsdpFixError(
+            f"The config of {source} has no model_type and no _class_name. Is it a transformers "
+            "or diffusers model?"
+        )
     if kind not in known:
         near = difflib.get_close_matches(str(kind), known, n=1)
         raise FsdpFixError(

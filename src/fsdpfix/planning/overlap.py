@@ -7,6 +7,7 @@ frozen weight, which has no gradient of its own, or twice as much for a trained 
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,8 +52,14 @@ def _setting(config: Any, key: re.Pattern[str]) -> int | None:
     return next((each for each in found if type(each) is int and each > 0), None)
 
 
-def block_flops(model: nn.Module, plan: Plan) -> dict[str, float]:
-    """The FLOPs of a token in each block: two for each element of a matrix that it meets."""
+def block_flops(
+    model: nn.Module, plan: Plan, shares: Mapping[nn.Module, float] | None = None
+) -> dict[str, float]:
+    """The FLOPs of a token in each block: two for each element of a matrix that it meets.
+
+    `shares` has the layers that see only some of the tokens.
+    """
+    seen = {each: share for layer, share in (shares or {}).items() for each in layer.modules()}
     units = {model.get_submodule(unit.name): unit.name for unit in plan.units}
     flops = dict.fromkeys(units.values(), 0.0)
 
@@ -63,7 +70,7 @@ def block_flops(model: nn.Module, plan: Plan) -> dict[str, float]:
         routed |= isinstance(module, nn.ModuleList | nn.ModuleDict) and is_experts(module, count)
         for param in () if isinstance(module, nn.Embedding) else module.parameters(recurse=False):
             fused = param.ndim == 3 and len(param) == count
-            share = chosen / count if routed or fused else 1
+            share = seen.get(module, chosen / count if routed or fused else 1)
             is_matrix = param.ndim > 1 or tensors.is_packed(param)
             flops[unit] += 2 * StandIn.of(param).numel * share * is_matrix
         for key, child in modules.children(module):  # some fuse their experts in two dimensions
