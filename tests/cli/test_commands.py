@@ -63,6 +63,18 @@ def assert_refused(result, message):
     assert message in err
 
 
+def test_plan_warns_of_a_unit_that_dominates(cli):
+    def warnings(*flags, **changes):
+        write("model/config.json", json.dumps({**LLAMA_70B, "num_hidden_layers": 2, **changes}))
+        return [note for note in planned(cli, *flags)["notes"] if "at once" in note]
+
+    assert not warnings() and not warnings(tie_word_embeddings=True, vocab_size=10**6)
+    write("wrap.yaml", "transformer_layer_cls_to_wrap: LlamaRMSNorm")
+    (note,) = warnings("--config", "wrap.yaml", vocab_size=1000, eos_token_id=1)
+    assert "The root holds 99%" in note and "such as LlamaDecoderLayer" in note
+    assert not warnings("--config", "wrap.yaml", **SMALL)
+
+
 # Manners
 
 

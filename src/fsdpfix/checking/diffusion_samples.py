@@ -22,6 +22,7 @@ from .samples import Batches, off_target
 
 _MOST_ATTEMPTS = 300
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+_MATRICES = nn.Linear, *_CONVOLUTIONS
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Attempt:
 
     def leave(self, layer: nn.Module, args: Any, output: Any) -> None:
         self.widths = None
-        if isinstance(output, Tensor) and output.numel():
+        if isinstance(layer, _MATRICES) and isinstance(output, Tensor) and output.numel():
             width = output.size(1 if isinstance(layer, _CONVOLUTIONS) else -1)
             self.rows[layer] = self.rows.get(layer, 0) + output.numel() // width
 
@@ -87,7 +88,7 @@ def loss_of(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
 def make_batches(model: Any) -> Batches:
     found = first_that_runs(model)
     # An optional input, such as a first frame, may have layers of its own.
-    for name, form in list(found.sample.forms.items()):
+    for name, form in sorted(found.sample.forms.items(), key=lambda item: item[1] is not None):
         for other in forms_of(name)[: 1 if form is None else 2] if _idle(model, found) else ():
             changed = replace(found.sample, forms={**found.sample.forms, name: other})
             more = _search(model, changed, 12, name if form is None else "")
@@ -128,7 +129,7 @@ def _idle(model: nn.Module, attempt: Attempt) -> list[str]:
     return [
         name
         for name, layer in model.named_modules()
-        if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)) and layer not in attempt.rows
+        if isinstance(layer, _MATRICES) and layer not in attempt.rows
     ]
 
 
