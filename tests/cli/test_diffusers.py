@@ -1,5 +1,7 @@
 """`plan` and `check` on diffusers models."""
 
+# ruff: noqa: F811
+
 import json
 import subprocess
 import sys
@@ -34,6 +36,14 @@ SDXL = {
 }
 SANA = {"_class_name": "SanaTransformer2DModel", "num_layers": 2}
 WAN = {"_class_name": "WanTransformer3DModel"}
+HIDREAM = {
+    "_class_name": "HiDreamImageTransformer2DModel",
+    "patch_size": 2,
+    "in_channels": 16,
+    "caption_channels": [4096, 4096],
+    "axes_dims_rope": [64, 32, 32],
+    "llama_layers": [*range(32), *[31] * 16],
+}
 INDEX = {
     "_class_name": "SanaPipeline",
     "transformer": ["diffusers", "SanaTransformer2DModel"],
@@ -85,6 +95,7 @@ def test_a_config_as_people_save_it(cli):
     ("entries", "command", "message"),
     [
         ({**FLUX, "guidance_embeds": "false"}, "plan", 'guidance_embeds = "false"'),
+        ({**FLUX, "num_layers": None}, "plan", "null: num_layers"),
         ({**FLUX, "num_layers": 10**6}, "plan", "over the limit"),
         ({"_class_name": "DDIMScheduler"}, "plan", "no model in diffusers"),
         (FLUX, "plan --quantize fp8", "--quantize fp8 is not supported"),
@@ -126,6 +137,15 @@ def test_quantised_weights_are_counted_packed(cli):
     assert packed["memory_per_rank"]["weights"] < 0.3 * plain["memory_per_rank"]["weights"]
 
 
+@pytest.mark.extra
+def test_plan_warns_of_sdxl_in_its_outermost_blocks(cli):
+    configure(SDXL)
+    assert "at once" not in " ".join(planned(cli, "-r", "0")["notes"])
+    write("wrap.yaml", "transformer_layer_cls_to_wrap: [CrossAttnUpBlock2D, CrossAttnDownBlock2D]")
+    note = planned(cli, "-r", "0", "--config", "wrap.yaml")["notes"][-1]
+    assert note.startswith("up_blocks.0 holds 47%") and "such as Transformer2DModel" in note
+
+
 def test_the_estimate_counts_only_the_layers_that_a_token_meets(cli):
     configure(FLUX)
     seconds = planned(cli, "-r", "0", *RATES)["estimate"]["compute_seconds"]
@@ -137,6 +157,7 @@ def test_the_estimate_counts_only_the_layers_that_a_token_meets(cli):
     ("entries", "inputs"),
     [
         pytest.param(SDXL, {"added_cond_kwargs"}, marks=pytest.mark.extra),
+        pytest.param(HIDREAM, {"encoder_hidden_states_llama3"}, marks=pytest.mark.extra),
         ({**FLUX, "guidance_embeds": True}, {"guidance", "img_ids"}),
         pytest.param(
             {**WAN, "image_dim": 1280, "added_kv_proj_dim": 5120},

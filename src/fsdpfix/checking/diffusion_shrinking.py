@@ -31,7 +31,9 @@ _CAPS = (
 def candidates(config: Mapping[str, Any]) -> Iterator[Values]:
     """Versions of a built model's config, the smallest first."""
     full = {key: value for key, value in config.items() if not key.startswith("_")}
-    shallow = {key: _capped(key, value) for key, value in full.items()}
+    depths = (n for key, n in full.items() if re.fullmatch(r"num_\w*layers", key) and n)
+    blocks = sum(min(n, 2) for n in depths if type(n) is int)
+    shallow = {key: _capped(key, value, blocks) for key, value in full.items()}
     tries = [_narrower(shallow, True), _narrower(shallow, False), shallow]
     yield from (each for at, each in enumerate(tries) if each not in tries[:at])
 
@@ -43,10 +45,10 @@ def _each(value: Any, change: Any) -> Any:
     return change(value) if type(value) is int else value
 
 
-def _capped(key: str, value: Any) -> Any:
+def _capped(key: str, value: Any, blocks: int) -> Any:
     if isinstance(value, list | tuple) and re.search(r"_layers$|layer_ids$", key):
         # Which blocks are of another kind or, with repeats, something for each block.
-        return type(value)([0] * (len(value) if len({*value}) < len(value) else bool(value)))
+        return type(value)([0] * (blocks if len({*value}) < len(value) else bool(value)))
     cap = next((cap for pattern, cap in _CAPS if pattern.fullmatch(key)), None)
     return _each(value, lambda each: min(each, cap)) if cap else value
 

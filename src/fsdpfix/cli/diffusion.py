@@ -35,14 +35,21 @@ def read_config(raw: dict[str, Any], source: str) -> Config:
     for key, value in raw.items():
         default = defaults.get(key)
         # diffusers checks no types, and would take "false" for true.
-        if isinstance(value, str) and isinstance(default, int | float):
-            raise FsdpFixError(f"{source} has {key} = {json.dumps(value)}. Write it unquoted.")
-        is_whole = type(default) is int and isinstance(value, float) and value.is_integer()
-        values[key] = int(value) if is_whole else value
+        if isinstance(default, int | float) and (isinstance(value, str) or value != value):
+            kind = "true or false" if isinstance(default, bool) else "a number"
+            raise FsdpFixError(f"{source} has {key} = {json.dumps(value)}. Give {kind}, unquoted.")
+        values[key] = value if isinstance(default, float) else _whole(value)
         near = difflib.get_close_matches(key.strip().lower(), defaults.keys() - raw.keys(), 1, 0.9)
         if near and key not in defaults:
             notes.append(f"diffusers ignores the config's {key!r}. Did you mean {near[0]}?")
     return Config(cls, values, tuple(notes))
+
+
+def _whole(value: Any) -> Any:
+    """Some tools write 16 as 16.0, which torch does not take for a size."""
+    if isinstance(value, list):
+        return [_whole(each) for each in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 class _NoEmptyTensors(TorchFunctionMode):
@@ -56,8 +63,14 @@ class _NoEmptyTensors(TorchFunctionMode):
 
 def instantiate(config: Config, dtype: torch.dtype) -> nn.Module:
     """With the dtypes that diffusers' `from_pretrained` gives."""
-    with _NoEmptyTensors():
-        model = config.cls.from_config(config.values)
+    try:
+        with _NoEmptyTensors():
+            model = config.cls.from_config(config.values)
+    except TypeError as error:
+        nulls = [key for key, value in config.values.items() if value is None]
+        if nulls and "NoneType" in str(error):
+            raise TypeError(f"{error}. These are null: {', '.join(nulls)}") from error
+        raise
     kept = set(getattr(model, "_keep_in_fp32_modules", None) or ())
     for name, param in model.named_parameters():
         if param.is_floating_point():

@@ -10,7 +10,7 @@ from ..planning import Plan
 from ..planning.config import CLASSES, WrapConfig
 from ..planning.costs import Costs
 
-_SHARE, _TIMES_THE_NEXT, _LEAST_BYTES = 1 / 3, 3, 256 * 2**20
+_SHARE, _TIMES_THE_NEXT, _LEAST_BYTES = 1 / 3, 1.5, 256 * 2**20
 
 
 def notes(model: nn.Module, plan: Plan, costs: Costs, wrap: WrapConfig) -> list[str]:
@@ -32,9 +32,10 @@ def notes(model: nn.Module, plan: Plan, costs: Costs, wrap: WrapConfig) -> list[
         return []
     share = unit.numel / sum(each.numel for each in plan.units)
     held = costs.job.unsharded_bytes(named[each] for each in unit.parameters)
+    remedy = _remedy(model.get_submodule(name), owned[name], most, costs, wrap)
     return [
         f"{name or 'The root'} holds {share:.0%} of the parameters, and every rank unshards its "
-        f"{size(held)} at once. {_remedy(model.get_submodule(name), owned[name], most, costs, wrap)}"
+        f"{size(held)} at once. {remedy}"
     ]
 
 
