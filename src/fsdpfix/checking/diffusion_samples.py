@@ -136,7 +136,8 @@ def _idle(model: nn.Module, attempt: Attempt) -> list[str]:
 def _search(model: Any, start: Sample, limit: int, only: str | None = None) -> Attempt:
     """An attempt that ran, or else the one that came furthest. `only` names the input to vary."""
     order, seen, errors = itertools.count(), set(), set()
-    queue, failed = [((0, 0), 0, next(order), start)], []
+    queue = [((0, 0), 0, next(order), start)]
+    failed: list[Attempt] = []
     while queue and len(failed) < limit:
         _, changes, _, sample = heapq.heappop(queue)
         if (key := repr(sample)) in seen:

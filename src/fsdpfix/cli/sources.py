@@ -17,7 +17,7 @@ from . import diffusion, schemes
 from .files import entries, read_json
 
 MOST_LAYERS = 2048  # Llama 3.1 405B has 126
-_INDEX = "model_index.json"
+_INDEX = diffusers_folder.PIPELINE
 _LIMITS = (
     (re.compile(r"(^|_)(layers?|blocks|depths?)$"), MOST_LAYERS),
     (re.compile(r"(^|_)experts$"), 2**16),
@@ -63,14 +63,13 @@ def _find_config(source: str, subfolder: str | None) -> tuple[Path, dict[str, An
     if subfolder:
         path = locate(home, f"{subfolder.strip('/')}/config.json")
         return path, read_json(path)
-    path = None
     try:
         path = locate(source, "config.json")
-    except FsdpFixError:
-        with suppress(FsdpFixError):
+    except FsdpFixError as error:
+        try:
             path = locate(source, _INDEX)
-        if path is None:
-            raise
+        except FsdpFixError:
+            raise error from error.__cause__
     raw = read_json(path)
     if path.name != _INDEX and not raw.keys() & {"_class_name", "model_type", "auto_map"}:
         with suppress(FsdpFixError):  # some pipelines have a config.json that describes no model
