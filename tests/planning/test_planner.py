@@ -93,7 +93,16 @@ def test_no_unit_dominates_sdxl():
     total = model.num_parameters()
     assert model.up_blocks[0].__class__.__name__ in model._no_split_modules
     assert sum(p.numel() for p in model.up_blocks[0].parameters()) > 0.45 * total
-    assert max(unit.numel for unit in plan_sharding(model).units) < 0.035 * total
+    plan = plan_sharding(model)
+    assert max(unit.numel for unit in plan.units) < 0.021 * total and not plan.towers
+
+
+@pytest.mark.slow
+def test_the_block_whose_label_embedding_dit_calls_again_stays_in_the_root():
+    diffusers = pytest.importorskip("diffusers")
+    with torch.device("meta"):
+        model = diffusers.DiTTransformer2DModel(num_layers=3)
+    assert names(plan_sharding(model)) == numbered("transformer_blocks", 3)[1:]
 
 
 # Layout

@@ -31,7 +31,10 @@ def find_blocks(
     always_run, skipped = towers.split(root, reasons, embeddings)
     if always_run and not config.min_num_params:
         inner = "it is a part of an oversized block"
-        return {node: reasons.get(node, inner) for node in _split(root, always_run)}, skipped
+        blocks = _split(root, always_run)
+        if len(blocks) > 1 and _embeds_labels(blocks[0]):
+            del blocks[0]  # as in DiT, the output layer may call that embedding again
+        return {node: reasons.get(node, inner) for node in blocks}, skipped
     minimum = config.min_num_params or _SMALLEST_BY_SIZE
     found: list[Node] = []
     # What lies between a tower and the blocks, such as a projector, is skipped with the tower.
@@ -154,6 +157,14 @@ def _callable_parts(node: Node) -> list[Node]:
         return [node]
     members = [] if towers.is_choice(node) else node.children
     return [part for child in members if child.numel for part in _callable_parts(child)]
+
+
+def _embeds_labels(block: Node) -> bool:
+    return any(
+        isinstance(base_layer(node.core), nn.Embedding) and "num_classes" in vars(node.parent.core)
+        for node in block.above_layers()
+        if node.parent
+    )
 
 
 def _split(root: Node, blocks: list[Node]) -> list[Node]:

@@ -79,6 +79,11 @@ def _side_branches(node: Node, branches: list[Node]) -> set[Node]:
     encoders = {branch for branch in branches if _MODALITY.search(branch.key)}
     largest = max(branch.numel for branch in branches)
     small = {branch for branch in branches if 10 * branch.numel < largest}
+    # A stage's lists of one length are run in step, as a UNet's convolutions and attentions are.
+    in_stage = node.parent is not None and isinstance(node.parent.core, LISTS)
+    lengths = {len(b.children) if isinstance(b.core, nn.ModuleList) else 0 for b in branches}
+    if in_stage and len(lengths) == 1 and 0 not in lengths:
+        small = set()
     return {b for b in small | (encoders if len(encoders) > 1 else set()) if not _is_half(node, b)}
 
 
