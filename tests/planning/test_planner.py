@@ -61,15 +61,71 @@ def clip_tower():
 # Oversized blocks
 
 
+class Stage(Holder):
+    def forward(self, x, recompute=False):
+        for _, block in enumerate(self.blocks):
+            if recompute:  # noqa: SIM108
+                x = torch.utils.checkpoint.checkpoint(block, x)
+            else:
+                x = block(x)
+        return self.merge(x)
+
+
+class Chained(Holder):
+    def forward(self, x):
+        return self.blocks(x)
+
+
+class Picks(Holder):
+    def forward(self, x, task):
+        return self.blocks[task](x)
+
+
+class Tests(Holder):
+    __test__ = False
+
+    def forward(self, x, task):
+        for at, block in enumerate(self.blocks):
+            if at == task:
+                x = block(x)
+        return x
+
+
+class Stops(Holder):
+    def forward(self, x):
+        for block in self.blocks:
+            if (x := block(x)).sum() > 0:
+                break
+        return x
+
+
+class Reaches(Holder):
+    def forward(self, x):
+        for block in self.blocks:
+            x = block.step(x)
+        return x
+
+
+@pytest.mark.parametrize("cls", [Picks, Tests, Stops, Reaches, Holder])
+def test_a_block_that_may_not_call_all_of_its_list_stays_whole(cls):
+    model = Holder(stages=stack(2, lambda: cls(blocks=stack(4))))
+    assert names(plan_sharding(model)) == numbered("stages", 2)
+
+
+def test_a_sequential_stage_is_split():
+    model = Holder(stages=nn.ModuleList([Chained(blocks=nn.Sequential(*stack(3)))]))
+    assert names(plan_sharding(model)) == numbered("stages.0.blocks", 3)
+
+
 def stage(depth, **more):
-    return Holder(blocks=stack(depth), merge=nn.Linear(m.WIDTH, m.WIDTH), **more)
+    return Stage(blocks=stack(depth), merge=nn.Linear(m.WIDTH, m.WIDTH), **more)
 
 
 def test_oversized_stages_are_split_and_so_is_any_that_would_be_the_largest():
     model = Holder(stages=nn.ModuleList([stage(1), stage(2), stage(30)]))
     inner = [*numbered("stages.1.blocks", 2), *numbered("stages.2.blocks", 30)]
     assert names(plan_sharding(model)) == ["stages.0", *inner]
-    assert names(plan_sharding(model, {CLASSES: "Holder"})) == numbered("stages", 3)
+    assert names(plan_sharding(model, {CLASSES: "Stage"})) == numbered("stages", 3)
 
 
 def test_stages_of_a_small_share_stay_whole():

@@ -18,7 +18,7 @@ import fsdpfix
 extra = pytest.mark.extra
 pytestmark = [needs_fsdp2, pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 LORA = "pytorch_lora_weights.safetensors"
-TEXT = {"target_modules": ["q_proj", "fc1"], "r": 3, "lora_alpha": 1}
+TEXT = {"target_modules": ["q_proj", "fc1"], "r": 3, "lora_alpha": 1, "use_dora": True}
 close = functools.partial(torch.testing.assert_close, atol=2e-4, rtol=1e-4)
 
 
@@ -157,12 +157,30 @@ def test_a_refusal_for_one_component_changes_none(tmp_path):
 
 
 @extra
+def test_an_adapter_that_a_pipeline_named_replaces_the_file_that_it_came_from(tmp_path):
+    fsdpfix.save_adapter(trained("sd")[1], tmp_path)
+    (pipe := d.pipeline("sd")).load_lora_weights(tmp_path)
+    for name, param in pipe.unet.named_parameters():
+        param.data *= 1 + ("lora_" in name)
+    fsdpfix.save_adapter(pipe.unet, tmp_path)
+    require_shown("sd", tmp_path, pipe)
+    require_shown("sd", tmp_path / "default_0", pipe)
+
+
+@extra
 def test_saving_part_of_what_a_folder_holds(tmp_path):
     pipe, models = trained("sd", text=["text_encoder"])
     assert not warned(fsdpfix.save_adapter, models["unet"], tmp_path)
-    assert "does not get" in warned(fsdpfix.save_adapter, models["text_encoder"], tmp_path)
     named = {"text_encoder": models["text_encoder"]}
     assert "keeps the adapter of unet" in warned(fsdpfix.save_adapter, named, tmp_path)
+    newer = trained("sd", text=["text_encoder"], seed=5)[1]
+    assert "does not get" in warned(fsdpfix.save_adapter, newer["text_encoder"], tmp_path)
+    assert "differs from PEFT's" in warned(fsdpfix.load_adapter, newer, tmp_path)
+    assert "stays as it was" in warned(
+        fsdpfix.save_adapter, d.adapt(d.pipeline("sd").vae, d.lora()), tmp_path
+    )
+    second = {"transformer_2": trained("wan")[1]["transformer"]}
+    assert "load_into_transformer_2" in warned(fsdpfix.save_adapter, second, tmp_path / "wan")
     assert "of text_encoder" in warned(fsdpfix.save_adapter, models["unet"], tmp_path)
     require_shown("sd", tmp_path, pipe)
     misnamed = {"unet": models["unet"], "encoder": models["text_encoder"]}
@@ -286,10 +304,12 @@ def test_from_pretrained_finds_the_class(family, tmp_path):
             model = fsdpfix.from_pretrained(source, adapter=saved, **options)
         assert model.training and fsdpfix.fsdp_version(model) == 2
         other = d.pipeline(family)
-        setattr(other, name, model.eval())
-        return d.picture(other, family)
+        setattr(other, name, model.eval().get_base_model())
+        adapted = d.picture(other, family)
+        other.disable_lora()
+        return adapted, d.picture(other, family)
 
-    close(run_ranks(on_rank), [d.picture(pipe, family)] * 2)
+    close(run_ranks(on_rank)[1], (d.picture(pipe, family), d.picture(d.pipeline(family), family)))
 
 
 @extra

@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 
 from ..errors import FsdpFixError
-from . import diffusion, sources
+from ..weights.access.base import is_diffusers_model
+from . import sources
 from .schemes import Scheme
 
 
@@ -33,7 +34,7 @@ def linear_layers(model: Any, scheme: Scheme) -> dict[str, Any]:
 def _not_skipped(model: Any, scheme: Scheme, names: Iterable[str]) -> list[str]:
     given = None if scheme.skipped is None else list(scheme.skipped)
     kept = list(getattr(model, "_keep_in_fp32_modules", None) or ())
-    if diffusion.is_model(model):  # diffusers' rule: a layer's name, its path or a part above it
+    if is_diffusers_model(model):  # its rule: a layer's name, its path or a part above it
         return [
             name
             for name in names

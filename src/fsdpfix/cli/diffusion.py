@@ -23,10 +23,6 @@ class Config:
     notes: tuple[str, ...] = ()
 
 
-def names_class(raw: dict[str, Any]) -> bool:
-    return "_class_name" in raw and ("_diffusers_version" in raw or "model_type" not in raw)
-
-
 def read_config(raw: dict[str, Any], source: str) -> Config:
     cls: Any = diffusers_folder.model_class(raw)
     importlib.import_module("diffusers").logging.set_verbosity_error()
@@ -76,7 +72,3 @@ def instantiate(config: Config, dtype: torch.dtype) -> nn.Module:
         if param.is_floating_point():
             param.data = param.data.to(torch.float32 if kept & {*name.split(".")} else dtype)
     return model
-
-
-def is_model(model: Any) -> bool:
-    return any(cls.__module__.startswith("diffusers.") for cls in type(model).__mro__)

@@ -14,6 +14,7 @@ from torch import nn
 
 from ..checking.shrinking import parts_of
 from ..errors import FsdpFixError
+from ..weights.formats.adapter_folder import LORA
 from . import diffusion, sources
 from .files import read_json
 
@@ -118,7 +119,7 @@ def lora(rank: int, targets: Any) -> Any:
 def saved_adapter(source: str) -> Any:
     """The config of a saved adapter, ready for training."""
     given = Path(source).expanduser()
-    weights = given if given.is_file() else given / "pytorch_lora_weights.safetensors"
+    weights = given if given.is_file() else given / LORA
     if weights.suffix == ".safetensors" and weights.is_file():
         if not weights.with_name("adapter_config.json").exists():
             raise FsdpFixError(

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from ..compat import modules
 from ..errors import FsdpFixError
 from ..quantization import fp8
+from ..weights.access.base import is_diffusers_model
 from ..weights.fp8_loading import dequantize_in_calls
-from . import converting, diffusion, sources
+from . import converting, sources
 from .schemes import Scheme
 
 
@@ -41,7 +42,7 @@ def quantized(model: Any, scheme: Scheme, device: str) -> nn.Module:
     """As transformers would load it. `model` is used up."""
     if scheme.name == "fp8":
         return _in_fp8(model, scheme)
-    if diffusion.is_model(model):
+    if is_diffusers_model(model):
         return _in_bitsandbytes(model, scheme, device)
     config = (_torchao if scheme.library == "torchao" else _bitsandbytes)(scheme, model.dtype)
     return type(model).from_pretrained(

@@ -87,7 +87,7 @@ def load_config(source: str, subfolder: str | None, trust_remote_code: bool) -> 
     _check_limits(raw, source)
     if not trust_remote_code:
         os.environ["USE_HUB_KERNELS"] = "0"
-    if diffusion.names_class(raw):
+    if diffusers_folder.is_config(raw):
         return diffusion.read_config(raw, source), quantization
     hf = require("transformers")
     hf.logging.set_verbosity_error()

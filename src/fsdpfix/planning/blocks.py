@@ -7,7 +7,7 @@ from collections.abc import Collection
 from torch import nn
 
 from ..errors import FsdpFixError
-from . import towers
+from . import loops, towers
 from .config import WrapConfig
 from .tree import LISTS, Node, ancestors_of, base_layer
 
@@ -186,7 +186,9 @@ def _split(root: Node, blocks: list[Node]) -> list[Node]:
 def _parts(block: Node) -> list[Node]:
     """The members of the outermost lists in `block`, unless a rank may skip something there."""
     found = [node for node in _stacks(block) if _is_member(node) and not node.is_layer]
-    return [] if any(towers.may_skip(block, node) for node in found) else found
+    if any(towers.may_skip(block, node) for node in found):
+        return []
+    return [node for node in found if loops.always_calls(block, node)]
 
 
 def _in_repeats(parts: list[Node]) -> int:

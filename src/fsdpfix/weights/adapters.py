@@ -71,7 +71,7 @@ def save_adapter(
         adapter_name: by default, every adapter.
         save_embedding_layers: as for `adapter_state_dict`.
     """
-    views, action = components.views(model), f"save the adapter to {path}"
+    views, action = components.views(model, saves=True), f"save the adapter to {path}"
     ranks = next(iter(views.values())).ranks()
     meeting.wait_for_all(ranks, "save_adapter()")
 
@@ -88,7 +88,9 @@ def save_adapter(
 
     names = agreed(ranks, "save the adapter", prepare, lambda found: [*map(str, found.items())])
     folder, places = folders.as_path(path), {n: "" if n == "default" else n for n in names}
-    if len(names) == 1:
+    # Pipelines name an adapter themselves, and look for its file at the top.
+    also_on_top = adapter_name is None and len(names) == 1 and None not in views
+    if len(names) == 1 and not also_on_top:
         folder, places = folder.joinpath(*places.values()), dict.fromkeys(names, "")
     with ranks.raise_on_all_ranks(action):
         adapted = fingerprint.sums_of_adapted(next(iter(views.values())))
@@ -104,7 +106,7 @@ def save_adapter(
             }
             with ranks.raise_on_all_ranks(action):
                 if ranks.is_first:
-                    _stage(folder, place, views, saved)
+                    _stage(folder, [place, ""] if also_on_top else [place], views, saved)
         with ranks.raise_on_all_ranks(action):  # also in case warnings are errors
             if ranks.is_first:
                 adapter_folder.commit(folder)
@@ -136,18 +138,16 @@ def _gathered(
 
 
 def _stage(
-    folder: Path, place: str, views: components.Views, saved: dict[str | None, SavedAdapter]
+    folder: Path, places: list[str], views: components.Views, saved: dict[str | None, SavedAdapter]
 ) -> None:
-    """PEFT's files take the first of `saved`, and diffusers' takes them all."""
-    parts = components.for_file(views, saved, folder / place / adapter_folder.LORA)
+    """PEFT's files in the first place take the first of `saved`. Each LoRA file takes them all."""
     key, first = next(iter(saved.items()))
     cls = own_class(base.without_peft(views[key].peft_model()))
     auto_mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
-    staging = adapter_folder.stage(
-        folder, place, first, None if first.config.task_type else auto_mapping
-    )
-    if parts:
-        lora_file.write(staging / adapter_folder.LORA, parts)
+    adapter_folder.stage(folder, places[0], first, None if first.config.task_type else auto_mapping)
+    for file in (Path(place, adapter_folder.LORA) for place in dict.fromkeys(places)):
+        if parts := components.for_file(views, saved, folder / file):
+            lora_file.write(adapter_folder.staging_of(folder) / file, parts)
 
 
 def _warn_of_unsaved(view: View) -> None:

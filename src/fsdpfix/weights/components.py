@@ -20,7 +20,7 @@ from .formats.diffusers_folder import DENOISERS
 Views = dict[str | None, View]  # by name in the file; None is a model that has no place there
 
 
-def views(given: Any) -> Views:
+def views(given: Any, *, saves: bool = False) -> Views:
     """`given` is a model, a pipeline, a dict of its components, or a module that holds those."""
     if isinstance(given, nn.Module):
         view = View(given)
@@ -40,6 +40,11 @@ def views(given: Any) -> Views:
             raise FsdpFixError(
                 f"{key!r} cannot go in this {LORA}, which has one denoiser, and names as in a "
                 "pipeline, such as 'text_encoder'. Give each denoiser a folder of its own."
+            )
+        if saves and str(key).startswith(f"{name}_"):
+            _warn(
+                f"A LoRA file calls {key} {name}, so a pipeline loads it into that unless it is "
+                f"told otherwise, as with load_lora_weights(path, load_into_{key}=True)."
             )
         found[str(name)] = view
     if not found:
@@ -91,6 +96,9 @@ def for_file(
                 f"text_encoder_2, and skip {name}. fsdpfix.load_adapter reads it."
             )
     kept = _other_components(file, parts)
+    if kept and "" in parts:
+        _warn(f"{file} stays as it was, since it is a pipeline's. This adapter is saved for PEFT.")
+        return {}
     if kept:
         _warn(
             f"{file} keeps the adapter of {' and '.join(kept)} from an earlier save, and a "
@@ -101,7 +109,7 @@ def for_file(
 
 def _other_components(file: Path, parts: Mapping[str, Any]) -> dict[str, SavedAdapter]:
     try:
-        before = lora_file.read(file) if file.exists() and "" not in parts else {}
+        before = lora_file.read(file) if file.exists() else {}
     except FsdpFixError:  # a damaged save is replaced like any other
         return {}
     replaced = {"", *parts, *(DENOISERS if any(name in DENOISERS for name in parts) else ())}
@@ -149,9 +157,10 @@ def read(place: Path, name: str | None, model: nn.Module | None = None) -> Saved
 
 
 def _is_beside(own: SavedAdapter, part: SavedAdapter, name: str, parts: Mapping[str, Any]) -> bool:
-    """Whether PEFT's files are of this component. A save gives them the denoiser's adapter."""
+    """Whether PEFT's files are of this component."""
     shares_keys = not own.weights.keys().isdisjoint(part.weights)
-    return shares_keys and (name in DENOISERS or len(parts) == 1)
+    shares_base = bool(own.fingerprint) and own.fingerprint == part.fingerprint
+    return shares_keys and (shares_base or name in DENOISERS or len(parts) == 1)
 
 
 def _are_close(first: SavedAdapter, second: SavedAdapter) -> bool:

@@ -54,7 +54,7 @@ def find(name: str, given: Mapping[str, Any]) -> Source | None:
     hub = {key: given[key] for key in _HUB if key in given}
     source = Source(name, "/".join(filter(None, inside)), hub)
     config = source.entries("config.json")
-    if config and diffusers_folder.CLASS not in config:
+    if config and not diffusers_folder.is_config(config):
         return None
     if index := source.entries(diffusers_folder.PIPELINE):
         subfolder = Path(source.subfolder, diffusers_folder.denoiser(index)).as_posix()

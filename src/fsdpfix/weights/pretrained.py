@@ -203,7 +203,7 @@ def _component(request: _Request) -> str | None:
     if request.is_diffusers:
         return components.name_of(request.cls)
     last = Path(request.name, request.options.get("subfolder") or "").name
-    return last if last.startswith("text_encoder") else None
+    return last if re.fullmatch(r"text_encoder(_\d)?", last) else None
 
 
 @contextmanager

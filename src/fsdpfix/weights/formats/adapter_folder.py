@@ -33,7 +33,7 @@ class SavedAdapter:
 # a staged config without weights shows, and readers take what is still staged from there.
 
 
-def _staging(folder: Path) -> Path:
+def staging_of(folder: Path) -> Path:
     return folders.staging_path(folder, "adapter")
 
 
@@ -43,7 +43,7 @@ def _is_committed(staging: Path) -> bool:
 
 def settle(folder: Path) -> None:
     """Finish the staged save if it is committed, and otherwise drop it."""
-    staging = _staging(folder)
+    staging = staging_of(folder)
     if _is_committed(staging):
         for file in (*staging.rglob(WEIGHTS), *staging.rglob(LORA), *staging.rglob(CONFIG)):
             folders.publish(file, folder / file.relative_to(staging))
@@ -52,28 +52,24 @@ def settle(folder: Path) -> None:
     shutil.rmtree(staging, ignore_errors=True)
 
 
-def stage(folder: Path, inside: str, saved: SavedAdapter, auto_mapping: Any) -> Path:
-    """Write an adapter that `commit` will put in the subfolder `inside`, which may be "".
-
-    Return the folder that it is in until then.
-    """
+def stage(folder: Path, inside: str, saved: SavedAdapter, auto_mapping: Any) -> None:
+    """Write an adapter that `commit` will put in the subfolder `inside`, which may be ""."""
     from safetensors.torch import save_file
 
-    (staging := _staging(folder) / inside).mkdir(parents=True, exist_ok=True)
+    (staging := staging_of(folder) / inside).mkdir(parents=True, exist_ok=True)
     metadata = {"format": "pt", _VERSION: str(FORMAT), _FINGERPRINT: json.dumps(saved.fingerprint)}
     save_file(saved.weights, str(staging / WEIGHTS), metadata)
     folders.flush(staging / WEIGHTS)
     saved.config.save_pretrained(str(staging), auto_mapping_dict=auto_mapping)
     folders.flush(staging / CONFIG)
-    return staging
 
 
 def commit(folder: Path) -> None:
-    staging = _staging(folder)
+    staging = staging_of(folder)
     targets = {file: folder / file.relative_to(staging) for file in sorted(staging.rglob(WEIGHTS))}
     for target in targets.values():
         target.parent.mkdir(parents=True, exist_ok=True)
-        if file_in(target.parent, CONFIG).is_relative_to(_staging(target.parent.parent)):
+        if file_in(target.parent, CONFIG).is_relative_to(staging_of(target.parent.parent)):
             settle(target.parent.parent)  # a killed save of the folder above
         elif target.parent != folder:
             settle(target.parent)
@@ -87,8 +83,8 @@ def commit(folder: Path) -> None:
 
 def file_in(folder: Path, name: str) -> Path:
     for top in folder, folder.parent:
-        staged = _staging(top) / folder.relative_to(top) / name
-        if staged.is_file() and _is_committed(_staging(top)):
+        staged = staging_of(top) / folder.relative_to(top) / name
+        if staged.is_file() and _is_committed(staging_of(top)):
             return staged
     return folder / name
 

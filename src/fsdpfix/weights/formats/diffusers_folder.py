@@ -9,6 +9,11 @@ PIPELINE, CLASS = "model_index.json", "_class_name"
 DENOISERS = ("unet", "transformer")  # what pipelines call them, and their LoRA files too
 
 
+def is_config(entries: Mapping[str, Any]) -> bool:
+    """Whether it is one of diffusers', and not of transformers'."""
+    return CLASS in entries and ("_diffusers_version" in entries or "model_type" not in entries)
+
+
 def model_class(entries: Mapping[str, Any]) -> Any:
     """The class that a model's config names."""
     try:

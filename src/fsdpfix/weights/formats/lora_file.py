@@ -28,6 +28,7 @@ _RENAMED = {
     r"\.to_out_lora\.": ".to_out.0_lora.",
     r"[._]lora(_linear_layer)?\.down\.": ".lora_A.",
     r"[._]lora(_linear_layer)?\.up\.": ".lora_B.",
+    r"(?<=lora_magnitude_vector)\.weight$": "",
 }
 
 
@@ -53,6 +54,7 @@ def write(file: Path, parts: Mapping[str, SavedAdapter]) -> None:
             if name.startswith("text_encoder"):  # under PEFT's names, only attention's would load
                 key = key.replace(".lora_A.", ".lora_linear_layer.down.")
                 key = key.replace(".lora_B.", ".lora_linear_layer.up.")
+                key += ".weight" * key.endswith("lora_magnitude_vector")
             weights[prefix + key.removeprefix(_PEFT)] = value
         settings |= {prefix + key: value for key, value in _settings(saved.config).items()}
     metadata = {
