@@ -25,6 +25,8 @@ def pytest_report_header():
 
 
 def pytest_itemcollected(item):
+    if item.get_closest_marker("extra"):
+        item.add_marker("slow")
     if item.get_closest_marker("simulated"):
         item.add_marker("device")
         # Where the device is required, the test runs, and `run_ranks` fails with the reason.

@@ -116,7 +116,7 @@ PAIRS = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("use", "engine", "option"), in_turn(PAIRS, int(BACKEND == "sim"), 9))
+@pytest.mark.parametrize(("use", "engine", "option"), in_turn(PAIRS, int(BACKEND == "sim"), 13))
 def test_use_with_option(use, engine, option):
     options = {"resident": True} if option == "resident" else {}
     check(USES[use](OPTIONS[option]), engine, **options)

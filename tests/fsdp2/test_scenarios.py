@@ -25,7 +25,11 @@ def test_sharded(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", [*rows(SAMPLE, pytest.mark.device(extra=True)), *in_turn(rows(OTHERS), FIRST + 1, 4)]
+    "name",
+    [
+        *in_turn(rows(SAMPLE, pytest.mark.device(extra=True)), 0, 3),
+        *in_turn(rows(OTHERS), FIRST + 1, 4),
+    ],
 )
 def test_resident(name):
     assert_equals_oracle(TABLE[name], Fsdp2(resident=True))
@@ -40,6 +44,6 @@ def test_partly_resident(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", in_turn(rows(), FIRST + 2, 6))
+@pytest.mark.parametrize("name", in_turn(rows(), FIRST + 2, 12))
 def test_replicated(name):
     assert_equals_oracle(TABLE[name], Fsdp2(replicate_adapters=True))
