@@ -15,7 +15,7 @@ from .tree import DICTS, LISTS, Node, ancestors_of, base_layer, setting
 # Attribute names decide between structures that look the same either way.
 _MODALITY = re.compile(r"vision|visual|image|img|video|audio|speech|tower", re.IGNORECASE)
 _ROUTER = re.compile(r"rout|gat(e|ing)", re.IGNORECASE)
-_ROUTED = re.compile(r"rout|gat(e|ing)|expert|moe|switch|select", re.IGNORECASE)
+_ROUTED = re.compile(rf"{_ROUTER.pattern}|expert|moe|switch|select", re.IGNORECASE)
 _NUMBERED = re.compile(r"(\w*(layer|block|stage)s?_?)?\d+")
 _LAYERDROP = re.compile(r"layer_?drop")
 

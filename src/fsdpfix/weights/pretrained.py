@@ -231,6 +231,8 @@ def _read_request(
     folder = folders.as_path(source)
     local = folder.is_dir() or not isinstance(source, str) or source.startswith(("/", ".", "~"))
     name = str(folder) if local else str(source)
+    if local:
+        folders.require_folder(folder)  # or the hub would be asked for it
     if found := diffusers_loading.find(name, given):
         return _read_diffusers_request(found, model_class, given)
     if local:
