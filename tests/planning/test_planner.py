@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -106,10 +107,75 @@ class Reaches(Holder):
         return x
 
 
-@pytest.mark.parametrize("cls", [Picks, Tests, Stops, Reaches, Holder])
+class Delegates(Holder):
+    def forward(self, x):
+        for block in self.blocks:
+            x = self.maybe(block, x)
+        return x
+
+
+class Collects(Holder):
+    def forward(self, x, task):
+        bound = []
+        for block in self.blocks:
+            bound.append(lambda x=x, block=block: block(x))
+        return bound[task]()
+
+
+class Repeats(Holder):
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+            if x.sum() > 0:
+                x = block(x)
+        return x
+
+
+class Scales(Holder):
+    """It calls the members of another list."""
+
+    def forward(self, x):
+        for block, other in zip(self.blocks, self.others, strict=True):
+            x = other(x, block)
+        return x
+
+
+@pytest.mark.parametrize(
+    "cls", [Picks, Tests, Stops, Reaches, Delegates, Collects, Repeats, Scales, Holder]
+)
 def test_a_block_that_may_not_call_all_of_its_list_stays_whole(cls):
     model = Holder(stages=stack(2, lambda: cls(blocks=stack(4))))
     assert names(plan_sharding(model)) == numbered("stages", 2)
+
+
+class InStep(Holder):
+    def forward(self, x, mask=None):
+        for at, (block, norm) in enumerate(zip(self.blocks, self.small, strict=True)):
+            x = torch.utils.checkpoint.checkpoint(partial(block, mask=mask), x + at)
+            with torch.no_grad():
+                x = norm(x)
+        return x
+
+
+class OnDemand(Holder):
+    def forward(self, x, image=None):
+        for block, fuse in zip(self.blocks, self.small, strict=True):
+            x = block(x)
+            if image is not None:
+                x = fuse(x)
+        return x
+
+
+@pytest.mark.parametrize(("cls", "has_units"), [(InStep, True), (OnDemand, False)])
+def test_small_blocks_of_a_stage_get_units_only_if_it_always_calls_them(cls, has_units):
+    class Small(Holder):
+        pass
+
+    small = stack(2, lambda: Small(norm=nn.LayerNorm(m.WIDTH)))
+    inner = cls(blocks=stack(2), small=small)
+    inner._no_split_modules = ["Block", "Small"]  # so the stage holds blocks, and is none
+    found = names(plan_sharding(Holder(stages=nn.ModuleList([inner]))))
+    assert found == numbered("stages.0.blocks", 2) + numbered("stages.0.small", 2) * has_units
 
 
 def test_a_sequential_stage_is_split():

@@ -8,7 +8,6 @@ import ast
 import functools
 import inspect
 import textwrap
-from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -17,7 +16,8 @@ from .tree import Node
 
 # Their stages run all their blocks, but for what `towers.may_skip` knows of.
 _KNOWN = ("torch", "transformers", "diffusers", "timm", "torchvision")
-_BRANCHING = (ast.IfExp, ast.BoolOp, ast.Continue, ast.Break, ast.Return, ast.While, ast.Try)
+_EXITS = (ast.Continue, ast.Break, ast.Return)
+_BRANCHING = (ast.stmt, ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension)
 
 
 def always_calls(block: Node, member: Node) -> bool:
@@ -41,42 +41,55 @@ def _statements(forward: Any) -> list[ast.stmt]:
 def _calls(forward: Any, child: Node) -> bool:
     own = f"self.{child.key}"
     for statement in _statements(forward):
-        if isinstance(statement, ast.For) and own in _arguments(statement.iter):
-            return _loop_calls(statement.body, _mentions([statement.target]))
-        if own in _mentions([statement]):
-            is_module = not isinstance(child.core, nn.ModuleList)
-            return is_module and _is_plain(statement) and own in _callees(statement)
+        if isinstance(statement, ast.For) and (
+            name := _member(statement.target, statement.iter, own)
+        ):
+            inside = list(ast.walk(statement))
+            return not any(isinstance(node, _EXITS) for node in inside) and _runs(
+                statement.body, name
+            )
+        if own in _mentions(statement):
+            return not isinstance(child.core, nn.ModuleList) and _runs([statement], own)
         if any(isinstance(node, ast.Return) for node in ast.walk(statement)):
             return False
     return False
 
 
-def _loop_calls(body: list[ast.stmt], names: set[str]) -> bool:
-    """Both sides of an `if` must call the member, as they do for activation checkpointing."""
-    nodes = [node for statement in body for node in ast.walk(statement)]
-    reads = (node.value for node in nodes if isinstance(node, ast.Attribute | ast.Subscript))
-    if any(isinstance(node, _BRANCHING) for node in nodes) or names & set(map(ast.unparse, reads)):
+def _member(target: ast.expr, iterable: ast.expr, own: str) -> str | None:
+    """What a loop calls the members of the list `own`, if it runs through them all."""
+    if ast.unparse(iterable) == own:
+        return ast.unparse(target)
+    if not (isinstance(iterable, ast.Call) and isinstance(target, ast.Tuple)):
+        return None
+    names = {"zip": target.elts, "enumerate": target.elts[1:]}.get(ast.unparse(iterable.func), [])
+    pairs = zip(names, iterable.args, strict=False)
+    return next(filter(None, (_member(name, each, own) for name, each in pairs)), None)
+
+
+def _runs(body: list[ast.stmt], name: str) -> bool:
+    """Whether `body` uses `name` once, in a call. Both sides of an `if` must."""
+    uses = [statement for statement in body if name in _mentions(statement)]
+    if len(uses) != 1:
         return False
-    sides = (node for node in nodes if isinstance(node, ast.If | ast.For))
-    return all(names & _mentions(node.body) == names & _mentions(node.orelse) for node in sides)
+    if isinstance(use := uses[0], ast.If):
+        return _runs(use.body, name) and _runs(use.orelse, name)
+    if isinstance(use, ast.With):
+        return _runs(use.body, name)
+    inner = list(ast.walk(use))[1:]
+    is_plain = not any(isinstance(node, _BRANCHING) for node in inner)
+    return is_plain and any(_callee(node) == name for node in inner if isinstance(node, ast.Call))
 
 
-def _is_plain(statement: ast.stmt) -> bool:
-    inner = list(ast.walk(statement))[1:]
-    return not any(isinstance(node, (ast.stmt, *_BRANCHING)) for node in inner)
+def _callee(call: ast.Call) -> str:
+    """Activation checkpointing calls its first argument. Any other function may not."""
+    if "checkpoint" not in (name := ast.unparse(call.func)) or not call.args:
+        return name
+    first = call.args[0]
+    if isinstance(first, ast.Call) and first.args:  # such as partial(block, mask=mask)
+        first = first.args[0]
+    return ast.unparse(first).removesuffix(".__call__")
 
 
-def _callees(statement: ast.stmt) -> set[str]:
-    return {ast.unparse(node.func) for node in ast.walk(statement) if isinstance(node, ast.Call)}
-
-
-def _arguments(iterable: ast.expr) -> set[str]:
-    """What a loop runs through whole."""
-    if isinstance(iterable, ast.Call) and ast.unparse(iterable.func) in ("enumerate", "zip"):
-        return {name for argument in iterable.args for name in _arguments(argument)}
-    return {ast.unparse(iterable)}
-
-
-def _mentions(trees: Iterable[ast.AST]) -> set[str]:
-    nodes = (node for tree in trees for node in ast.walk(tree))
+def _mentions(tree: ast.AST) -> set[str]:
+    nodes = ast.walk(tree)
     return {ast.unparse(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute)}

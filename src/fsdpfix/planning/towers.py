@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from torch import nn
 
+from . import loops
 from .tree import DICTS, LISTS, Node, ancestors_of, base_layer, setting
 
 # Attribute names decide between structures that look the same either way.
@@ -83,7 +84,7 @@ def _side_branches(node: Node, branches: list[Node]) -> set[Node]:
     in_stage = node.parent is not None and isinstance(node.parent.core, LISTS)
     lengths = {len(b.children) if isinstance(b.core, nn.ModuleList) else 0 for b in branches}
     if in_stage and len(lengths) == 1 and 0 not in lengths:
-        small = set()
+        small = {b for b in small if not all(loops.always_calls(node, m) for m in b.children)}
     return {b for b in small | (encoders if len(encoders) > 1 else set()) if not _is_half(node, b)}
 
 
