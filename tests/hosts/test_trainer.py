@@ -2,6 +2,8 @@
 
 # ruff: noqa: E402
 
+import os
+
 import pytest
 import torch
 
@@ -175,3 +177,45 @@ def test_pefts_policy_on_a_model_that_lacks_a_hinted_class(tmp_path):
 @pytest.mark.parametrize("name", ["peft", "trainer"] if VERSION >= (5,) else ["peft"])
 def test_the_example(name, tmp_path):
     assert "loss" in run_example(name, tmp_path)
+
+
+@pytest.mark.extra
+def test_a_model_that_is_loaded_on_the_first_rank_and_never_prepared(tmp_path):
+    run_alone(lambda: models.llama().save_pretrained(tmp_path))
+
+    def logits(finish=lambda model: model):
+        os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="True")
+        model = finish(transformers.LlamaForCausalLM.from_pretrained(tmp_path))
+        try:
+            return model(input_ids=PROMPT).logits.detach()
+        except fsdpfix.FsdpFixError as error:
+            return str(error)
+
+    def broadcast(model):
+        for each in (*model.parameters(), *model.buffers()):
+            torch.distributed.broadcast(each.data, 0)
+        return model
+
+    def adapted(model):
+        config = models.lora_config(modules_to_save=["layers.0.self_attn.k_proj"])
+        return peft.get_peft_model(model, config)
+
+    def sharded(model):
+        fsdpfix.apply_fsdp2(model)
+        return model
+
+    def patched(rank):
+        fsdpfix.patch("transformers")
+        filled = [broadcast, lambda model: sharded(adapted(model))]
+        return logits(), logits(adapted), list(map(logits, filled))
+
+    right, stock = run_ranks(lambda rank: logits())
+    is_empty = VERSION < (5, 21)  # 5.20.1 has the fault, and 5.27.1 does not
+    assert torch.equal(stock, right) != is_empty
+    for rank, (*unprepared, filled) in enumerate(run_ranks(patched)):
+        for found in unprepared:
+            if rank and is_empty:
+                assert "has no weights for LlamaForCausalLM" in found
+            else:
+                torch.testing.assert_close(found, right)
+        torch.testing.assert_close(filled, [right, right])

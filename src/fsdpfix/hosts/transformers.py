@@ -16,7 +16,7 @@ from ..distributed import meeting
 from ..unwrap import call_method, has_attr
 from ..weights import host_saving
 from ..wrap import fsdp_auto_wrap_policy
-from . import peft, presharded, settings, transformers_sharded, wrapped
+from . import peft, presharded, settings, transformers_sharded, unloaded, wrapped
 from .edits import Edit, Host, Original, require
 
 
@@ -187,13 +187,14 @@ def _edits(module: Any) -> list[Edit]:
     ]
 
 
-def _saving(module: Any) -> list[Edit]:
-    """For a model that has adapters from transformers' own `add_adapter`."""
+def _model_edits(module: Any) -> list[Edit]:
+    # For a model that has adapters from transformers' own `add_adapter`.
     name = "PreTrainedModel.save_pretrained"
-    return [Edit(name, "self save_directory ...", peft.save_pretrained, around=True)]
+    saving = Edit(name, "self save_directory ...", peft.save_pretrained, around=True)
+    return [saving, *unloaded.edits(module)]
 
 
 HOST = Host(
-    {"transformers.trainer": _edits, "transformers.modeling_utils": _saving},
+    {"transformers.trainer": _edits, "transformers.modeling_utils": _model_edits},
     runs_on=("accelerate", "peft"),
 )
