@@ -178,6 +178,22 @@ def test_small_blocks_of_a_stage_get_units_only_if_it_always_calls_them(cls, has
     assert found == numbered("stages.0.blocks", 2) + numbered("stages.0.small", 2) * has_units
 
 
+class Fused(Holder):
+    def forward(self, x, sound, recompute=False):
+        for block in self.audio_blocks:
+            sound = block(sound)
+        for block in self.visual_blocks:
+            x = torch.utils.checkpoint.checkpoint(block, x) if recompute else x + block(x)
+        return x
+
+
+@pytest.mark.parametrize(("cls", "count"), [(Fused, 4), (Holder, 0)])
+def test_a_stack_that_is_most_of_the_model_and_always_called_is_no_tower(cls, count):
+    plan = plan_sharding(m.lora(cls(audio_blocks=stack(2), visual_blocks=stack(4)), ["up"]))
+    assert names(plan) == numbered("base_model.model.visual_blocks", count)
+    assert "base_model.model.audio_blocks" in plan.towers
+
+
 def test_a_sequential_stage_is_split():
     model = Holder(stages=nn.ModuleList([Chained(blocks=nn.Sequential(*stack(3)))]))
     assert names(plan_sharding(model)) == numbered("stages.0.blocks", 3)

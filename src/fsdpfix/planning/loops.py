@@ -8,6 +8,7 @@ import ast
 import functools
 import inspect
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -17,13 +18,15 @@ from .tree import Node
 # Their stages run all their blocks, but for what `towers.may_skip` knows of.
 _KNOWN = ("torch", "transformers", "diffusers", "timm", "torchvision")
 _EXITS = (ast.Continue, ast.Break, ast.Return)
-_BRANCHING = (ast.stmt, ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension)
+# These evaluate all their parts.
+_STATEMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr)
+_PLAIN = (*_STATEMENTS, ast.Call, ast.BinOp, ast.Subscript, ast.Attribute, ast.Tuple, ast.List)
 
 
 def always_calls(block: Node, member: Node) -> bool:
     while member is not block and (owner := member.parent):
-        forward = type(owner.core).forward
-        if forward.__module__.partition(".")[0] not in _KNOWN and not _calls(forward, member):
+        is_known = type(owner.core).forward.__module__.partition(".")[0] in _KNOWN
+        if not is_known and not source_calls(owner, member):
             return False
         member = owner
     return True
@@ -38,19 +41,17 @@ def _statements(forward: Any) -> list[ast.stmt]:
     return function.body if isinstance(function, ast.FunctionDef) else []
 
 
-def _calls(forward: Any, child: Node) -> bool:
+def source_calls(owner: Node, child: Node) -> bool:
+    """Whether the source shows a call of `child`, or of each member if it is a list."""
     own = f"self.{child.key}"
-    for statement in _statements(forward):
-        if isinstance(statement, ast.For) and (
-            name := _member(statement.target, statement.iter, own)
-        ):
-            inside = list(ast.walk(statement))
-            return not any(isinstance(node, _EXITS) for node in inside) and _runs(
-                statement.body, name
-            )
+    for statement in _statements(type(owner.core).forward):
+        kinds = set(map(type, ast.walk(statement)))
+        loop = statement if isinstance(statement, ast.For) else None
+        if loop and (name := _member(loop.target, loop.iter, own)):
+            return kinds.isdisjoint(_EXITS) and _runs(loop.body, name)
         if own in _mentions(statement):
             return not isinstance(child.core, nn.ModuleList) and _runs([statement], own)
-        if any(isinstance(node, ast.Return) for node in ast.walk(statement)):
+        if ast.Return in kinds:
             return False
     return False
 
@@ -66,18 +67,21 @@ def _member(target: ast.expr, iterable: ast.expr, own: str) -> str | None:
     return next(filter(None, (_member(name, each, own) for name, each in pairs)), None)
 
 
-def _runs(body: list[ast.stmt], name: str) -> bool:
-    """Whether `body` uses `name` once, in a call. Both sides of an `if` must."""
-    uses = [statement for statement in body if name in _mentions(statement)]
+def _runs(body: Sequence[ast.AST], name: str) -> bool:
+    """Whether `body` uses `name` in one place, which calls it. Both sides of an `if` must."""
+    uses = [each for each in body if name in _mentions(each)]
     if len(uses) != 1:
         return False
-    if isinstance(use := uses[0], ast.If):
-        return _runs(use.body, name) and _runs(use.orelse, name)
-    if isinstance(use, ast.With):
-        return _runs(use.body, name)
-    inner = list(ast.walk(use))[1:]
-    is_plain = not any(isinstance(node, _BRANCHING) for node in inner)
-    return is_plain and any(_callee(node) == name for node in inner if isinstance(node, ast.Call))
+    match use := uses[0]:
+        case ast.If():
+            return _runs(use.body, name) and _runs(use.orelse, name)
+        case ast.IfExp():
+            return _runs([use.body], name) and _runs([use.orelse], name)
+        case ast.With():
+            return _runs(use.body, name)
+        case ast.Call() if _callee(use) == name:
+            return True
+    return isinstance(use, _PLAIN) and _runs(list(ast.iter_child_nodes(use)), name)
 
 
 def _callee(call: ast.Call) -> str:

@@ -46,13 +46,19 @@ def split(
         else:
             optional = _side_branches(node, branches)
         for branch in branches:
-            if branch in optional:
+            if branch in optional and not _is_main_stack(node, branch):
                 skipped.append(branch)
             else:
                 visit(branch)
 
     visit(root)
     return always_run, skipped
+
+
+def _is_main_stack(node: Node, branch: Node) -> bool:
+    """Whatever its name. A small stack that is always called may still get no gradient."""
+    is_large = isinstance(branch.core, nn.ModuleList) and 2 * branch.numel > node.numel
+    return is_large and loops.source_calls(node, branch)
 
 
 def _fed_with_tokens(branches: list[Node], blocks: Collection[Node], widths: set[int]) -> set[Node]:
