@@ -392,3 +392,40 @@ def test_training_equals_one_process(family, layout):
     want = run_alone(lambda: train(lambda model: model, [0, 1]))
     for got in run_ranks(lambda rank: train(LAYOUTS[layout], [rank])):
         assert_same(got, want, atol=2e-5, rtol=1e-4)
+
+
+@extra
+@pytest.mark.device
+@pytest.mark.parametrize("offloads", [False, True])
+@pytest.mark.parametrize("family", ["sd", "flux"])
+def test_files_go_in_and_out_on_a_device(family, offloads, tmp_path):
+    name, folder = d.FAMILIES[family].denoiser, tmp_path / "pipeline"
+
+    def prepare():
+        d.pipeline(family).save_pretrained(folder)
+        fsdpfix.save_adapter(trained(family)[1], tmp_path / "given")
+
+    def on_rank(rank):
+        from torch.distributed.fsdp import CPUOffloadPolicy
+
+        options = {"offload_policy": CPUOffloadPolicy()} if offloads else {}
+        model = fsdpfix.from_pretrained(folder, adapter=tmp_path / "given", fsdp_kwargs=options)
+        assert {p.device.type for p in model.parameters()} == {"cpu" if offloads else device().type}
+        fsdpfix.save_adapter(model, tmp_path / "lora")
+        fsdpfix.save_merged(model, tmp_path / "merged")
+        model.save_pretrained(tmp_path / "peft")
+        model.get_base_model().save_lora_adapter(tmp_path / "own")
+
+    def compare():
+        require_shown(family, tmp_path / "lora", pipe := trained(family)[0])
+        cls = type(getattr(pipe, name))
+        adapted, own = cls.from_pretrained(folder / name), cls.from_pretrained(folder / name)
+        peft.PeftModel.from_pretrained(adapted, tmp_path / "peft")
+        own.load_lora_adapter(tmp_path / "own", prefix=None, weight_name=LORA)
+        for model in cls.from_pretrained(tmp_path / "merged"), adapted, own:
+            setattr(other := d.pipeline(family), name, model.eval())
+            close(d.picture(other, family), d.picture(pipe, family))
+
+    run_alone(prepare)
+    run_ranks(on_rank)
+    run_alone(compare)
