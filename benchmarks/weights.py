@@ -1,6 +1,6 @@
 """Memory and speed of loading and exporting weights, on CPU ranks. Linux only.
 
-python benchmarks/weights.py [load] [merge] [export] [drift]
+python benchmarks/weights.py [load] [device] [merge] [export] [drift]
 """
 
 import argparse
@@ -22,7 +22,7 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers as hf
-from harness import count_collectives, run_alone, run_ranks
+from harness import count_collectives, run_alone, run_ranks, simulated, stock
 from transformers import LlamaForCausalLM, MixtralForCausalLM
 
 import fsdpfix
@@ -121,6 +121,27 @@ def _load(label, build, dtype):
     return after
 
 
+def device():
+    """The simulated device's peak while a model is sharded. At most that of plain FSDP2."""
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
+    def share(shard, options):
+        def on_rank(rank):
+            model = peft.get_peft_model(llama(16, 256, 256), lora())
+            size = sum(param.nbytes for param in model.parameters())
+            shard(model, options)
+            return simulated.peak() / size
+
+        return max(run_ranks(on_rank, 4, backend="sim", timeout=300))
+
+    met = True
+    for label, options in ("default", {}), ("CPU offload", {"offload_policy": CPUOffloadPolicy()}):
+        plain, ours = share(stock.per_block, options), share(fsdpfix.apply_fsdp2, options)
+        print(f"device: {label}, 4 ranks: {ours:.2f} (plain per-block FSDP2 {plain:.2f})")
+        met &= ours <= plain
+    return met
+
+
 def merge():
     """Peak private memory of `save_merged`. At most one 100 MB file and one block."""
 
@@ -202,7 +223,7 @@ def drift():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (load, merge, export, drift)}
+    parts = {part.__name__: part for part in (load, device, merge, export, drift)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default, all")
     chosen = parser.parse_args().parts or list(parts)
