@@ -107,6 +107,7 @@ def test_settings_reach_the_pipeline_and_come_back(family, setting, tmp_path):
     pipe, models = trained(family, **SETTINGS[setting])
     fsdpfix.save_adapter(*models.values(), tmp_path)
     require_shown(family, tmp_path, pipe)
+    assert b".rank_pattern" in (tmp_path / LORA).read_bytes()  # diffusers 0.35 fails without it
     other, models = trained(family, seed=5, **SETTINGS[setting])
     fsdpfix.load_adapter(*models.values(), tmp_path / LORA)
     close(d.picture(other, family), d.picture(pipe, family))

@@ -16,7 +16,7 @@ from .adapter_folder import SavedAdapter
 
 _SETTINGS, _FINGERPRINTS = "lora_adapter_metadata", "fsdpfix_base_samples"
 _PEFT = "base_model.model."
-_ALWAYS = ("r", "lora_alpha", "target_modules")
+_ALWAYS = ("r", "lora_alpha", "target_modules", "rank_pattern")  # diffusers 0.35 reads the last
 _NEVER = ("base_model_name_or_path", "inference_mode", "peft_version", "revision", "auto_mapping")
 _TRAINING = ("lora_dropout",)  # a pipeline leaves new layers in training mode, and would apply it
 _FACTOR = re.compile(r"\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)\b")
