@@ -1,5 +1,6 @@
 # Sourced by .ci/run and .ci/nightly. It sets up .venv, and defines `step` and `all_passed`.
 export HF_HUB_DISABLE_TELEMETRY=1 FSDPFIX_STACKS_REQUIRED=1 FSDPFIX_DEVICE_REQUIRED=1
+unset PYTHONDONTWRITEBYTECODE # uv compiles nothing, so every process would compile its imports
 logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
 
