@@ -73,6 +73,7 @@ def applies(use, engine, option):
         return False
     return (use, option) not in {
         ("writes-in-forward", "bf16"),  # the oracle writes to its casts
+        ("recomputed-output-changed-in-place", "bf16"),  # and they are gone when it recomputes
         ("writes-in-forward", "experts"),
         ("squares-alone", "three-ranks-offloaded"),  # a device's group cannot sum DTensors on CPU
         ("loss-from-a-hook", "experts"),
@@ -141,7 +142,7 @@ def test_plain_fsdp2_is_silently_wrong(use):
 
 @needs_fsdp2
 @pytest.mark.slow
-@pytest.mark.parametrize("use", ["loss-from-a-hook", "two-penalties"])
+@pytest.mark.parametrize("use", ["loss-from-a-hook", "two-penalties", "output-changed-in-place"])
 def test_plain_fsdp2_reads_freed_weights(use):
     with pytest.raises(RankError, match=r"(?i)storage|died|signal|not allocated"):
         distance(USES[use](PLAIN), Fsdp2(stock.per_block), timeout=5)

@@ -7,6 +7,7 @@ import torch
 from harness import device
 from harness.oracle import Scenario, sgd
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from . import models as m
 
@@ -253,6 +254,30 @@ class Carried(m.Plain):
         return x.value
 
 
+class Viewed(m.Plain):
+    """Its blocks return views, as a linear layer with a bias does, and it changes them in place."""
+
+    def __init__(self, block=m.Block):
+        super().__init__(block)
+        for each in self.blocks:
+            each.register_forward_hook(lambda block, args, output: output.view(output.shape))
+
+    def run(self, x, experts):
+        for index, block in enumerate(self.blocks):
+            x = block(x, experts and experts[index])
+            x[:, 1:] *= 0.5
+        return x
+
+    def hidden(self, input_ids, experts=None):
+        return self.run(self.embed(input_ids), experts)
+
+
+class ViewedAndRecomputed(Viewed):
+    def hidden(self, input_ids, experts=None):
+        x = self.embed(input_ids).requires_grad_()
+        return checkpoint(self.run, x, experts, use_reentrant=True)
+
+
 class Stock(nn.Module):
     """One of torch's own sequence models."""
 
@@ -316,6 +341,8 @@ USES = {
     "closure-without-sync": use(closure_without_sync),
     "writes-in-forward": use(ORDINARY, writes_in_forward),
     "output-in-an-object": use(ORDINARY, cls=Carried),
+    "output-changed-in-place": use(ORDINARY, cls=Viewed),
+    "recomputed-output-changed-in-place": use(ORDINARY, cls=ViewedAndRecomputed),
 }
 STOCK_LAYERS = {
     "attention": Scenario(

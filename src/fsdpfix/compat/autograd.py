@@ -16,6 +16,11 @@ def number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def base_node(tensor: Tensor) -> Any:
+    """The node that made the tensor of which this is a view, or None."""
+    return None if tensor._base is None else tensor._base.grad_fn
+
+
 def multiplies_by_zero(node: Any) -> bool:
     """As in `0 * param.mean()`, with which a loss marks a parameter as used."""
     other = getattr(node, "_saved_other", None)

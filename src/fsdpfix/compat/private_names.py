@@ -29,7 +29,7 @@ NEEDED = {
     "torch._C": """_is_alias_of _current_graph_task_id _ImperativeEngine _autograd
         _are_functorch_transforms_active>=2.4""",
     "torch.autograd.Variable": "_execution_engine",
-    "torch.Tensor": """_version _has_grad_dtype_override>=2.15 _backward_hooks
+    "torch.Tensor": """_base _version _has_grad_dtype_override>=2.15 _backward_hooks
         _post_accumulate_grad_hooks>=2.1""",
     "torch._C._autograd": "_get_sequence_nr>=2.1",
     "torch.UntypedStorage": "_cdata",

@@ -222,7 +222,8 @@ class _ForwardHooks:
         step = self._step
         enter = step.root_state.backward_hook(module, unshards=self._group not in step.unhooked)
         hidden = calls.hides_tensors(output, call)
-        step.calls.add("end" if self._block is None else "block", start, enter, hidden)
+        kind = "end" if self._block is None else "block"
+        step.calls.add(kind, start, enter, hidden, backward.in_graph(output))
 
 
 def _require_input_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
