@@ -69,6 +69,8 @@ OPTIONS = {
 
 
 def applies(use, engine, option):
+    if use.startswith("frozen") and option in ("bf16", "checkpointed"):
+        return False  # the oracle's casts are no leaves, and a recomputation is no longer frozen
     if option != "plain" and (use in REFUSED[engine] or (engine, option) == ("fsdp1", "resident")):
         return False
     return (use, option) not in {

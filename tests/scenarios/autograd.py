@@ -278,6 +278,35 @@ class ViewedAndRecomputed(Viewed):
         return checkpoint(self.run, x, experts, use_reentrant=True)
 
 
+class Freezes(m.Plain):
+    """Some of its runs are frozen, as a critic is for the actor's loss."""
+
+    frozen, held = (), None
+
+    def forward(self, input_ids, labels, experts=None):
+        losses = []
+        for at, is_frozen in enumerate(self.frozen):
+            params = self.held or trained(self) if is_frozen else []
+            for param in params:
+                param.requires_grad_(False)
+            losses.append(super().forward(input_ids.roll(at, 1), labels, experts))
+            for param in params:
+                param.requires_grad_()
+        return sum(losses)
+
+
+def freezing(holds):
+    """The list of parameters is from before the pass if it `holds` one."""
+
+    def one(run, step):
+        model = next(each for each in run.model.modules() if isinstance(each, Freezes))
+        model.frozen = [(True, False), (False, True), (True, False, True)][step]
+        model.held = trained(model) if holds else None
+        mean_loss(run, step).backward()
+
+    return use(steps(one), cls=Freezes)
+
+
 class Stock(nn.Module):
     """One of torch's own sequence models."""
 
@@ -343,6 +372,8 @@ USES = {
     "output-in-an-object": use(ORDINARY, cls=Carried),
     "output-changed-in-place": use(ORDINARY, cls=Viewed),
     "recomputed-output-changed-in-place": use(ORDINARY, cls=ViewedAndRecomputed),
+    "frozen-for-a-run": freezing(holds=False),
+    "frozen-through-a-held-list": freezing(holds=True),
 }
 STOCK_LAYERS = {
     "attention": Scenario(

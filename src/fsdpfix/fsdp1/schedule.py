@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..common import backward, calls, start_values
 from ..common.arguments import Arguments
+from ..common.toggles import Toggles
 from ..compat import autograd, fsdp1, modules, tensors
 from ..distributed import replication
 from ..distributed.order import Order
@@ -57,6 +58,7 @@ class Schedule:
         self.flats = [flat for unit in self.units for flat in unit.flats]
         self.order = Order(units, tuple(flat.param.numel() for flat in self.flats), ranks)
         self.calls = calls.Calls(self._leaf_ids)
+        self._toggles = Toggles(self._copies)
         self.backward_passes = 0
         self.unsynced = False  # a backward pass has left gradients unreduced
         self.creates_graph = False  # whether the backward pass that is running does
@@ -91,6 +93,10 @@ class Schedule:
 
     def _leaf_ids(self) -> set[int]:
         return {*self._replicated, *(id(orig.leaf) for flat in self.flats for orig in flat.origs)}
+
+    def _copies(self) -> dict[Tensor, Tensor | None]:
+        flats = (flat for flat in self.flats if flat.has_originals)
+        return {orig.source: orig.leaf for flat in flats for orig in flat.origs}
 
     @property
     def summoned(self) -> bool:
@@ -172,6 +178,8 @@ class Schedule:
                 following.prefetch()
         self._latest = unit
         unit.unshard()
+        if torch.is_grad_enabled():
+            self._toggles.follow(unit)
 
     def _begin_forward(self) -> None:
         self._recover()
@@ -197,7 +205,8 @@ class Schedule:
     def _find_replicated(self) -> None:
         """Parameters outside every flat one: scalars, tied views and adapters added later."""
         model, found = self.root.wrapper, {}
-        for param, unit in modules.parameters_by_owner(model, self._owners):
+        self._toggles.watch(params := list(modules.parameters_by_owner(model, self._owners)))
+        for param, unit in params:
             if not fsdp1.is_flattened(param):
                 found[id(param)] = param
             unit.may_train |= param.requires_grad and unit is not self.root
@@ -215,6 +224,7 @@ class Schedule:
     ) -> None:
         """`ran` is None if the call raised, or else its arguments and autograd's first number."""
         self._running.pop()
+        self._toggles.unfreeze() if self._running else self._toggles.end_pass()
         if self.summoned:
             backward.forbid(output)
             return

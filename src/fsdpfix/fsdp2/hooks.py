@@ -187,6 +187,8 @@ class _ForwardHooks:
         elif group is not None:
             step.note_run(group)
             step.root_state.pre_forward(module, call)
+        if step.phase is Phase.FORWARD and torch.is_grad_enabled():
+            step.toggles.follow(self._block)
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
         step = self._step

@@ -382,6 +382,7 @@ class ParamGroup:
 
     def _keep_writes(self) -> None:
         """Carry over to the shards what the forward pass wrote to the unsharded parameters."""
+        self._step.toggles.unfreeze()
         watches, self._writes = self._writes, []
         written: list[int] = []
         for params, writes in watches:  # ranks may divide the parameters among these differently

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from ..common import backward, ignored, start_values
 from ..common.arguments import Arguments
 from ..common.calls import Calls, may_continue_graph
+from ..common.toggles import Toggles
 from ..compat import fsdp2, modules, tensors
 from ..distributed.order import Order
 from ..planning import Plan
@@ -93,6 +94,7 @@ class Step:
         self.prefetcher = Prefetcher(self)
         self.residency = Residency(self, budget)
         self.parts = Parts(self)
+        self.toggles = Toggles(self._copies)
 
         self.phase = Phase.IDLE
         self.forward: _Forward | None = None
@@ -147,6 +149,10 @@ class Step:
         """Of what stands for the parameters in a graph."""
         unsharded = (param.unsharded for group in self.groups for param in group.params)
         return set(map(id, (*unsharded, *self.replicated.params, *self.replicated.casts.values())))
+
+    def _copies(self) -> dict[Tensor, Tensor | None]:
+        sharded = {param.shard: param.unsharded for group in self.groups for param in group.params}
+        return sharded | {p: self.replicated.casts.get(p, p) for p in self.replicated.params}
 
     # Forward
 
@@ -205,6 +211,7 @@ class Step:
         if (trainable := list(map(tensors.requires_grad, self._leaves))) == self._trainable:
             return
         self._trainable = trainable
+        self.toggles.watch(self._params)
         adapters = set(map(id, batched.shards(self._adapters))) | self.replicated.adapters
         blocks = blocks_that_start_graph(self._params, adapters, self._has_towers)
         self._trained_blocks = blocks if any(trainable) else set()
@@ -337,6 +344,7 @@ class Step:
         self.forward = self.forward if self.phase is Phase.FORWARD else None
         self.is_nested &= self.forward is not None
         self._finishing = None
+        self.toggles.end_pass()
         self.replicated.restore(for_all=self.phase is Phase.IDLE)
         for group in self.groups:
             group.end_pass()
