@@ -307,6 +307,32 @@ def freezing(holds):
     return use(steps(one), cls=Freezes)
 
 
+class Relists(m.Plain):
+    """It finds its parameters again to unfreeze them, and so gets other tensors than it froze."""
+
+    def unfreeze(self, names):
+        for name in names:
+            self.get_parameter(name).requires_grad_()
+
+    def freeze(self):
+        names = [name for name, param in self.named_parameters() if param.requires_grad]
+        self.requires_grad_(False)
+        return names
+
+    def forward(self, input_ids, labels, experts=None):
+        names = self.freeze()
+        with torch.no_grad():
+            reference = self.logits(self.hidden(input_ids, experts))
+        self.unfreeze(names)
+        x = self.embed(input_ids)
+        self.freeze()
+        for index, block in enumerate(self.blocks):
+            x = block(x, experts and experts[index])
+        self.unfreeze(names)
+        other = super().forward(input_ids, labels, experts)
+        return other + (self.logits(x) - reference.flip(1)).square().mean()
+
+
 class Stock(nn.Module):
     """One of torch's own sequence models."""
 
@@ -372,6 +398,7 @@ USES = {
     "output-in-an-object": use(ORDINARY, cls=Carried),
     "output-changed-in-place": use(ORDINARY, cls=Viewed),
     "recomputed-output-changed-in-place": use(ORDINARY, cls=ViewedAndRecomputed),
+    "frozen-and-listed-again": use(ORDINARY, cls=Relists),
     "frozen-for-a-run": freezing(holds=False),
     "frozen-through-a-held-list": freezing(holds=True),
 }

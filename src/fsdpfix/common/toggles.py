@@ -30,7 +30,10 @@ class Toggles:
                 self._trained[unit].append(param)
 
     def follow(self, unit: Hashable) -> None:
-        """Call it once the unit is unsharded."""
+        """Call it whenever a forward pass has unsharded the unit, and before each call of it.
+
+        An original that stays frozen counts once, since its copy may be unfrozen in its place.
+        """
         self.unfreeze()
         originals = self._trained.get(unit, ())
         if all(map(tensors.requires_grad, originals)):

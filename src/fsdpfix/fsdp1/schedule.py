@@ -127,6 +127,7 @@ class Schedule:
             return False
         self._pass.throughout.append(unit)
         unit.unshard()
+        self._toggles.follow(unit)
         return True
 
     def end_joining(self) -> None:

@@ -212,6 +212,7 @@ class ParamGroup:
         else:
             self.show(self.only)
         if self._step.phase is Phase.FORWARD:
+            self._step.toggles.follow(self._step.block_numbers.get(self.module))
             self._writes = [self._frozen.writes] if self._frozen and self.only is None else []
             if self._needed:
                 watched, leaves, homes = batched.watchable(self._needed)
@@ -403,11 +404,13 @@ class ParamGroup:
             self._step.order.note(value)
 
     def _keep_later_toggles(self) -> None:
-        """The caller may undo a toggle after resharding, through the tensor that it holds."""
+        """The caller may undo a toggle after resharding, through either tensor."""
         while self._toggled:
             param, flag = self._toggled.popitem()
-            if param.unsharded is not None and param.unsharded.requires_grad != flag:
-                param.shard.requires_grad_(not flag)
+            if (whole := param.unsharded) is None:
+                continue
+            if whole.requires_grad != flag or param.shard.requires_grad != flag:
+                whole.requires_grad = param.shard.requires_grad = not flag
 
     # Between passes
 
