@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ ENGINES = {
 }
 REPLICATE = "replicate_adapters=True"
 QUICK = ("hooks-after-sharding", "grad", "input-penalty", "step-without-sync", "writes-in-forward")
+OTHERS = [case for case in product(USES, ENGINES) if case[0] not in QUICK]
 REFUSED = {
     "sharded": dict.fromkeys(["squares", "norms", "squared-squares"], REPLICATE),
     "replicated": {},
@@ -101,9 +103,12 @@ def check(scenario, engine, refused=None, **options):
 
 @pytest.mark.stack
 @pytest.mark.skipif(torch.__version__ < "2.1", reason="needs torch 2.1")
-@pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(
-    "use", [pytest.param(use, marks=[pytest.mark.slow] * (use not in QUICK)) for use in USES]
+    ("use", "engine"),
+    [
+        *product(QUICK, ENGINES),
+        *in_turn([pytest.param(*case, marks=pytest.mark.slow) for case in OTHERS], 0, 2),
+    ],
 )
 def test_use(use, engine):
     check(USES[use](PLAIN), engine, REFUSED[engine].get(use))

@@ -57,7 +57,7 @@ ROWS = {
 def _marked():
     names = [n for n in TABLE if n not in FSDP2_ONLY and n != "load-over-adapter"]
     others = [name for name in names if name not in ON_EVERY_STACK]
-    for row in *rows(ON_EVERY_STACK), *in_turn(rows(others), 1, 4):
+    for row in *rows(ON_EVERY_STACK), *in_turn(rows(others), 1, 8):
         (name,) = row.values
         marks = [pytest.mark.slow] * (name not in QUICK)
         marks += [pytest.mark.stack, pytest.mark.device] * (name in ON_EVERY_STACK)

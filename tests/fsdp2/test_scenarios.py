@@ -28,7 +28,7 @@ def test_sharded(name):
     "name",
     [
         *in_turn(rows(SAMPLE, pytest.mark.device(extra=True)), 0, 3),
-        *in_turn(rows(OTHERS), FIRST + 1, 4),
+        *in_turn(rows(OTHERS), FIRST + 1, 8),
     ],
 )
 def test_resident(name):
