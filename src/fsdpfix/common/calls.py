@@ -52,20 +52,9 @@ class Calls:
                     node.metadata[self._input] = True
         return autograd.next_number()
 
-    def add(
-        self,
-        kind: str,
-        start: int,
-        enter: Enter,
-        hidden: bool = False,
-        outputs: Iterable[Tensor] = (),
-    ) -> None:
+    def add(self, kind: str, start: int, enter: Enter, hidden: bool = False) -> None:
         if (end := autograd.next_number()) == start:
             return
-        # Changing a view in place drops its node, with FSDP's hook, and keeps that of its base.
-        for node in map(autograd.base_node, outputs):
-            if node is not None and start <= autograd.number(node) < end:
-                node.register_prehook(_returning_nothing(enter))
         if len(self._ends) > 2 * _MOST or (self._ends and end < self._ends[-1]):  # another thread
             keep = _MOST if end >= self._ends[-1] else 0
             del self._calls[: len(self._calls) - keep], self._ends[: len(self._ends) - keep]
@@ -140,6 +129,14 @@ class Calls:
             waiting += new
         unrelated |= seen
         return False
+
+
+def hook_bases(outputs: Iterable[Tensor], start: int, enter: Enter) -> None:
+    """Changing a view in place drops its node, with FSDP's hook, and keeps that of its base."""
+    if (end := autograd.next_number()) != start:
+        for node in map(autograd.base_node, outputs):
+            if node is not None and start <= autograd.number(node) < end:
+                node.register_prehook(_returning_nothing(enter))
 
 
 def _returning_nothing(enter: Enter) -> Callable[[Any], None]:

@@ -266,7 +266,8 @@ class Schedule:
         if not recomputing:
             hidden = calls.hides_tensors(output, given) if call else False
             hidden |= not call and this.follows and calls.may_continue_graph(given)
-            self.calls.add(unit.kind, start, partial(self._reached, this, call), hidden, outputs)
+            self.calls.add(unit.kind, start, enter := partial(self._reached, this, call), hidden)
+            calls.hook_bases(outputs, start, enter)
             opaque = next(backward.tensors_in(output), None) is None
             self._unhooked_output |= opaque and unit is not self.root
             self._awaits_backward |= bool(outputs) or opaque

@@ -198,7 +198,7 @@ class _ForwardHooks:
             call.write_back()
             if step.in_gathered:
                 step.replicated.restore()
-            elif self._group is not None and step.phase is Phase.FORWARD and not failed:
+            elif self._group is not None and not failed:
                 self._note_call(module, call, start, output)
         if step.in_gathered:
             backward.forbid(output)
@@ -223,9 +223,11 @@ class _ForwardHooks:
     def _note_call(self, module: nn.Module, call: Arguments, start: int, output: Any) -> None:
         step = self._step
         enter = step.root_state.backward_hook(module, unshards=self._group not in step.unhooked)
-        hidden = calls.hides_tensors(output, call)
-        kind = "end" if self._block is None else "block"
-        step.calls.add(kind, start, enter, hidden, backward.in_graph(output))
+        # In a recomputation too, after which torch 2.6 reshards.
+        calls.hook_bases(backward.in_graph(output), start, enter)
+        if step.phase is Phase.FORWARD:
+            hidden = calls.hides_tensors(output, call)
+            step.calls.add("end" if self._block is None else "block", start, enter, hidden)
 
 
 def _require_input_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
