@@ -409,7 +409,8 @@ def test_files_go_in_and_out_on_a_device(family, offloads, tmp_path):
     def on_rank(rank):
         from torch.distributed.fsdp import CPUOffloadPolicy
 
-        options = {"offload_policy": CPUOffloadPolicy()} if offloads else {}
+        policy = CPUOffloadPolicy(pin_memory=device().type != "cpu")
+        options = {"offload_policy": policy} if offloads else {}
         model = fsdpfix.from_pretrained(folder, adapter=tmp_path / "given", fsdp_kwargs=options)
         assert {p.device.type for p in model.parameters()} == {"cpu" if offloads else device().type}
         fsdpfix.save_adapter(model, tmp_path / "lora")
