@@ -183,7 +183,7 @@ def test_with_fsdps_keywords(name, option, tmp_path):
     def on_rank(rank):
         return train(source.in_shards(fsdp_kwargs=_keywords(option), resident="100KB"), [rank])
 
-    want = run_alone(lambda: train(source.whole(), range(world)))
+    want = run_alone(lambda: train(source.whole(), range(world), replicas=world // 2))
     assert_close(run_ranks(on_rank, world)[-1], want)
 
 

@@ -16,13 +16,24 @@ def trained(model):
     return {name: value.cpu() for name, value in zip(found, whole, strict=True)}
 
 
-def train(model, ranks, steps=2, between=None):
-    """The update of each trained weight, from the batches of `ranks`."""
+def train(model, ranks, steps=2, between=None, replicas=1):
+    """The update of each trained weight, from the batches of `ranks`.
+
+    Gradients are summed within each of the `replicas` first, as on a hybrid mesh. On a device an
+    int8 layer rounds its inputs, which turns the last bit of a sum into percents of the update.
+    """
     start = trained(model)
-    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], RATE)
+    params = [p for p in model.parameters() if p.requires_grad]
+    optimizer, size = torch.optim.SGD(params, RATE), len(ranks) // replicas
     for step in range(steps):
-        for rank in ranks:
-            (model(**batch(step, rank), use_cache=False).loss / len(ranks)).backward()
+        for first in range(0, len(ranks), size):
+            earlier = [(p, p.grad) for p in params if p.grad is not None]
+            for param, _ in earlier:
+                param.grad = None
+            for rank in ranks[first : first + size]:
+                (model(**batch(step, rank), use_cache=False).loss / len(ranks)).backward()
+            for param, grad in earlier:
+                param.grad += grad
         optimizer.step()
         optimizer.zero_grad()
         between and between(model)
