@@ -121,7 +121,8 @@ def _fork(target, count, timeout):
             ]
             crashes = "".join(p.read_text() for p in sorted(Path(folder).glob("*.crash")))
             died = f"ranks hung or died, with exit codes {codes}\n{crashes}"
-            raise RankError("\n".join(errors) or died)
+            # A rank that crashes makes the others raise, which would hide the cause.
+            raise RankError("\n".join([*errors, died] if crashes or not errors else errors))
         paths = [Path(folder, f"{rank}.pt") for rank in range(count)]
         return [torch.load(path, map_location="cpu", weights_only=False) for path in paths]
 
