@@ -18,7 +18,7 @@ from harness import (
     run_ranks,
     simulated,
 )
-from harness.layouts import batch, logits, refusal
+from harness.layouts import batch, logits, refusal, world_of
 from harness.memory import track_memory
 from scenarios import models
 
@@ -178,7 +178,7 @@ def _keywords(option):
 @pytest.mark.parametrize("option", ["hybrid", "offloaded", "by-column"])
 @pytest.mark.parametrize("name", each(names=["nf4", "int8", "torchao-int8", "fp8"]))
 def test_with_fsdps_keywords(name, option, tmp_path):
-    source, world = Source(name, tmp_path), 4 if option == "hybrid" else 2
+    source, world = Source(name, tmp_path), world_of(option)
 
     def on_rank(rank):
         return train(source.in_shards(fsdp_kwargs=_keywords(option), resident="100KB"), [rank])

@@ -86,7 +86,7 @@ def test_with_each_option(name, option, tmp_path):
         )
         return update
 
-    replicas = 2 if "hybrid" in option else 1
+    replicas = world_of(option) // 2
     want = run_alone(lambda: train(source.whole(), range(world), 3, replicas=replicas))
     assert_close(run_ranks(on_rank, world, timeout=120)[-1], want, 1e-2 if rounds_inputs else 1e-3)
 
