@@ -18,6 +18,7 @@ from ..compat import tensors
 
 Convert = Callable[[list[Tensor]], Sequence[Tensor]]
 Items = dict[Any, Any]
+_SCALARS = frozenset((type(None), bool, int, float, str))
 
 
 class Arguments:
@@ -44,10 +45,10 @@ class Arguments:
         finally:
             self.write_back()
 
-    def convert(self, convert: Convert, *, on: torch.device | None = None) -> None:
-        """Call `convert` once with the distinct tensors, or those `on` a device, and put in what
-        it returns."""
-        found = [each for each in self.tensors() if on is None or each.device == on]
+    def convert(self, convert: Convert, wanted: Callable[[Tensor], bool] | None = None) -> None:
+        """Call `convert` once with the distinct tensors, or the `wanted` ones, and put in what it
+        returns."""
+        found = list(filter(wanted, self.tensors())) if wanted else self.tensors()
         self._replace(found, convert(found), _items)
 
     def move(self, device: torch.device) -> None:
@@ -75,7 +76,7 @@ class Arguments:
             if a.device == b.device and not (b.requires_grad or b.is_inference())  # has no version
         ]
         changes = {id(a): b for a, b in pairs}
-        values = _replaced(self._values(), changes, items, self._write_backs)
+        values = tuple([_replaced(v, changes, items, self._write_backs) for v in self._values()])
         count = len(self.args)
         self.args, self.kwargs = values[:count], dict(zip(self.kwargs, values[count:], strict=True))
 
@@ -92,9 +93,10 @@ def _tensors_in(value: Any, items: Callable[..., Items]) -> list[Tensor]:
     seen: dict[int, Any] = {}
     waiting = [value]
     while waiting:
-        if id(item := waiting.pop()) not in seen:
+        if type(item := waiting.pop()) not in _SCALARS and id(item) not in seen:
             seen[id(item)] = item
-            waiting += reversed(items(item).values())
+            if type(item) is not Tensor:
+                waiting += reversed(item if type(item) is tuple else items(item).values())
     return [item for item in seen.values() if isinstance(item, Tensor)]
 
 
@@ -103,6 +105,8 @@ def _replaced(
 ) -> Any:
     if id(value) in changes:
         return changes[id(value)]
+    if type(value) is Tensor or type(value) in _SCALARS:
+        return value
     changes[id(value)] = value  # in case it contains itself
     old = items(value)
     new = {key: _replaced(item, changes, items, write_backs) for key, item in old.items()}

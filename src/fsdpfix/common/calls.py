@@ -139,6 +139,14 @@ def hook_bases(outputs: Iterable[Tensor], start: int, enter: Enter) -> None:
                 node.register_prehook(_returning_nothing(enter))
 
 
+def hook_outputs(outputs: Sequence[Tensor], start: int, enter: Callable[[Any], None]) -> None:
+    """Hook the nodes of those that a call has made since `start`, and of their bases."""
+    for node in {tensor.grad_fn for tensor in outputs}:
+        if autograd.number(node) >= start:
+            cast(Any, node).register_prehook(enter)
+    hook_bases(outputs, start, enter)
+
+
 def _returning_nothing(enter: Enter) -> Callable[[Any], None]:
     def hook(grads: Any) -> None:
         enter(None)

@@ -122,3 +122,9 @@ def share_uncut(part: Any, whole: Any) -> None:
 
 def any_pair(test: Callable[[Tensor, Tensor], bool], one: Tensor, other: Tensor) -> bool:
     return any(test(mine, theirs) for mine in leaves(one) for theirs in leaves(other))
+
+
+def call_plainly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """From a subclass's `__torch_function__`: call `function` as if there were none."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)

@@ -4,7 +4,7 @@ import copy
 import functools
 import importlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import compress
 from operator import attrgetter, is_
 from typing import Any, TypeVar, cast
@@ -18,6 +18,7 @@ _C: Any = torch._C
 TORCH: Any = torch.__version__  # compares with tuples
 OUR_SHARD, PACKING = "_fsdpfix_shard", "_fsdpfix_packing"
 _HAS_FOREACH_COPY = TORCH >= (2, 1)
+_NOTHING, _is_profiling = nullcontext(), torch.autograd._profiler_enabled
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -180,6 +181,28 @@ def all_gather(output: Tensor, part: Tensor, group: Any, async_op: bool) -> Any:
     dist = torch.distributed
     call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     return call(output, part, group=group, async_op=async_op)
+
+
+def all_gather_each(outputs: list[Tensor], parts: list[Tensor], group: Any, async_op: bool) -> Any:
+    """One coalesced all-gather of tensors of one dtype. Return its work, if `async_op`."""
+    if group.size() == 1:
+        for output, part in zip(outputs, parts, strict=True):
+            output.data.copy_(part)
+        return None
+    if len(outputs) == 1:
+        return all_gather(outputs[0], parts[0], group, async_op)
+    options = _C._distributed_c10d.AllgatherOptions()
+    options.asyncOp = async_op
+    call = getattr(group, "all_gather_single_coalesced", None)
+    work = (call or group.allgather_into_tensor_coalesced)(outputs, parts, options)
+    if not async_op and work is not None:
+        work.wait()
+    return work if async_op else None
+
+
+def profiled(label: str) -> AbstractContextManager[Any]:
+    """A range in the profiler's trace. `record_function` takes time even when none is on."""
+    return torch.profiler.record_function(label) if _is_profiling() else _NOTHING
 
 
 def whole(shard: Any, device: torch.device | None = None) -> Tensor:

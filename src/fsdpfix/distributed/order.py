@@ -61,7 +61,7 @@ class Order:
         self._labels += ["ending its forward pass", "ending its backward pass"]
         self._ranks = ranks
         self._noted: dict[int, int] = {}
-        self.pairs: dict[int, int] = {}  # those noted before the last check that agreed
+        self._agreed: dict[int, int] = {}  # the pairs noted before the last check that agreed
         self.is_joining = False
         self.can_join = True  # not if the units themselves communicate with the other ranks
         self.debug = os.environ.get("FSDPFIX_DEBUG", "").lower() not in ("", "0", "false")
@@ -75,6 +75,10 @@ class Order:
         self.note(first)
         self.note(second)
         self._noted[first] = second
+
+    def following(self, first: int, *, checked: bool) -> int | None:
+        """What came after `first`. A model that is only evaluated has no check to go by."""
+        return (self._agreed if checked or self._agreed else self._noted).get(first)
 
     def reset(self) -> None:
         self._shared.hash, self._noted = 0, {}
@@ -143,7 +147,7 @@ class Order:
                 "do not step the optimizer. "
                 f"{_REMEDY} FSDPFIX_DEBUG=1 names the units."
             )
-        self.pairs = noted
+        self._agreed = noted
         return result[len(bounds) :]
 
     @contextmanager

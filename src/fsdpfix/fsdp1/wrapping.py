@@ -92,7 +92,7 @@ def _prepare_inputs(unit: Any, call: Arguments) -> None:
     moves = unit._is_root and unit.compute_device.type != "cpu"
     if moves:
         call.move(unit.compute_device)
-    call.convert(convert, on=unit.compute_device if moves else None)
+    call.convert(convert, lambda tensor: not moves or tensor.device == unit.compute_device)
 
 
 def wrap(

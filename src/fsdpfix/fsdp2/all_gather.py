@@ -1,7 +1,9 @@
-"""An all-gather of plain shards, with little work for the host.
+"""An all-gather of plain shards, in one collective and with little work for the host.
 
-It sends the bytes that FSDP2's does, on the same streams. FSDP2's works out each parameter's
-sizes, views and dtypes anew for every call, which takes several times as long as the launches.
+FSDP2 copies a unit's shards into one buffer, all-gathers that, and copies each parameter out again
+on the compute stream. Here the base's weights arrive straight in the unsharded parameters. Only
+adapters, which are many and small, and weights cut along another dimension than the first go
+through such a staging buffer, as one more tensor of the same coalesced collective.
 """
 
 from collections.abc import Sequence
@@ -19,47 +21,58 @@ from .param import Param
 class AllGather:
     """Making one starts it. Until `finish`, nothing may write to the shards.
 
-    `streams` are FSDP2's two, for the copy-in and the collective, or none for the current one.
+    The parameters `in_place` must have their memory, and `stream` must follow its last use. None
+    means the current stream.
     """
 
     def __init__(
-        self, params: Sequence[Param], group: Any, streams: Sequence[Any], async_op: bool
+        self,
+        in_place: Sequence[Param],
+        staged: Sequence[Param],
+        group: Any,
+        stream: Any,
+        async_op: bool,
     ) -> None:
-        self._params, self._streams = params, streams
+        self._staged, self._stream = staged, stream
+        params = [*in_place, *staged]
         device = params[0].inner.device
-        self._api = api = getattr(torch, device.type)
-        self.event: Any = None  # follows the last use of the buffer
-        with tensors.lasting_tensors():
-            with api.stream(streams[0]) if streams else nullcontext():
-                shards, dtype = batched.all_gather_inputs(params, device)
-                self._sizes = list(map(Tensor.numel, shards))
-                self._buffer = torch.empty(
-                    group.size(), sum(self._sizes), dtype=dtype, device=device
-                )
-                mine = self._buffer[group.rank()]
-                tensors.copy_each(mine.split_with_sizes(self._sizes), shards)
-                del shards  # a copy on the device goes back to this stream
-            if streams:
-                streams[1].wait_stream(streams[0])
-            with api.stream(streams[1]) if streams else nullcontext():
-                self._work = tensors.all_gather(self._buffer.view(-1), mine, group, async_op)
-                self.event = streams[1].record_event() if streams else None
+        self._api = getattr(torch, device.type)
+        on_stream = nullcontext() if stream is None else self._api.stream(stream)
+        with on_stream, tensors.lasting_tensors():
+            shards, dtype = batched.all_gather_inputs(params, device)
+            inputs = [each if each.dtype is dtype else each.to(dtype) for each in shards[: len(in_place)]]
+            outputs = batched.all_gather_outputs(in_place, dtype)
+            if staged:
+                inputs.append(self._stage(shards[len(in_place) :], dtype, group))
+                outputs.append(self._buffer.view(-1))
+            self._work = tensors.all_gather_each(outputs, inputs, group, async_op)
+            self._event = None if stream is None else stream.record_event()
+
+    def _stage(self, shards: list[Tensor], dtype: torch.dtype, group: Any) -> Tensor:
+        self._sizes = list(map(Tensor.numel, shards))
+        self._buffer = shards[0].new_empty(group.size(), sum(self._sizes), dtype=dtype)
+        mine = self._buffer[group.rank()]
+        tensors.copy_each(mine.split_with_sizes(self._sizes), shards)
+        return mine
 
     def wait(self) -> None:
         """Make the current stream follow the collective."""
-        if self.event is not None:
-            self._api.current_stream().wait_event(self.event)
+        if self._event is not None:
+            self._api.current_stream().wait_event(self._event)
         if self._work is not None:
             self._work.wait()
 
     def finish(self) -> None:
-        """Fill the unsharded parameters. The streams must wait for `event` before this is freed."""
+        """After this, the current stream may read the unsharded parameters."""
         self.wait()
+        if self._staged:
+            self._copy_out()
+            if self._stream is not None:  # which gets the staging buffer's memory back
+                self._stream.wait_stream(self._api.current_stream())
+
+    def _copy_out(self) -> None:
         with tensors.lasting_tensors():
-            outputs = [param.output or param.make_output() for param in self._params]
-            for output in outputs:
-                if output.storage.nbytes() != output.nbytes:
-                    output.storage.resize_(output.nbytes)
+            outputs = [param.allocate() for param in self._staged]
             # A parameter that is cut along another dimension arrives in the wrong order.
             rows = [
                 each.rows if each.strided is None else torch.empty_like(each.rows)
@@ -71,5 +84,3 @@ class AllGather:
             for output, arrived in zip(outputs, rows, strict=True):
                 if output.strided is not None:
                     output.strided.copy_(arrived.view_as(output.strided))
-        if self._streams:
-            self.event = self._api.current_stream().record_event()

@@ -95,6 +95,12 @@ class _EmbeddingAndHead:
             if not (stays or (group.offloaded and group in self._leading[:1])):
                 group.reshard()
 
+    def prefetch_heads(self, group: ParamGroup | None) -> None:
+        order = self._step.order
+        if group is self._step.by_kind["block"][-1] and not (order.is_joining or order.debug):
+            for head in self._ahead.get(self._root, self._above):
+                head.prefetch()
+
     def after_block(self, group: ParamGroup | None) -> None:
         if group is self._step.by_kind["block"][-1]:
             for head in self._ahead.get(self._root, self._above):
@@ -181,12 +187,10 @@ class _ForwardHooks:
                 self._ends.before_block()
             if self._block in step.require_input_grad and torch.is_grad_enabled():
                 call.args, call.kwargs = _require_input_grad(call.args, call.kwargs)
-        if group in step.unhooked:
-            group.unshard()
-            step.root_state.cast_inputs(module, call)
-        elif group is not None:
-            step.note_run(group)
-            step.root_state.pre_forward(module, call)
+        if group is not None:
+            step.schedule.before_forward(group, call)
+        if self._block is not None and step.forward:
+            self._ends.prefetch_heads(group)
         if step.phase is Phase.FORWARD and torch.is_grad_enabled():
             step.toggles.follow(self._block)
 
@@ -199,14 +203,10 @@ class _ForwardHooks:
             if step.in_gathered:
                 step.replicated.restore()
             elif self._group is not None and not failed:
-                self._note_call(module, call, start, output)
+                output = self._end_call(self._group, call, start, output)
         if step.in_gathered:
             backward.forbid(output)
             return step.root_state.cast_output(module, output)
-        if self._group in step.unhooked:
-            output = step.root_state.cast_output(module, output)
-        elif self._group is not None and not failed:
-            output = step.root_state.post_forward(module, output)
         if step.forward is None:
             return output
         if step.forward.root is not self:
@@ -220,14 +220,12 @@ class _ForwardHooks:
             return step.end_forward(output)
         return output
 
-    def _note_call(self, module: nn.Module, call: Arguments, start: int, output: Any) -> None:
+    def _end_call(self, group: ParamGroup, call: Arguments, start: int, output: Any) -> Any:
         step = self._step
-        enter = step.root_state.backward_hook(module, unshards=self._group not in step.unhooked)
-        # In a recomputation too, after which torch 2.6 reshards.
-        calls.hook_bases(backward.in_graph(output), start, enter)
         if step.phase is Phase.FORWARD:
-            hidden = calls.hides_tensors(output, call)
-            step.calls.add("end" if self._block is None else "block", start, enter, hidden)
+            kind, hidden = "end" if self._block is None else "block", calls.hides_tensors(output, call)
+            step.calls.add(kind, start, step.schedule.backward_hook(group), hidden)
+        return step.schedule.after_forward(group, output, start)
 
 
 def _require_input_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import fsdp2, subclasses, tensors, watching
+from ..errors import FsdpFixError
 from ..quantization import packing
+from .buffers import Buffer
 
 
 def _never() -> bool:
@@ -19,10 +21,30 @@ def _shares_memory(one: Tensor, other: Tensor) -> bool:
     return subclasses.any_pair(tensors.shares_storage, tensors.local(one), other)
 
 
+class _Freed(nn.Parameter):
+    """The class of a block's unsharded weight while it has no memory, which a read would crash on."""
+
+    _METADATA = frozenset(("shape", "dtype", "device", "grad", "requires_grad", "requires_grad_", "size"))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(getattr(func, "__self__", func), "__name__", None) not in cls._METADATA:
+            raise FsdpFixError(
+                "A block's weight was used after the block had run, through a reference that was "
+                "taken during the call. FSDP has freed it by then. Keep a clone() instead, or read "
+                "it inside `with fsdpfix.gathered(model):`."
+            )
+        return subclasses.call_plainly(func, *args, **kwargs or {})
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<freed weight of shape {tuple(self.shape)}>"
+
+
 class Output(NamedTuple):
     """Views of an unsharded parameter's memory. Writing to them leaves its version as it is."""
 
     home: Tensor  # in its shape, whatever has been assigned to its `.data`
+    flat: Tensor  # with its padding
     rows: Tensor  # one for each rank
     strided: Tensor | None  # likewise, if it is cut along another dimension than the first
     storage: Any
@@ -56,6 +78,7 @@ class Param:
         self.edited: Callable[[], watching.Answer] = _never  # the shard, since it was all-gathered
         self._user_has_views = False  # of a resident unsharded parameter
         self.output: Output | None = None
+        self.shared_buffer: Buffer | None = None  # of a block; see the note on lent memory
         tensors.mark_our_shard(self.shard)
 
     @property
@@ -155,6 +178,7 @@ class Param:
     def make_output(self) -> Output:
         """Allocate the unsharded parameter, if that has not been done."""
         inner, count, dim = self.inner, self.count, self.dim
+        self.permit_reads()
         with tensors.lasting_tensors():
             self._init_output(inner._sharded_param_data.numel(), self.unsharded_dtype)
             inner.alloc_all_gather_outputs()
@@ -165,8 +189,15 @@ class Param:
                 flat.view(count, len(flat) // count),
             )
             strided = home.unflatten(dim, (count, -1)).movedim(dim, 0) if dim else None
-        self.output = Output(home, rows, strided, flat.untyped_storage(), flat.nbytes)
+        self.output = Output(home, flat, rows, strided, flat.untyped_storage(), flat.nbytes)
         return self.output
+
+    def allocate(self) -> Output:
+        """Give the unsharded parameter memory, unless it has some."""
+        output = self.output or self.make_output()
+        if output.storage.nbytes() != output.nbytes:
+            output.storage.resize_(output.nbytes)
+        return output
 
     @property
     def is_even(self) -> bool:
@@ -234,7 +265,7 @@ class Param:
         shared = self.resident and not (self.shard.requires_grad or self.is_adapter)
         names = "all_gather_outputs", "_unsharded_param", "_unsharded_inner_tensors"
         before = {name: own[name] for name in names if name in own}
-        state = self.cached and self.resident, self.edited
+        state = self.cached and self.resident, self.edited, self.output
         if not shared:
             self._disown_unsharded()
         own["reset_sharded_param"] = lambda: None  # a load would take the whole for the shard
@@ -245,7 +276,7 @@ class Param:
             if not shared:
                 self._disown_unsharded()
                 own.update(before)
-                self.cached, self.edited = state
+                self.cached, self.edited, self.output = state
             elif self.unsharded is not None and _shares_memory(self.unsharded, self.buffer):
                 self._user_has_views = True
                 watching.unwatch(self.buffer)
@@ -274,6 +305,11 @@ class Param:
     def keeps_storage(self) -> bool:
         return getattr(self.inner, "keep_unsharded_storage", False)  # the user's, from torch 2.16
 
+    def permit_reads(self) -> None:
+        """Call it when the unsharded parameter is about to have memory again."""
+        if type(whole := self.inner.__dict__.get("_unsharded_param")) is _Freed:
+            whole.__class__ = nn.Parameter
+
     def free(self) -> None:
         self.inner._sharded_post_forward_param = self.inner._sharded_post_forward_param_data = None
         if self._user_has_views and not getattr(self.unsharded, "requires_grad", False):
@@ -281,7 +317,11 @@ class Param:
         if self.output is None or self.extended:
             self.inner.free_unsharded_param()
         elif self.output.storage.nbytes():
-            self.output.storage.resize_(0)
+            if not (self.shared_buffer and self.shared_buffer.take_back(self.output.storage)):
+                self.output.storage.resize_(0)
+            whole = self.inner._unsharded_param
+            if self.shared_buffer and type(whole) is nn.Parameter and not whole.requires_grad:
+                whole.__class__ = _Freed
         self.cached, self.edited = False, _never  # the watch would keep a moved shard's old memory
 
     def _disown_unsharded(self) -> None:
@@ -309,6 +349,7 @@ class Param:
             self.packing.attach(shard)
         if getattr(inner, "orig_dtype", shard.dtype) == shard.dtype:  # unset before the first pass
             return False
+        self.free()
         self._disown_unsharded()
         return True
 

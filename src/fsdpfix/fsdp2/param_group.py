@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from itertools import filterfalse
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,10 +25,12 @@ from torch import Tensor, nn
 from ..common import forward_writes
 from ..compat import tensors, watching
 from ..compat.fsdp2 import setting
+from ..distributed import host_group
 from ..quantization import shards
 from . import frozen
 from . import params as batched
 from .all_gather import AllGather
+from .buffers import Buffer
 from .param import Param
 from .phases import Phase
 from .reduction import Reduction
@@ -53,7 +55,7 @@ def _number(params: Sequence[Param], at: int) -> int:
 class ParamGroup:
     """Wraps torch's `FSDPParamGroup`, which is `inner`."""
 
-    def __init__(self, step: "Step", module: nn.Module, inner: Any) -> None:
+    def __init__(self, step: "Step", name: str, module: nn.Module, inner: Any) -> None:
         self.module, self.inner, self._step = module, inner, step
         self.params = [Param(each, at) for at, each in enumerate(inner.fsdp_params)]
         self.shard_group = inner.mesh_info.shard_process_group  # the experts have their own
@@ -72,8 +74,12 @@ class ParamGroup:
         self._own: AllGather | None = None  # that all-gather, unless it is torch's
         self._settings = list(map(vars(inner).get, _ALL_GATHER_SETTINGS))
         plain = all(param.is_even and not param.extended for param in self.params)
-        self._is_plain = plain and self.shard_group.size() > 1
-        self._states, self._training = type(inner._sharded_state), type(inner._training_state)
+        self._is_plain, self._buffer = plain, cast(Buffer | None, None)
+        # gloo coalesces only tensors on the CPU.
+        device_type = inner.device.type
+        self._coalesces = device_type == "cpu" or not host_group.is_gloo(self.shard_group, device_type)
+        self._label = f"FSDP::all_gather ({name})" if name else "FSDP::all_gather"
+        self._states, self.training = type(inner._sharded_state), type(inner._training_state)
         self._post_forward_cached = False  # the larger shards of `reshard_after_forward=<int>` are
         self._torch = type(inner)
         vars(inner).update(
@@ -84,9 +90,15 @@ class ParamGroup:
             _to_sharded=self.reshard,
             _to_sharded_post_forward=self._to_sharded_post_forward,
             _init_mp_dtypes=self._init_mp_dtypes,
-            _record_post_forward=self._record_post_forward,
+            _record_post_forward=lambda: None,  # `Schedule` keeps the order
         )
         vars(module)["_apply"] = self._apply
+
+    def share(self, buffer: Buffer) -> None:
+        """Take turns with other blocks at `buffer`."""
+        self._buffer = buffer
+        for param in self.params:
+            param.shared_buffer = buffer
 
     @property
     def is_sharded(self) -> bool:
@@ -131,14 +143,19 @@ class ParamGroup:
 
     # Unsharding
 
-    def unshard(self) -> None:
+    def unshard(self, async_op: bool = False) -> None:
         """Put the unsharded parameters on the module, all-gathering those that are not cached."""
-        self._start_unshard()
+        self._start_unshard(async_op)
         self._wait_for_unshard()
 
-    def prefetch(self) -> None:
+    def prefetch(self, *, for_backward: bool = False) -> None:
         """Start the all-gather that `unshard` will wait for."""
-        self._start_unshard(async_op=self.inner.device.type == "cpu")  # a device has streams
+        inner, state = self.inner, self.inner._training_state
+        inner._training_state = self.training.PRE_BACKWARD if for_backward else state
+        try:  # the CPU has no streams
+            self._start_unshard(inner.device.type == "cpu" or getattr(inner, "unshard_async_op", False))
+        finally:
+            inner._training_state = state
 
     def cache(self, params: Sequence[Param]) -> None:
         """All-gather exactly `params`, cached already or not, and leave the unit sharded."""
@@ -178,7 +195,7 @@ class ParamGroup:
             for param in self.params:
                 param.cached, param.edited = False, lambda: True  # the user may edit a resident one
             self.keep()
-        self._start_unshard(async_op or self in self._step.prefetcher)
+        self._start_unshard(async_op)
 
     @property
     def _needed(self) -> Sequence[Param]:
@@ -219,16 +236,17 @@ class ParamGroup:
                 cut = self._step.ranks.is_model_parallel
                 self._writes.append((watched, forward_writes.Writes(leaves, homes, cut)))
         if arrives:
-            self._step.prefetcher.after_all_gather(self)
+            self._step.schedule.after_all_gather(self)
 
     def _all_gather(self, params: Sequence[Param], async_op: bool) -> None:
         inner = self.inner
         settings = list(map(vars(inner).get, _ALL_GATHER_SETTINGS))
         is_usual = settings == self._settings and inner.is_sharded and not tensors.in_functorch()
+        for param in params:
+            param.permit_reads()
         if self._is_plain and is_usual and params:
-            streams = () if async_op else self._all_gather_streams()
-            self._own = AllGather(params, self.shard_group, streams, async_op)
-            self._gathering = params
+            with tensors.profiled(self._label):
+                self._start_own_all_gather(params, async_op)
             return
         with self._narrowed_to(params), ExitStack() as stack:
             for param in params:
@@ -239,13 +257,43 @@ class ParamGroup:
         # None after `set_unshard_in_backward(False)`.
         self._gathering = () if self.inner._all_gather_result is None else params
 
+    def _start_own_all_gather(self, params: Sequence[Param], async_op: bool) -> None:
+        in_place = [p for p in params if not (p.dim or p.is_adapter)] if self._coalesces else []
+        staged = [p for p in params if p.dim or p.is_adapter] if self._coalesces else params
+        in_use = [p for p in in_place if p.output and p.output.storage.nbytes()]
+        stream = None if async_op else self._all_gather_stream()
+        if self._borrow(in_place) == len(in_place):
+            if stream is not None and in_place:
+                stream.wait_event(cast(Buffer, self._buffer).last_use)
+        else:
+            for param in in_place:
+                param.allocate()
+            if stream is not None:  # the memory is the current stream's
+                stream.wait_stream(getattr(torch, self.inner.device.type).current_stream())
+        self._own = AllGather(in_place, staged, self.shard_group, stream, async_op)
+        self._gathering = params
+        if in_use:  # a graph from `create_graph=True` may read them at any time
+            self._own.wait()
+
+    def _borrow(self, params: Sequence[Param]) -> int:
+        """Give the frozen ones their memory from the shared buffer. Return how many have it."""
+        inner = self.inner
+        if self._buffer is None or inner._use_post_forward_mesh or not self._step.in_pass:
+            return 0
+        wanted = [param for param in batched.frozen(params) if not param.resident]
+        for param in wanted:
+            if param.output is None:
+                param.make_output().storage.resize_(0)
+        empty = [p.output for p in wanted if p.output and not p.output.storage.nbytes()]
+        sizes = tuple([output.nbytes for output in empty])
+        lent = empty and self._buffer.lend([output.storage for output in empty], sizes)
+        return len(empty) if lent else 0
+
     def _copy_out(self) -> None:
         params, self._gathering = self._gathering, ()
         own, self._own = self._own, None
         if own is not None:
             own.finish()
-            in_forward = self.inner._training_state is self._training.FORWARD
-            self._step.root_state.release_all_gather(own, later=in_forward)
         elif self.inner._all_gather_result is None:
             return  # when backward ends, torch drops a prefetch that nothing needed
         else:
@@ -264,7 +312,6 @@ class ParamGroup:
         """When backward ends, as torch does with its own."""
         if self._own is not None:
             self._own.wait()
-            self._step.root_state.release_all_gather(self._own, later=False)
             self._own, self._gathering = None, ()
 
     @contextmanager
@@ -274,25 +321,18 @@ class ParamGroup:
 
     def _on_all_gather_streams(self) -> AbstractContextManager[Any]:
         """FSDP2 uses its own streams only for a unit that is about to run."""
-        if self.inner._training_state is self._training.IDLE and self._all_gather_streams():
-            return self.inner.use_training_state(self._training.FORWARD)
+        if self.inner._training_state is self.training.IDLE and self._all_gather_stream():
+            return self.inner.use_training_state(self.training.FORWARD)
         return nullcontext()
 
-    def _all_gather_streams(self) -> Sequence[Any]:
-        comm, device_type = self.inner.comm_ctx, self.inner.device.type
-        stream = getattr(comm, "all_gather_copy_in_stream", None)  # from the first pass
-        if stream is None or device_type == "cpu":
-            return ()
+    def _all_gather_stream(self) -> Any:
+        """None on the CPU, and before the first pass."""
+        stream = getattr(self.inner.comm_ctx, "all_gather_stream", None)
+        if stream is None or self.inner.device.type == "cpu":
+            return None
         if not self._step.in_pass:  # a pass begins with this wait for the optimizer
-            stream.wait_stream(getattr(torch, device_type).current_stream())
-        return stream, comm.all_gather_stream
-
-    def _record_post_forward(self) -> None:
-        # While ranks join each other, they run units in orders that backward must not follow.
-        if self.prefetchable and not self._step.order.is_joining:
-            last = self.inner.comm_ctx.post_forward_order[-1:]
-            if last != [self.inner] or self not in self._step.by_kind["head"]:  # see `postpones`
-                self._torch._record_post_forward(self.inner)
+            self._step.root_state.order_all_gathers()
+        return stream
 
     # Resharding
 
@@ -339,6 +379,11 @@ class ParamGroup:
         if not self._step.in_gathered:
             self.to_sharded()
             self.free(resident=True)
+            self._release_buffer()
+
+    def _release_buffer(self) -> None:
+        if self._buffer is not None:
+            self._buffer.release()
 
     def invalidate(self) -> None:
         """All-gather the unit when it is next needed, as ranks that have not cached it will."""
@@ -350,7 +395,7 @@ class ParamGroup:
     def end_pass(self) -> None:
         self.to_sharded()
         self._keep_later_toggles()
-        self.inner._training_state, self.only = self._training.IDLE, None
+        self.inner._training_state, self.only = self.training.IDLE, None
 
     def _to_sharded_post_forward(self) -> None:
         # A rank that joins takes part in all-gathers on the whole process group.
@@ -423,13 +468,13 @@ class ParamGroup:
             self.make_all_active()
         changed = batched.changed(self.active)
         gone = {param for param in changed if not tensors.is_dtensor(param.registered)}
-        cast = self._post_forward_cached = False
+        was_cast = self._post_forward_cached = False
         for param in filterfalse(gone.__contains__, changed):
-            cast |= param.reset_sharded_param()
+            was_cast |= param.reset_sharded_param()
         self.drop(gone)  # a deleted adapter, which torch would put back
         for param in () if self.kept else self.not_resident():
             param.cached = param.cached and param in spared
-        if cast:
+        if was_cast:
             self._init_dtypes_and_order()
 
     def drop(self, gone: set[Param]) -> None:
@@ -454,6 +499,8 @@ class ParamGroup:
             fn = partial(shards.convert, fn)
         result = type(self.module)._apply(self.module, fn, *args, **kwargs)
         if self.is_sharded and not self._gathering:
+            if batched.changed(self.params):
+                self._release_buffer()
             self.reset_sharded_params()
         return result
 

@@ -99,3 +99,9 @@ def all_gather_inputs(
         return flat, dtypes[0]
     cast = map(Tensor.to, flat, dtypes)
     return [each.view(torch.uint8) for each in cast], torch.uint8
+
+
+def all_gather_outputs(params: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:
+    """The flat, padded memory of the unsharded parameters, viewed as `dtype`."""
+    flat = [param.output.flat for param in params]
+    return [each if each.dtype is dtype else each.view(dtype) for each in flat]

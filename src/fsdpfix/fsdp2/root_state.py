@@ -1,7 +1,7 @@
-"""FSDP2's own hooks, called by fsdpfix instead of by the modules and by autograd."""
+"""FSDP2's own hooks on the root, called by fsdpfix instead of by the module and by autograd."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -26,25 +26,15 @@ class RootState:
         self._torch = type(self._state)
         if step.root:  # it reduces once, when backward ends, whether or not its inputs need grad
             step.root.inner._register_post_backward_hook = lambda args, kwargs: (args, kwargs)
-        # An embedding's backward needs no weights.
-        no_unshard = {step.model, *(group.module for group in step.by_kind["embedding"])}
-        self._without_unshard = {unit: self._backward_hook(unit, None) for unit in self._states}
-        for unit, each in self._states.items():
+        self._state._pre_backward = tensors.eager(self._backward_hook)
+        for each in self._states.values():
             each._pre_forward_hook_handle.remove()
             each._post_forward_hook_handle.remove()
-            each._pre_backward = self._backward_hook(unit, None if unit in no_unshard else each)
             each._root_post_backward_final_callback = lambda: None  # see `final_callback`
 
-    def _backward_hook(self, unit: nn.Module, state: Any) -> Callable[[Tensor], Any]:
-        def hook(grad: Tensor) -> Any:
-            self._step.pre_backward(unit)
-            return grad if state is None else self._torch._pre_backward(state, grad)
-
-        return tensors.eager(hook)
-
-    def backward_hook(self, unit: nn.Module, *, unshards: bool) -> Callable[[Any], Any]:
-        """What runs when a gradient reaches an output of `unit`."""
-        return self._states[unit]._pre_backward if unshards else self._without_unshard[unit]
+    def _backward_hook(self, grad: Tensor) -> Tensor:
+        self._step.pre_backward(self._model)
+        return grad
 
     def around_forward_methods(self, unit: nn.Module, before: Any, after: Any) -> None:
         """Give `register_fsdp_forward_method` our forward hooks to call."""
@@ -62,25 +52,20 @@ class RootState:
                 )
         self._state._lazy_init()
 
-    def pre_forward(self, unit: nn.Module, call: Arguments) -> None:
-        """Unshard `unit`, and move, cast and hook its inputs."""
-        hook = partial(self._torch._pre_forward, self._states[unit], unit)
-        if unit is self._model:
-            self.cast_inputs(unit, call)
-            hook((None,), {})  # older torch cannot move an empty tuple
-        elif call.has_float:
-            call.convert(lambda found: hook(tuple(found), {})[0])
-        else:  # the input may be inside a class that torch knows as a pytree
-            call.args, call.kwargs = hook(call.args, call.kwargs)
+    def pre_forward(self, call: Arguments) -> None:
+        """Unshard the root, and move and cast its inputs."""
+        self.cast_inputs(self._model, call)
+        # Older torch cannot move an empty tuple.
+        self._torch._pre_forward(self._state, self._model, (None,), {})
 
-    def post_forward(self, unit: nn.Module, output: Any) -> Any:
-        state = self._states[unit]
+    def post_forward(self, output: Any) -> Any:
+        state, model = self._state, self._model
         if state._mp_policy.output_dtype is None:
-            return self._torch._post_forward(state, unit, (), output)
+            return self._torch._post_forward(state, model, (), output)
         # torch's cast would copy a key-value cache.
         no_cast = dataclasses.replace(state._mp_policy, output_dtype=None)
         with fsdp2.setting(state, _mp_policy=no_cast):
-            return self.cast_output(unit, self._torch._post_forward(state, unit, (), output))
+            return self.cast_output(model, self._torch._post_forward(state, model, (), output))
 
     def cast_inputs(self, module: nn.Module, call: Arguments) -> None:
         """Move and cast the inputs of `module` as FSDP2's hook would."""
@@ -108,6 +93,7 @@ class RootState:
         self._torch._pre_backward(self._state, None)
 
     def final_callback(self) -> None:
+        self._step.schedule.end_backward()
         for group in self._step.groups:
             group.drop_prefetch()
             if group in self._step.unhooked and not group.active:  # spare torch's call
@@ -123,9 +109,7 @@ class RootState:
             return  # no pass has begun
         for state in self._states.values():
             state._training_state = type(state._training_state).IDLE
-        for group in self._step.groups:
-            group.inner._post_forward_indices.clear()
-        self._state._comm_ctx.post_forward_order.clear()
+        self._step.schedule.end_backward()
         self._state._state_ctx.iter_forward_root = None
         self._state._state_ctx.post_backward_final_callback_queued = False
         self.free_all_gather_buffer()
@@ -135,6 +119,7 @@ class RootState:
         if (device := self._state._device).type != "cpu":
             current = getattr(torch, device.type).current_stream()
             self._state._comm_ctx.all_gather_copy_in_stream.wait_stream(current)
+            self._state._comm_ctx.all_gather_stream.wait_stream(current)
 
     def wait_for_reductions(self) -> None:
         """What is done to `.grad` next follows them."""
@@ -150,6 +135,7 @@ class RootState:
         if self._state._is_root is None:
             return  # no pass has begun
         self.wait_for_reductions()
+        self._step.schedule.end_backward()
         groups = self._step.groups
         if reset_iter_state := getattr(type(self._model), "reset_iter_state", None):
             grads = [(param.shard, param.shard.grad) for group in groups for param in group.params]
@@ -164,20 +150,10 @@ class RootState:
     def free_all_gather_buffer(self) -> None:
         """FSDP2 holds the last all-gather's buffer until it has made the next. Free it now."""
         comm = self._state._comm_ctx
-        if pending := comm.all_gather_state:
-            self.release_all_gather(pending, later=False)
-            comm.all_gather_state = None
-
-    def release_all_gather(self, done: Any, *, later: bool) -> None:
-        """Let its buffer be used again. In a forward pass that is done `later`, so that the next
-        all-gather need not wait for this one's copy-out."""
-        comm = self._state._comm_ctx
-        if later:
-            self.free_all_gather_buffer()
-            comm.all_gather_state = done if done.event is not None else None
-        elif done.event is not None:
-            comm.all_gather_copy_in_stream.wait_event(done.event)
-            comm.all_gather_stream.wait_event(done.event)
+        pending, comm.all_gather_state = comm.all_gather_state, None
+        if pending and pending.event is not None:
+            comm.all_gather_copy_in_stream.wait_event(pending.event)
+            comm.all_gather_stream.wait_event(pending.event)
 
 
 def _cast(dtype: torch.dtype, found: list[Tensor]) -> list[Tensor]:

@@ -8,7 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import filterfalse
+from itertools import cycle, filterfalse
 from types import FrameType
 from typing import Any
 
@@ -26,8 +26,8 @@ from ..planning.backward import blocks_that_start_graph
 from . import cut_adapters, data_assignment, phases
 from . import params as batched
 from .agreement import Agreement
+from .buffers import TURNS, Buffer
 from .controls import Controls
-from .cpu import Prefetcher
 from .gradients import Gradients
 from .layout import Layout
 from .param import Param
@@ -38,6 +38,7 @@ from .replicated import Replicated
 from .requests import Requests
 from .residency import Residency
 from .root_state import RootState
+from .schedule import Schedule
 from .write_back import WriteBack
 
 ATTRIBUTE = "_fsdpfix_step"
@@ -74,11 +75,14 @@ class Step:
         for unit in plan.units:
             module = model.get_submodule(unit.name)
             for inner in fsdp2.groups_of(module):  # a root may own nothing
-                named[unit.name] = ParamGroup(self, module, inner)
+                named[unit.name] = ParamGroup(self, unit.name, module, inner)
                 self.by_kind.get(unit.kind, []).append(named[unit.name])
         self.root, self.groups = named.get(""), list(named.values())
         self.by_module = {group.module: group for group in self.groups}
         self.block_numbers = {group.module: at for at, group in enumerate(self.by_kind["block"])}
+        buffers = [Buffer(self.ranks.device, False) for _ in range(TURNS)]
+        for group, buffer in zip(self.by_kind["block"], cycle(buffers)):
+            group.share(buffer)
         adapters = {id(model.get_parameter(name)) for name in plan.adapters}
         self._adapters = [p for g in self.groups for p in g.params if id(p.shard) in adapters]
         for param in self._adapters:
@@ -91,7 +95,7 @@ class Step:
         self.order.can_join = not layout.exchanges_tokens
         self.controls = Controls(self)
         self.gradients = Gradients(self)
-        self.prefetcher = Prefetcher(self)
+        self.schedule = Schedule(self)
         self.residency = Residency(self, budget)
         self.parts = Parts(self)
         self.toggles = Toggles(self._copies)
@@ -242,10 +246,10 @@ class Step:
             self.thread = threading.get_ident() if builds_graph else self.thread
             self.controls.begin_forward()
             self.replicated.use_casts(fresh=True)
-            self.prefetcher.begin_forward()
+            self.schedule.begin_forward()
             if self.root and needed:
                 self.root.only = needed.in_root
-            self.root_state.pre_forward(self.model, call)
+            self.root_state.pre_forward(call)
             if builds_graph:
                 self._hook_gradients()
             if builds_graph and not needed:
@@ -317,7 +321,7 @@ class Step:
         try:
             if not (self.forward and self.parts.is_cached(self.forward.part)):  # ranks may differ
                 self.order.end_of_forward(bool(self.forward and self.forward.builds_graph))
-            output = self.root_state.post_forward(self.model, output)
+            output = self.root_state.post_forward(output)
         except BaseException:
             self.abort_forward()
             raise

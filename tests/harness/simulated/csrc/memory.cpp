@@ -70,6 +70,14 @@ struct DeviceAllocator : c10::Allocator {
   }
 };
 
+// A storage may be a slice of another, and so begin inside a block.
+Block* block_around(const void* data) {
+  auto found = blocks.upper_bound(data);
+  if (found == blocks.begin()) return nullptr;
+  --found;
+  return data < static_cast<const char*>(found->first) + found->second.bytes ? &found->second : nullptr;
+}
+
 // Adds the access to the block's history, and describes each race that it is part of.
 std::vector<std::string> add_access(Block& block, const Access& now, bool writes) {
   std::vector<std::string> races;
@@ -124,16 +132,14 @@ void note_access(const at::Tensor& tensor, const std::string& op, bool writes) {
   std::vector<std::string> races;
   {
     Lock lock(state_mutex);
-    const auto found = blocks.find(data);
-    if (found != blocks.end()) races = add_access(found->second, launch(op), writes);
+    if (Block* block = block_around(data)) races = add_access(*block, launch(op), writes);
   }
   for (const std::string& race : races) report("race", race);
 }
 
 void delay_reuse(const void* data) {
   Lock lock(state_mutex);
-  const auto found = blocks.find(data);
-  if (found != blocks.end()) found->second.reuse_delayed = true;
+  if (Block* block = block_around(data)) block->reuse_delayed = true;
 }
 
 at::Tensor host_alias(const at::Tensor& tensor, bool writes) {
