@@ -136,12 +136,15 @@ def _add_shared(command: argparse.ArgumentParser, dtype: str) -> None:
 
 def _add_run(commands: Any) -> None:
     about = "run a command with fsdpfix.patch() on in every Python process under it"
-    usage = "%(prog)s [--resident [BUDGET]] [--replicate-adapters] [--quiet] -- COMMAND..."
+    flags = "[--compile [MODE]] [--resident [BUDGET]] [--replicate-adapters] [--quiet]"
+    usage = f"%(prog)s {flags} -- COMMAND..."
     description = f"{about[0].upper()}{about[1:]}."
     add = commands.add_parser("run", help=about, usage=usage, description=description).add_argument
     budget = "keep frozen weights unsharded: all of them, or up to a size such as 8GiB"
     add("--resident", nargs="?", const="true", metavar="BUDGET", help=budget)
     replicate = "keep the adapters whole on every rank, and shard only the base"
     add("--replicate-adapters", action="store_true", help=replicate)
+    mode = "compile the blocks and the loss; the mode reduce-overhead adds CUDA graphs"
+    add("--compile", nargs="?", const="true", metavar="MODE", help=mode)
     add("--quiet", action="store_true", help="leave out the line that says how a model is sharded")
     add("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as torchrun train.py")

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ..errors import FsdpFixError
-from ..planning.sizes import parse_budget, parse_replicate
+from ..planning.sizes import parse_budget, parse_compile, parse_replicate
 from . import output
 
 _BOOT = str(Path(__file__).absolute().with_name("boot"))
@@ -37,11 +37,14 @@ def _environment(args: argparse.Namespace) -> dict[str, str]:
         environment["FSDPFIX_RESIDENT"] = args.resident
     if args.replicate_adapters:
         environment["FSDPFIX_REPLICATE_ADAPTERS"] = "true"
+    if args.compile is not None:
+        environment["FSDPFIX_COMPILE"] = args.compile
     if args.quiet:
         environment["FSDPFIX_QUIET"] = "1"
     try:
         parse_budget(environment.get("FSDPFIX_RESIDENT"))
-    except FsdpFixError as error:  # a bare --resident takes the command's name as its budget
+        parse_compile(environment.get("FSDPFIX_COMPILE"))
+    except FsdpFixError as error:  # a bare flag takes the command's name as its value
         raise FsdpFixError(f"{error} The command goes after `--`.") from None
     parse_replicate(environment.get("FSDPFIX_REPLICATE_ADAPTERS"))
     if os.pathsep in _BOOT:

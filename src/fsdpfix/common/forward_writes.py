@@ -24,9 +24,14 @@ class Writes:
     """
 
     def __init__(
-        self, copies: Sequence[Tensor], homes: Sequence[Tensor], cut: bool = False
+        self,
+        copies: Sequence[Tensor],
+        homes: Sequence[Tensor],
+        cut: bool = False,
+        marks: bool = True,
     ) -> None:
-        """If they may be `cut` by model parallelism, a home is that of the local tensor."""
+        """If they may be `cut` by model parallelism, a home is that of the local tensor. Without
+        `marks`, a write through `.data` is seen only after a call of `mark`."""
         self._copies, self._homes = copies, homes
         self._locals = list(map(tensors.local, copies)) if cut else copies
         for at in self._moved():
@@ -34,9 +39,15 @@ class Writes:
                 copies[at].data = homes[at]
         self._versions = list(map(tensors.version, copies))
         self._flags = list(map(tensors.requires_grad, copies))
-        self._trained = list(compress(count(), self._flags))
-        for at in self._trained:
-            watching.mark(homes[at])
+        self._trained: list[int] = []  # those that are marked
+        if marks:
+            self.mark()
+
+    def mark(self) -> None:
+        if not self._trained:
+            self._trained = list(compress(count(), self._flags))
+            for at in self._trained:
+                watching.mark(self._homes[at])
 
     def _moved(self) -> list[int]:
         """Those that have left their homes, as in a recomputation that assigns to `.data`."""

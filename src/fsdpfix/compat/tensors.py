@@ -233,6 +233,10 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(*(pair if len(kinds) > 1 else (targets, sources)))
 
 
+def clone_each(batch: list[Any]) -> list[Tensor]:
+    return list(torch._foreach_mul(batch, 1)) if batch else []  # a few kernels for all
+
+
 def flatten(batch: list[Tensor]) -> Tensor:
     return torch._utils._flatten_dense_tensors(batch)
 

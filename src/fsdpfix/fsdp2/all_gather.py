@@ -40,7 +40,9 @@ class AllGather:
         on_stream = nullcontext() if stream is None else self._api.stream(stream)
         with on_stream, tensors.lasting_tensors():
             shards, dtype = batched.all_gather_inputs(params, device)
-            inputs = [each if each.dtype is dtype else each.to(dtype) for each in shards[: len(in_place)]]
+            inputs = [
+                each if each.dtype is dtype else each.to(dtype) for each in shards[: len(in_place)]
+            ]
             outputs = batched.all_gather_outputs(in_place, dtype)
             if staged:
                 inputs.append(self._stage(shards[len(in_place) :], dtype, group))

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from ..common import fsdp_flag, ignored, replaced, start_values
-from ..compat import fsdp2, modules, stock_units, tensors
+from ..compat import compiler, fsdp2, modules, stock_units, tensors
 from ..distributed import checks, summary
 from ..distributed.ranks import require_process_group
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding, planner
 from ..planning.config import read_config
-from ..planning.sizes import parse_budget, parse_replicate
+from ..planning.sizes import parse_budget, parse_compile, parse_replicate
 from ..quantization import packing, shards
 from . import cut_adapters, first_rank, hooks, own_bases, peft_hooks, takeover, units
 from . import layout as layouts
@@ -22,6 +22,7 @@ from .replicated import Replicated
 from .step import Step
 
 _M = TypeVar("_M", bound=nn.Module)
+_MOST_REPLICATED = 2**26  # elements: 1 GiB a rank in float32, with gradients and Adam's state
 _KEYWORDS = ("mesh", "mp_policy", "offload_policy", "reshard_after_forward", "shard_placement_fn")
 
 
@@ -32,7 +33,8 @@ def apply_fsdp2(
     is_lora: bool | None = None,
     *,
     resident: bool | int | str = False,
-    replicate_adapters: bool = False,
+    replicate_adapters: bool | None = None,
+    compile: bool | str = False,
 ) -> _M:
     """Shard `model` in place with FSDP2, and return it. Every rank must call this.
 
@@ -47,12 +49,15 @@ def apply_fsdp2(
         resident: keep frozen weights unsharded between steps: True for all of them, or a budget
             for each rank, in bytes or as "8GiB".
         replicate_adapters: shard only the base. The adapters, and whatever is trained beside them,
-            stay the plain parameters that they are, whole on every rank.
+            stay the plain parameters that they are, whole on every rank. None means False, but
+            under `compile` True if they have at most 2**26 elements.
+        compile: compile each block, and compute a causal model's loss in chunks. With
+            "reduce-overhead", each block is a CUDA graph too.
 
     Raises:
         FsdpFixError: on every rank, before anything is changed.
     """
-    return shard(model, fsdp_kwargs, config, is_lora, (), resident, replicate_adapters)
+    return shard(model, fsdp_kwargs, config, is_lora, (), resident, replicate_adapters, compile)
 
 
 def shard(
@@ -62,7 +67,8 @@ def shard(
     is_lora: bool | None,
     kept_whole: Collection[str],
     resident: bool | int | str,
-    replicate_adapters: bool,
+    replicate_adapters: bool | None,
+    compile: bool | str,
 ) -> _M:
     """`apply_fsdp2`, which also replicates the parameters that a host wants `kept_whole`."""
     supported = fsdp2.keywords()
@@ -78,7 +84,11 @@ def shard(
     ranks = layout.ranks
     with ranks.raise_on_all_ranks("shard the model"):
         budget = parse_budget(resident)
+        if mode := parse_compile(compile):
+            compiler.require()
         replicate = parse_replicate(replicate_adapters)
+        if mode and replicate_adapters is None and is_lora is not False:
+            replicate = _has_small_adapters(model, config, is_lora)
         plan = plan_sharding(model, config, is_lora, replicate_adapters=replicate)
         given = takeover.settings(model, layout, checks.as_keywords(fsdp_kwargs))
         kwargs = _read_kwargs(given, supported, layout.mesh)
@@ -91,7 +101,8 @@ def shard(
     prefetch = read_config(config).forward_prefetch
     settings = (
         f"param_dtype={getattr(policy, 'param_dtype', None)}, reshard_after_forward={reshard}, "
-        f"forward_prefetch={prefetch}, resident={budget}, replicate_adapters={replicate}"
+        f"forward_prefetch={prefetch}, resident={budget}, replicate_adapters={replicate}, "
+        f"compile={mode}"
     )
     own_tensors = ignored.with_buffers(model, own)
     parts = {name: p for name, p in modules.named_parameters(model) if p in cuts.shapes}
@@ -122,7 +133,7 @@ def shard(
     start_values.record_if_frozen(model)
     ranks.host_barrier(long_timeout=True)  # reading the weights may take one rank much longer
     fsdp_flag.remove(unmarked)
-    step = Step(model, plan, layout, budget, replicated)
+    step = Step(model, plan, layout, budget, replicated, mode)
     hooks.install(step, plan, reshards=reshard is not False)
     peft_hooks.install(step)
     for block, following in pairwise(step.block_numbers if prefetch else ()):
@@ -131,6 +142,14 @@ def shard(
     if ranks.is_first:
         _log(model, plan, layout, budget, policy)
     return model
+
+
+def _has_small_adapters(model: nn.Module, config: Any, is_lora: bool | None) -> bool:
+    """Sharded adapters cost the host more time than compiled blocks do."""
+    if not plan_sharding(model, config, is_lora).adapters:
+        return False
+    whole = plan_sharding(model, config, is_lora, replicate_adapters=True).replicated
+    return sum(model.get_parameter(name).numel() for name in whole) <= _MOST_REPLICATED
 
 
 def _log(model: nn.Module, plan: Plan, layout: layouts.Layout, budget: float, policy: Any) -> None:

@@ -199,6 +199,15 @@ class Gradients:
 
     # Gradients that are not yet in `.grad`
 
+    def copy_unreduced(self) -> None:
+        """They may be outputs of CUDA graphs, which the next pass overwrites."""
+        params = batched.with_grads(chain.from_iterable(group.active for group in self._groups))
+        pending = self._replicated.pending
+        copies = iter(tensors.clone_each([*(p.take_grad() for p in params), *pending.values()]))
+        for param in params:
+            param.put_grad(next(copies))
+        pending.update(zip(list(pending), copies, strict=True))
+
     def _watch_zero_grad(self) -> None:
         for group in self._groups if self.unsynced else ():
             for param in group.params:

@@ -223,7 +223,10 @@ class _ForwardHooks:
     def _end_call(self, group: ParamGroup, call: Arguments, start: int, output: Any) -> Any:
         step = self._step
         if step.phase is Phase.FORWARD:
-            kind, hidden = "end" if self._block is None else "block", calls.hides_tensors(output, call)
+            kind, hidden = (
+                "end" if self._block is None else "block",
+                calls.hides_tensors(output, call),
+            )
             step.calls.add(kind, start, step.schedule.backward_hook(group), hidden)
         return step.schedule.after_forward(group, output, start)
 

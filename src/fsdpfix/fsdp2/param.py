@@ -24,7 +24,9 @@ def _shares_memory(one: Tensor, other: Tensor) -> bool:
 class _Freed(nn.Parameter):
     """The class of a block's unsharded weight while it has no memory, which a read would crash on."""
 
-    _METADATA = frozenset(("shape", "dtype", "device", "grad", "requires_grad", "requires_grad_", "size"))
+    _METADATA = frozenset(
+        ("shape", "dtype", "device", "grad", "requires_grad", "requires_grad_", "size")
+    )
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -73,6 +75,7 @@ class Param:
             self.extended or self.is_cut
         )
         self.is_adapter = False
+        self.has_fixed_address = False  # its memory is never freed, for a CUDA graph's sake
         self.cached = False  # the unsharded parameter is in memory, and up to date
         self.resident = False  # resharding does not free it
         self.edited: Callable[[], watching.Answer] = _never  # the shard, since it was all-gathered
@@ -303,7 +306,8 @@ class Param:
 
     @property
     def keeps_storage(self) -> bool:
-        return getattr(self.inner, "keep_unsharded_storage", False)  # the user's, from torch 2.16
+        by_user = getattr(self.inner, "keep_unsharded_storage", False)  # from torch 2.16
+        return by_user or self.has_fixed_address
 
     def permit_reads(self) -> None:
         """Call it when the unsharded parameter is about to have memory again."""

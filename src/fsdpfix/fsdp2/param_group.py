@@ -77,7 +77,9 @@ class ParamGroup:
         self._is_plain, self._buffer = plain, cast(Buffer | None, None)
         # gloo coalesces only tensors on the CPU.
         device_type = inner.device.type
-        self._coalesces = device_type == "cpu" or not host_group.is_gloo(self.shard_group, device_type)
+        self._coalesces = device_type == "cpu" or not host_group.is_gloo(
+            self.shard_group, device_type
+        )
         self._label = f"FSDP::all_gather ({name})" if name else "FSDP::all_gather"
         self._states, self.training = type(inner._sharded_state), type(inner._training_state)
         self._post_forward_cached = False  # the larger shards of `reshard_after_forward=<int>` are
@@ -153,7 +155,9 @@ class ParamGroup:
         inner, state = self.inner, self.inner._training_state
         inner._training_state = self.training.PRE_BACKWARD if for_backward else state
         try:  # the CPU has no streams
-            self._start_unshard(inner.device.type == "cpu" or getattr(inner, "unshard_async_op", False))
+            self._start_unshard(
+                inner.device.type == "cpu" or getattr(inner, "unshard_async_op", False)
+            )
         finally:
             inner._training_state = state
 
@@ -233,8 +237,8 @@ class ParamGroup:
             self._writes = [self._frozen.writes] if self._frozen and self.only is None else []
             if self._needed:
                 watched, leaves, homes = batched.watchable(self._needed)
-                cut = self._step.ranks.is_model_parallel
-                self._writes.append((watched, forward_writes.Writes(leaves, homes, cut)))
+                cut, marks = self._step.ranks.is_model_parallel, self._step.marks_writes
+                self._writes.append((watched, forward_writes.Writes(leaves, homes, cut, marks)))
         if arrives:
             self._step.schedule.after_all_gather(self)
 
@@ -425,6 +429,10 @@ class ParamGroup:
         elif self._shown:
             batched.register_shards(self._shown, self._states.SHARDED)
         self._shown = ()
+
+    def mark_trained(self) -> None:
+        for _, writes in self._writes:
+            writes.mark()
 
     def _keep_writes(self) -> None:
         """Carry over to the shards what the forward pass wrote to the unsharded parameters."""

@@ -87,7 +87,7 @@ class Replicated:
             return old  # a graph that waits for its backward pass may have it
         return nn.Parameter(torch.empty_like(param, dtype=dtype, device=self._ranks.device))
 
-    def use_casts(self, *, fresh: bool) -> None:
+    def use_casts(self, *, fresh: bool, marks: bool = True) -> None:
         """Put the casts on the modules, until as many calls of `restore`."""
         with self._lock:
             self._users += 1
@@ -102,7 +102,11 @@ class Replicated:
                 casts = list(self.casts.values())
                 homes = [cast.data for cast in casts]
                 tensors.copy_each(homes, [param.data for param in self.casts])
-                self._writes = forward_writes.Writes(casts, homes)
+                self._writes = forward_writes.Writes(casts, homes, marks=marks)
+
+    def mark_casts(self) -> None:
+        if self._writes is not None:
+            self._writes.mark()
 
     def restore(self, *, for_all: bool = False) -> None:
         with self._lock:

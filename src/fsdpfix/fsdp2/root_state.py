@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ..common import backward, calls
 from ..common.arguments import Arguments, converted
 from ..compat import fsdp2, tensors
 from ..errors import FsdpFixError
@@ -26,15 +27,12 @@ class RootState:
         self._torch = type(self._state)
         if step.root:  # it reduces once, when backward ends, whether or not its inputs need grad
             step.root.inner._register_post_backward_hook = lambda args, kwargs: (args, kwargs)
-        self._state._pre_backward = tensors.eager(self._backward_hook)
+        self._node_hook = enter = tensors.eager(lambda grads: step.pre_backward(step.model))
+        self._state._pre_backward = lambda grad: enter(grad) or grad
         for each in self._states.values():
             each._pre_forward_hook_handle.remove()
             each._post_forward_hook_handle.remove()
             each._root_post_backward_final_callback = lambda: None  # see `final_callback`
-
-    def _backward_hook(self, grad: Tensor) -> Tensor:
-        self._step.pre_backward(self._model)
-        return grad
 
     def around_forward_methods(self, unit: nn.Module, before: Any, after: Any) -> None:
         """Give `register_fsdp_forward_method` our forward hooks to call."""
@@ -58,14 +56,17 @@ class RootState:
         # Older torch cannot move an empty tuple.
         self._torch._pre_forward(self._state, self._model, (None,), {})
 
-    def post_forward(self, output: Any) -> Any:
+    def post_forward(self, output: Any, start: int) -> Any:
+        """Hook and cast the output. `start` is from `Calls.begin`."""
         state, model = self._state, self._model
-        if state._mp_policy.output_dtype is None:
-            return self._torch._post_forward(state, model, (), output)
-        # torch's cast would copy a key-value cache.
         no_cast = dataclasses.replace(state._mp_policy, output_dtype=None)
-        with fsdp2.setting(state, _mp_policy=no_cast):
-            return self.cast_output(model, self._torch._post_forward(state, model, (), output))
+        with fsdp2.setting(state, _mp_policy=no_cast):  # torch's would copy a key-value cache
+            if tensors.in_functorch():
+                output = self._torch._post_forward(state, model, (), output)
+            else:  # torch's hook on logits would make `compile` compute them
+                self._torch._post_forward(state, model, (), None)
+                calls.hook_outputs(backward.in_graph(output), start, self._node_hook)
+        return self.cast_output(model, output)
 
     def cast_inputs(self, module: nn.Module, call: Arguments) -> None:
         """Move and cast the inputs of `module` as FSDP2's hook would."""

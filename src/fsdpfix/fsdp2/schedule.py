@@ -82,7 +82,9 @@ class Schedule:
         if not torch.is_grad_enabled():
             return
         if call.has_float and not tensors.in_functorch():
-            call.convert(lambda found: found and _LeavesUnit.apply(group, *found), tensors.requires_grad)
+            call.convert(
+                lambda found: found and _LeavesUnit.apply(group, *found), tensors.requires_grad
+            )
         else:  # the input may be inside a class that torch knows as a pytree
             call.args, call.kwargs = inner._register_post_backward_hook(call.args, call.kwargs)
 

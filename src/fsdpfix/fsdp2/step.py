@@ -20,9 +20,11 @@ from ..common.arguments import Arguments
 from ..common.calls import Calls, may_continue_graph
 from ..common.toggles import Toggles
 from ..compat import fsdp2, modules, tensors
+from ..compiling.model import Compiled
 from ..distributed.order import Order
 from ..planning import Plan
 from ..planning.backward import blocks_that_start_graph
+from ..planning.sizes import CUDA_GRAPHS
 from . import cut_adapters, data_assignment, phases
 from . import params as batched
 from .agreement import Agreement
@@ -64,7 +66,13 @@ class Step:
     """The run-time state of one model that `apply_fsdp2` sharded."""
 
     def __init__(
-        self, model: nn.Module, plan: Plan, layout: Layout, budget: float, replicated: Replicated
+        self,
+        model: nn.Module,
+        plan: Plan,
+        layout: Layout,
+        budget: float,
+        replicated: Replicated,
+        compile: bool | str,
     ) -> None:
         """Call it once `fully_shard` has made the units of `plan`."""
         self.replicated, self.calls = replicated, Calls(self.leaf_ids)
@@ -80,13 +88,27 @@ class Step:
         self.root, self.groups = named.get(""), list(named.values())
         self.by_module = {group.module: group for group in self.groups}
         self.block_numbers = {group.module: at for at, group in enumerate(self.by_kind["block"])}
-        buffers = [Buffer(self.ranks.device, False) for _ in range(TURNS)]
+        self.compiled: Compiled | None = None
+        self.marks_writes = True  # see `_mark_writes`
+        self._trains_only_blocks = False
+        if compile:
+            blocks = [unit.name for unit in plan.units if unit.kind == "block"]
+            self.compiled = Compiled(
+                model,
+                blocks,
+                self.ranks.device,
+                compile == CUDA_GRAPHS,
+                lambda: self.in_pass,
+                self._mark_writes,
+            )
+        self._has_graphs = bool(self.compiled and self.compiled.graphs.enabled)
+        buffers = [Buffer(self.ranks.device, self._has_graphs) for _ in range(TURNS)]
         for group, buffer in zip(self.by_kind["block"], cycle(buffers)):
             group.share(buffer)
         adapters = {id(model.get_parameter(name)) for name in plan.adapters}
         self._adapters = [p for g in self.groups for p in g.params if id(p.shard) in adapters]
         for param in self._adapters:
-            param.is_adapter = True
+            param.is_adapter, param.has_fixed_address = True, self._has_graphs
 
         experts = [g.module for g in self.groups if g.inner.mesh_info.mesh is not layout.mesh]
         self.agreement = Agreement(model, layout, experts)
@@ -216,6 +238,7 @@ class Step:
             return
         self._trainable = trainable
         self.toggles.watch(self._params)
+        self._trains_only_blocks = all(at is not None for p, at in self._params if p.requires_grad)
         adapters = set(map(id, batched.shards(self._adapters))) | self.replicated.adapters
         blocks = blocks_that_start_graph(self._params, adapters, self._has_towers)
         self._trained_blocks = blocks if any(trainable) else set()
@@ -245,7 +268,10 @@ class Step:
             self.is_nested = needed is None
             self.thread = threading.get_ident() if builds_graph else self.thread
             self.controls.begin_forward()
-            self.replicated.use_casts(fresh=True)
+            self.marks_writes = not (self.compiled and self._trains_only_blocks)
+            if self.compiled:
+                self.compiled.graphs.begin_forward()
+            self.replicated.use_casts(fresh=True, marks=self.marks_writes)
             self.schedule.begin_forward()
             if self.root and needed:
                 self.root.only = needed.in_root
@@ -257,6 +283,15 @@ class Step:
         except BaseException:
             self.abort_forward()
             raise
+
+    def _mark_writes(self) -> None:
+        """A compiled block writes to no trained weight, and its kernels would clear the marks that
+        tell of a write. So under `compile` they are put on only once a block runs eagerly."""
+        if not self.marks_writes and self.phase is Phase.FORWARD:
+            self.marks_writes = True
+            self.replicated.mark_casts()
+            for group in self.groups:
+                group.mark_trained()
 
     def _catch_up_for(self, module: nn.Module | None, builds_graph: bool) -> Part | None:
         """Return the part, if the pass will unshard only that."""
@@ -321,7 +356,7 @@ class Step:
         try:
             if not (self.forward and self.parts.is_cached(self.forward.part)):  # ranks may differ
                 self.order.end_of_forward(bool(self.forward and self.forward.builds_graph))
-            output = self.root_state.post_forward(output)
+            output = self.root_state.post_forward(output, self.forward.start if self.forward else 0)
         except BaseException:
             self.abort_forward()
             raise
@@ -348,6 +383,8 @@ class Step:
         self.forward = self.forward if self.phase is Phase.FORWARD else None
         self.is_nested &= self.forward is not None
         self._finishing = None
+        if self.compiled:
+            self.compiled.graphs.end_forward()
         self.toggles.end_pass()
         self.replicated.restore(for_all=self.phase is Phase.IDLE)
         for group in self.groups:
@@ -414,6 +451,8 @@ class Step:
         self._finishing = None
         self.order.end_of_backward()
         unused = self.gradients.reduce()
+        if self._has_graphs and self.gradients.unsynced:
+            self.gradients.copy_unreduced()
         self.root_state.final_callback()
         if self.gradients.aside and self.gradients.aside.has_hooks:
             self.root_state.wait_for_reductions()  # even after `set_is_last_backward(False)`

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..distributed import summary
 from ..errors import FsdpFixError
-from ..planning.sizes import parse_budget, parse_replicate
+from ..planning.sizes import parse_budget, parse_compile, parse_replicate
 from . import (
     accelerate,
     audiocraft,
@@ -72,7 +72,10 @@ _states: dict[str, _State] = {}
 
 
 def patch(
-    *hosts: str, resident: bool | int | str | None = None, replicate_adapters: bool | None = None
+    *hosts: str,
+    resident: bool | int | str | None = None,
+    replicate_adapters: bool | None = None,
+    compile: bool | str | None = None,
 ) -> Report:
     """Put fsdpfix's helpers in the place of each host's own, now or when it is imported.
 
@@ -84,12 +87,14 @@ def patch(
             "audiocraft" and "axolotl". None means all.
         resident: as for `apply_fsdp2`. The default is the variable `FSDPFIX_RESIDENT`, or False.
         replicate_adapters: likewise, with the variable `FSDPFIX_REPLICATE_ADAPTERS`.
+        compile: likewise, with the variable `FSDPFIX_COMPILE`.
     """
     names = _resolve(hosts)
-    given = {"resident": resident, "replicate_adapters": replicate_adapters}
+    given = {"resident": resident, "replicate_adapters": replicate_adapters, "compile": compile}
     given = {key: value for key, value in given.items() if value is not None}
     parse_budget(given.get("resident", settings.resident()))
     parse_replicate(given.get("replicate_adapters", settings.replicate_adapters()))
+    parse_compile(given.get("compile", settings.compile()))
     settings.chosen.update(given)
     summary.patched = True
     for name in (*names, _TORCH):

@@ -22,16 +22,22 @@ def resident() -> Any:
 
 
 def replicate_adapters() -> Any:
-    return chosen.get("replicate_adapters", os.environ.get("FSDPFIX_REPLICATE_ADAPTERS", False))
+    return chosen.get("replicate_adapters", os.environ.get("FSDPFIX_REPLICATE_ADAPTERS") or None)
+
+
+def compile() -> Any:
+    return chosen.get("compile", os.environ.get("FSDPFIX_COMPILE", False))
 
 
 def for_model(model: nn.Module) -> dict[str, Any]:
     """Keywords of `apply_fsdp2`. A model without adapters, such as a critic, is all sharded."""
     adapted = isinstance(model, nn.Module) and bool(tree.adapter_ids(tree.build(model)))
-    replicates = adapted and (
+    replicates: bool | None = adapted and (
         parse_replicate(replicate_adapters()) or optimizer_needs_replicas(model)
     )
-    return {"resident": resident(), "replicate_adapters": replicates}
+    if not replicates and replicate_adapters() is None:
+        replicates = None  # `compile` may choose to
+    return {"resident": resident(), "replicate_adapters": replicates, "compile": compile()}
 
 
 def expect_optimizer(model: nn.Module, cls: type) -> None:
@@ -52,7 +58,7 @@ def will_recompute(model: nn.Module) -> bool:
 
 def optimizer_needs_replicas(model: nn.Module) -> bool:
     """Unless the user has said not to replicate."""
-    said = "replicate_adapters" in chosen or os.environ.get("FSDPFIX_REPLICATE_ADAPTERS")
+    said = replicate_adapters() is not None
     if unwrap(model) not in _NEEDS or (said and not parse_replicate(replicate_adapters())):
         return False
     logging.getLogger("fsdpfix").warning(

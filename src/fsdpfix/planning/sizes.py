@@ -10,6 +10,8 @@ from ..errors import FsdpFixError
 RESIDENT_ORDER = ("block", "head", "embedding", "root")  # what saves most traffic comes first
 _BUCKET_BYTES = 2**27
 _ON = ("true", "1", "yes", "on")
+_OFF = ("false", "0", "no", "off", "none", "")
+CUDA_GRAPHS = "reduce-overhead"  # torch.compile's name for the mode
 _BYTES_IN = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _BYTES_IN |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
@@ -33,9 +35,17 @@ def parse_budget(resident: object) -> float:
 def parse_replicate(replicate_adapters: object) -> bool:
     """True or False, also as an environment variable spells them."""
     text = str(replicate_adapters).strip().lower()
-    if text not in (*_ON, "false", "0", "no", "off", "none", ""):
+    if text not in (*_ON, *_OFF):
         raise FsdpFixError(f"replicate_adapters is {replicate_adapters!r}. Give True or False.")
     return text in _ON
+
+
+def parse_compile(compile: object) -> bool | str:
+    """True, False or "reduce-overhead", also as an environment variable spells them."""
+    text = str(compile).strip().lower().replace("_", "-")
+    if text not in (*_ON, *_OFF, CUDA_GRAPHS):
+        raise FsdpFixError(f"compile is {compile!r}. Give True, False or {CUDA_GRAPHS!r}.")
+    return CUDA_GRAPHS if text == CUDA_GRAPHS else text in _ON
 
 
 def buckets(sizes: Sequence[int]) -> list[slice]:

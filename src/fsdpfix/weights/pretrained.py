@@ -17,7 +17,7 @@ from ..distributed import checks, consistency
 from ..distributed.ranks import Ranks, require_process_group
 from ..errors import FsdpFixError, listed
 from ..fsdp2 import layout
-from ..planning.sizes import parse_budget, parse_replicate
+from ..planning.sizes import parse_budget, parse_compile, parse_replicate
 from ..quantization import foreign_loading, fp8, schemes
 from ..wrap import apply_fsdp2
 from . import (
@@ -48,7 +48,8 @@ def from_pretrained(
     fsdp_kwargs: Mapping[str, Any] | None = None,
     config: Any = None,
     resident: bool | int | str = False,
-    replicate_adapters: bool = False,
+    replicate_adapters: bool | None = None,
+    compile: bool | str = False,
     model_class: Any = None,
     check_base: bool = True,
     distributed_config: Any = None,
@@ -61,8 +62,8 @@ def from_pretrained(
     Args:
         source: a hub name or a folder, with safetensors weights. A pipeline means its denoiser.
         adapter: a PEFT config, or the folder or hub name of a saved adapter to train further.
-        fsdp_kwargs, config, resident, replicate_adapters: as for `apply_fsdp2`. A transformers
-            config may be given as `config` instead, and goes to transformers.
+        fsdp_kwargs, config, resident, replicate_adapters, compile: as for `apply_fsdp2`. A
+            transformers config may be given as `config` instead, and goes to transformers.
         model_class: such as `AutoModelForSequenceClassification`. By default, the source's.
         check_base: as for `load_adapter`.
         distributed_config: transformers' `DistributedConfig`, or a dict of its arguments, for
@@ -82,6 +83,7 @@ def from_pretrained(
     with ranks.raise_on_all_ranks(_ACTION):
         parse_budget(resident)
         parse_replicate(replicate_adapters)
+        parse_compile(compile)
         sizes = distributed_loading.read(distributed_config, fsdp_kwargs)
         fsdp_kwargs = {**checks.as_keywords(fsdp_kwargs), "mesh": None if sizes else mesh}
         request = _read_request(source, model_class, hf_kwargs, ranks, adapter is not None)
@@ -97,7 +99,12 @@ def from_pretrained(
     else:
         model = _build(request, peft_config, fsdp_kwargs)
     apply_fsdp2(
-        model, fsdp_kwargs, config, resident=resident, replicate_adapters=replicate_adapters
+        model,
+        fsdp_kwargs,
+        config,
+        resident=resident,
+        replicate_adapters=replicate_adapters,
+        compile=compile,
     )
     if saved is not None:
         name = _component(request)

@@ -1,0 +1,120 @@
+"""`torch.compile` with the settings that FSDP's modules need, across torch versions."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import FsdpFixError
+
+_C: Any = torch._C
+
+_DYNAMO = {
+    # By default dynamo does not notice a hook that is added later, nor any change to FSDP's modules.
+    "skip_nnmodule_hook_guards": False,
+    "skip_fsdp_guards": False,
+    # transformers' attention sets a context variable, which no checkpoint could otherwise hold.
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+    "specialize_float": True,  # or each would be a tensor on the CPU
+    "suppress_errors": False,
+    "recompile_limit": 32,
+    "cache_size_limit": 32,  # its name in torch 2.6
+}
+_AUTOGRAD = {
+    "donated_buffer": False,  # it rules out `retain_graph=True`
+    "force_non_lazy_backward_lowering": True,  # so that it fails while eager can still take over
+}
+
+
+def require() -> None:
+    if not hasattr(torch.compiler, "set_stance"):
+        raise FsdpFixError(
+            f"compile needs torch 2.6 or later, and this is {torch.__version__}. Upgrade torch, or "
+            "leave it out."
+        )
+
+
+def _settings(module: str, wanted: dict[str, Any]) -> AbstractContextManager[Any]:
+    config = importlib.import_module(module)
+    return config.patch({key: value for key, value in wanted.items() if hasattr(config, key)})
+
+
+def backend_for(device: torch.device, cuda_graphs: bool) -> Callable[..., Any]:
+    """Inductor, or on a device that it has no code for, the traced graphs as they are."""
+    codegen = importlib.import_module("torch._inductor.codegen.common")
+    codegen.init_backend_registration()
+    if codegen.get_scheduling_for_device(device.type) is None:
+        return importlib.import_module("torch._dynamo").lookup_backend("aot_eager")
+    return torch._TorchCompileInductorWrapper(
+        "reduce-overhead" if cuda_graphs else None, None, None
+    )
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def compiled_call(device: torch.device, dynamic: bool, cuda_graphs: bool) -> Callable[..., Any]:
+    """A compiled `_call`, with a cache of its own. It raises one of `failures()` before it has run
+    anything, if the function does not fit in one graph."""
+    backend = backend_for(device, cuda_graphs)
+
+    def compile_graph(graph: Any, inputs: Any) -> Any:
+        _refuse_hidden_writes(graph)
+        with _settings("torch._functorch.config", _AUTOGRAD):
+            return backend(graph, inputs)
+
+    own = FunctionType(_call.__code__.replace(), globals())  # dynamo caches by the code object
+    compiled = torch.compile(own, backend=compile_graph, dynamic=dynamic, fullgraph=True)
+    settings = _settings("torch._dynamo.config", _DYNAMO)
+
+    def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with settings:
+            return compiled(function, args, kwargs)
+
+    return call
+
+
+def _refuse_hidden_writes(graph: Any) -> None:
+    """Compiled kernels clear the copy-on-write marks by which a write to a trained weight is found."""
+    for node in graph.graph.find_nodes(op="placeholder"):
+        value = node.meta.get("example_value")
+        if isinstance(value, nn.Parameter) and value.requires_grad:
+            uses = (str(getattr(user.target, "__name__", user.target)) for user in node.users)
+            if value._version or any(use in ("_get_data_attr", "set_") for use in uses):
+                raise NotImplementedError("it writes to a trained weight, or takes its `.data`")
+
+
+@functools.cache
+def failures() -> tuple[type[BaseException], ...]:
+    errors = importlib.import_module("torch._dynamo.exc")
+    return errors.TorchDynamoException, getattr(
+        errors, "FailOnRecompileLimitHit", errors.Unsupported
+    )
+
+
+def is_observed() -> bool:
+    """Whether a dispatch mode or `torch.func` must see each operator, which rules out compiling."""
+    return _C._len_torch_dispatch_stack() > 0 or _C._are_functorch_transforms_active()
+
+
+def intercepts_saved_tensors() -> bool:
+    """As a checkpoint around the caller does. A torch that cannot tell says no."""
+    top = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top is not None and top(True) is not None
+
+
+def retains_graph() -> bool:
+    """Whether the running backward pass does."""
+    return _C._autograd._get_current_graph_task_keep_graph()
+
+
+def without_data(cls: type[Tensor], like: Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass, with the shape, strides and dtype of `like`."""
+    make: Any = cls._make_wrapper_subclass
+    return make(cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device)

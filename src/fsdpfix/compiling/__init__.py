@@ -1,0 +1,1 @@
+"""`compile=`: compiled blocks, CUDA graphs and the loss in chunks. It knows no FSDP generation."""

@@ -1,0 +1,82 @@
+"""Compiling each block's own `forward`. Its hooks, and so FSDP's work, stay outside the graph."""
+
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..common import backward, methods
+from ..common.arguments import Arguments
+from ..compat import modules, tensors
+from ..errors import FsdpFixError
+from .cuda_graphs import CudaGraphs
+from .function import Compiler
+
+
+class Blocks:
+    """`is_active` tells whether a call should be compiled at all."""
+
+    def __init__(
+        self,
+        blocks: Iterable[nn.Module],
+        device: torch.device,
+        graphs: CudaGraphs,
+        is_active: Callable[[], bool],
+        before_eager: Callable[[], None],
+    ) -> None:
+        self._graphs, self._is_active = graphs, is_active
+        blocks = [b for b in blocks if modules.IN_COMPILE not in modules.own_children(b)]
+        for cls in dict.fromkeys(map(type, blocks)):
+            same = [block for block in blocks if type(block) is cls]
+            name = type(modules.peel(same[0])).__name__.removeprefix("FSDP")
+            hook = tensors.eager(partial(self._forward, Compiler(name, device, before_eager)))
+            for block in same:
+                methods.wrap(block, "forward", hook)
+
+    def __deepcopy__(self, memo: Any) -> "Blocks":
+        return self
+
+    def _forward(self, code: Compiler, block: nn.Module, method: Any, call: Arguments) -> Any:
+        args, kwargs = call.args, call.kwargs
+        if not self._is_active():
+            return method(*args, **kwargs)
+        if (cache := _cache_among(call)) is not None:
+            # It is indexed by the block's number, so each block would be compiled for each length.
+            if torch.is_grad_enabled():
+                code.say_why(f"it is given a {type(cache).__name__}; pass use_cache=False")
+            return code.run_eagerly(method, args, kwargs)
+        shapes = _shapes((*args, *kwargs.values()))
+        graphed = self._graphs.admits(block, shapes)
+        output, compiled = code.run(method, args, kwargs, block, shapes, graphed)
+        if compiled and graphed:
+            output = self._graphs.copy_out(output)
+        if compiled and torch.is_grad_enabled():
+            for tensor in backward.in_graph(output):
+                if not any(tensor is given for given in (*args, *kwargs.values())):
+                    tensor.grad_fn.register_prehook(_refuse_create_graph)  # type: ignore[union-attr]
+        return output
+
+
+def _cache_among(call: Arguments) -> Any:
+    """A key-value cache, as transformers' and diffusers' are."""
+    values = (*call.args, *call.kwargs.values())
+    return next((value for value in values if hasattr(type(value), "get_seq_length")), None)
+
+
+def _shapes(value: Any) -> Hashable:
+    """All in the arguments that dynamic shapes would cover."""
+    if isinstance(value, Tensor):
+        return value.shape
+    if isinstance(value, tuple | list):
+        return tuple([_shapes(each) for each in value if each is not None])
+    return value if type(value) is int else None
+
+
+def _refuse_create_graph(grads: Any) -> None:
+    if torch.is_grad_enabled():
+        raise FsdpFixError(
+            "create_graph=True reached a compiled block, and torch cannot differentiate compiled "
+            "code twice. Shard this model without `compile`."
+        )

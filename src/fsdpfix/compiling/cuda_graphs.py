@@ -1,0 +1,108 @@
+"""Which calls of a block are CUDA graphs, under `compile="reduce-overhead"`.
+
+torch records and replays the graphs. All of a process's graphs share one pool of memory, which each
+step overwrites. So only one forward pass at a time has graphs, until its backward pass is over,
+and nothing that the caller may keep stays in that pool. Every other call runs compiled code.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..common.arguments import converted
+from ..compat import compiler, modules, tensors
+from ..errors import FsdpFixError
+
+MOST = 8  # graphs for each block
+_MOST_SEEN = 1024  # shapes that came once
+
+
+class _Pass:
+    """A forward pass with graphs. Autograd's nodes keep it alive."""
+
+    latest: Any = staticmethod(lambda: None)  # a weak reference, for the whole process
+    waiting = 0  # its calls that backward has not reached
+
+
+class _CopyOut(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, owner: _Pass, *outputs: Tensor) -> Any:
+        ctx.owner = owner
+        ctx.set_materialize_grads(False)
+        copies = tuple([output.clone() for output in outputs])
+        needed = ctx.needs_input_grad[1:]
+        ctx.mark_non_differentiable(*(c for c, on in zip(copies, needed, strict=True) if not on))
+        owner.waiting += any(needed)
+        return copies
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        if compiler.retains_graph():
+            raise FsdpFixError(
+                "retain_graph=True reached a CUDA graph, whose backward overwrites what the forward "
+                'pass saved. Use compile=True in place of "reduce-overhead".'
+            )
+        ctx.owner.waiting -= 1
+        return None, *grads
+
+
+def are_available(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+class CudaGraphs:
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self._pass: _Pass | None = None  # while its forward pass runs
+        self._may_begin = False
+        self._tables: dict[nn.Module, list[dict[str, Any]]] = {}
+        self._admitted: dict[nn.Module, set[Hashable]] = defaultdict(set)
+        self._seen: dict[nn.Module, set[Hashable]] = defaultdict(set)
+
+    def begin_forward(self) -> None:
+        self._pass, self._may_begin = None, self.enabled
+
+    def end_forward(self) -> None:
+        self._pass, self._may_begin = None, False
+
+    def admits(self, block: nn.Module, shapes: Hashable) -> bool:
+        """Whether this call of `block` is to be a graph."""
+        if not (self._may_begin or self._pass) or not torch.is_grad_enabled():
+            return False
+        if tensors.in_backward() or compiler.intercepts_saved_tensors():
+            return False  # a recomputation would run a forward graph among the backward ones
+        if self._may_begin:
+            self._may_begin = False
+            if (earlier := _Pass.latest()) is not None and earlier.waiting:
+                return False
+            torch.compiler.cudagraph_mark_step_begin()
+            self._pass = _Pass()
+            _Pass.latest = weakref.ref(self._pass)
+        return self._has_room(block, (shapes, self._addresses(block)))
+
+    def _addresses(self, block: nn.Module) -> tuple[int, ...]:
+        """torch records again whenever a weight has moved, and sets no limit on that."""
+        if block not in self._tables:
+            self._tables[block] = list(filter(None, map(modules.own_parameters, block.modules())))
+        tables = self._tables[block]
+        return tuple([p.data_ptr() for table in tables for p in table.values() if p is not None])
+
+    def _has_room(self, block: nn.Module, key: Hashable) -> bool:
+        """The first call gets a graph. Later kinds of call must come twice, as padded lengths do."""
+        admitted, seen = self._admitted[block], self._seen[block]
+        if key not in admitted and len(admitted) < MOST:
+            if key in seen or not admitted:
+                admitted.add(key)
+            elif len(seen) < _MOST_SEEN:
+                seen.add(key)
+        return key in admitted
+
+    def copy_out(self, output: Any) -> Any:
+        """Move a graph's output out of the pool."""
+        if type(output) is Tensor:
+            return _CopyOut.apply(self._pass, output)[0]
+        return converted(lambda found: _CopyOut.apply(self._pass, *found), output)

@@ -1,0 +1,259 @@
+"""Logits that are computed only if someone reads them.
+
+The head returns a `Logits`, which holds the formula for its rows. What models do between the head
+and the loss (scaling, capping, casting, shifting, flattening) extends the formula, and
+`cross_entropy` evaluates it chunk by chunk. Any other use computes the whole tensor, with its
+gradient, and goes on with that. So the model's own code decides what the loss is.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..compat import compiler, subclasses, tensors, watching
+from ..errors import FsdpFixError
+from . import formulas, loss
+from .formulas import Call, Formula, Rows
+from .function import Compiler
+
+_METADATA = """shape dtype device ndim layout requires_grad grad_fn is_leaf is_cuda is_cpu is_meta
+    is_sparse _base size dim numel stride is_floating_point is_complex is_contiguous is_inference
+    element_size __len__""".split()
+_POINTWISE = """add sub mul div neg tanh sigmoid float bfloat16 half to contiguous __add__ __radd__
+    __sub__ __mul__ __rmul__ __truediv__ __neg__""".split()
+_RESHAPING = "view", "reshape", "flatten", "__getitem__"
+
+
+@dataclass
+class _Origin:
+    """What all the logits from one call of the head share."""
+
+    code: Compiler
+    bypassed: bool = False  # a loss has been computed from a formula
+
+
+@dataclass
+class _State:
+    formula: Formula
+    like: Tensor  # on the meta device, with the strides that the real tensor would have
+    origin: _Origin
+    view_of: tuple["_State", Callable[[Tensor], Tensor]] | None = None  # and how it is taken
+    computed: Tensor | None = None
+    node: Any = None  # the `grad_fn` that `computed` began with
+
+    def __post_init__(self) -> None:
+        self.inputs = formulas.tensors_in(self.formula)
+        self.versions = list(map(watching.version, self.inputs))
+        self.requires_grad = torch.is_grad_enabled() and any(t.requires_grad for t in self.inputs)
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether the formula still holds. What has been computed may have been changed."""
+        return self.computed is None and (self.view_of is None or self.view_of[0].is_pending)
+
+    def compute(self) -> Tensor:
+        if self.computed is not None:
+            return self.computed
+        if self.view_of is None and self.versions != list(map(watching.version, self.inputs)):
+            raise FsdpFixError(
+                "The logits were read after what they are computed from was changed in place, and "
+                "`compile` computes them only when they are read. Take logits.clone() first."
+            )
+        with torch.inference_mode(self.inputs[0].is_inference()):
+            with torch.set_grad_enabled(self.requires_grad):
+                if self.view_of is None:
+                    self.computed = formulas.evaluate_plainly(self.formula)
+                else:
+                    self.computed = self.view_of[1](self.view_of[0].compute())
+        self.node = self.computed.grad_fn
+        return self.computed
+
+
+class Logits(Tensor):
+    state: _State
+
+    @classmethod
+    @tensors.eager
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        state = args[0].state if args and type(args[0]) is cls else None
+        if state and state.is_pending:
+            if (func.__self__.__name__ if name == "__get__" else name) in _METADATA:
+                return subclasses.call_plainly(func, *args, **kwargs)
+            if (result := _without_computing(func, name, args, kwargs)) is not None:
+                return result
+        if state and state.origin.bypassed and name in ("register_hook", "retain_grad"):
+            raise FsdpFixError(
+                f"{name}() was called on logits that the loss did not go through, since `compile` "
+                "computed it in chunks. Call the model without labels, and compute the loss from "
+                "its logits."
+            )
+        return func(*_computed(args), **_computed(kwargs))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """For callers in C++. Autograd has recorded their call already."""
+        with torch.no_grad():
+            return func(*_computed(args), **_computed(kwargs or {}))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.state.compute().__reduce_ex__(protocol)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+
+class _Define(torch.autograd.Function):
+    """Makes a `Logits`. Its node is needed only by a custom autograd function that takes it."""
+
+    @staticmethod
+    def forward(ctx: Any, state: _State, *inputs: Tensor) -> Any:
+        ctx.state, logits = state, compiler.without_data(Logits, state.like, inputs[0].device)
+        logits.state = state
+        return logits
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        state = ctx.state
+        if state.computed is not None and state.computed.grad_fn is not state.node:
+            raise FsdpFixError(
+                "The logits were changed in place and also given to a custom autograd function, "
+                "which `compile` cannot follow. Use logits.clone() for both."
+            )
+        with torch.enable_grad():
+            formula = formulas.mapped(state.formula, _as_leaf)
+            inputs = formulas.tensors_in(formula)
+            wanted = [each for each in inputs if each.requires_grad]
+            grads = iter(torch.autograd.grad(formulas.evaluate_plainly(formula), wanted, grad))
+        return None, *(next(grads) if each.requires_grad else None for each in inputs)
+
+
+def _as_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _define(state: _State) -> Tensor:
+    return _Define.apply(state, *state.inputs)
+
+
+def _computed(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_computed, value))
+    if type(value) is dict:
+        return {key: _computed(each) for key, each in value.items()}
+    return value.state.compute() if type(value) is Logits else value
+
+
+def of_linear(code: Compiler, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, for a head."""
+    formula: Formula
+    if hidden.numel() <= weight.size(1) ** 2:  # the logits are no larger than the weight
+        formula = Rows(F.linear(hidden, weight, bias))
+        dtype = formula.tensor.dtype
+    else:  # copies, since FSDP frees the weights and an optimizer changes them
+        dtype = F.linear(hidden.new_empty(0, weight.size(1)), weight, bias).dtype  # by autocast
+        copies = (None if each is None else each.to(dtype, copy=True) for each in (weight, bias))
+        formula = Call("linear", (Rows(hidden.to(dtype)), *copies))
+    like = torch.empty(*hidden.shape[:-1], len(weight), dtype=dtype, device="meta")
+    return _define(_State(formula, like, _Origin(code)))
+
+
+def _without_computing(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result of `func`, or None if it needs the whole logits."""
+    state: _State = args[0].state
+    if func is F.cross_entropy:
+        return _cross_entropy(state, *args[1:], **kwargs)
+    if name == "to" and kwargs.keys() == {"dtype"}:
+        args, kwargs = (*args, kwargs["dtype"]), {}
+    if kwargs:
+        return None
+    if name in _RESHAPING:
+        return _reshaped(state, func, args[1:])
+    if name == "contiguous" and state.like.is_contiguous():
+        return args[0]
+    return _pointwise(func, name, args) if name in _POINTWISE else None
+
+
+def _pointwise(func: Any, name: str, args: Any) -> Tensor | None:
+    state: _State = args[0].state
+    shape, operands = state.like.shape, []
+    for each in args:
+        if type(each) is Logits:
+            if not each.state.is_pending or each.shape != shape:
+                return None
+            operands.append(each.state.formula)
+        elif isinstance(each, Tensor):  # a scale or a bias, which may be a weight of FSDP's
+            if (
+                name == "to"
+                or each.ndim > len(shape)
+                or each.numel() != (shape[-1] if each.ndim else 1)
+            ):
+                return None
+            if each.shape[-1:] not in ((), shape[-1:]):
+                return None
+            operands.append(each.reshape(each.shape[-1:]).clone())
+        else:
+            operands.append(each)
+    no_rows = [
+        torch.empty(0, shape[-1], dtype=each.dtype, device=each.device)
+        if type(each) is Logits
+        else operand
+        for each, operand in zip(args, operands, strict=True)
+    ]
+    result = func(*no_rows)
+    if name != "contiguous" and result is no_rows[0]:
+        return args[0]
+    if result.device != args[0].device or not result.is_floating_point():
+        return None
+    like = torch.empty(shape, dtype=result.dtype, device="meta")
+    return _define(_State(Call(name, tuple(operands)), like, state.origin))
+
+
+def _reshaped(state: _State, func: Any, args: Any) -> Tensor | None:
+    """If it leaves each row as it is."""
+    index = None
+    if func.__name__ == "__getitem__":
+        index = args[0] if isinstance(args[0], tuple) else args
+        if not all(type(each) in (int, slice, type(...)) for each in index):
+            return None
+        reaches_rows = ... in index or len(index) == state.like.ndim
+        if reaches_rows and index[-1] not in (..., slice(None)):
+            return None
+    like = func(state.like, *args)
+    if like.ndim < 2 or like.size(-1) != state.like.size(-1) or like.dtype != state.like.dtype:
+        return None
+
+    def change(rows: Tensor) -> Tensor:
+        return rows.reshape(*like.shape[:-1], rows.size(-1)) if index is None else rows[index]
+
+    is_view = tensors.storage_key(like) == tensors.storage_key(state.like)
+    view_of = (state, lambda whole: func(whole, *args)) if is_view else None
+    return _define(_State(formulas.with_rows(state.formula, change), like, state.origin, view_of))
+
+
+def _cross_entropy(
+    state: _State,
+    target: Tensor,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    **others: Any,
+) -> Tensor | None:
+    is_usual = reduction in ("mean", "sum", "none") and all(v is None for v in others.values())
+    fits = target.shape == state.like.shape[:-1] and target.ndim == 1 and len(target) > 0
+    if not (is_usual and fits and target.dtype == torch.int64):
+        return None
+    state.origin.bypassed = True
+    losses = loss.cross_entropy(
+        state.origin.code, state.formula, target, ignore_index, label_smoothing
+    )
+    if reduction != "none":
+        losses = (
+            losses.sum() / (target != ignore_index).sum() if reduction == "mean" else losses.sum()
+        )
+    return losses if torch.is_autocast_enabled(target.device.type) else losses.to(state.like.dtype)

@@ -1,0 +1,127 @@
+"""What `compile=` changes in a model: its blocks, its head, and the calls that reach them."""
+
+import inspect
+from collections.abc import Callable, Iterable, MutableMapping
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ..common import methods
+from ..common.arguments import Arguments
+from ..compat import modules, tensors
+from ..errors import FsdpFixError
+from ..planning import embeddings, tree
+from . import cuda_graphs, logits
+from .blocks import Blocks
+from .function import Compiler
+
+_CACHE_NAMES = "cache", "past_key_values"  # of transformers' argument and output, by version
+
+
+class Compiled:
+    """`is_active` tells whether the model is in one of FSDP's passes. `before_eager` is called
+    before a block runs uncompiled."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Iterable[str],
+        device: torch.device,
+        wants_graphs: bool,
+        is_active: Callable[[], bool],
+        before_eager: Callable[[], None],
+    ) -> None:
+        self._is_active, self._has_labels, blocks = is_active, False, list(blocks)
+        self.graphs = cuda_graphs.CudaGraphs(wants_graphs and cuda_graphs.are_available(device))
+        Blocks(map(model.get_submodule, blocks), device, self.graphs, is_active, before_eager)
+        self._loss = Compiler("the loss", device, lambda: None)
+        for layer in _output_layers(model):
+            methods.wrap(layer, "forward", tensors.eager(self._head))
+        for module in modules.above(model, blocks):
+            names = list(inspect.signature(type(module).forward).parameters)[1:]
+            if "labels" in names:
+                methods.wrap(module, "forward", partial(self._note_labels, names.index("labels")))
+            if "use_cache" in names:
+                methods.wrap(module, "forward", partial(self._without_cache, names))
+
+    def __deepcopy__(self, memo: Any) -> "Compiled":
+        return self  # a copied layer brings its wrapped methods along
+
+    def _note_labels(self, position: int, module: nn.Module, method: Any, call: Arguments) -> Any:
+        before, self._has_labels = self._has_labels, call.get(position, "labels") is not None
+        self._has_labels |= before
+        try:
+            return call.run(method)
+        finally:
+            self._has_labels = before
+
+    def _head(self, layer: nn.Linear, method: Any, call: Arguments) -> Any:
+        """Only a call of the model with labels is likely to want no more than the loss."""
+        hidden, weight = call.get(0, "input"), layer.weight
+        is_plain = type(hidden) is Tensor and type(weight) is nn.Parameter and hidden.ndim > 1
+        if not (self._has_labels and is_plain and self._is_active()) or tensors.in_functorch():
+            return call.run(method)
+        return logits.of_linear(self._loss, hidden, weight, layer.bias)
+
+    def _without_cache(self, names: list[str], module: Any, method: Any, call: Arguments) -> Any:
+        """transformers fills a key-value cache even in training, unless it is told not to."""
+        given = dict(zip(names, call.args, strict=False)) | call.kwargs
+        config = getattr(module, "config", None)
+        config = config.get_text_config() if hasattr(config, "get_text_config") else config
+        is_default = all(given.get(name) is None for name in ("use_cache", *_CACHE_NAMES))
+        is_default &= (
+            bool(getattr(config, "use_cache", False)) and "use_cache" not in names[: len(call.args)]
+        )
+        returns_dict = given.get("return_dict", getattr(config, "return_dict", True)) is not False
+        if not (is_default and returns_dict and torch.is_grad_enabled() and self._is_active()):
+            return call.run(method)
+        output = method(*call.args, **call.kwargs | {"use_cache": False})
+        fields = (
+            getattr(output, "__dataclass_fields__", ())
+            if isinstance(output, MutableMapping)
+            else ()
+        )
+        for name in (name for name in _CACHE_NAMES if name in fields):
+            vars(output)[name] = _NoCache()  # as an attribute only, so that hosts do not find it
+        return output
+
+
+class _NoCache:
+    """Stands for the cache that a training pass did not fill. None would mean an empty one."""
+
+    def _refuse(self, *unused: Any) -> NoReturn:
+        raise FsdpFixError(
+            "Under `compile`, a pass that computes gradients fills no key-value cache unless it is "
+            "asked to. Pass use_cache=True to the call whose cache you need."
+        )
+
+    __iter__ = __len__ = __getitem__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(_cache_class(), name):
+            raise AttributeError(name)
+        self._refuse()
+
+
+def _cache_class() -> type:
+    from transformers import DynamicCache
+
+    return DynamicCache
+
+
+def _output_layers(model: nn.Module) -> list[nn.Module]:
+    """The plain linear layers that give logits: the head, and any adapter's last factor on it."""
+    root = tree.build(model)
+    found = []
+    for head in embeddings.find_heads(root, embeddings.find_embeddings(root)):
+        width = getattr(tree.base_layer(head.core), "out_features", None)
+        found += [
+            layer
+            for layer in modules.walk(head.module)
+            if type(layer).forward is nn.Linear.forward
+            and layer.out_features == width
+            and "forward" not in vars(layer)
+        ]
+    return found
