@@ -3,6 +3,7 @@ import gc
 import os
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
+os.environ["USE_HUB_KERNELS"] = "0"  # on a GPU, transformers would download them
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for CUDA must not start it before a fork
 
 import pytest

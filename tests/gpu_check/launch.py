@@ -13,6 +13,7 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
+    "USE_HUB_KERNELS": "0",  # transformers would download them
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OMP_NUM_THREADS": "1",
     "LOCAL_RANK": "0",  # every rank takes the first card

@@ -3,10 +3,13 @@
 import functools
 import os
 import sys
+from importlib.machinery import PathFinder
 
 import pytest
 import torch
 
+# Importing either starts CUDA, and transformers and PEFT import them if they are there.
+_START_CUDA = ("bitsandbytes", "torchao")
 _REMEMBER_WHAT_IS_INSTALLED = ("peft.import_utils", "transformers.utils.import_utils")
 
 
@@ -14,17 +17,22 @@ def install():
     """Call it before anything imports PEFT or transformers."""
     if not torch.cuda.device_count():
         return
-    # Importing bitsandbytes starts CUDA, and PEFT imports it to build any adapter.
-    sys.modules["bitsandbytes"] = None
-    os.register_at_fork(after_in_child=_reveal_bitsandbytes)
+    sys.modules.update(dict.fromkeys(_START_CUDA))
+    os.register_at_fork(after_in_child=_reveal)
     _only_after_a_fork(torch.cuda, "_lazy_init", "This starts CUDA")
     _only_after_a_fork(torch.autograd, "backward", "A backward pass starts CUDA's threads")
 
 
-def _reveal_bitsandbytes():
-    if sys.modules.get("bitsandbytes", True) is not None:
+def is_installed(package):
+    """Without importing it, and even while it is hidden."""
+    return PathFinder.find_spec(package) is not None
+
+
+def _reveal():
+    if not (hidden := [name for name in _START_CUDA if sys.modules.get(name, True) is None]):
         return
-    del sys.modules["bitsandbytes"]
+    for name in hidden:
+        del sys.modules[name]
     for module in filter(None, map(sys.modules.get, _REMEMBER_WHAT_IS_INSTALLED)):
         for function in list(vars(module).values()):
             if hasattr(function, "cache_clear"):

@@ -64,6 +64,8 @@ def _move_tied_views(model):
 class Engine:
     """No sharding. Subclasses say how one way of sharding does each of these things."""
 
+    timeout = 30  # seconds that a rank waits for another
+
     def shard(self, model, scenario):
         _move_tied_views(model)
         return model.to(device())
@@ -230,5 +232,5 @@ def distance(scenario, engine, timeout=30, backend=BACKEND):
 
 
 def assert_equals_oracle(scenario, engine, backend=BACKEND):
-    share, name = distance(scenario, engine, backend=backend)
+    share, name = distance(scenario, engine, engine.timeout, backend)
     assert share <= scenario.tolerance, f"{name} is off by {share:.2g} of the oracle's update"

@@ -19,8 +19,8 @@ from . import simulated
 
 # Counting devices does not start CUDA, which a forked child could not use.
 GPUS = torch.cuda.device_count()
-BACKENDS = ("gloo", "nccl", "sim")
-BACKEND = os.environ.get("FSDPFIX_TEST_BACKEND") or ("nccl" if GPUS >= 2 else "gloo")
+BACKENDS = ("gloo", "nccl", "nccl-shared", "sim")  # the third has all the ranks on the first GPU
+BACKEND = os.environ.get("FSDPFIX_TEST_BACKEND") or ("gloo", "nccl-shared", "nccl")[min(GPUS, 2)]
 DEVICE_REQUIRED = os.environ.get("FSDPFIX_DEVICE_REQUIRED") == "1"
 _device = torch.device("cpu")
 
@@ -46,7 +46,7 @@ def run_ranks(function, world=2, *, timeout=60, backend=BACKEND):
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         with _on_device(backend, rank):
             store, limit = f"file://{folder}/store", timedelta(seconds=timeout)
-            name = simulated.BACKEND if backend == "sim" else backend
+            name = simulated.BACKEND if backend == "sim" else backend.removesuffix("-shared")
             dist.init_process_group(name, store, limit, world, rank)
             return function(rank)
 
@@ -69,6 +69,8 @@ def _prepare(backend, world):
         raise ValueError(f"the test backend must be one of {BACKENDS}, not {backend!r}")
     if backend == "nccl" and world > GPUS:
         pytest.skip(f"needs {world} GPUs")
+    if backend == "nccl-shared" and not GPUS:
+        pytest.skip("needs a GPU")
     if backend == "sim":
         if reason := simulated.why_unavailable():
             (pytest.fail if DEVICE_REQUIRED else pytest.skip)(reason)
@@ -81,11 +83,24 @@ def _on_device(backend, rank):
     if backend == "nccl":
         _device = torch.device("cuda", rank)
         torch.cuda.set_device(_device)
+    elif backend == "nccl-shared":
+        _device = torch.device("cuda", 0)
+        _share_the_first_gpu(rank)
     elif backend == "sim":
         simulated.start()
         _device = simulated.device()
     yield
     simulated.require_no_hazard()
+
+
+def _share_the_first_gpu(rank):
+    """NCCL refuses two ranks of one host on a card, so each passes for a host of its own."""
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1")
+    choose, barrier = torch.cuda.set_device, dist.barrier
+    choose(0)
+    # Frameworks take the card with the local rank's number.
+    torch.cuda.set_device = lambda device: choose(0)
+    dist.barrier = lambda group=None, async_op=False, **_: barrier(group, async_op, device_ids=[0])
 
 
 def _fork(target, count, timeout):

@@ -5,9 +5,11 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from harness import is_installed
 
 pytest.importorskip("transformers", "5")
-pytest.importorskip("bitsandbytes")
+if not is_installed("bitsandbytes"):
+    pytest.skip("no bitsandbytes", allow_module_level=True)
 
 import accelerate
 from harness import run_alone, run_ranks

@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from harness import count_collectives, device, needs_fsdp2, run_ranks, stock
+from harness import needs_bitsandbytes, count_collectives, device, needs_fsdp2, run_ranks, stock
 from scenarios import models as m
 
 import fsdpfix
@@ -126,8 +126,8 @@ def test_the_plan_equals_a_real_run(config, flags, layouts, tmp_path, monkeypatc
 
 
 @pytest.mark.slow
+@needs_bitsandbytes
 def test_a_suggested_budget_keeps_real_4_bit_blocks_resident(tmp_path, monkeypatch, capfd):
-    pytest.importorskip("bitsandbytes")
     monkeypatch.setenv("USE_HUB_KERNELS", "0")
     m.llama_config().save_pretrained(tmp_path)
     flags = "--world-size 2 --json --load-in-4bit --rank 2 --targets q_proj"

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers as hf
-from harness import count_collectives, device, needs_fsdp2, run_alone, run_ranks
+from harness import is_installed, count_collectives, device, needs_fsdp2, run_alone, run_ranks
 from harness.layouts import seeded
 from quantization import schemes as q
 from scenarios import models as m
@@ -107,8 +107,8 @@ def case(scheme, build="llama", ranks=3, flags="", extra=True):
     ],
 )
 def test_the_plan_equals_a_real_run(scheme, build, ranks, flags, tmp_path, monkeypatch, capfd):
-    if scheme != "fp8":
-        pytest.importorskip("torchao" if "torchao" in scheme else "bitsandbytes")
+    if not is_installed(library := "torchao" if "torchao" in scheme else "bitsandbytes"):
+        pytest.skip(f"no {library}")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("USE_HUB_KERNELS", "0")
     (tmp_path / "by-size.yaml").write_text("min_num_params: 60000")

@@ -2,13 +2,12 @@
 
 import contextlib
 import copy
-from importlib.util import find_spec
 
 import peft
 import pytest
 import torch
 import transformers as hf
-from harness import device, run_alone
+from harness import device, is_installed, run_alone
 from harness.layouts import seeded
 from scenarios import models
 
@@ -65,7 +64,7 @@ def each(quick=(), slow=(), names=NAMES):
 
     def marks(name):
         library = "torchao" if "torchao" in name else "bitsandbytes"
-        yield pytest.mark.skipif(not find_spec(library), reason=f"no {library}")
+        yield pytest.mark.skipif(not is_installed(library), reason=f"no {library}")
         yield from [pytest.mark.slow] * (name not in quick)
         yield from [pytest.mark.extra] * (name not in (*quick, *slow))
 

@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -96,6 +96,13 @@ def failures() -> tuple[type[BaseException], ...]:
     return errors.TorchDynamoException, getattr(
         errors, "FailOnRecompileLimitHit", errors.Unsupported
     )
+
+
+def permit_retaining(node: Any) -> None:
+    """torch takes code that was compiled without donated buffers for code that has some."""
+    facts = getattr(getattr(node, "_forward_cls", None), "metadata", None)
+    if getattr(facts, "bw_donated_idxs", ()) is None:
+        cast(Any, facts).bw_donated_idxs = []
 
 
 def is_observed() -> bool:

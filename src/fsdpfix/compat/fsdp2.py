@@ -40,8 +40,8 @@ def keywords() -> list[str]:
 
 
 def takes(dtype: torch.dtype) -> bool:
-    """Before torch 2.11, FSDP2 asks for a gradient on each shard that it makes, frozen or not."""
-    return dtype.is_floating_point or dtype.is_complex or TORCH >= (2, 11)
+    """Older FSDP2, 2.11 included, asks for a gradient on each shard that it makes, frozen or not."""
+    return dtype.is_floating_point or dtype.is_complex or TORCH >= (2, 13)
 
 
 def is_unit(module: object) -> bool:

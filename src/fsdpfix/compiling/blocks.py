@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common import backward, methods
+from ..common import methods
 from ..common.arguments import Arguments
 from ..compat import modules, tensors
-from ..errors import FsdpFixError
 from .cuda_graphs import CudaGraphs
 from .function import Compiler
 
@@ -50,13 +49,7 @@ class Blocks:
         shapes = _shapes((*args, *kwargs.values()))
         graphed = self._graphs.admits(block, shapes)
         output, compiled = code.run(method, args, kwargs, block, shapes, graphed)
-        if compiled and graphed:
-            output = self._graphs.copy_out(output)
-        if compiled and torch.is_grad_enabled():
-            for tensor in backward.in_graph(output):
-                if not any(tensor is given for given in (*args, *kwargs.values())):
-                    tensor.grad_fn.register_prehook(_refuse_create_graph)  # type: ignore[union-attr]
-        return output
+        return self._graphs.copy_out(output) if compiled and graphed else output
 
 
 def _cache_among(call: Arguments) -> Any:
@@ -72,11 +65,3 @@ def _shapes(value: Any) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple([_shapes(each) for each in value if each is not None])
     return value if type(value) is int else None
-
-
-def _refuse_create_graph(grads: Any) -> None:
-    if torch.is_grad_enabled():
-        raise FsdpFixError(
-            "create_graph=True reached a compiled block, and torch cannot differentiate compiled "
-            "code twice. Shard this model without `compile`."
-        )

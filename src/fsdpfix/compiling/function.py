@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from ..compat import compiler
+from ..common import backward, calls
+from ..compat import autograd, compiler
+from ..errors import FsdpFixError
 
 _log = logging.getLogger("fsdpfix")
 
@@ -42,10 +44,16 @@ class Compiler:
             return self.run_eagerly(function, args, kwargs), False
         if variant not in self._calls:
             self._calls[variant] = compiler.compiled_call(self._device, *variant)
+        start = autograd.next_number()
         try:
-            return self._calls[variant](function, args, kwargs), True
+            result = self._calls[variant](function, args, kwargs)
         except compiler.failures() as error:
             reason = _first_line(error)
+        else:
+            for node in calls.made_since(start, backward.in_graph(result)):
+                node.register_prehook(_refuse_create_graph)
+                compiler.permit_retaining(node)
+            return result, True
         # If this raises too, the fault is the caller's, and the next call may well compile.
         result = self.run_eagerly(function, args, kwargs)
         self._failed.add(attempt)
@@ -60,6 +68,14 @@ class Compiler:
         if reason not in self._said:
             self._said.add(reason)
             _log.warning("fsdpfix runs %s without compiling it: %s.", self._name, reason)
+
+
+def _refuse_create_graph(grads: Any) -> None:
+    if torch.is_grad_enabled():
+        raise FsdpFixError(
+            "create_graph=True reached compiled code, which torch cannot differentiate twice. "
+            "Shard this model without `compile`."
+        )
 
 
 def _first_line(error: BaseException) -> str:

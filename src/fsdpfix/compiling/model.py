@@ -13,7 +13,7 @@ from ..common.arguments import Arguments
 from ..compat import modules, tensors
 from ..errors import FsdpFixError
 from ..planning import embeddings, tree
-from . import cuda_graphs, logits
+from . import cuda_graphs, dora, logits
 from .blocks import Blocks
 from .function import Compiler
 
@@ -36,6 +36,7 @@ class Compiled:
         self._is_active, self._has_labels, blocks = is_active, False, list(blocks)
         self.graphs = cuda_graphs.CudaGraphs(wants_graphs and cuda_graphs.are_available(device))
         Blocks(map(model.get_submodule, blocks), device, self.graphs, is_active, before_eager)
+        dora.make_traceable()
         self._loss = Compiler("the loss", device, lambda: None)
         for layer in _output_layers(model):
             methods.wrap(layer, "forward", tensors.eager(self._head))
