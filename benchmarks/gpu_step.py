@@ -2,10 +2,10 @@
 
 python benchmarks/gpu_step.py [--layouts NAME ...] [--workloads NAME ...] [--small]
 
-Each cell is a job of its own: a Llama with random weights, all-linear LoRA of rank 16, a bf16 policy
-and fused AdamW, as the first of 8 ranks of torch's fake process group. That group's all-gather is a
-copy on the device, so no figure has real traffic in it. The jobs compile side by side, and then
-take turns on the card. `--small` runs tiny models, on the CPU if there is no GPU.
+Each cell is a job of its own: a Llama with random weights, all-linear LoRA of rank 16, a bf16
+policy and fused AdamW, as the first of 8 ranks of torch's fake process group. That group's
+all-gather is a copy on the device, so no figure has real traffic in it. The jobs compile side by
+side, and then take turns on the card. `--small` runs tiny models, on the CPU if there is no GPU.
 """
 
 import argparse

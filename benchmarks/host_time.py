@@ -28,13 +28,22 @@ import fsdpfix
 
 WORLD, WIDTH, VOCAB, WARM_UP = 8, 32, 64, 3
 GROUP = 448  # the adapter tensors of 32 blocks
-# The options of `apply_fsdp2`, what the time is a share of, and the most that it may be.
 LAYOUTS = {
-    "default": ({}, "per block", 0.95),
-    "replicated": ({"replicate_adapters": True}, "per block", 0.85),
-    "resident": ({"resident": True}, "unsharded", 1.45),
-    "both": ({"replicate_adapters": True, "resident": True}, "unsharded", 1.2),
+    "default": {},
+    "replicated": {"replicate_adapters": True},
+    "resident": {"resident": True},
+    "both": {"replicate_adapters": True, "resident": True},
+    "compile": {"compile": True},
 }
+# A layout, what its time is a share of, and the most that the share may be.
+SHARES = [
+    ("default", "per block", 0.8),
+    ("replicated", "per block", 0.7),
+    ("resident", "unsharded", 1.45),
+    ("both", "unsharded", 1.2),
+    ("compile", "per block, compiled", 0.55),
+    ("compile", "unsharded, compiled", 1.4),
+]
 
 
 class Experts(nn.Module):
@@ -74,6 +83,12 @@ WORKLOADS = {
 }
 
 
+def compiled(model):
+    for block in stock._blocks(model):
+        block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
+    return model
+
+
 def stepper(model, clip, device):
     """Return a function that takes a step, and returns its seconds."""
     params = [param for param in model.parameters() if param.requires_grad]
@@ -98,16 +113,21 @@ def stepper(model, clip, device):
     return step
 
 
-def measure(build, device, rounds):
+def measure(build, device, rounds, compiles):
     """Each layout's seconds in each round. They take their steps in turn."""
     kwargs, clip = {"mesh": init_device_mesh(device, (WORLD,))}, nn.utils.clip_grad_norm_
     steps = {
         "unsharded": stepper(build().to(device), clip, device),
         "per block": stepper(stock.per_block(build(), kwargs), clip, device),
     }
-    for name, (options, _, _) in LAYOUTS.items():
-        model = fsdpfix.apply_fsdp2(build(), kwargs, **options)
-        steps[name] = stepper(model, fsdpfix.clip_grad_norm_, device)
+    if compiles:
+        steps["unsharded, compiled"] = stepper(compiled(build().to(device)), clip, device)
+        per_block = stock.per_block(compiled(build()), kwargs)
+        steps["per block, compiled"] = stepper(per_block, clip, device)
+    for name, options in LAYOUTS.items():
+        if compiles or "compile" not in options:
+            model = fsdpfix.apply_fsdp2(build(), kwargs, **options)
+            steps[name] = stepper(model, fsdpfix.clip_grad_norm_, device)
     gc.collect()
     times = [[step() for step in steps.values()] for _ in range(WARM_UP + rounds)][WARM_UP:]
     return dict(zip(steps, zip(*times, strict=True), strict=True))
@@ -122,18 +142,17 @@ def main():
     torch.set_num_threads(1)
     dist.init_process_group("fake", rank=0, world_size=WORLD, store=FakeStore())
     print(f"torch {torch.__version__}, transformers {hf.__version__}, on {args.device}\n")
-    print("| Workload | Unsharded ms | Per block ms |", " | ".join(LAYOUTS), "|")
-    print("|---|" + "--:|" * (2 + len(LAYOUTS)))
     missed = []
     for workload in args.workloads:
-        times = measure(WORKLOADS[workload], args.device, args.rounds)
-        cells = [f"{1000 * statistics.median(times[n]):.0f}" for n in ("unsharded", "per block")]
-        for name, (_, peer, most) in LAYOUTS.items():
+        # The experts are chosen by the data, which no graph can hold.
+        times = measure(WORKLOADS[workload], args.device, args.rounds, workload != "experts")
+        medians = (f"{name}: {1000 * statistics.median(each):.0f}" for name, each in times.items())
+        print(f"{workload}, in ms:", "; ".join(medians))
+        for name, peer, most in (row for row in SHARES if row[0] in times):
             share = statistics.median(a / b for a, b in zip(times[name], times[peer], strict=True))
-            cells.append(f"{share:.2f}")
+            print(f"  {name} ÷ {peer}: {share:.2f}", flush=True)
             if (workload, args.device) == ("dense", "cpu") and share > most:
                 missed.append(f"{name} takes {share:.2f} of {peer}, and may take {most}")
-        print(f"| {workload} |", " | ".join(cells), "|", flush=True)
     sys.exit("\n".join(missed) or None)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from harness import needs_fsdp2, run_ranks
-from harness.memory import track_memory
+from harness.memory import shared_buffer_bytes, track_memory
 from harness.oracle import Fsdp2, Scenario, assert_equals_oracle
 from scenarios import in_turn, offload
 from scenarios import models as m
@@ -78,7 +78,8 @@ def test_purging_frees_them():
         idle = sum(4 * p.numel() for n, p in model.named_parameters() if "lora" in n) * 2 // 3
         with track_memory() as memory:
             step(model)
-            assert idle <= memory.settled(idle) < 1.5 * idle  # with padding
+            shared = shared_buffer_bytes(model)
+            assert idle <= memory.settled(idle + shared) - shared < 1.5 * idle  # with padding
             fsdpfix.purge_fsdp(model)
             assert memory.settled(0) == 0
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from harness import count_collectives, device, needs_fsdp2, run_ranks
-from harness.memory import track_memory
+from harness.memory import shared_buffer_bytes, track_memory
 from scenarios import models as m
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -84,7 +84,8 @@ def test_traffic_falls_with_the_budget_and_memory_stays_within_it():
             model = apply_fsdp2(lora(), resident=budget)
             with track_memory() as memory:
                 step(model)
-                held = memory.settled(budget // block * block)
+                shared = shared_buffer_bytes(model)
+                held = memory.settled(budget // block * block + shared) - shared
                 fsdpfix.purge_fsdp(model)
                 assert memory.settled(0) == 0
             step(model)

@@ -57,7 +57,7 @@ class Graphs:
         logging.getLogger("fsdpfix").addHandler(handler)
 
     def recorded(self):
-        """How many forward graphs the calls so far have needed. On CUDA, torch must have had them."""
+        """How many forward graphs the calls so far have needed. On CUDA, torch must have them."""
         if device().type == "cuda":
             from torch._inductor import cudagraph_trees
 

@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from harness import needs_bitsandbytes, count_collectives, device, needs_fsdp2, run_ranks, stock
+from harness import count_collectives, device, needs_bitsandbytes, needs_fsdp2, run_ranks, stock
 from scenarios import models as m
 
 import fsdpfix

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers as hf
-from harness import is_installed, count_collectives, device, needs_fsdp2, run_alone, run_ranks
+from harness import count_collectives, device, is_installed, needs_fsdp2, run_alone, run_ranks
 from harness.layouts import seeded
 from quantization import schemes as q
 from scenarios import models as m

@@ -3,7 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from types import FunctionType
 from typing import Any, cast
 
@@ -15,7 +15,7 @@ from ..errors import FsdpFixError
 _C: Any = torch._C
 
 _DYNAMO = {
-    # By default dynamo does not notice a hook that is added later, nor any change to FSDP's modules.
+    # By default dynamo notices neither a hook that is added later nor a change to FSDP's modules.
     "skip_nnmodule_hook_guards": False,
     "skip_fsdp_guards": False,
     # transformers' attention sets a context variable, which no checkpoint could otherwise hold.
@@ -55,13 +55,19 @@ def backend_for(device: torch.device, cuda_graphs: bool) -> Callable[..., Any]:
     )
 
 
+class NotCompiled(Exception):
+    """dynamo had no code for a call, and was not allowed to make any."""
+
+
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        raise NotCompiled
     return function(*args, **kwargs)
 
 
 def compiled_call(device: torch.device, dynamic: bool, cuda_graphs: bool) -> Callable[..., Any]:
-    """A compiled `_call`, with a cache of its own. It raises one of `failures()` before it has run
-    anything, if the function does not fit in one graph."""
+    """A compiled `_call`, with a cache of its own. Before it has run anything, it raises one of
+    `failures()` if the function does not fit in one graph, or `NotCompiled` if dynamo is off."""
     backend = backend_for(device, cuda_graphs)
 
     def compile_graph(graph: Any, inputs: Any) -> Any:
@@ -70,18 +76,20 @@ def compiled_call(device: torch.device, dynamic: bool, cuda_graphs: bool) -> Cal
             return backend(graph, inputs)
 
     own = FunctionType(_call.__code__.replace(), globals())  # dynamo caches by the code object
-    compiled = torch.compile(own, backend=compile_graph, dynamic=dynamic, fullgraph=True)
-    settings = _settings("torch._dynamo.config", _DYNAMO)
+    compiling = torch.compile(own, backend=compile_graph, dynamic=dynamic, fullgraph=True)
+    from_cache = importlib.import_module("torch._dynamo").run(own)
 
     def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with settings:
-            return compiled(function, args, kwargs)
+        with suppress(NotCompiled):  # changing the settings takes longer than a small block
+            return from_cache(function, args, kwargs)
+        with _settings("torch._dynamo.config", _DYNAMO):
+            return compiling(function, args, kwargs)
 
     return call
 
 
 def _refuse_hidden_writes(graph: Any) -> None:
-    """Compiled kernels clear the copy-on-write marks by which a write to a trained weight is found."""
+    """Compiled kernels clear the copy-on-write marks that tell of a write to a trained weight."""
     for node in graph.graph.find_nodes(op="placeholder"):
         value = node.meta.get("example_value")
         if isinstance(value, nn.Parameter) and value.requires_grad:

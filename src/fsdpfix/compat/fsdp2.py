@@ -40,7 +40,7 @@ def keywords() -> list[str]:
 
 
 def takes(dtype: torch.dtype) -> bool:
-    """Older FSDP2, 2.11 included, asks for a gradient on each shard that it makes, frozen or not."""
+    """Older FSDP2, 2.11 included, asks for a gradient on each new shard, frozen or not."""
     return dtype.is_floating_point or dtype.is_complex or TORCH >= (2, 13)
 
 

@@ -24,14 +24,16 @@ NEWEST_TESTED = (2, 16)
 
 # By owner. "name>=2.8" is needed from that version on, and "name<2.5" only before it.
 NEEDED = {
-    "torch": "_foreach_norm _foreach_mul_ _foreach_add_ _foreach_copy_>=2.1 _utils",
+    "torch": """_foreach_norm _foreach_mul _foreach_mul_ _foreach_add_ _foreach_copy_>=2.1 _utils
+        _TorchCompileInductorWrapper>=2.6""",
     "torch._utils": "_flatten_dense_tensors",
     "torch._C": """_is_alias_of _current_graph_task_id _ImperativeEngine _autograd
-        _are_functorch_transforms_active>=2.4""",
+        _are_functorch_transforms_active>=2.4 _len_torch_dispatch_stack _distributed_c10d""",
+    "torch.autograd": "_profiler_enabled",
     "torch.autograd.Variable": "_execution_engine",
     "torch.Tensor": """_base _version _has_grad_dtype_override>=2.15 _backward_hooks
-        _post_accumulate_grad_hooks>=2.1""",
-    "torch._C._autograd": "_get_sequence_nr>=2.1",
+        _post_accumulate_grad_hooks>=2.1 _make_wrapper_subclass""",
+    "torch._C._autograd": "_get_sequence_nr>=2.1 _get_current_graph_task_keep_graph>=2.6",
     "torch.UntypedStorage": "_cdata",
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.distributed.ProcessGroup": "_get_backend",
@@ -50,13 +52,15 @@ NEEDED = {
     "FSDPModule": "_get_fsdp_state _is_fsdp_managed_module _fsdp_use_orig_params",
     "FSDPState": """_comm_ctx _device _fsdp_param_group<2.12 _fsdp_param_groups>=2.12 _is_root
         _lazy_init _mp_policy _post_forward _post_forward_hook_handle _pre_backward _pre_forward
-        _pre_forward_hook_handle _root_post_backward_final_callback _state_ctx _training_state""",
+        _pre_forward_hook_handle _root_post_backward_final_callback _state_ctx _training_state
+        _register_pre_backward_hook _states_to_forward_prefetch>=2.5
+        _states_to_backward_prefetch>=2.5""",
     "FSDPStateContext": "iter_forward_root post_backward_final_callback_queued",
     "FSDPCommContext": """all_gather_copy_in_stream all_gather_state all_gather_stream
         all_reduce_stream lazy_init post_forward_order reduce_scatter_stream""",
     "AllGatherState": "event",
     "FSDPParamGroup": """_all_gather_result _init_mp_dtypes _init_reduce_scatter_param_order>=2.15
-        _orig_dtype<2.15 _partial_reduce_output _post_forward_indices _record_post_forward
+        _orig_dtype<2.15 _partial_reduce_output _use_post_forward_mesh _record_post_forward
         _reduce_dtype _register_post_backward_hook _sharded_state _to_sharded
         _to_sharded_post_forward _training_state all_reduce_grads comm_ctx device finalize_backward
         force_sum_reduction_for_comms>=2.9 fsdp_params is_sharded is_sharded_post_forward
@@ -74,7 +78,7 @@ NEEDED = {
     "FSDPParam's annotations": """_sharded_post_forward_param _sharded_post_forward_param_data
         _unsharded_inner_tensors""",
     "ParamModuleInfo": "module param_name shared_modules shared_param_names",
-    "FSDP2's TrainingState": "IDLE FORWARD POST_BACKWARD",
+    "FSDP2's TrainingState": "IDLE FORWARD PRE_BACKWARD POST_BACKWARD",
     "ShardedState": "SHARDED SHARDED_POST_FORWARD UNSHARDED",
     # FSDP1
     "_runtime_utils": "_cast_forward_inputs _lazy_init _reshard _root_pre_forward",
@@ -102,7 +106,10 @@ OPTIONAL = "_lazy_clone _is_cow_tensor _timeout _orig_mod _zeropower_via_newtons
 OPTIONAL += " _in_backward_optimizers"  # only that one function of torch's sets it
 # How the user's settings reach an all-gather. None of them changes its result.
 OPTIONAL += " _all_gather_comm _all_gather_output_fn allocate_memory_from_process_group"
-OPTIONAL += " unshard_in_backward"
+OPTIONAL += " unshard_in_backward unshard_async_op"
+OPTIONAL += " _swap_data_ptr_"  # without it, blocks have fixed addresses only for CUDA graphs
+# What `compile=` looks for in dynamo's graphs, autograd's nodes and saved-tensor hooks.
+OPTIONAL += " _get_data_attr _forward_cls _top_saved_tensors_default_hooks"
 OPTIONAL += " _init_group"  # without it, Adam steps DTensors
 # Versions differ in which of these they have. Only a model that is sharded or cut already needs
 # them, and they are read before it is changed.

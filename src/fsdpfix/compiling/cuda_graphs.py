@@ -43,8 +43,8 @@ class _CopyOut(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Any:
         if compiler.retains_graph():
             raise FsdpFixError(
-                "retain_graph=True reached a CUDA graph, whose backward overwrites what the forward "
-                'pass saved. Use compile=True in place of "reduce-overhead".'
+                "retain_graph=True reached a CUDA graph, whose backward overwrites the saved "
+                'tensors. Use compile=True in place of "reduce-overhead".'
             )
         ctx.owner.waiting -= 1
         return None, *grads
@@ -92,7 +92,7 @@ class CudaGraphs:
         return tuple([p.data_ptr() for table in tables for p in table.values() if p is not None])
 
     def _has_room(self, block: nn.Module, key: Hashable) -> bool:
-        """The first call gets a graph. Later kinds of call must come twice, as padded lengths do."""
+        """The first call gets a graph. Other kinds must come twice, as padded lengths do."""
         admitted, seen = self._admitted[block], self._seen[block]
         if key not in admitted and len(admitted) < MOST:
             if key in seen or not admitted:

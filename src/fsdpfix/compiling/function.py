@@ -47,6 +47,8 @@ class Compiler:
         start = autograd.next_number()
         try:
             result = self._calls[variant](function, args, kwargs)
+        except compiler.NotCompiled:
+            return self.run_eagerly(function, args, kwargs), False
         except compiler.failures() as error:
             reason = _first_line(error)
         else:

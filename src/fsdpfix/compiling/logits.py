@@ -22,9 +22,9 @@ from .function import Compiler
 
 _METADATA = """shape dtype device ndim layout requires_grad grad_fn is_leaf is_cuda is_cpu is_meta
     is_sparse _base size dim numel stride is_floating_point is_complex is_contiguous is_inference
-    element_size __len__""".split()
+    element_size __len__"""
 _POINTWISE = """add sub mul div neg tanh sigmoid float bfloat16 half to contiguous __add__ __radd__
-    __sub__ __mul__ __rmul__ __truediv__ __neg__""".split()
+    __sub__ __mul__ __rmul__ __truediv__ __neg__"""
 _RESHAPING = "view", "reshape", "flatten", "__getitem__"
 
 
@@ -55,20 +55,23 @@ class _State:
         """Whether the formula still holds. What has been computed may have been changed."""
         return self.computed is None and (self.view_of is None or self.view_of[0].is_pending)
 
+    def require_same_inputs(self) -> None:
+        if self.versions != list(map(watching.version, self.inputs)):
+            raise FsdpFixError(
+                "The logits were used after the head's input was changed in place, and `compile` "
+                "computes them only when they are used. Take logits.clone() before the change."
+            )
+
     def compute(self) -> Tensor:
         if self.computed is not None:
             return self.computed
-        if self.view_of is None and self.versions != list(map(watching.version, self.inputs)):
-            raise FsdpFixError(
-                "The logits were read after what they are computed from was changed in place, and "
-                "`compile` computes them only when they are read. Take logits.clone() first."
-            )
-        with torch.inference_mode(self.inputs[0].is_inference()):
-            with torch.set_grad_enabled(self.requires_grad):
-                if self.view_of is None:
-                    self.computed = formulas.evaluate_plainly(self.formula)
-                else:
-                    self.computed = self.view_of[1](self.view_of[0].compute())
+        self.require_same_inputs()
+        is_inference = self.inputs[0].is_inference()
+        with torch.inference_mode(is_inference), torch.set_grad_enabled(self.requires_grad):
+            if self.view_of is None:
+                self.computed = formulas.evaluate_plainly(self.formula)
+            else:
+                self.computed = self.view_of[1](self.view_of[0].compute())
         self.node = self.computed.grad_fn
         return self.computed
 
@@ -82,7 +85,7 @@ class Logits(Tensor):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         state = args[0].state if args and type(args[0]) is cls else None
         if state and state.is_pending:
-            if (func.__self__.__name__ if name == "__get__" else name) in _METADATA:
+            if (func.__self__.__name__ if name == "__get__" else name) in _METADATA.split():
                 return subclasses.call_plainly(func, *args, **kwargs)
             if (result := _without_computing(func, name, args, kwargs)) is not None:
                 return result
@@ -153,8 +156,8 @@ def of_linear(code: Compiler, hidden: Tensor, weight: Tensor, bias: Tensor | Non
     """`F.linear`, for a head."""
     formula: Formula
     if hidden.numel() <= weight.size(1) ** 2:  # the logits are no larger than the weight
-        formula = Rows(F.linear(hidden, weight, bias))
-        dtype = formula.tensor.dtype
+        real = F.linear(hidden, weight, bias)
+        formula, dtype = Call("clone", (Rows(real),)), real.dtype  # a reader may change its own
     else:  # copies, since FSDP frees the weights and an optimizer changes them
         dtype = F.linear(hidden.new_empty(0, weight.size(1)), weight, bias).dtype  # by autocast
         copies = (None if each is None else each.to(dtype, copy=True) for each in (weight, bias))
@@ -166,6 +169,7 @@ def of_linear(code: Compiler, hidden: Tensor, weight: Tensor, bias: Tensor | Non
 def _without_computing(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """The result of `func`, or None if it needs the whole logits."""
     state: _State = args[0].state
+    state.require_same_inputs()
     if func is F.cross_entropy:
         return _cross_entropy(state, *args[1:], **kwargs)
     if name == "to" and kwargs.keys() == {"dtype"}:
@@ -176,12 +180,12 @@ def _without_computing(func: Any, name: str, args: Any, kwargs: dict[str, Any]) 
         return _reshaped(state, func, args[1:])
     if name == "contiguous" and state.like.is_contiguous():
         return args[0]
-    return _pointwise(func, name, args) if name in _POINTWISE else None
+    return _pointwise(func, name, args) if name in _POINTWISE.split() else None
 
 
 def _pointwise(func: Any, name: str, args: Any) -> Tensor | None:
     state: _State = args[0].state
-    shape, operands = state.like.shape, []
+    shape, operands = state.like.shape, list[Any]()
     for each in args:
         if type(each) is Logits:
             if not each.state.is_pending or each.shape != shape:

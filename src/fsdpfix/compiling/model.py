@@ -69,7 +69,7 @@ class Compiled:
     def _without_cache(self, names: list[str], module: Any, method: Any, call: Arguments) -> Any:
         """transformers fills a key-value cache even in training, unless it is told not to."""
         given = dict(zip(names, call.args, strict=False)) | call.kwargs
-        config = getattr(module, "config", None)
+        config: Any = getattr(module, "config", None)
         config = config.get_text_config() if hasattr(config, "get_text_config") else config
         is_default = all(given.get(name) is None for name in ("use_cache", *_CACHE_NAMES))
         is_default &= (

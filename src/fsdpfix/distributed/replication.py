@@ -75,7 +75,8 @@ def average(
             like = [params[at] for at in batch[bucket]]
             flat = _flat(like, [grads[at] for at in batch[bucket]], ranks.device)
             flat = flat.to(wide.dtype, copy=len(like) == 1).div_(factor or ranks.size)
-            ranks.all_reduce(flat)
+            with tensors.profiled("FSDP::all_reduce (replicated)"):
+                ranks.all_reduce(flat)
             if hook is not None:
                 hook(flat)
             means.update(zip(batch[bucket], _split(flat.to(home, own), like), strict=True))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,16 +21,15 @@ def _shares_memory(one: Tensor, other: Tensor) -> bool:
     return subclasses.any_pair(tensors.shares_storage, tensors.local(one), other)
 
 
-class _Freed(nn.Parameter):
-    """The class of a block's unsharded weight while it has no memory, which a read would crash on."""
+METADATA = "shape", "size", "dtype", "device", "grad", "requires_grad", "requires_grad_"
 
-    _METADATA = frozenset(
-        ("shape", "dtype", "device", "grad", "requires_grad", "requires_grad_", "size")
-    )
+
+class _Freed(nn.Parameter):
+    """The class of a block's unsharded weight while it has no memory, when a read would crash."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(getattr(func, "__self__", func), "__name__", None) not in cls._METADATA:
+        if getattr(getattr(func, "__self__", func), "__name__", None) not in METADATA:
             raise FsdpFixError(
                 "A block's weight was used after the block had run, through a reference that was "
                 "taken during the call. FSDP has freed it by then. Keep a clone() instead, or read "
@@ -311,8 +310,9 @@ class Param:
 
     def permit_reads(self) -> None:
         """Call it when the unsharded parameter is about to have memory again."""
-        if type(whole := self.inner.__dict__.get("_unsharded_param")) is _Freed:
-            whole.__class__ = nn.Parameter
+        whole: Any = self.inner.__dict__.get("_unsharded_param")
+        if type(whole) is _Freed:
+            cast(Any, whole).__class__ = nn.Parameter
 
     def free(self) -> None:
         self.inner._sharded_post_forward_param = self.inner._sharded_post_forward_param_data = None

@@ -114,7 +114,7 @@ class ParamGroup:
     @property
     def is_cached(self) -> bool:
         """Whether an unsharded parameter that is not resident is in memory."""
-        return any(param.allocated for param in self.not_resident())
+        return not self._gathering and any(param.allocated for param in self.not_resident())
 
     def not_resident(self) -> list[Param]:
         return list(filterfalse(_is_resident, self.active))

@@ -117,9 +117,9 @@ class Schedule:
             inner._training_state = group.training.PRE_BACKWARD
             group.unshard(getattr(inner, "unshard_async_op", False))
             earlier = self._earlier[group].pop() if self._earlier[group] else None
-            for following in self._chosen(group, "_states_to_backward_prefetch") or [earlier]:
-                if following is not None:
-                    following.prefetch(for_backward=True)
+            chosen = self._chosen(group, "_states_to_backward_prefetch")
+            for following in chosen or filter(None, [earlier]):
+                following.prefetch(for_backward=True)
 
     def _chosen(self, group: ParamGroup, setting: str) -> list[ParamGroup] | None:
         """The units that the user has asked this one to prefetch."""
