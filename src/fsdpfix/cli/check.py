@@ -36,6 +36,8 @@ def examine(args: argparse.Namespace) -> tuple[Report, dict[str, Any]]:
         raise FsdpFixError("--resident needs FSDP2.")
     if generation == 1 and request.replicate_adapters:
         raise FsdpFixError("--replicate-adapters needs FSDP2.")
+    if generation == 1 and request.compile:
+        raise FsdpFixError("--compile needs FSDP2.")
     request, cut_notes = parallel.fitted(request, sizes)
     recipe, batches = shrunken.smallest(request.recipe, sizes.tp, sizes.ep)
     config_notes = list(request.recipe.notes)
@@ -156,7 +158,8 @@ def _fsdp2_arguments(request: Request) -> dict[str, Any]:
         },
         "config": settings.wrap,
         "resident": str(request.budget),
-        "replicate_adapters": request.replicate_adapters,
+        "replicate_adapters": request.replicate_adapters or None,
+        "compile": request.compile,
     }
 
 

@@ -101,6 +101,7 @@ def parser() -> argparse.ArgumentParser:
     add("--tolerance", type=_number(float, 0, 1000), metavar="SHARE", help=limit)
     wait = "how long a rank waits for the others (default: 60)"
     add("--timeout", type=_number(float, 1, 86400), default=60, metavar="SECONDS", help=wait)
+    add("--compile", action="store_true", help="shard with compile=True")
     _add_shared(check, "float32")
     _add_run(commands)
     return top

@@ -26,6 +26,7 @@ class Request:
     replicate_adapters: bool
     scheme: schemes.Scheme | None = None
     why_unquantized: str | None = None  # if the checkpoint is quantised, and there is no scheme
+    compile: bool = False
 
     def on_meta(self) -> Any:
         return stand_ins.on_meta(self.recipe, self.scheme) if self.scheme else self.recipe.on_meta()
@@ -85,4 +86,5 @@ def read_request(args: argparse.Namespace, dtype: torch.dtype | None = None) -> 
             )
         why = f"The checkpoint is quantised with {scheme.name}, which this command does not "
         scheme, why = None, f"{why}support for a diffusers model"
-    return Request(recipe, settings, budget, param_dtype, args.replicate_adapters, scheme, why)
+    options = args.replicate_adapters, scheme, why, getattr(args, "compile", False)
+    return Request(recipe, settings, budget, param_dtype, *options)

@@ -28,10 +28,6 @@ class Arguments:
         self.args, self.kwargs = args, kwargs
         self._write_backs: list[Callable[[], None]] = []
 
-    @property
-    def has_float(self) -> bool:
-        return any(each.is_floating_point() for each in self.tensors())
-
     def tensors(self) -> list[Tensor]:
         return _tensors_in(self._values(), _items)
 
@@ -106,6 +102,8 @@ def _replaced(
     if id(value) in changes:
         return changes[id(value)]
     if type(value) is Tensor or type(value) in _SCALARS:
+        return value
+    if type(value) is tuple and all(type(v) is Tensor and id(v) not in changes for v in value):
         return value
     changes[id(value)] = value  # in case it contains itself
     old = items(value)

@@ -200,6 +200,18 @@ def all_gather_each(outputs: list[Tensor], parts: list[Tensor], group: Any, asyn
     return work if async_op else None
 
 
+def current_stream(device: torch.device) -> Any:
+    """Without the device, CUDA's function spends most of its time on finding it."""
+    return getattr(torch, device.type).current_stream(device)
+
+
+def on_stream(stream: Any) -> AbstractContextManager[Any]:
+    """None means the current one. A stream that is a context itself is the quicker way."""
+    if stream is None or hasattr(stream, "__enter__"):
+        return _NOTHING if stream is None else stream
+    return getattr(torch, stream.device.type).stream(stream)
+
+
 def profiled(label: str) -> AbstractContextManager[Any]:
     """A range in the profiler's trace. `record_function` takes time even when none is on."""
     return torch.profiler.record_function(label) if _is_profiling() else _NOTHING

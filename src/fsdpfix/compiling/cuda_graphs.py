@@ -8,7 +8,8 @@ and nothing that the caller may keep stays in that pool. Every other call runs c
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,29 +26,25 @@ class _Pass:
     """A forward pass with graphs. Autograd's nodes keep it alive."""
 
     latest: Any = staticmethod(lambda: None)  # a weak reference, for the whole process
-    waiting = 0  # its calls that backward has not reached
 
+    def __init__(self) -> None:
+        self.waiting: set[object] = set()  # its calls that backward has not reached
 
-class _CopyOut(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, owner: _Pass, *outputs: Tensor) -> Any:
-        ctx.owner = owner
-        ctx.set_materialize_grads(False)
-        copies = tuple([output.clone() for output in outputs])
-        needed = ctx.needs_input_grad[1:]
-        ctx.mark_non_differentiable(*(c for c, on in zip(copies, needed, strict=True) if not on))
-        owner.waiting += any(needed)
+    def copy_out(self, outputs: list[Tensor]) -> list[Tensor]:
+        copies = [output.clone() for output in outputs]
+        if nodes := [each.grad_fn for each in copies if each.grad_fn is not None]:
+            self.waiting.add(call := object())
+            for node in nodes:
+                node.register_prehook(partial(self._reached, call))
         return copies
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
+    def _reached(self, call: object, grads: Any) -> None:
         if compiler.retains_graph():
             raise FsdpFixError(
                 "retain_graph=True reached a CUDA graph, whose backward overwrites the saved "
                 'tensors. Use compile=True in place of "reduce-overhead".'
             )
-        ctx.owner.waiting -= 1
-        return None, *grads
+        self.waiting.discard(call)
 
 
 def are_available(device: torch.device) -> bool:
@@ -103,6 +100,5 @@ class CudaGraphs:
 
     def copy_out(self, output: Any) -> Any:
         """Move a graph's output out of the pool."""
-        if type(output) is Tensor:
-            return _CopyOut.apply(self._pass, output)[0]
-        return converted(lambda found: _CopyOut.apply(self._pass, *found), output)
+        copy = cast(_Pass, self._pass).copy_out
+        return copy([output])[0] if type(output) is Tensor else converted(copy, output)

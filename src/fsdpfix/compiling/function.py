@@ -1,6 +1,7 @@
 """Calling a function compiled where that can be done, and eagerly where it cannot."""
 
 import logging
+import textwrap
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -84,4 +85,4 @@ def _first_line(error: BaseException) -> str:
     cause = getattr(error, "inner_exception", error)
     lines = [line.strip() for line in str(cause).splitlines() if line.strip()]
     explained = [line.partition(": ")[2] for line in lines if line.startswith("Explanation: ")]
-    return (explained or lines or [type(cause).__name__])[0].rstrip(".")[:200]
+    return textwrap.shorten((explained or lines or [type(cause).__name__])[0], 300).rstrip(".")

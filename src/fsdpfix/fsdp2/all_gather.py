@@ -7,7 +7,6 @@ through such a staging buffer, as one more tensor of the same coalesced collecti
 """
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -35,10 +34,8 @@ class AllGather:
     ) -> None:
         self._staged, self._stream = staged, stream
         params = [*in_place, *staged]
-        device = params[0].inner.device
-        self._api = getattr(torch, device.type)
-        on_stream = nullcontext() if stream is None else self._api.stream(stream)
-        with on_stream, tensors.lasting_tensors():
+        self._device = device = params[0].inner.device
+        with tensors.on_stream(stream), tensors.lasting_tensors():
             shards, dtype = batched.all_gather_inputs(params, device)
             inputs = [
                 each if each.dtype is dtype else each.to(dtype) for each in shards[: len(in_place)]
@@ -60,7 +57,7 @@ class AllGather:
     def wait(self) -> None:
         """Make the current stream follow the collective."""
         if self._event is not None:
-            self._api.current_stream().wait_event(self._event)
+            tensors.current_stream(self._device).wait_event(self._event)
         if self._work is not None:
             self._work.wait()
 
@@ -70,7 +67,7 @@ class AllGather:
         if self._staged:
             self._copy_out()
             if self._stream is not None:  # which gets the staging buffer's memory back
-                self._stream.wait_stream(self._api.current_stream())
+                self._stream.wait_stream(tensors.current_stream(self._device))
 
     def _copy_out(self) -> None:
         with tensors.lasting_tensors():

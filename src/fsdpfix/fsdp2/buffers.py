@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ..compat import storages
+from ..compat import storages, tensors
 
 TURNS = 2  # one block computes while the next arrives
 _ALIGNMENT = 512  # that of CUDA's allocator
@@ -28,7 +28,6 @@ class Buffer:
 
     def __init__(self, device: torch.device, pooled: bool) -> None:
         self._device, self._pooled = device, pooled
-        self._api = None if device.type == "cpu" else getattr(torch, device.type)
         self._memory: Any = None
         self._ranges: dict[tuple[int, ...], list[Any]] = {}  # by the sizes of a block's weights
         self._lent: dict[int, Any] = {}  # by the borrower's `id`: what it gave in exchange
@@ -72,8 +71,8 @@ class Buffer:
         return self._ranges.setdefault(sizes, ranges)
 
     def _note_use(self) -> None:
-        if self._api is not None:
-            self.last_use = self._api.current_stream().record_event(self.last_use)
+        if self._device.type != "cpu":
+            self.last_use = tensors.current_stream(self._device).record_event(self.last_use)
 
     def _allocate_from_pool(self, empty: Sequence[Any], sizes: tuple[int, ...]) -> None:
         if self._in_pool is None:

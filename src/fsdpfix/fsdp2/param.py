@@ -177,8 +177,10 @@ class Param:
         if whole is not None and type(whole) is type(mine):
             subclasses.share_uncut(mine, whole)
 
-    def make_output(self) -> Output:
-        """Allocate the unsharded parameter, if that has not been done."""
+    def make_output(self, *, allocated: bool = True) -> Output:
+        """Make the unsharded parameter, if that has not been done. A new one has memory only if it
+        is to be `allocated`."""
+        keeps_memory = allocated or self.allocated
         inner, count, dim = self.inner, self.count, self.dim
         self.permit_reads()
         with tensors.lasting_tensors():
@@ -192,6 +194,8 @@ class Param:
             )
             strided = home.unflatten(dim, (count, -1)).movedim(dim, 0) if dim else None
         self.output = Output(home, flat, rows, strided, flat.untyped_storage(), flat.nbytes)
+        if not keeps_memory:
+            self.output.storage.resize_(0)
         return self.output
 
     def allocate(self) -> Output:

@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from itertools import filterfalse
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ from . import frozen
 from . import params as batched
 from .all_gather import AllGather
 from .buffers import Buffer
-from .param import Param
+from .param import Output, Param
 from .phases import Phase
 from .reduction import Reduction
 
@@ -46,6 +46,7 @@ _ALL_GATHER_SETTINGS = (
     "_all_gather_output_fn",
 )
 _is_cached, _is_resident = attrgetter("cached"), attrgetter("resident")
+_storage, _nbytes = attrgetter("storage"), attrgetter("nbytes")
 
 
 def _number(params: Sequence[Param], at: int) -> int:
@@ -74,7 +75,8 @@ class ParamGroup:
         self._own: AllGather | None = None  # that all-gather, unless it is torch's
         self._settings = list(map(vars(inner).get, _ALL_GATHER_SETTINGS))
         plain = all(param.is_even and not param.extended for param in self.params)
-        self._is_plain, self._buffer = plain, cast(Buffer | None, None)
+        self._is_plain = plain
+        self._buffer: Buffer | None = None
         # gloo coalesces only tensors on the CPU.
         device_type = inner.device.type
         self._coalesces = device_type == "cpu" or not host_group.is_gloo(
@@ -262,36 +264,35 @@ class ParamGroup:
         self._gathering = () if self.inner._all_gather_result is None else params
 
     def _start_own_all_gather(self, params: Sequence[Param], async_op: bool) -> None:
-        in_place = [p for p in params if not (p.dim or p.is_adapter)] if self._coalesces else []
-        staged = [p for p in params if p.dim or p.is_adapter] if self._coalesces else params
-        in_use = [p for p in in_place if p.output and p.output.storage.nbytes()]
+        in_place, staged, borrowers, others = [], [], list[Output](), list[Output]()
+        for param in params:
+            if param.dim or param.is_adapter or not self._coalesces:
+                staged.append(param)
+                continue
+            in_place.append(param)
+            output = param.output or param.make_output(allocated=False)
+            borrows = not (param.resident or param.inner.sharded_param.requires_grad)
+            (borrowers if borrows and not output.storage.nbytes() else others).append(output)
+        in_use = any(output.storage.nbytes() for output in others)
         stream = None if async_op else self._all_gather_stream()
-        if self._borrow(in_place) == len(in_place):
-            if stream is not None and in_place:
-                stream.wait_event(cast(Buffer, self._buffer).last_use)
-        else:
+        if self._buffer and self._borrow(self._buffer, borrowers) and not others:
+            if stream is not None:
+                stream.wait_event(self._buffer.last_use)
+        elif in_place:
             for param in in_place:
                 param.allocate()
             if stream is not None:  # the memory is the current stream's
-                stream.wait_stream(getattr(torch, self.inner.device.type).current_stream())
+                stream.wait_stream(tensors.current_stream(self.inner.device))
         self._own = AllGather(in_place, staged, self.shard_group, stream, async_op)
         self._gathering = params
         if in_use:  # a graph from `create_graph=True` may read them at any time
             self._own.wait()
 
-    def _borrow(self, params: Sequence[Param]) -> int:
-        """Give the frozen ones their memory from the shared buffer. Return how many have it."""
-        inner = self.inner
-        if self._buffer is None or inner._use_post_forward_mesh or not self._step.in_pass:
-            return 0
-        wanted = [param for param in batched.frozen(params) if not param.resident]
-        for param in wanted:
-            if param.output is None:
-                param.make_output().storage.resize_(0)
-        empty = [p.output for p in wanted if p.output and not p.output.storage.nbytes()]
-        sizes = tuple([output.nbytes for output in empty])
-        lent = empty and self._buffer.lend([output.storage for output in empty], sizes)
-        return len(empty) if lent else 0
+    def _borrow(self, buffer: Buffer, outputs: list[Output]) -> bool:
+        # torch frees the unsharded parameters itself when it makes larger shards of them.
+        if not outputs or self.inner._use_post_forward_mesh or not self._step.in_pass:
+            return False
+        return buffer.lend(list(map(_storage, outputs)), tuple(map(_nbytes, outputs)))
 
     def _copy_out(self) -> None:
         params, self._gathering = self._gathering, ()

@@ -34,7 +34,7 @@ class Replicated:
         self._ids: set[int] = set()
         self.casts: dict[Tensor, nn.Parameter] = {}
         self.pending: dict[Tensor, Tensor] = {}  # this rank's gradients, not yet averaged
-        self._places: list[tuple[dict[str, Any], str, Tensor]] = []
+        self._places: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []  # and the cast
         self._layout: list[Any] | None = None  # of the parameters, when the casts were made
         self._writes: forward_writes.Writes | None = None
         self._users, self._lock = 0, threading.Lock()  # threads may share `gathered`
@@ -75,7 +75,8 @@ class Replicated:
                 param: self._cast(param) for param in self.params if tensors.holds_values(param)
             }
             self.casts = {param: cast for param, cast in casts.items() if cast is not None}
-            self._places = [each for each in modules.places(self._model) if each[2] in self.casts]
+            places = (each for each in modules.places(self._model) if each[2] in self.casts)
+            self._places = [(*place, self.casts[place[2]]) for place in places]
 
     def _cast(self, param: nn.Parameter) -> nn.Parameter | None:
         override = getattr(self.policy, "param_dtype_override_fn", None)  # from torch 2.16
@@ -93,15 +94,16 @@ class Replicated:
             self._users += 1
             if self._users > 1 or not self.casts:
                 return
-            for param, cast in self.casts.items():
-                cast.requires_grad = param.requires_grad
-            for table, name, param in self._places:
+            for table, name, param, cast in self._places:
+                if cast.requires_grad != param.requires_grad:
+                    cast.requires_grad = param.requires_grad
                 if table.get(name) is param:
-                    table[name] = self.casts[param]
+                    table[name] = cast
             if fresh:  # through `.data`, so that a pending backward pass sees no change
                 casts = list(self.casts.values())
                 homes = [cast.data for cast in casts]
-                tensors.copy_each(homes, [param.data for param in self.casts])
+                with tensors.lasting_tensors():
+                    tensors.copy_each(homes, list(self.casts))
                 self._writes = forward_writes.Writes(casts, homes, marks=marks)
 
     def mark_casts(self) -> None:
@@ -113,20 +115,23 @@ class Replicated:
             self._users = 0 if for_all else max(self._users - 1, 0)
             if self._users:
                 return
-            for table, name, param in self._places:
-                if table.get(name) is self.casts[param]:
+            for table, name, param, cast in self._places:
+                if table.get(name) is cast:
                     table[name] = param
-                    param.requires_grad = self.casts[param].requires_grad
+                    if param.requires_grad != cast.requires_grad:
+                        param.requires_grad = cast.requires_grad
             if self._writes is not None:
                 (written, _), self._writes = self._writes.finish(), None
-                pairs = list(self.casts.items())
+                pairs = list(self.casts.items()) if written else []
                 forward_writes.merge([pairs[at] for at in written])
 
     def collect(self) -> None:
         """Move what autograd has accumulated to `pending`."""
-        for param, holder in (*zip(self.params, self.params, strict=True), *self.casts.items()):
-            if (grad := holder.grad) is not None:
-                holder.grad, earlier = None, self.pending.get(param)
-                self.pending[param] = (
-                    grad if earlier is None else earlier.to(grad.device, param.dtype) + grad
-                )
+        for pairs in zip(self.params, self.params, strict=True), self.casts.items():
+            adds = bool(self.pending)  # a tensor hashes slowly
+            for param, holder in pairs:
+                if (grad := holder.grad) is not None:
+                    holder.grad, earlier = None, self.pending.get(param) if adds else None
+                    self.pending[param] = (
+                        grad if earlier is None else earlier.to(grad.device, param.dtype) + grad
+                    )

@@ -73,8 +73,13 @@ class RootState:
         policy, device = self._state._mp_policy, self._state._device
         if module is self._model and device.type != "cpu":
             call.move(device)
-        if policy.param_dtype and policy.cast_forward_inputs and module in self._states:
-            call.convert(partial(_cast, policy.param_dtype))
+        if policy.param_dtype and module in self._states:
+            call.convert(self.cast_input_tensors)
+
+    def cast_input_tensors(self, found: list[Tensor]) -> list[Tensor]:
+        policy = self._state._mp_policy
+        casts = policy.param_dtype and policy.cast_forward_inputs
+        return _cast(policy.param_dtype, found) if casts else found
 
     def casts_any(self, inputs: Iterable[Any]) -> bool:
         """Whether the policy may change a call of a unit with these."""
@@ -158,4 +163,4 @@ class RootState:
 
 
 def _cast(dtype: torch.dtype, found: list[Tensor]) -> list[Tensor]:
-    return [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in found]
+    return [t.to(dtype) if t.dtype is not dtype and t.is_floating_point() else t for t in found]

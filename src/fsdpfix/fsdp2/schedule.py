@@ -40,6 +40,12 @@ class _LeavesUnit(torch.autograd.Function):
         return tangents
 
 
+def _hook_inputs(group: ParamGroup, inputs: list[Tensor]) -> list[Tensor]:
+    trained = list(filter(tensors.requires_grad, inputs))
+    hooked = iter(_LeavesUnit.apply(group, *trained) if trained else ())
+    return [next(hooked) if each.requires_grad else each for each in inputs]
+
+
 class Schedule:
     def __init__(self, step: "Step") -> None:
         self._step = step
@@ -78,14 +84,16 @@ class Schedule:
         group.unshard(getattr(inner, "unshard_async_op", False))
         for following in self._chosen(group, "_states_to_forward_prefetch") or ():
             following.prefetch()
-        step.root_state.cast_inputs(group.module, call)
-        if not torch.is_grad_enabled():
-            return
-        if call.has_float and not tensors.in_functorch():
-            call.convert(
-                lambda found: found and _LeavesUnit.apply(group, *found), tensors.requires_grad
-            )
-        else:  # the input may be inside a class that torch knows as a pytree
+        hooks = torch.is_grad_enabled() and not tensors.in_functorch()
+        floats: list[Tensor] = []
+
+        def prepare(found: list[Tensor]) -> list[Tensor]:
+            floats.extend(filter(Tensor.is_floating_point, found))
+            found = step.root_state.cast_input_tensors(found)
+            return _hook_inputs(group, found) if hooks and floats else found
+
+        call.convert(prepare)
+        if not (hooks and floats):  # the input may be inside a class that torch knows as a pytree
             call.args, call.kwargs = inner._register_post_backward_hook(call.args, call.kwargs)
 
     def after_forward(self, group: ParamGroup, output: Any, start: int) -> Any:
