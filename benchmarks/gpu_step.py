@@ -17,6 +17,8 @@ import subprocess
 import sys
 import time
 from importlib.util import find_spec
+from itertools import product
+from unittest import mock
 
 WORLD, STEPS = 8, 5
 SHAPES = {
@@ -71,6 +73,27 @@ def build(layout, sizes, recomputes, device):
     for unit in *base.model.layers, base.model.embed_tokens, model:
         fully_shard(unit, **kwargs)
     return model.train()
+
+
+def launch_once():
+    """Make the fake group copy for a coalesced all-gather with one kernel, as NCCL sends with one.
+
+    By itself it launches a copy for each rank and tensor: 72 for a block, against 8 for the peers.
+    """
+    import torch
+
+    from fsdpfix.compat import tensors
+
+    all_gather, chunks = tensors.all_gather_each, {}
+
+    def all_gather_each(outputs, parts, group, async_op):
+        if len(outputs) == 1:
+            return all_gather(outputs, parts, group, async_op)
+        if (key := id(outputs[0])) not in chunks:
+            chunks[key] = outputs, [chunk for each in outputs for chunk in each.data.chunk(WORLD)]
+        torch._foreach_copy_(chunks[key][1], [part for part in parts for _ in range(WORLD)])
+
+    return mock.patch.object(tensors, "all_gather_each", all_gather_each)
 
 
 def stepper(model, ids):
@@ -142,7 +165,11 @@ def run_cell(layout, workload, small):
     print("ready", flush=True)
     input()
     step = stepper(build(layout, sizes, recomputes, device), ids.to(device))
-    print(json.dumps(measure(step, workload == LONG, device == "cuda")), flush=True)
+    figures = measure(step, workload == LONG, device == "cuda")
+    if layout in OURS and workload != LONG:
+        with launch_once():
+            figures["ms with one launch"] = measure(step, False, device == "cuda")["ms"]
+    print(json.dumps(figures), flush=True)
     os._exit(0)
 
 
@@ -164,21 +191,22 @@ def run_cells(cells, small):
 
 
 def report(found, layouts, workloads):
-    def text(figures):
+    def text(figures, key):
         peak = "" if figures["gib"] is None else f" ({figures['gib']:.1f})"
-        return f"{figures['ms']:.0f}{peak}"
+        return f"{figures[key]:.0f}{peak}"
 
-    def gain(layout, workload):
+    def gain(workload, ms):
         peers = [found[peer, workload]["ms"] for peer in PEERS if (peer, workload) in found]
-        return min(peers) / found[layout, workload]["ms"] if peers else None
+        return min(peers) / ms if peers else None
 
     print("\n| ms (peak GiB) |", " | ".join(workloads), "| Speed ÷ the best peer's |")
     print("|---|" + "--:|" * (len(workloads) + 1))
-    for layout in layouts:
-        cells = [text(found[layout, w]) if (layout, w) in found else "" for w in workloads]
-        gains = [gain(layout, w) for w in IN_THE_MEAN if (layout, w) in found]
-        mean = f"{statistics.geometric_mean(gains):.2f}" if gains and all(gains) else ""
-        print(f"| {layout} |", " | ".join(cells), f"| {mean} |")
+    for key, layout in product(["ms", "ms with one launch"], layouts):
+        if row := {w: found[layout, w] for w in workloads if key in found.get((layout, w), ())}:
+            cells = [text(row[w], key) if w in row else "" for w in workloads]
+            gains = [gain(w, row[w][key]) for w in IN_THE_MEAN if w in row]
+            mean = f"{statistics.geometric_mean(gains):.2f}" if gains and all(gains) else ""
+            print(f"| {layout}{key.removeprefix('ms')} |", " | ".join(cells), f"| {mean} |")
 
 
 def disagreements(found):

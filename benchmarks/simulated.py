@@ -1,6 +1,6 @@
 """Exact traffic and memory for 8B and 70B shapes on fake ranks. Nothing is timed.
 
-python benchmarks/simulated.py [--shapes 8B 70B] [--ranks 8 64 512] [--no-policy]
+python benchmarks/simulated.py [--shapes 8B 70B] [--ranks 8 64 512] [--tokens 512] [--no-policy]
 """
 
 import argparse
@@ -17,6 +17,7 @@ import fsdpfix
 LAYOUTS = {
     "per block": (stock.per_block_and_ends, {}),
     "fsdpfix": (fsdpfix.apply_fsdp2, {}),
+    "fsdpfix, compile": (fsdpfix.apply_fsdp2, {"compile": True}),
     "fsdpfix, 8 GiB resident": (fsdpfix.apply_fsdp2, {"resident": "8GiB"}),
 }
 
@@ -25,6 +26,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--ranks", nargs="+", type=int, default=[8, 64, 512])
+    parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--no-policy", action="store_true", help="compute the adapters in fp32")
     args = parser.parse_args()
     print(
@@ -33,7 +35,7 @@ def main():
     for shape in args.shapes:
         for world in args.ranks:
             for name, (shard, options) in LAYOUTS.items():
-                cost = simulate(shape, world, shard, policy=not args.no_policy, **options)
+                cost = simulate(shape, world, shard, tokens=args.tokens, policy=not args.no_policy, **options)
                 sizes = f"{cost.traffic / 2**30:.1f} | {cost.peak / 2**30:.2f}"
                 print(f"| {shape} | {world} | {name} | {cost.collectives} | {sizes} |", flush=True)
 

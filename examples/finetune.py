@@ -48,6 +48,8 @@ def parse_arguments():
     add("--ranks", type=int, default=1 if single else 2, help="one for each device")
     add("--dtype", choices=["bfloat16", "float32"], help="by default bfloat16, or float32 on CPU")
     add("--quantize", choices=["nf4", "int8"], help="load the base so, with bitsandbytes")
+    add("--compile", nargs="?", const=True, default=False, choices=["reduce-overhead"],
+        help="compile the blocks and the loss; reduce-overhead adds CUDA graphs")  # fmt: skip
     add("--restart", action="store_true", help="ignore the checkpoint")
     add("--merge", action="store_true", help="also save the model with the adapter merged in")
     args = parser.parse_args()
@@ -92,9 +94,8 @@ def train(args, device):
 
     adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     # `resident` keeps up to that much of the frozen base gathered, which spares its traffic.
-    model = fsdpfix.from_pretrained(
-        args.model, adapter=adapter, resident="2GiB", dtype=dtype, **quantization(args, dtype)
-    )
+    options = {"resident": "2GiB", "compile": args.compile, **quantization(args, dtype)}
+    model = fsdpfix.from_pretrained(args.model, adapter=adapter, dtype=dtype, **options)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     trainable = [param for param in model.parameters() if param.requires_grad]
     optimizer = torch.optim.AdamW(trainable, lr=args.lr)

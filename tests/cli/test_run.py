@@ -80,6 +80,13 @@ def test_the_environment(flags, variables, want):
     assert start(*flags, "--", "sh", "-c", script, want, **variables) == 0
 
 
+@pytest.mark.parametrize("mode", [[], ["reduce-overhead"]])
+def test_compile(mode):
+    script = 'test "$FSDPFIX_COMPILE" = "$0"'
+    assert start("--compile", *mode, "--", "sh", "-c", script, *mode or ["true"]) == 0
+    assert start("--compile", "touch", "file") == 2
+
+
 def test_what_cannot_start(tmp_path):
     touch = ["touch", tmp_path / "started"]
     assert start("--resident", "lots", "--", *touch) == start("--resident", *touch) == 2

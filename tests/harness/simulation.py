@@ -57,7 +57,7 @@ def simulate(shape, world, shard, *, tokens=512, rank=16, policy=True, **options
             ids = torch.zeros(1, tokens, dtype=torch.long)
             mask = torch.zeros(1, 1, tokens, tokens, dtype=torch.bfloat16)
             batch = {"input_ids": ids, "labels": ids, "attention_mask": mask}
-            trained = [p.to_local() for p in model.parameters() if p.requires_grad]
+            trained = [tensors.local(p).detach() for p in model.parameters() if p.requires_grad]
             moments = [torch.zeros_like(shard) for shard in trained * 2]
             with track_memory([*model.parameters(), *moments]) as memory:
                 if options.get("resident"):
@@ -75,7 +75,8 @@ def _make_fake(model):
     for module in model.modules():
         for name, param in module.named_parameters(recurse=False):
             empty = torch.empty(tensors.local(param).shape, dtype=param.dtype)
-            shard = type(param)(empty, param._spec, requires_grad=False)
+            is_shard = tensors.is_dtensor(param)
+            shard = type(param)(empty, param._spec, requires_grad=False) if is_shard else empty
             setattr(module, name, torch.nn.Parameter(shard, param.requires_grad))
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))

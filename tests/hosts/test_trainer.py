@@ -12,6 +12,7 @@ transformers = pytest.importorskip("transformers", "4.53")
 import peft
 import peft.utils.other
 from harness import RankError, run_alone, run_ranks
+from harness.compiling import Graphs, needs_compile
 from scenarios import models
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
@@ -101,6 +102,23 @@ def test_any_order_of_calls_with_accumulation_and_checkpointing(fsdp, config, tm
 
     expected = run_alone(lambda: run(0))
     fsdpfix.patch("trainer")
+    assert_same(run_ranks(run), expected)
+
+
+@needs_compile
+@pytest.mark.skipif(VERSION < (5,), reason="evaluates before it trains")
+def test_compile(tmp_path):
+    def run(rank):
+        graphs = Graphs()
+        options = {"gradient_accumulation_steps": 2, "gradient_checkpointing": True}
+        options |= {"save_strategy": "steps", "save_steps": 2}
+        play("train", tmp_path, 2, **options)
+        result = play("evaluate resume evaluate generate", tmp_path, 2, **options)
+        assert bool(graphs.compiled) == torch.distributed.is_initialized() and not graphs.lines
+        return result
+
+    expected = run_alone(lambda: run(0))
+    fsdpfix.patch("trainer", compile="reduce-overhead")
     assert_same(run_ranks(run), expected)
 
 

@@ -15,6 +15,7 @@ import tokenizers
 import transformers
 from harness import RankError, parallel, run_alone, run_ranks
 from quantization.schemes import Source
+from harness.compiling import Graphs
 from scenarios import models
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trl.distributed import DistributedBackend
@@ -116,6 +117,28 @@ def test_trains_like_one_process_and_saves_a_plain_adapter(method, fsdp, tmp_pat
         assert got == pytest.approx(norms, rel=1e-3)
     loaded = run_alone(lambda: trainables(peft.PeftModel.from_pretrained(base(), tmp_path)))
     assert distance(loaded, want, start) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("sft", {}),  # with TRL's own loss in chunks
+        ("sft", {"loss_type": "nll"}),  # TRL reads the logits for its metrics
+        pytest.param("dpo", {}, marks=pytest.mark.extra),
+        pytest.param("grpo", {}, marks=pytest.mark.extra),
+    ],
+)
+def test_compile(method, options, tmp_path):
+    def run(rank):
+        graphs, result = Graphs(), train(method, tmp_path, 2, **options)
+        assert graphs.compiled and not graphs.lines, graphs.lines
+        return result
+
+    want, start, norms = run_alone(lambda: train(method, tmp_path / "alone", 2, **options))
+    fsdpfix.patch("trl", compile=True)
+    for weights, _, got in run_ranks(run):
+        assert distance(weights, want, start) < 1e-3
+        assert got == pytest.approx(norms, rel=1e-3)
 
 
 @pytest.mark.parametrize(

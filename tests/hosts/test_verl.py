@@ -17,6 +17,7 @@ verl_on_cpu.install()
 import peft
 import transformers
 from harness import RankError, count_collectives, run_ranks
+from harness.compiling import Graphs
 from scenarios import models
 from verl.utils import fsdp_utils
 from verl.utils.model import get_hf_auto_model_class
@@ -256,6 +257,24 @@ def test_our_layout_alone_is_not_enough_for_merged_sync(path):
     torch.testing.assert_close(
         run_ranks(lambda rank: run(rank, True))[0][1], want, atol=1e-3, rtol=0
     )
+
+
+def test_compile(path, monkeypatch, tmp_path):
+    def run(rank):
+        graphs, engine = Graphs(), build_engine(path, patched=True)
+        start, norms = trainables(engine.module), train(engine, range(2))
+        engine.save_checkpoint(str(tmp_path))
+        engine = build_engine(path, patched=True)
+        engine.load_checkpoint(str(tmp_path), del_local_after_load=False)
+        fsdp_utils.offload_fsdp_model_to_cpu(engine.module)
+        norms += train(engine, [2])
+        assert graphs.compiled and not graphs.lines, graphs.lines
+        sent = synced(engine, base_sync_done=True)
+        assert len(sent) == len(start)
+        return trainables(engine.module), start, norms
+
+    monkeypatch.setenv("FSDPFIX_COMPILE", "true")
+    assert_right(run_ranks(run), path)
 
 
 def test_resident_weights_are_dropped_when_verl_offloads(path, monkeypatch):

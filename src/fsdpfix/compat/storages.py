@@ -11,6 +11,13 @@ import torch
 swap: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 
 
+def part(storage: Any, start: int, size: int) -> Any:
+    """A storage for some of the bytes of another, which it keeps alive."""
+    if storage.device.type == "meta":  # that of a fake tensor, which cannot be sliced
+        return torch.UntypedStorage(size, device="meta")
+    return storage[start : start + size]
+
+
 def private_pool(device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
     """A context in which CUDA allocates from a pool of its own, so equal requests get equal
     addresses. It does nothing on other devices, or if the allocator has no such pools."""

@@ -102,6 +102,11 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 requires_grad: Callable[[Tensor], bool] = attrgetter("requires_grad")
 
 
+def has_no_data(tensor: Tensor) -> bool:
+    """Whether it is on the meta device, or is a fake tensor."""
+    return tensor.untyped_storage().device.type == "meta"
+
+
 def is_packed(param: Tensor) -> bool:
     """Whether it is quantised, whatever the dtype says, or is the scales of an FP8 weight."""
     own = vars(param)
@@ -189,6 +194,9 @@ def all_gather_each(outputs: list[Tensor], parts: list[Tensor], group: Any, asyn
         for output, part in zip(outputs, parts, strict=True):
             output.data.copy_(part)
         return None
+    if has_no_data(outputs[0]):
+        # Fake tensors have no coalesced all-gather. One of the same size stands for it.
+        outputs, parts = ([e[0].new_empty(1).expand(sum(map(len, e)))] for e in (outputs, parts))
     if len(outputs) == 1:
         return all_gather(outputs[0], parts[0], group, async_op)
     options = _C._distributed_c10d.AllgatherOptions()

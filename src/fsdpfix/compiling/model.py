@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..common import methods
 from ..common.arguments import Arguments
-from ..compat import modules, tensors
+from ..compat import modules, subclasses, tensors
 from ..errors import FsdpFixError
 from ..planning import embeddings, tree
 from . import cuda_graphs, dora, logits
@@ -61,8 +61,8 @@ class Compiled:
     def _head(self, layer: nn.Linear, method: Any, call: Arguments) -> Any:
         """Only a call of the model with labels is likely to want no more than the loss."""
         hidden, weight = call.get(0, "input"), layer.weight
-        is_plain = type(hidden) is Tensor and type(weight) is nn.Parameter and hidden.ndim > 1
-        if not (self._has_labels and is_plain and self._is_active()) or tensors.in_functorch():
+        is_wanted = self._has_labels and self._is_active() and not tensors.in_functorch()
+        if not (is_wanted and _is_dense(hidden) and _is_dense(weight)):
             return call.run(method)
         return logits.of_linear(self._loss, hidden, weight, layer.bias)
 
@@ -110,6 +110,12 @@ def _cache_class() -> type:
     from transformers import DynamicCache
 
     return DynamicCache
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """A plain matrix or a batch of them: not quantised, cut over ranks or nested."""
+    is_special = tensors.is_dtensor(tensor) or subclasses.is_wrapper(tensor) or tensor.is_nested
+    return not is_special and tensors.holds_values(tensor) and tensor.ndim > 1
 
 
 def _output_layers(model: nn.Module) -> list[nn.Module]:

@@ -7,7 +7,7 @@ the parameters' norms travels with the mask. A device's is read a step late, to 
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import compress
+from itertools import compress, filterfalse
 from typing import Any
 
 import torch
@@ -57,7 +57,7 @@ class Drift:
 
     def _measure(self, params: list[Tensor]) -> None:
         batches: dict[torch.dtype, list[Tensor]] = defaultdict(list)
-        for param in params:
+        for param in filterfalse(tensors.has_no_data, params):
             batches[param.dtype].append(param)
         if norms := [norm.float() for each in batches.values() for norm in tensors.norms(each, 2)]:
             total = torch.stack(norms).sum()

@@ -20,6 +20,7 @@ from ..fsdp1.policy import Policy
 from ..fsdp2 import apply
 from ..planning import plan_sharding, tree
 from ..planning.config import CLASSES
+from ..planning.sizes import parse_compile
 from ..quantization import foreign, fp8
 from ..weights import adalora
 from ..weights.first_rank import weights_from_first_rank
@@ -109,6 +110,8 @@ def with_fsdp1(accelerator: Any, model: nn.Module) -> nn.Module | None:
     ignored = _ignored(plugin, model)
     if not _is_ours(model, ignored):
         return None
+    if parse_compile(settings.compile()):
+        logging.getLogger("fsdpfix").warning("fsdpfix compiles nothing here: `compile` needs FSDP2.")
     whole: Sequence[str] = ()
     if settings.optimizer_needs_replicas(model):
         whole = plan_sharding(model, replicate_adapters=True).replicated
