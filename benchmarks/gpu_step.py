@@ -134,8 +134,8 @@ def measure(step, is_long, on_gpu):
     return {"ms": 1000 * statistics.median(times), "gib": peak, "loss": loss}
 
 
-def run_cell(layout, workload, small):
-    """In a process of its own, which waits for a line on its input before it takes the card."""
+def start_fake_group():
+    """Return the type of the device."""
     import torch
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -143,8 +143,15 @@ def run_cell(layout, workload, small):
 
     # A real group agrees over gloo. The fake one would do it on the device, and make the host wait.
     host_group._maximum_on_device = lambda values, *unused: values
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=WORLD)
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def run_cell(layout, workload, small):
+    """In a process of its own, which waits for a line on its input before it takes the card."""
+    import torch
+
+    device = start_fake_group()
     shape, tokens, recomputes = WORKLOADS[workload]
     sizes, tokens = (SMALL, tokens // 64) if small else (SHAPES[shape] | SHARED, tokens)
     ids = torch.randint(
@@ -173,12 +180,12 @@ def run_cell(layout, workload, small):
     os._exit(0)
 
 
-def run_cells(cells, small):
+def run_cells(script, cells, small):
     """Yield each cell with its figures, or with None if its process failed."""
     env = os.environ | {"OMP_NUM_THREADS": "1", "USE_HUB_KERNELS": "0", "HF_HUB_OFFLINE": "1"}
     env |= {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # the jobs fill the cores
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": env}
-    command = [sys.executable, __file__, *["--small"] * small, "--cell"]
+    command = [sys.executable, script, *["--small"] * small, "--cell"]
     jobs = {cell: subprocess.Popen([*command, *cell], **pipes) for cell in cells}
     try:
         ready = {cell for cell, job in jobs.items() if "ready\n" in job.stdout}
@@ -233,7 +240,7 @@ def main():
     cells = [(layout, workload) for workload in args.workloads for layout in args.layouts]
     cells = [cell for cell in cells if cell[1] != LONG or cell[0] in WITHOUT_LOGITS]
     found, failures = {}, []
-    for cell, figures in run_cells(cells, args.small):
+    for cell, figures in run_cells(__file__, cells, args.small):
         print(*cell, figures or "FAILED", flush=True)
         found |= {cell: figures} if figures else {}
         failures += [] if figures else [f"{cell[0]} failed on {cell[1]}"]

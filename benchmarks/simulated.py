@@ -35,7 +35,9 @@ def main():
     for shape in args.shapes:
         for world in args.ranks:
             for name, (shard, options) in LAYOUTS.items():
-                cost = simulate(shape, world, shard, tokens=args.tokens, policy=not args.no_policy, **options)
+                cost = simulate(
+                    shape, world, shard, tokens=args.tokens, policy=not args.no_policy, **options
+                )
                 sizes = f"{cost.traffic / 2**30:.1f} | {cost.peak / 2**30:.2f}"
                 print(f"| {shape} | {world} | {name} | {cost.collectives} | {sizes} |", flush=True)
 

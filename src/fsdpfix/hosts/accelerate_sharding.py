@@ -111,7 +111,9 @@ def with_fsdp1(accelerator: Any, model: nn.Module) -> nn.Module | None:
     if not _is_ours(model, ignored):
         return None
     if parse_compile(settings.compile()):
-        logging.getLogger("fsdpfix").warning("fsdpfix compiles nothing here: `compile` needs FSDP2.")
+        logging.getLogger("fsdpfix").warning(
+            "fsdpfix compiles nothing here: `compile` needs FSDP2."
+        )
     whole: Sequence[str] = ()
     if settings.optimizer_needs_replicas(model):
         whole = plan_sharding(model, replicate_adapters=True).replicated
