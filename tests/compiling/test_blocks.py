@@ -10,7 +10,7 @@ import torch.distributed as dist
 from harness import BACKEND, RankError, device, needs_bitsandbytes, needs_fsdp2, run_ranks
 from harness.compiling import Compiled, Graphs, needs_compile
 from harness.layouts import lora_llama, refusal, seeded
-from harness.oracle import Scenario, assert_equals_oracle
+from harness.oracle import Scenario, adamw, assert_equals_oracle
 from scenarios import CHECKPOINTED, TABLE, in_turn, rows
 from scenarios import models as m
 from scenarios.autograd import USES, adapted
@@ -98,7 +98,7 @@ def test_a_write_to_an_adapters_cast_is_kept():
         return graphs.lines
 
     (line,) = run_ranks(rank)[0]
-    assert "Block without compiling it: it writes to a trained weight" in line
+    assert "Block without compiling it: it may write to a trained weight" in line
 
 
 @slow
@@ -230,6 +230,25 @@ def test_a_cache_is_filled_on_request_and_is_never_silently_empty():
 
     (line,) = run_ranks(rank)[0]
     assert "pass use_cache=False" in line
+
+
+@slow
+def test_files_pass_between_compiled_and_other_models(tmp_path):
+    def rank(_):
+        Graphs()
+        model, plain = pair()
+        optimizers = [adamw(each.parameters()) for each in (model, plain)]
+        for each, optimizer in zip((model, plain), optimizers, strict=True):
+            loss(each).backward()
+            optimizer.step()
+        fsdpfix.save_checkpoint(model, optimizers[0], tmp_path / "checkpoint")
+        fsdpfix.save_merged(model, tmp_path / "merged")
+        resumed = fsdpfix.apply_fsdp2(seeded(lora_llama))
+        fsdpfix.load_checkpoint(resumed, adamw(resumed.parameters()), tmp_path / "checkpoint")
+        loaded = fsdpfix.from_pretrained(tmp_path / "merged", compile=True)
+        torch.testing.assert_close([loss(resumed), loss(loaded)], [loss(plain)] * 2)
+
+    run_ranks(rank)
 
 
 @slow

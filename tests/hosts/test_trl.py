@@ -14,8 +14,8 @@ import peft
 import tokenizers
 import transformers
 from harness import RankError, parallel, run_alone, run_ranks
-from quantization.schemes import Source
 from harness.compiling import Graphs
+from quantization.schemes import Source
 from scenarios import models
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trl.distributed import DistributedBackend

@@ -89,13 +89,17 @@ def compiled_call(device: torch.device, dynamic: bool, cuda_graphs: bool) -> Cal
 
 
 def _refuse_hidden_writes(graph: Any) -> None:
-    """Compiled kernels clear the copy-on-write marks that tell of a write to a trained weight."""
+    """FSDP must carry a write to a weight over to its shard, and would not notice a compiled one.
+
+    Reading a frozen weight's `.data` is common, as in bitsandbytes.
+    """
     for node in graph.graph.find_nodes(op="placeholder"):
-        value = node.meta.get("example_value")
-        if isinstance(value, nn.Parameter) and value.requires_grad:
-            uses = (str(getattr(user.target, "__name__", user.target)) for user in node.users)
-            if value._version or any(use in ("_get_data_attr", "set_") for use in uses):
-                raise NotImplementedError("it writes to a trained weight, or takes its `.data`")
+        if isinstance(weight := node.meta.get("example_value"), nn.Parameter):
+            uses = {getattr(user.target, "__name__", user.target) for user in node.users}
+            if weight._version or "set_" in uses:
+                raise NotImplementedError("it writes to a weight")
+            if weight.requires_grad and "_get_data_attr" in uses:
+                raise NotImplementedError("it may write to a trained weight through `.data`")
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..common import methods
 from ..common.arguments import Arguments
 from ..compat import modules, tensors
+from . import cache
 from .cuda_graphs import CudaGraphs
 from .function import Compiler
 
@@ -41,21 +42,14 @@ class Blocks:
         args, kwargs = call.args, call.kwargs
         if not self._is_active():
             return method(*args, **kwargs)
-        if (cache := _cache_among(call)) is not None:
-            # It is indexed by the block's number, so each block would be compiled for each length.
+        if (given := cache.among(call)) is not None:
             if torch.is_grad_enabled():
-                code.say_why(f"it is given a {type(cache).__name__}; pass use_cache=False")
+                code.say_why(f"it is given a {type(given).__name__}; pass use_cache=False")
             return code.run_eagerly(method, args, kwargs)
         shapes = _shapes((*args, *kwargs.values()))
         graphed = self._graphs.admits(block, shapes)
         output, compiled = code.run(method, args, kwargs, block, shapes, graphed)
         return self._graphs.copy_out(output) if compiled and graphed else output
-
-
-def _cache_among(call: Arguments) -> Any:
-    """A key-value cache, as transformers' and diffusers' are."""
-    values = (*call.args, *call.kwargs.values())
-    return next((value for value in values if hasattr(type(value), "get_seq_length")), None)
 
 
 def _shapes(value: Any) -> Hashable:

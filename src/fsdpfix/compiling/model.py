@@ -1,9 +1,9 @@
 """What `compile=` changes in a model: its blocks, its head, and the calls that reach them."""
 
 import inspect
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +11,10 @@ from torch import Tensor, nn
 from ..common import methods
 from ..common.arguments import Arguments
 from ..compat import modules, subclasses, tensors
-from ..errors import FsdpFixError
 from ..planning import embeddings, tree
-from . import cuda_graphs, dora, logits
+from . import cache, cuda_graphs, dora, logits
 from .blocks import Blocks
 from .function import Compiler
-
-_CACHE_NAMES = "cache", "past_key_values"  # of transformers' argument and output, by version
 
 
 class Compiled:
@@ -44,8 +41,8 @@ class Compiled:
             names = list(inspect.signature(type(module).forward).parameters)[1:]
             if "labels" in names:
                 methods.wrap(module, "forward", partial(self._note_labels, names.index("labels")))
-            if "use_cache" in names:
-                methods.wrap(module, "forward", partial(self._without_cache, names))
+            if cache.is_optional(names):
+                methods.wrap(module, "forward", partial(cache.call_without, is_active, names))
 
     def __deepcopy__(self, memo: Any) -> "Compiled":
         return self  # a copied layer brings its wrapped methods along
@@ -65,51 +62,6 @@ class Compiled:
         if not (is_wanted and _is_dense(hidden) and _is_dense(weight)):
             return call.run(method)
         return logits.of_linear(self._loss, hidden, weight, layer.bias)
-
-    def _without_cache(self, names: list[str], module: Any, method: Any, call: Arguments) -> Any:
-        """transformers fills a key-value cache even in training, unless it is told not to."""
-        given = dict(zip(names, call.args, strict=False)) | call.kwargs
-        config: Any = getattr(module, "config", None)
-        config = config.get_text_config() if hasattr(config, "get_text_config") else config
-        is_default = all(given.get(name) is None for name in ("use_cache", *_CACHE_NAMES))
-        is_default &= (
-            bool(getattr(config, "use_cache", False)) and "use_cache" not in names[: len(call.args)]
-        )
-        returns_dict = given.get("return_dict", getattr(config, "return_dict", True)) is not False
-        if not (is_default and returns_dict and torch.is_grad_enabled() and self._is_active()):
-            return call.run(method)
-        output = method(*call.args, **call.kwargs | {"use_cache": False})
-        fields = (
-            getattr(output, "__dataclass_fields__", ())
-            if isinstance(output, MutableMapping)
-            else ()
-        )
-        for name in (name for name in _CACHE_NAMES if name in fields):
-            vars(output)[name] = _NoCache()  # as an attribute only, so that hosts do not find it
-        return output
-
-
-class _NoCache:
-    """Stands for the cache that a training pass did not fill. None would mean an empty one."""
-
-    def _refuse(self, *unused: Any) -> NoReturn:
-        raise FsdpFixError(
-            "Under `compile`, a pass that computes gradients fills no key-value cache unless it is "
-            "asked to. Pass use_cache=True to the call whose cache you need."
-        )
-
-    __iter__ = __len__ = __getitem__ = _refuse
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(_cache_class(), name):
-            raise AttributeError(name)
-        self._refuse()
-
-
-def _cache_class() -> type:
-    from transformers import DynamicCache
-
-    return DynamicCache
 
 
 def _is_dense(tensor: Tensor) -> bool:

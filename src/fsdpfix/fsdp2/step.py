@@ -97,7 +97,7 @@ class Step:
                 model,
                 blocks,
                 self.ranks.device,
-                compile == CUDA_GRAPHS,
+                compile == CUDA_GRAPHS and not layout.beside,  # a graph would hold collectives
                 lambda: self.in_pass,
                 self._mark_writes,
             )
