@@ -14,6 +14,7 @@ from harness.oracle import Scenario, adamw, assert_equals_oracle
 from scenarios import CHECKPOINTED, TABLE, in_turn, rows
 from scenarios import models as m
 from scenarios.autograd import USES, adapted
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
 import fsdpfix
@@ -98,7 +99,37 @@ def test_a_write_to_an_adapters_cast_is_kept():
         return graphs.lines
 
     (line,) = run_ranks(rank)[0]
-    assert "Block without compiling it: it may write to a trained weight" in line
+    assert "Block without compiling it: it writes to a weight" in line
+
+
+@slow
+@pytest.mark.parametrize("replicates", [True, pytest.param(False, marks=extra)])
+def test_a_write_before_or_after_a_compiled_block_is_kept(replicates):
+    def rank(_):
+        graphs, policy = Graphs(), fsdp2.api().MixedPrecisionPolicy(torch.bfloat16)
+        options = {"compile": "reduce-overhead", "replicate_adapters": replicates}
+        model = fsdpfix.apply_fsdp2(seeded(adapted), {"mp_policy": policy}, **options)
+
+        def fill(block, *unused):
+            block.up.lora_A["default"].weight.data.fill_(0.5)
+
+        model.blocks[0].register_forward_hook(fill)
+        model.blocks[1].register_forward_pre_hook(fill)
+        model(ids(), ids()).backward()
+        weights = (tensors.local(each.up.lora_A["default"].weight) for each in model.blocks)
+        return [bool(each.eq(0.5).all()) for each in weights], graphs.lines
+
+    assert run_ranks(rank, timeout=180)[0] == ([True, True, False], [])
+
+
+@slow
+def test_positions_without_a_mask_mean_what_they_mean_uncompiled():
+    def rank(_):
+        Graphs()
+        packed = torch.arange(4, device=device()).repeat(2, 2)
+        torch.testing.assert_close(*(loss(each, position_ids=packed) for each in pair()))
+
+    run_ranks(rank)
 
 
 @slow
@@ -142,6 +173,44 @@ def test_a_checkpoint_around_the_block_recomputes_with_the_same_code():
         assert not graphs.lines
 
     run_ranks(rank)
+
+
+class Streams(m.Block):
+    """As in Qwen-Image, each block has a second stream, and the loss ignores the last one's."""
+
+    def __init__(self):
+        super().__init__()
+        self.other = torch.nn.Linear(m.WIDTH, m.WIDTH)
+
+    def forward(self, x, y, mixes):
+        return super().forward(x + y if mixes else x).view(x.shape), self.other(y).tanh()
+
+
+class TwoStreams(m.Plain):
+    def hidden(self, input_ids, experts=None):
+        x = y = self.embed(input_ids)
+        for index, block in enumerate(self.blocks):
+            x, y = block(x, y, index < 2)
+        return x
+
+
+@pytest.mark.parametrize("recomputes", [False, pytest.param(True, marks=slow)])
+def test_what_only_an_ignored_output_needs_gets_no_gradient(recomputes):
+    def build():
+        model = m.lora(TwoStreams(Streams), ["up", "other"])
+        for index, block in enumerate(model.blocks if recomputes else ()):
+            model.blocks[index] = checkpoint_wrapper(block)
+        return model
+
+    def rank(_):
+        graphs = Graphs()
+        model, plain = pair(build)
+        for each in model, plain:
+            each(ids(), ids()).backward()
+        assert_same_gradients(model, plain)
+        return sum(p.grad is None for p in plain.parameters() if p.requires_grad), graphs.lines
+
+    assert run_ranks(rank)[0] == (4, [])
 
 
 def test_a_block_that_cannot_be_compiled_gets_one_line():

@@ -7,17 +7,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from harness import device, needs_fsdp2, run_alone, run_ranks
+from harness import BACKEND, device, needs_fsdp2, run_alone, run_ranks
 from harness.compiling import Graphs, needs_compile
 from harness.layouts import refusal
 from harness.memory import track_memory
 from scenarios import in_turn
 from scenarios import models as m
+from torch.utils.checkpoint import checkpoint
 
 from fsdpfix.compiling import logits
 from fsdpfix.compiling.function import Compiler
 
-from .test_blocks import assert_same_gradients, ids, pair
+from .test_blocks import assert_same_gradients, ids, loss, pair
 
 pytestmark = [needs_fsdp2, needs_compile, pytest.mark.device(extra="if slow")]
 SIZES = m.SIZES | {"num_key_value_heads": 2, "initializer_range": 0.3, "num_hidden_layers": 2}
@@ -55,7 +56,7 @@ def test_models(name):
         model, plain = pair(MODELS[name])
         got, want = (each(input_ids=ids(LONG), labels=labels) for each in (model, plain))
         got.loss.backward(), want.loss.backward()
-        assert got.logits.state.is_pending and got.logits.state.origin.bypassed
+        assert got.logits.state.is_pending and got.logits.state.bypassed
         assert_same_gradients(model, plain)
         torch.optim.SGD(model.parameters(), 1.0).step()
         torch.testing.assert_close(got.loss, want.loss)
@@ -75,6 +76,18 @@ def test_a_second_loss_from_the_logits():
         assert_same_gradients(*models)
 
     run_ranks(rank)
+
+
+@pytest.mark.slow
+def test_ranks_may_have_few_and_many_tokens():
+    def rank(index):
+        Graphs()
+        model, plain = pair()
+        for each, lengths in (model, [(4, LONG)[index]]), (plain, (4, LONG)):
+            (sum(loss(each, n) + loss(each, n + 1) for n in lengths) / len(lengths)).backward()
+        assert_same_gradients(model, plain)
+
+    run_ranks(rank, timeout=30)
 
 
 def test_a_step_holds_no_logits():
@@ -123,6 +136,17 @@ def edited_after_a_product(z, y):
     return shifted(scaled, y) + shifted(z, y)
 
 
+def as_a_target(z, y):
+    with torch.no_grad():
+        target = z / 2
+    return ((target / 2).softmax(-1) * z).sum()
+
+
+class Reversing(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, value: value * 1.0)
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
 def stored(z, y):
     torch.save(z, file := io.BytesIO())
     file.seek(0)
@@ -153,6 +177,9 @@ WHOLE = {
     "edited-through-a-view": edited_through_a_view,
     "edited-after-a-product": edited_after_a_product,
     "stored": stored,
+    "as-a-target": as_a_target,
+    "reversed-gradient": lambda z, y: shifted(Reversing.apply(z), y),
+    "recomputed": lambda z, y: checkpoint(lambda: z.tanh().softmax(-1).max(), use_reentrant=False),
 }
 
 
@@ -166,7 +193,7 @@ def head(tokens, make, autocast=False):
 
 
 def deferred(*inputs):
-    return logits.of_linear(Compiler("the loss", device(), lambda: None), *inputs)
+    return logits.of_linear(Compiler("the loss", device()), *inputs)
 
 
 @pytest.mark.parametrize("tokens", [3, LONG])
@@ -180,11 +207,12 @@ def test_each_use_equals_that_of_real_logits(tokens):
                 value = use(z, labels)
                 results.append({name: [value, *torch.autograd.grad(value, inputs)]})
             torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-            assert name not in CHUNKED or (z.state.is_pending and z.state.origin.bypassed), name
+            assert name not in CHUNKED or (z.state.is_pending and z.state.bypassed), name
 
     run_alone(check)
 
 
+@pytest.mark.skipif(BACKEND == "sim", reason="the simulated device has no autocast")
 def test_logits_keep_the_dtype_that_autocast_gave_them():
     def check():
         got, want = (head(LONG, make, autocast=True)[1] for make in (deferred, F.linear))
@@ -198,8 +226,12 @@ def test_what_cannot_be_followed_is_refused():
     def check():
         torch.compiler.set_stance("force_eager")
         _, z, labels = head(LONG, deferred)
-        shifted(z, labels)
+        value = shifted(z, labels) + z.sum()
         assert "without labels" in refusal(z.register_hook, print)
+        assert "without labels" in refusal(torch.autograd.grad, value, z)
+        _, z, labels = head(LONG, deferred)
+        z * 2
+        assert "without labels" in refusal(z.retain_grad)
         (hidden, *_), z, _ = head(LONG, deferred)
         with torch.no_grad():
             hidden.mul_(2)

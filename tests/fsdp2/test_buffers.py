@@ -106,6 +106,7 @@ def test_a_kept_weight_never_shows_another_blocks_values():
 
         def look(layer, *unused):
             assert kept[1].untyped_storage().nbytes() == 0
+            assert kept[0].numel() * kept[0].element_size() == want.nbytes  # as memory loggers ask
             assert "Keep a clone()" in refusal(kept[0].sum)
 
         first.register_forward_hook(keep), third.register_forward_hook(look)
@@ -114,6 +115,20 @@ def test_a_kept_weight_never_shows_another_blocks_values():
 
     count, message = run_ranks(rank)[0]
     assert count == 4 and "gathered" in message
+
+
+class Skipping(m.Block):
+    def forward(self, x, expert=None):
+        return x if expert else super().forward(x)
+
+
+@pytest.mark.parametrize("is_lora", [None, False])
+def test_blocks_that_return_their_input_on_one_rank(is_lora):
+    def batch(generator, step, rank):
+        return m.text(generator, step, rank) | {"experts": [0, rank, rank]}
+
+    scenario = Scenario(lambda: m.lora(m.Plain(Skipping), ["up"]), batch)
+    assert_equals_oracle(scenario, Fsdp2(is_lora=is_lora))
 
 
 def test_a_model_that_is_only_evaluated_prefetches_from_its_second_pass():

@@ -17,6 +17,7 @@ from harness import needs_bitsandbytes, needs_simulated, run_alone, run_ranks, s
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import fsdpfix
+from fsdpfix.compat import tensors
 
 BY_NAME = {check.name: check for check in CHECKS}
 
@@ -192,19 +193,20 @@ def not_pinned(apply, model, kwargs, **options):
 
 def nan_words_rewritten(apply, model, kwargs, **options):
     """As CUDA's `_foreach_copy_` does, if it is given the packed words as bf16."""
-    copy = torch._foreach_copy_
+    send = tensors.all_gather_each
 
-    def rewriting(targets, sources):
-        copy(targets, sources)
-        for words in (target.view(torch.bfloat16) for target in targets):
+    def rewriting(outputs, *args):
+        work = send(outputs, *args)
+        for words in (output.view(torch.bfloat16) for output in outputs):
             words.masked_fill_(words.isnan(), torch.nan)
+        return work
 
     apply(model, kwargs, **options)
     block = model.get_base_model().model.layers[1]
     block.register_forward_pre_hook(
-        lambda *args: setattr(torch, "_foreach_copy_", rewriting), prepend=True
+        lambda *args: setattr(tensors, "all_gather_each", rewriting), prepend=True
     )
-    block.register_forward_hook(lambda *args: setattr(torch, "_foreach_copy_", copy))
+    block.register_forward_hook(lambda *args: setattr(tensors, "all_gather_each", send))
     return model
 
 

@@ -139,17 +139,12 @@ def hook_bases(outputs: Iterable[Tensor], start: int, enter: Enter) -> None:
                 node.register_prehook(_returning_nothing(enter))
 
 
-def made_since(start: int, outputs: Sequence[Tensor]) -> list[Any]:
-    """The nodes of `outputs`, and of their bases, that a call has made since `start`."""
-    found = {*(tensor.grad_fn for tensor in outputs), *map(autograd.base_node, outputs)}
-    end = autograd.next_number()
-    return [node for node in found if node is not None and start <= autograd.number(node) < end]
-
-
 def hook_outputs(outputs: Sequence[Tensor], start: int, enter: Callable[[Any], None]) -> None:
-    """Call `enter` when backward reaches any of them. See `hook_bases` for why bases count."""
-    for node in made_since(start, outputs):
-        node.register_prehook(enter)
+    """Call `enter` when backward reaches one that a call has made since `start`, or its base."""
+    end = autograd.next_number()
+    for node in {*(tensor.grad_fn for tensor in outputs), *map(autograd.base_node, outputs)}:
+        if node is not None and start <= autograd.number(node) < end:
+            node.register_prehook(enter)
 
 
 def _returning_nothing(enter: Enter) -> Callable[[Any], None]:

@@ -6,7 +6,7 @@ project their weights in the forward pass, and cuDNN's RNNs move theirs to a buf
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import compress, count
+from itertools import compress, count, filterfalse
 from operator import ne
 from typing import Any
 
@@ -24,14 +24,9 @@ class Writes:
     """
 
     def __init__(
-        self,
-        copies: Sequence[Tensor],
-        homes: Sequence[Tensor],
-        cut: bool = False,
-        marks: bool = True,
+        self, copies: Sequence[Tensor], homes: Sequence[Tensor], cut: bool = False
     ) -> None:
-        """If they may be `cut` by model parallelism, a home is that of the local tensor. Without
-        `marks`, a write through `.data` is seen only after a call of `mark`."""
+        """If they may be `cut` by model parallelism, a home is that of the local tensor."""
         self._copies, self._homes = copies, homes
         self._locals = list(map(tensors.local, copies)) if cut else copies
         for at in self._moved():
@@ -39,15 +34,23 @@ class Writes:
                 copies[at].data = homes[at]
         self._versions = list(map(tensors.version, copies))
         self._flags = list(map(tensors.requires_grad, copies))
-        self._trained: list[int] = []  # those that are marked
-        if marks:
-            self.mark()
+        self._trained = list(compress(count(), self._flags))
+        self._marked: list[Tensor] = []  # one for each storage
+        self._suspects: set[int] = set()
+        for home in filterfalse(watching.is_marked, map(homes.__getitem__, self._trained)):
+            watching.mark(home)
+            self._marked.append(home)
 
-    def mark(self) -> None:
-        if not self._trained:
-            self._trained = list(compress(count(), self._flags))
-            for at in self._trained:
-                watching.mark(self._homes[at])
+    def check_marks(self) -> None:
+        """Note the writes so far. Call it before code that clears marks and writes nothing."""
+        if not watching.are_marked(self._marked):
+            homes = self._homes
+            self._suspects.update(at for at in self._trained if not watching.is_marked(homes[at]))
+
+    def mark_again(self) -> None:
+        """Call it after such code."""
+        for home in filterfalse(watching.is_marked, self._marked):
+            watching.mark(home)
 
     def _moved(self) -> list[int]:
         """Those that have left their homes, as in a recomputation that assigns to `.data`."""
@@ -64,10 +67,9 @@ class Writes:
         """The indices of those that may have been written to, and numbers that describe the sure
         writes, for the order check. `number` gives that of an index."""
         copies, homes = self._copies, self._homes
-        marked = [homes[at] for at in self._trained]
-        suspects = () if watching.are_marked(marked) else self._trained
-        maybe = {at for at in suspects if not watching.is_marked(homes[at])}
-        for home in marked:
+        self.check_marks()
+        maybe, self._suspects = self._suspects, set()
+        for home in self._marked:
             watching.unwatch(home)
         moved, bumped = self._moved(), map(ne, map(tensors.version, copies), self._versions)
         surely = sorted(set(compress(count(), bumped)).difference(moved))

@@ -65,15 +65,21 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def compiled_call(device: torch.device, dynamic: bool, cuda_graphs: bool) -> Callable[..., Any]:
+def compiled_call(
+    device: torch.device, dynamic: bool, cuda_graphs: bool, wrap: Callable[..., Any]
+) -> Callable[..., Any]:
     """A compiled `_call`, with a cache of its own. Before it has run anything, it raises one of
-    `failures()` if the function does not fit in one graph, or `NotCompiled` if dynamo is off."""
+    `failures()` if the function does not fit in one graph, or `NotCompiled` if dynamo is off.
+
+    `wrap` is given each of dynamo's graphs, its inputs and a function that compiles it, and
+    returns what is to run.
+    """
     backend = backend_for(device, cuda_graphs)
 
     def compile_graph(graph: Any, inputs: Any) -> Any:
-        _refuse_hidden_writes(graph)
+        _refuse_hidden_writes(graph, inputs)
         with _settings("torch._functorch.config", _AUTOGRAD):
-            return backend(graph, inputs)
+            return wrap(graph, inputs, lambda: backend(graph, inputs))
 
     own = FunctionType(_call.__code__.replace(), globals())  # dynamo caches by the code object
     compiling = torch.compile(own, backend=compile_graph, dynamic=dynamic, fullgraph=True)
@@ -88,15 +94,18 @@ def compiled_call(device: torch.device, dynamic: bool, cuda_graphs: bool) -> Cal
     return call
 
 
-def _refuse_hidden_writes(graph: Any) -> None:
+def _refuse_hidden_writes(graph: Any, inputs: Any) -> None:
     """FSDP must carry a write to a weight over to its shard, and would not notice a compiled one.
 
     Reading a frozen weight's `.data` is common, as in bitsandbytes.
     """
-    for node in graph.graph.find_nodes(op="placeholder"):
+    fakes = importlib.import_module("torch._subclasses")
+    for node, real in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
         if isinstance(weight := node.meta.get("example_value"), nn.Parameter):
             uses = {getattr(user.target, "__name__", user.target) for user in node.users}
-            if weight._version or "set_" in uses:
+            # Making a fake of a slice of a storage counts as a write too.
+            before = weight._version and fakes.FakeTensorMode().from_tensor(real)._version
+            if weight._version > before or "set_" in uses:
                 raise NotImplementedError("it writes to a weight")
             if weight.requires_grad and "_get_data_attr" in uses:
                 raise NotImplementedError("it may write to a trained weight through `.data`")
@@ -110,9 +119,20 @@ def failures() -> tuple[type[BaseException], ...]:
     )
 
 
+def is_checkpoint(node: Any) -> bool:
+    """Whether a node of dynamo's graph calls a subgraph that backward recomputes."""
+    return getattr(node.target, "__name__", None) == "tag_activation_checkpoint"
+
+
+def as_computed(output: Tensor) -> Any:
+    """What a graph's own node made, of which torch may have taken this view; or None."""
+    found = (each for each in (output, output._base) if each is not None)
+    return next((each for each in found if hasattr(each.grad_fn, "_forward_cls")), None)
+
+
 def permit_retaining(node: Any) -> None:
     """torch takes code that was compiled without donated buffers for code that has some."""
-    facts = getattr(getattr(node, "_forward_cls", None), "metadata", None)
+    facts = getattr(node._forward_cls, "metadata", None)
     if getattr(facts, "bw_donated_idxs", ()) is None:
         cast(Any, facts).bw_donated_idxs = []
 
@@ -122,10 +142,10 @@ def is_observed() -> bool:
     return _C._len_torch_dispatch_stack() > 0 or _C._are_functorch_transforms_active()
 
 
-def intercepts_saved_tensors() -> bool:
-    """As a checkpoint around the caller does. A torch that cannot tell says no."""
+def saved_tensors_hook() -> Any:
+    """That of a checkpoint around the caller, for example. None also if torch cannot tell."""
     top = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
-    return top is not None and top(True) is not None
+    return hooks[0] if top and (hooks := top(True)) else None
 
 
 def retains_graph() -> bool:

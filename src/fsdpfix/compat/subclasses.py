@@ -128,3 +128,19 @@ def call_plainly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     """From a subclass's `__torch_function__`: call `function` as if there were none."""
     with torch._C.DisableTorchFunctionSubclass():
         return function(*args, **kwargs)
+
+
+_NO_VALUES = """shape dtype device layout ndim nbytes itemsize size dim numel nelement stride
+    __len__ element_size is_contiguous is_floating_point is_complex is_inference is_cuda is_cpu
+    is_meta is_sparse is_nested is_quantized requires_grad grad_fn is_leaf _base"""
+
+
+def function_name(function: Any) -> str:
+    """Of what a `__torch_function__` is given. That of a property's getter is the property's."""
+    name = getattr(function, "__name__", "")
+    return function.__self__.__name__ if name in ("__get__", "__set__") else name
+
+
+def reads_no_values(name: str) -> bool:
+    """Whether this method or property of a tensor only describes it."""
+    return name in _NO_VALUES.split()

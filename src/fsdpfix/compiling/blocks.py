@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..common import methods
 from ..common.arguments import Arguments
+from ..common.forward_writes import Writes
 from ..compat import modules, tensors
 from . import cache
 from .cuda_graphs import CudaGraphs
@@ -16,7 +17,8 @@ from .function import Compiler
 
 
 class Blocks:
-    """`is_active` tells whether a call should be compiled at all."""
+    """`is_active` tells whether a call should be compiled at all. `writes_near` gives what watches
+    a block's trained weights for writes."""
 
     def __init__(
         self,
@@ -24,14 +26,14 @@ class Blocks:
         device: torch.device,
         graphs: CudaGraphs,
         is_active: Callable[[], bool],
-        before_eager: Callable[[], None],
+        writes_near: Callable[[nn.Module], list[Writes]],
     ) -> None:
-        self._graphs, self._is_active = graphs, is_active
+        self._graphs, self._is_active, self._writes_near = graphs, is_active, writes_near
         blocks = [b for b in blocks if modules.IN_COMPILE not in modules.own_children(b)]
         for cls in dict.fromkeys(map(type, blocks)):
             same = [block for block in blocks if type(block) is cls]
             name = type(modules.peel(same[0])).__name__.removeprefix("FSDP")
-            hook = tensors.eager(partial(self._forward, Compiler(name, device, before_eager)))
+            hook = tensors.eager(partial(self._forward, Compiler(name, device)))
             for block in same:
                 methods.wrap(block, "forward", hook)
 
@@ -45,10 +47,15 @@ class Blocks:
         if (given := cache.among(call)) is not None:
             if torch.is_grad_enabled():
                 code.say_why(f"it is given a {type(given).__name__}; pass use_cache=False")
-            return code.run_eagerly(method, args, kwargs)
+            return method(*args, **kwargs)
         shapes = _shapes((*args, *kwargs.values()))
+        # Compiled kernels clear the marks that tell of a write, though a graph writes to no weight.
+        for writes in (watching := self._writes_near(block)):
+            writes.check_marks()
         graphed = self._graphs.admits(block, shapes)
         output, compiled = code.run(method, args, kwargs, block, shapes, graphed)
+        for writes in watching if compiled else ():
+            writes.mark_again()
         return self._graphs.copy_out(output) if compiled and graphed else output
 
 

@@ -52,6 +52,8 @@ def call_without(
     config: Any = getattr(module, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
     is_asked = any(given.get(name) is not None for name in ("use_cache", *_NAMES))
+    # transformers looks for packed sequences among such positions, but only if it has no cache.
+    is_asked |= given.get("position_ids") is not None and given.get("attention_mask") is None
     by_default = getattr(config, "use_cache", False) and not is_asked
     is_keyword = parameters.index("use_cache") >= len(call.args)
     has_fields = given.get("return_dict", getattr(config, "return_dict", True)) is not False

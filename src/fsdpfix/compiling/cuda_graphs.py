@@ -70,7 +70,7 @@ class CudaGraphs:
         """Whether this call of `block` is to be a graph."""
         if not (self._may_begin or self._pass) or not torch.is_grad_enabled():
             return False
-        if tensors.in_backward() or compiler.intercepts_saved_tensors():
+        if tensors.in_backward() or compiler.saved_tensors_hook():
             return False  # a recomputation would run a forward graph among the backward ones
         if self._may_begin:
             self._may_begin = False

@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+from torch import nn
 
-from ..common import backward, calls
-from ..compat import autograd, compiler
-from ..errors import FsdpFixError
+from ..compat import compiler
+from .gradients import like_eager
 
 _log = logging.getLogger("fsdpfix")
 
@@ -17,12 +17,13 @@ _log = logging.getLogger("fsdpfix")
 class Compiler:
     """The compiled code that callers of one kind share, such as the blocks of one class."""
 
-    def __init__(self, name: str, device: torch.device, before_eager: Callable[[], None]) -> None:
-        self._name, self._device, self._before_eager = name, device, before_eager
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._name, self._device = name, device
         self._calls: dict[tuple[bool, bool], Callable[..., Any]] = {}
         self._first_shapes: dict[Hashable, Hashable] = {}  # by caller
         self._failed: set[Hashable] = set()
         self._said: set[str] = set()
+        self._caller: Hashable = None
 
     def run(
         self,
@@ -42,43 +43,34 @@ class Compiler:
         variant = self._first_shapes.setdefault(caller, shapes) != shapes, cuda_graph
         attempt = caller, variant, torch.is_grad_enabled()
         if attempt in self._failed or compiler.is_observed():
-            return self.run_eagerly(function, args, kwargs), False
+            return function(*args, **kwargs), False
         if variant not in self._calls:
-            self._calls[variant] = compiler.compiled_call(self._device, *variant)
-        start = autograd.next_number()
+            self._calls[variant] = compiler.compiled_call(self._device, *variant, self._wrap)
+        self._caller = caller
         try:
-            result = self._calls[variant](function, args, kwargs)
+            return self._calls[variant](function, args, kwargs), True
         except compiler.NotCompiled:
-            return self.run_eagerly(function, args, kwargs), False
+            return function(*args, **kwargs), False
         except compiler.failures() as error:
             reason = _first_line(error)
-        else:
-            for node in calls.made_since(start, backward.in_graph(result)):
-                node.register_prehook(_refuse_create_graph)
-                compiler.permit_retaining(node)
-            return result, True
         # If this raises too, the fault is the caller's, and the next call may well compile.
-        result = self.run_eagerly(function, args, kwargs)
+        result = function(*args, **kwargs)
         self._failed.add(attempt)
         self.say_why(reason)
         return result, False
 
-    def run_eagerly(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._before_eager()
-        return function(*args, **kwargs)
+    def _wrap(self, graph: Any, inputs: Any, compile_graph: Callable[[], Any]) -> Any:
+        """A probe that a hook trains on detached states must not share a node with the block."""
+        own = set(map(id, self._caller.parameters())) if isinstance(self._caller, nn.Module) else ()
+        for each in inputs:
+            if isinstance(each, nn.Parameter) and each.requires_grad and id(each) not in own:
+                raise NotImplementedError("it uses a trained weight from outside itself")
+        return like_eager(graph, compile_graph)
 
     def say_why(self, reason: str) -> None:
         if reason not in self._said:
             self._said.add(reason)
             _log.warning("fsdpfix runs %s without compiling it: %s.", self._name, reason)
-
-
-def _refuse_create_graph(grads: Any) -> None:
-    if torch.is_grad_enabled():
-        raise FsdpFixError(
-            "create_graph=True reached compiled code, which torch cannot differentiate twice. "
-            "Shard this model without `compile`."
-        )
 
 
 def _first_line(error: BaseException) -> str:

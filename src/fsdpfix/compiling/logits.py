@@ -20,40 +20,46 @@ from . import formulas, loss
 from .formulas import Call, Formula, Rows
 from .function import Compiler
 
-_METADATA = """shape dtype device ndim layout requires_grad grad_fn is_leaf is_cuda is_cpu is_meta
-    is_sparse _base size dim numel stride is_floating_point is_complex is_contiguous is_inference
-    element_size __len__"""
 _POINTWISE = """add sub mul div neg tanh sigmoid float bfloat16 half to contiguous __add__ __radd__
     __sub__ __mul__ __rmul__ __truediv__ __neg__"""
 _RESHAPING = "view", "reshape", "flatten", "__getitem__"
 
 
 @dataclass
-class _Origin:
-    """What all the logits from one call of the head share."""
-
-    code: Compiler
-    bypassed: bool = False  # a loss has been computed from a formula
-
-
-@dataclass
 class _State:
     formula: Formula
     like: Tensor  # on the meta device, with the strides that the real tensor would have
-    origin: _Origin
+    code: Compiler
     view_of: tuple["_State", Callable[[Tensor], Tensor]] | None = None  # and how it is taken
     computed: Tensor | None = None
     node: Any = None  # the `grad_fn` that `computed` began with
+    bypassed: bool = False  # a gradient may go around it, through a formula that was made of it
 
     def __post_init__(self) -> None:
         self.inputs = formulas.tensors_in(self.formula)
         self.versions = list(map(watching.version, self.inputs))
+        self.saved_tensors_hook = compiler.saved_tensors_hook()
         self.requires_grad = torch.is_grad_enabled() and any(t.requires_grad for t in self.inputs)
 
     @property
     def is_pending(self) -> bool:
         """Whether the formula still holds. What has been computed may have been changed."""
         return self.computed is None and (self.view_of is None or self.view_of[0].is_pending)
+
+    @property
+    def is_extensible(self) -> bool:
+        """Whether a longer formula would get the gradient that the real operation gets here."""
+        is_cut_off = self.requires_grad and not torch.is_grad_enabled()
+        is_recomputed = compiler.saved_tensors_hook() is not self.saved_tensors_hook
+        return self.is_pending and not (is_cut_off or is_recomputed)
+
+    def bypass(self) -> Formula:
+        """The formula, for one that is not a view of these logits."""
+        self.require_same_inputs()
+        self.bypassed = True
+        if self.view_of is not None:
+            self.view_of[0].bypass()
+        return self.formula
 
     def require_same_inputs(self) -> None:
         if self.versions != list(map(watching.version, self.inputs)):
@@ -66,8 +72,12 @@ class _State:
         if self.computed is not None:
             return self.computed
         self.require_same_inputs()
-        is_inference = self.inputs[0].is_inference()
-        with torch.inference_mode(is_inference), torch.set_grad_enabled(self.requires_grad):
+        with (
+            torch.inference_mode(self.inputs[0].is_inference()),
+            torch.set_grad_enabled(self.requires_grad),
+            # A checkpoint around the reader would not find these tensors again: this is done once.
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+        ):
             if self.view_of is None:
                 self.computed = formulas.evaluate_plainly(self.formula)
             else:
@@ -82,18 +92,18 @@ class Logits(Tensor):
     @classmethod
     @tensors.eager
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs, name = kwargs or {}, subclasses.function_name(func)
         state = args[0].state if args and type(args[0]) is cls else None
-        if state and state.is_pending:
-            if (func.__self__.__name__ if name == "__get__" else name) in _METADATA.split():
-                return subclasses.call_plainly(func, *args, **kwargs)
-            if (result := _without_computing(func, name, args, kwargs)) is not None:
-                return result
-        if state and state.origin.bypassed and name in ("register_hook", "retain_grad"):
+        if state and state.is_pending and subclasses.reads_no_values(name):
+            return subclasses.call_plainly(func, *args, **kwargs)
+        is_extensible = state and state.is_extensible
+        if is_extensible and (result := _without_computing(func, name, args, kwargs)) is not None:
+            return result
+        if any(type(each) is cls and each.state.bypassed for each in _asked(func, args, kwargs)):
             raise FsdpFixError(
-                f"{name}() was called on logits that the loss did not go through, since `compile` "
-                "computed it in chunks. Call the model without labels, and compute the loss from "
-                "its logits."
+                "The gradient of the logits was asked for, and `compile` computes the loss in "
+                "chunks without going through them. Call the model without labels, and compute the "
+                "loss from its logits."
             )
         return func(*_computed(args), **_computed(kwargs))
 
@@ -136,6 +146,14 @@ class _Define(torch.autograd.Function):
         return None, *(next(grads) if each.requires_grad else None for each in inputs)
 
 
+def _asked(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors whose own gradient this call wants."""
+    if func in (Tensor.register_hook, Tensor.retain_grad):
+        return [args[0]]
+    inputs = args[1] if func is torch.autograd.grad and len(args) > 1 else kwargs.get("inputs")
+    return list(inputs) if isinstance(inputs, tuple | list) else [inputs]
+
+
 def _as_leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.requires_grad)
 
@@ -161,15 +179,15 @@ def of_linear(code: Compiler, hidden: Tensor, weight: Tensor, bias: Tensor | Non
     else:  # copies, since FSDP frees the weights and an optimizer changes them
         dtype = F.linear(hidden.new_empty(0, weight.size(1)), weight, bias).dtype  # by autocast
         copies = (None if each is None else each.to(dtype, copy=True) for each in (weight, bias))
-        formula = Call("linear", (Rows(hidden.to(dtype)), *copies))
+        # With the view, backward enters the head's call on every rank, whatever its tokens.
+        formula = Call("linear", (Rows(hidden.to(dtype).view_as(hidden)), *copies))
     like = torch.empty(*hidden.shape[:-1], len(weight), dtype=dtype, device="meta")
-    return _define(_State(formula, like, _Origin(code)))
+    return _define(_State(formula, like, code))
 
 
 def _without_computing(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """The result of `func`, or None if it needs the whole logits."""
     state: _State = args[0].state
-    state.require_same_inputs()
     if func is F.cross_entropy:
         return _cross_entropy(state, *args[1:], **kwargs)
     if name == "to" and kwargs.keys() == {"dtype"}:
@@ -188,7 +206,7 @@ def _pointwise(func: Any, name: str, args: Any) -> Tensor | None:
     shape, operands = state.like.shape, list[Any]()
     for each in args:
         if type(each) is Logits:
-            if not each.state.is_pending or each.shape != shape:
+            if not each.state.is_extensible or each.shape != shape:
                 return None
             operands.append(each.state.formula)
         elif isinstance(each, Tensor):  # a scale or a bias, which may be a weight of FSDP's
@@ -215,7 +233,9 @@ def _pointwise(func: Any, name: str, args: Any) -> Tensor | None:
     if result.device != args[0].device or not result.is_floating_point():
         return None
     like = torch.empty(shape, dtype=result.dtype, device="meta")
-    return _define(_State(Call(name, tuple(operands)), like, state.origin))
+    for each in filter(lambda each: type(each) is Logits, args):
+        each.state.bypass()
+    return _define(_State(Call(name, tuple(operands)), like, state.code))
 
 
 def _reshaped(state: _State, func: Any, args: Any) -> Tensor | None:
@@ -237,7 +257,9 @@ def _reshaped(state: _State, func: Any, args: Any) -> Tensor | None:
 
     is_view = tensors.storage_key(like) == tensors.storage_key(state.like)
     view_of = (state, lambda whole: func(whole, *args)) if is_view else None
-    return _define(_State(formulas.with_rows(state.formula, change), like, state.origin, view_of))
+    state.require_same_inputs()
+    formula = formulas.with_rows(state.formula if is_view else state.bypass(), change)
+    return _define(_State(formula, like, state.code, view_of))
 
 
 def _cross_entropy(
@@ -252,10 +274,7 @@ def _cross_entropy(
     fits = target.shape == state.like.shape[:-1] and target.ndim == 1 and len(target) > 0
     if not (is_usual and fits and target.dtype == torch.int64):
         return None
-    state.origin.bypassed = True
-    losses = loss.cross_entropy(
-        state.origin.code, state.formula, target, ignore_index, label_smoothing
-    )
+    losses = loss.cross_entropy(state.code, state.bypass(), target, ignore_index, label_smoothing)
     if reduction != "none":
         losses = (
             losses.sum() / (target != ignore_index).sum() if reduction == "mean" else losses.sum()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..common import methods
 from ..common.arguments import Arguments
+from ..common.forward_writes import Writes
 from ..compat import modules, subclasses, tensors
 from ..planning import embeddings, tree
 from . import cache, cuda_graphs, dora, logits
@@ -18,8 +19,7 @@ from .function import Compiler
 
 
 class Compiled:
-    """`is_active` tells whether the model is in one of FSDP's passes. `before_eager` is called
-    before a block runs uncompiled."""
+    """The last two arguments are as for `Blocks`."""
 
     def __init__(
         self,
@@ -28,13 +28,13 @@ class Compiled:
         device: torch.device,
         wants_graphs: bool,
         is_active: Callable[[], bool],
-        before_eager: Callable[[], None],
+        writes_near: Callable[[nn.Module], list[Writes]],
     ) -> None:
         self._is_active, self._has_labels, blocks = is_active, False, list(blocks)
         self.graphs = cuda_graphs.CudaGraphs(wants_graphs and cuda_graphs.are_available(device))
-        Blocks(map(model.get_submodule, blocks), device, self.graphs, is_active, before_eager)
+        Blocks(map(model.get_submodule, blocks), device, self.graphs, is_active, writes_near)
         dora.make_traceable()
-        self._loss = Compiler("the loss", device, lambda: None)
+        self._loss = Compiler("the loss", device)
         for layer in _output_layers(model):
             methods.wrap(layer, "forward", tensors.eager(self._head))
         for module in modules.above(model, blocks):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..common import backward, calls, methods
 from ..common.arguments import Arguments
-from ..compat import modules, tensors
+from ..compat import autograd, modules, tensors
 from ..distributed.order import refuse_sharded_draft
 from ..planning import Plan
 from . import gathering, generation
@@ -116,7 +116,7 @@ class _ForwardHooks:
         self._group = None if module is step.model else step.by_module.get(module)
         self._block = step.block_numbers.get(module)
         self._depth = 0  # calls of this module inside the one that began the pass
-        self._calls: list[tuple[Arguments, int]] = []  # with the number of autograd's next node
+        self._calls: list[tuple[Arguments, int, int]] = []  # see `_end_call`
         before, after = tensors.eager(self._before), tensors.eager(self._after)
         self._eager_before, self._eager_after = before, after
         always = module is step.model or self._block is not None
@@ -152,13 +152,13 @@ class _ForwardHooks:
         return True
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
-        self._calls.append((call := Arguments(args, kwargs), 0))
+        self._calls.append((call := Arguments(args, kwargs), first := autograd.next_number(), 0))
         if self._step.in_gathered:
             self._step.replicated.use_casts(fresh=True)
             self._step.root_state.cast_inputs(module, call)
         else:
             self._enter(module, call)
-            self._calls[-1] = call, self._step.calls.begin(call)
+            self._calls[-1] = call, first, self._step.calls.begin(call)
         return call.args, call.kwargs
 
     def _before_method(self, *arguments: Any) -> Inputs:
@@ -198,12 +198,12 @@ class _ForwardHooks:
         step = self._step
         failed = output is None and sys.exc_info()[0] is not None
         if self._calls:  # or an earlier hook has raised
-            call, start = self._calls.pop()
+            call, first, start = self._calls.pop()
             call.write_back()
             if step.in_gathered:
                 step.replicated.restore()
             elif self._group is not None and not failed:
-                output = self._end_call(self._group, call, start, output)
+                output = self._end_call(self._group, call, first, start, output)
         if step.in_gathered:
             backward.forbid(output)
             return step.root_state.cast_output(module, output)
@@ -220,7 +220,11 @@ class _ForwardHooks:
             return step.end_forward(output)
         return output
 
-    def _end_call(self, group: ParamGroup, call: Arguments, start: int, output: Any) -> Any:
+    def _end_call(
+        self, group: ParamGroup, call: Arguments, first: int, start: int, output: Any
+    ) -> Any:
+        """The number of autograd's next node was `first` before the inputs were hooked, and
+        `start` after. A unit may return a hooked input as it is."""
         step = self._step
         if step.phase is Phase.FORWARD:
             kind, hidden = (
@@ -228,7 +232,7 @@ class _ForwardHooks:
                 calls.hides_tensors(output, call),
             )
             step.calls.add(kind, start, step.schedule.backward_hook(group), hidden)
-        return step.schedule.after_forward(group, output, start)
+        return step.schedule.after_forward(group, output, first)
 
 
 def _require_input_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:

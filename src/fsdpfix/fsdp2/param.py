@@ -21,15 +21,14 @@ def _shares_memory(one: Tensor, other: Tensor) -> bool:
     return subclasses.any_pair(tensors.shares_storage, tensors.local(one), other)
 
 
-METADATA = "shape", "size", "dtype", "device", "grad", "requires_grad", "requires_grad_"
-
-
 class _Freed(nn.Parameter):
     """The class of a block's unsharded weight while it has no memory, when a read would crash."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(getattr(func, "__self__", func), "__name__", None) not in METADATA:
+        name = subclasses.function_name(func)
+        is_harmless = name in ("grad", "requires_grad_", "untyped_storage", "data_ptr")
+        if not (is_harmless or subclasses.reads_no_values(name)):
             raise FsdpFixError(
                 "A block's weight was used after the block had run, through a reference that was "
                 "taken during the call. FSDP has freed it by then. Keep a clone() instead, or read "

@@ -239,8 +239,8 @@ class ParamGroup:
             self._writes = [self._frozen.writes] if self._frozen and self.only is None else []
             if self._needed:
                 watched, leaves, homes = batched.watchable(self._needed)
-                cut, marks = self._step.ranks.is_model_parallel, self._step.marks_writes
-                self._writes.append((watched, forward_writes.Writes(leaves, homes, cut, marks)))
+                cut = self._step.ranks.is_model_parallel
+                self._writes.append((watched, forward_writes.Writes(leaves, homes, cut)))
         if arrives:
             self._step.schedule.after_all_gather(self)
 
@@ -431,9 +431,9 @@ class ParamGroup:
             batched.register_shards(self._shown, self._states.SHARDED)
         self._shown = ()
 
-    def mark_trained(self) -> None:
-        for _, writes in self._writes:
-            writes.mark()
+    @property
+    def writes(self) -> list[forward_writes.Writes]:
+        return [writes for _, writes in self._writes]
 
     def _keep_writes(self) -> None:
         """Carry over to the shards what the forward pass wrote to the unsharded parameters."""

@@ -1,6 +1,7 @@
 """The replicated parameters of a model from `apply_fsdp2`: finding them, and casting them."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import filterfalse
 from typing import Any
@@ -13,6 +14,8 @@ from ..compat import modules, tensors
 from ..distributed import replication
 from ..distributed.ranks import Ranks
 from . import own_bases
+
+_ALIGNMENT = 8  # elements, so 16 bytes or more, as kernels like
 
 
 class Replicated:
@@ -36,7 +39,7 @@ class Replicated:
         self.pending: dict[Tensor, Tensor] = {}  # this rank's gradients, not yet averaged
         self._places: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []  # and the cast
         self._layout: list[Any] | None = None  # of the parameters, when the casts were made
-        self._writes: forward_writes.Writes | None = None
+        self.writes: forward_writes.Writes | None = None
         self._users, self._lock = 0, threading.Lock()  # threads may share `gathered`
 
     def is_offloaded(self, param: Tensor) -> bool:
@@ -71,24 +74,30 @@ class Replicated:
             return
         if self._layout != (layout := [(param.dtype, param.shape) for param in self.params]):
             self._layout = layout
-            casts = {
-                param: self._cast(param) for param in self.params if tensors.holds_values(param)
-            }
-            self.casts = {param: cast for param, cast in casts.items() if cast is not None}
+            self._make_casts()
             places = (each for each in modules.places(self._model) if each[2] in self.casts)
             self._places = [(*place, self.casts[place[2]]) for place in places]
 
-    def _cast(self, param: nn.Parameter) -> nn.Parameter | None:
+    def _make_casts(self) -> None:
+        """New ones of a dtype share a storage, so that one copy-on-write mark covers them all."""
         override = getattr(self.policy, "param_dtype_override_fn", None)  # from torch 2.16
-        dtype = (override and override(param)) or getattr(self.policy, "param_dtype", None)
-        dtype, old = dtype or param.dtype, self.casts.get(param)
-        if dtype == param.dtype and not self._offloads:
-            return None
-        if old is not None and (old.shape, old.dtype) == (param.shape, dtype):
-            return old  # a graph that waits for its backward pass may have it
-        return nn.Parameter(torch.empty_like(param, dtype=dtype, device=self._ranks.device))
+        old, self.casts, new = self.casts, {}, defaultdict(list)
+        for param in filter(tensors.holds_values, self.params):
+            dtype = (override and override(param)) or getattr(self.policy, "param_dtype", None)
+            dtype, cast = dtype or param.dtype, old.get(param)
+            if cast is not None and (cast.shape, cast.dtype) == (param.shape, dtype):
+                self.casts[param] = cast  # a graph that waits for its backward pass may have it
+            elif dtype != param.dtype or self._offloads:
+                new[dtype].append(param)
+        for dtype, params in new.items():
+            sizes = [param.numel() + -param.numel() % _ALIGNMENT for param in params]
+            # None begins the storage, since `compile` would take that one for written to.
+            flat = torch.empty(_ALIGNMENT + sum(sizes), dtype=dtype, device=self._ranks.device)
+            parts = flat[_ALIGNMENT:].split(sizes)
+            for param, part in zip(params, parts, strict=True):
+                self.casts[param] = nn.Parameter(part[: param.numel()].view(param.shape).data)
 
-    def use_casts(self, *, fresh: bool, marks: bool = True) -> None:
+    def use_casts(self, *, fresh: bool) -> None:
         """Put the casts on the modules, until as many calls of `restore`."""
         with self._lock:
             self._users += 1
@@ -104,11 +113,7 @@ class Replicated:
                 homes = [cast.data for cast in casts]
                 with tensors.lasting_tensors():
                     tensors.copy_each(homes, list(self.casts))
-                self._writes = forward_writes.Writes(casts, homes, marks=marks)
-
-    def mark_casts(self) -> None:
-        if self._writes is not None:
-            self._writes.mark()
+                self.writes = forward_writes.Writes(casts, homes)
 
     def restore(self, *, for_all: bool = False) -> None:
         with self._lock:
@@ -120,8 +125,8 @@ class Replicated:
                     table[name] = param
                     if param.requires_grad != cast.requires_grad:
                         param.requires_grad = cast.requires_grad
-            if self._writes is not None:
-                (written, _), self._writes = self._writes.finish(), None
+            if self.writes is not None:
+                (written, _), self.writes = self.writes.finish(), None
                 pairs = list(self.casts.items()) if written else []
                 forward_writes.merge([pairs[at] for at in written])
 

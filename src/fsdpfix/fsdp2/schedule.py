@@ -97,7 +97,7 @@ class Schedule:
             call.args, call.kwargs = inner._register_post_backward_hook(call.args, call.kwargs)
 
     def after_forward(self, group: ParamGroup, output: Any, start: int) -> Any:
-        """Reshard the unit, and hook its outputs. `start` is from `Calls.begin`."""
+        """Reshard the unit, and hook its outputs. Its first node has the number `start`."""
         step, inner = self._step, group.inner
         if inner._training_state is group.training.FORWARD:
             if not tensors.in_backward():

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from ..common import backward, ignored, start_values
 from ..common.arguments import Arguments
 from ..common.calls import Calls, may_continue_graph
+from ..common.forward_writes import Writes
 from ..common.toggles import Toggles
 from ..compat import fsdp2, modules, tensors
 from ..compiling.model import Compiled
@@ -89,8 +90,6 @@ class Step:
         self.by_module = {group.module: group for group in self.groups}
         self.block_numbers = {group.module: at for at, group in enumerate(self.by_kind["block"])}
         self.compiled: Compiled | None = None
-        self.marks_writes = True  # see `_mark_writes`
-        self._trains_only_blocks = False
         if compile:
             blocks = [unit.name for unit in plan.units if unit.kind == "block"]
             self.compiled = Compiled(
@@ -99,7 +98,7 @@ class Step:
                 self.ranks.device,
                 compile == CUDA_GRAPHS and not layout.beside,  # a graph would hold collectives
                 lambda: self.in_pass,
-                self._mark_writes,
+                self._writes_near,
             )
         self._has_graphs = bool(self.compiled and self.compiled.graphs.enabled)
         buffers = [Buffer(self.ranks.device, self._has_graphs) for _ in range(TURNS)]
@@ -238,7 +237,6 @@ class Step:
             return
         self._trainable = trainable
         self.toggles.watch(self._params)
-        self._trains_only_blocks = all(at is not None for p, at in self._params if p.requires_grad)
         adapters = set(map(id, batched.shards(self._adapters))) | self.replicated.adapters
         blocks = blocks_that_start_graph(self._params, adapters, self._has_towers)
         self._trained_blocks = blocks if any(trainable) else set()
@@ -268,10 +266,9 @@ class Step:
             self.is_nested = needed is None
             self.thread = threading.get_ident() if builds_graph else self.thread
             self.controls.begin_forward()
-            self.marks_writes = not (self.compiled and self._trains_only_blocks)
             if self.compiled:
                 self.compiled.graphs.begin_forward()
-            self.replicated.use_casts(fresh=True, marks=self.marks_writes)
+            self.replicated.use_casts(fresh=True)
             self.schedule.begin_forward()
             if self.root and needed:
                 self.root.only = needed.in_root
@@ -284,14 +281,10 @@ class Step:
             self.abort_forward()
             raise
 
-    def _mark_writes(self) -> None:
-        """A compiled block writes to no trained weight, and its kernels would clear the marks that
-        tell of a write. So under `compile` they are put on only once a block runs eagerly."""
-        if not self.marks_writes and self.phase is Phase.FORWARD:
-            self.marks_writes = True
-            self.replicated.mark_casts()
-            for group in self.groups:
-                group.mark_trained()
+    def _writes_near(self, block: nn.Module) -> list[Writes]:
+        """What watches the trained weights that `block` computes with."""
+        groups = filter(None, (self.root, self.by_module.get(block)))
+        return [*filter(None, [self.replicated.writes]), *(w for g in groups for w in g.writes)]
 
     def _catch_up_for(self, module: nn.Module | None, builds_graph: bool) -> Part | None:
         """Return the part, if the pass will unshard only that."""
