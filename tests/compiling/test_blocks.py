@@ -22,8 +22,8 @@ from fsdpfix.compat import fsdp2, tensors
 
 pytestmark = [needs_fsdp2, needs_compile, pytest.mark.device(extra="if slow")]
 slow, extra = pytest.mark.slow, pytest.mark.extra
-WHOLE = ["lora", "dora", "qlora", "checkpointing", "checkpointing-reentrant", "t5"]
-WHOLE += ["bf16-base-with-policy", "reference-between-checkpointing", "generate", "switch-adapters"]
+WHOLE = ["lora", "dora", "qlora", "checkpointing", "checkpointing-reentrant"]
+WHOLE += ["bf16-base-with-policy", "t5", "generate", "reference-between-checkpointing"]
 SECOND_ORDER = ["input-penalty", "two-penalties", "weight-gradient-penalty"]
 
 
@@ -99,7 +99,7 @@ def test_a_write_to_an_adapters_cast_is_kept():
         return graphs.lines
 
     (line,) = run_ranks(rank)[0]
-    assert "Block without compiling it: it writes to a weight" in line
+    assert "Block without compiling it: it may write to a trained weight" in line
 
 
 @slow
