@@ -7,50 +7,93 @@ through such a staging buffer, as one more tensor of the same coalesced collecti
 """
 
 from collections.abc import Sequence
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..compat import tensors
+from ..distributed import host_group
 from . import params as batched
-from .param import Param
+from .buffers import Buffer
+from .param import Output, Param
+
+_storage, _nbytes = attrgetter("storage"), attrgetter("nbytes")
+
+
+class Channel(NamedTuple):
+    group: Any
+    device: torch.device
+    coalesces: bool
+
+    @classmethod
+    def of(cls, group: Any, device: torch.device) -> "Channel":
+        """gloo coalesces only tensors on the CPU."""
+        return cls(
+            group, device, device.type == "cpu" or not host_group.is_gloo(group, device.type)
+        )
 
 
 class AllGather:
     """Making one starts it. Until `finish`, nothing may write to the shards.
 
-    The parameters `in_place` must have their memory, and `stream` must follow its last use. None
-    means the current stream.
+    Frozen weights get their memory from `buffer`, if there is one and it is free. A `stream` of
+    None means the current one.
     """
 
     def __init__(
         self,
-        in_place: Sequence[Param],
-        staged: Sequence[Param],
-        group: Any,
+        params: Sequence[Param],
+        channel: Channel,
+        buffer: Buffer | None,
         stream: Any,
         async_op: bool,
     ) -> None:
-        self._staged, self._stream = staged, stream
-        params = [*in_place, *staged]
-        self._device = device = params[0].inner.device
+        self._stream, self._device = stream, channel.device
+        in_place: list[Param] = []
+        self._staged: list[Param] = []
+        for param in params:
+            is_staged = param.dim or param.is_adapter or not channel.coalesces
+            (self._staged if is_staged else in_place).append(param)
+        overwrites = self._allocate(in_place, buffer)
         with tensors.on_stream(stream), tensors.lasting_tensors():
-            shards, dtype = batched.all_gather_inputs(params, device)
-            inputs = [
-                each if each.dtype is dtype else each.to(dtype) for each in shards[: len(in_place)]
-            ]
+            shards, dtype = batched.all_gather_inputs([*in_place, *self._staged], channel.device)
+            inputs = [s if s.dtype is dtype else s.to(dtype) for s in shards[: len(in_place)]]
             outputs = batched.all_gather_outputs(in_place, dtype)
-            if staged:
-                inputs.append(self._stage(shards[len(in_place) :], dtype, group))
-                outputs.append(self._buffer.view(-1))
-            self._work = tensors.all_gather_each(outputs, inputs, group, async_op)
+            if self._staged:
+                inputs.append(self._stage(shards[len(in_place) :], dtype, channel.group))
+                outputs.append(self._staging.view(-1))
+            self._work = tensors.all_gather_each(outputs, inputs, channel.group, async_op)
             self._event = None if stream is None else stream.record_event()
+        if overwrites:  # a graph from `create_graph=True` may read that memory at any time
+            self.wait()
+
+    def _allocate(self, params: list[Param], buffer: Buffer | None) -> bool:
+        """Give each its memory, and make the stream follow the last use of that. Return whether
+        any had memory already."""
+        frozen: list[Output] = []
+        others: list[Output] = []
+        for param in params:
+            output = param.output or param.make_output(allocated=False)
+            borrows = not (param.resident or param.shard.requires_grad or output.storage.nbytes())
+            (frozen if borrows else others).append(output)
+        had_memory = any(output.storage.nbytes() for output in others)
+        storages, sizes = list(map(_storage, frozen)), tuple(map(_nbytes, frozen))
+        if buffer and frozen and buffer.lend(storages, sizes) and not others:
+            if self._stream is not None:
+                self._stream.wait_event(buffer.last_use)
+        elif params:
+            for param in params:
+                param.allocate()
+            if self._stream is not None:  # the memory is the current stream's
+                self._stream.wait_stream(tensors.current_stream(self._device))
+        return had_memory
 
     def _stage(self, shards: list[Tensor], dtype: torch.dtype, group: Any) -> Tensor:
         self._sizes = list(map(Tensor.numel, shards))
-        self._buffer = shards[0].new_empty(group.size(), sum(self._sizes), dtype=dtype)
-        mine = self._buffer[group.rank()]
+        self._staging = shards[0].new_empty(group.size(), sum(self._sizes), dtype=dtype)
+        mine = self._staging[group.rank()]
         tensors.copy_each(mine.split_with_sizes(self._sizes), shards)
         return mine
 
@@ -77,9 +120,9 @@ class AllGather:
                 each.rows if each.strided is None else torch.empty_like(each.rows)
                 for each in outputs
             ]
-            as_bytes = self._buffer.dtype == torch.uint8
+            as_bytes = self._staging.dtype == torch.uint8
             out = [each.view(torch.uint8) for each in rows] if as_bytes else rows
-            torch.split_with_sizes_copy(self._buffer, self._sizes, 1, out=out)
+            torch.split_with_sizes_copy(self._staging, self._sizes, 1, out=out)
             for output, arrived in zip(outputs, rows, strict=True):
                 if output.strided is not None:
                     output.strided.copy_(arrived.view_as(output.strided))

@@ -25,13 +25,12 @@ from torch import Tensor, nn
 from ..common import forward_writes
 from ..compat import tensors, watching
 from ..compat.fsdp2 import setting
-from ..distributed import host_group
 from ..quantization import shards
 from . import frozen
 from . import params as batched
-from .all_gather import AllGather
+from .all_gather import AllGather, Channel
 from .buffers import Buffer
-from .param import Output, Param
+from .param import Param
 from .phases import Phase
 from .reduction import Reduction
 
@@ -46,7 +45,6 @@ _ALL_GATHER_SETTINGS = (
     "_all_gather_output_fn",
 )
 _is_cached, _is_resident = attrgetter("cached"), attrgetter("resident")
-_storage, _nbytes = attrgetter("storage"), attrgetter("nbytes")
 
 
 def _number(params: Sequence[Param], at: int) -> int:
@@ -77,11 +75,7 @@ class ParamGroup:
         plain = all(param.is_even and not param.extended for param in self.params)
         self._is_plain = plain
         self._buffer: Buffer | None = None
-        # gloo coalesces only tensors on the CPU.
-        device_type = inner.device.type
-        self._coalesces = device_type == "cpu" or not host_group.is_gloo(
-            self.shard_group, device_type
-        )
+        self._channel = Channel.of(self.shard_group, inner.device)
         self._label = f"FSDP::all_gather ({name})" if name else "FSDP::all_gather"
         self._states, self.training = type(inner._sharded_state), type(inner._training_state)
         self._post_forward_cached = False  # the larger shards of `reshard_after_forward=<int>` are
@@ -251,8 +245,13 @@ class ParamGroup:
         for param in params:
             param.permit_reads()
         if self._is_plain and is_usual and params:
+            # torch frees the unsharded parameters itself when it makes larger shards of them.
+            borrows = self._step.in_pass and not inner._use_post_forward_mesh
+            buffer = self._buffer if borrows else None
+            stream = None if async_op else self._all_gather_stream()
             with tensors.profiled(self._label):
-                self._start_own_all_gather(params, async_op)
+                self._own = AllGather(params, self._channel, buffer, stream, async_op)
+            self._gathering = params
             return
         with self._narrowed_to(params), ExitStack() as stack:
             for param in params:
@@ -262,37 +261,6 @@ class ParamGroup:
             self._torch.unshard(self.inner, async_op)
         # None after `set_unshard_in_backward(False)`.
         self._gathering = () if self.inner._all_gather_result is None else params
-
-    def _start_own_all_gather(self, params: Sequence[Param], async_op: bool) -> None:
-        in_place, staged, borrowers, others = [], [], list[Output](), list[Output]()
-        for param in params:
-            if param.dim or param.is_adapter or not self._coalesces:
-                staged.append(param)
-                continue
-            in_place.append(param)
-            output = param.output or param.make_output(allocated=False)
-            borrows = not (param.resident or param.inner.sharded_param.requires_grad)
-            (borrowers if borrows and not output.storage.nbytes() else others).append(output)
-        in_use = any(output.storage.nbytes() for output in others)
-        stream = None if async_op else self._all_gather_stream()
-        if self._buffer and self._borrow(self._buffer, borrowers) and not others:
-            if stream is not None:
-                stream.wait_event(self._buffer.last_use)
-        elif in_place:
-            for param in in_place:
-                param.allocate()
-            if stream is not None:  # the memory is the current stream's
-                stream.wait_stream(tensors.current_stream(self.inner.device))
-        self._own = AllGather(in_place, staged, self.shard_group, stream, async_op)
-        self._gathering = params
-        if in_use:  # a graph from `create_graph=True` may read them at any time
-            self._own.wait()
-
-    def _borrow(self, buffer: Buffer, outputs: list[Output]) -> bool:
-        # torch frees the unsharded parameters itself when it makes larger shards of them.
-        if not outputs or self.inner._use_post_forward_mesh or not self._step.in_pass:
-            return False
-        return buffer.lend(list(map(_storage, outputs)), tuple(map(_nbytes, outputs)))
 
     def _copy_out(self) -> None:
         params, self._gathering = self._gathering, ()

@@ -1,0 +1,34 @@
+"""The GPU benchmark's small form, so that it still works when a GPU is at hand."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import needs_fsdp2
+from harness.compiling import needs_compile
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks/gpu_step.py"
+COMPILED = ["per-block-compiled", "fsdpfix-reduce-overhead"]
+
+
+@needs_fsdp2
+@needs_compile
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        ["per-block", "fsdpfix-compile"],
+        pytest.param(["fsdpfix", *COMPILED], marks=pytest.mark.extra),
+    ],
+)
+def test_the_speed_table(layouts):
+    """The script fails unless all layouts have the same loss."""
+    command = [sys.executable, SCRIPT, "--small", "--workloads", "8B-4096-recomputed", "--layouts"]
+    done = subprocess.run([*command, *layouts], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for layout in layouts:
+        assert re.search(rf"^\| {layout} \| \d+.* \| \d+\.\d\d \|$", done.stdout, re.MULTILINE)
