@@ -1,6 +1,5 @@
 """Running `compile=` quickly, and imitating CUDA graphs where there are none."""
 
-import contextlib
 import logging
 
 import pytest
@@ -13,10 +12,9 @@ from . import simulated
 from .oracle import Fsdp2
 from .ranks import device
 
-needs_compile = pytest.mark.skipif(
-    not hasattr(getattr(torch, "compiler", None), "set_stance"), reason="needs torch 2.6"
-)
-with contextlib.suppress(ImportError, RuntimeError):  # once, so that forked ranks find them loaded
+CAN_COMPILE = hasattr(getattr(torch, "compiler", None), "set_stance")
+needs_compile = pytest.mark.skipif(not CAN_COMPILE, reason="needs torch 2.6")
+if CAN_COMPILE:  # once, so that forked ranks find them loaded
     import torch._dynamo.backends.debugging
     import torch._inductor.compile_fx
 

@@ -20,6 +20,7 @@ def install():
 
 def _keep_version_counters():
     """On CUDA, the copy out of an all-gather leaves autograd's version counters alone."""
+    importlib.import_module("torch._inductor.decomposition")  # it needs the real operator
     split = torch.split_with_sizes_copy
 
     def quietly(*args, out, **kwargs):

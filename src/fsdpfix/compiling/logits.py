@@ -210,13 +210,8 @@ def _pointwise(func: Any, name: str, args: Any) -> Tensor | None:
                 return None
             operands.append(each.state.formula)
         elif isinstance(each, Tensor):  # a scale or a bias, which may be a weight of FSDP's
-            if (
-                name == "to"
-                or each.ndim > len(shape)
-                or each.numel() != (shape[-1] if each.ndim else 1)
-            ):
-                return None
-            if each.shape[-1:] not in ((), shape[-1:]):
+            is_row = each.shape == (1,) * (each.ndim - 1) + shape[-1:] and each.ndim <= len(shape)
+            if name == "to" or not (is_row or each.ndim == 0):
                 return None
             operands.append(each.reshape(each.shape[-1:]).clone())
         else:
@@ -276,7 +271,7 @@ def _cross_entropy(
         return None
     losses = loss.cross_entropy(state.code, state.bypass(), target, ignore_index, label_smoothing)
     if reduction != "none":
-        losses = (
-            losses.sum() / (target != ignore_index).sum() if reduction == "mean" else losses.sum()
-        )
+        losses = losses.sum()
+    if reduction == "mean":
+        losses = losses / (target != ignore_index).sum()
     return losses if torch.is_autocast_enabled(target.device.type) else losses.to(state.like.dtype)

@@ -35,7 +35,8 @@ class Buffer:
         self.last_use: Any = None  # an event that a write to the buffer must follow
 
     def lend(self, empty: Sequence[Any], sizes: tuple[int, ...]) -> bool:
-        """Give each of the `empty` storages its size in bytes, unless the buffer is taken."""
+        """Give each of the `empty` storages its size in bytes, unless the buffer is taken. Return
+        whether the memory is the buffer's own, and so was last used at `last_use`."""
         if self._lent:
             return False
         if storages.swap is None:
