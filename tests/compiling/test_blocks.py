@@ -288,7 +288,10 @@ def test_a_cache_is_filled_on_request_and_is_never_silently_empty():
         graphs = Graphs()
         model, plain = pair()
         cache = model(input_ids=ids()).past_key_values
-        assert "use_cache=True" in refusal(model, input_ids=ids(3), past_key_values=cache)
+        with pytest.raises(
+            (fsdpfix.FsdpFixError, ValueError), match=r"use_cache=True|`Cache` object"
+        ):
+            model(input_ids=ids(3), past_key_values=cache)  # transformers 4 checks its class first
         assert not graphs.lines
         logits = []
         for each in model, plain:

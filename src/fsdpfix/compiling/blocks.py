@@ -11,7 +11,7 @@ from ..common import methods
 from ..common.arguments import Arguments
 from ..common.forward_writes import Writes
 from ..compat import modules, tensors
-from . import cache
+from . import cache, recomputation
 from .cuda_graphs import CudaGraphs
 from .function import Compiler
 
@@ -30,6 +30,7 @@ class Blocks:
     ) -> None:
         self._graphs, self._is_active, self._writes_near = graphs, is_active, writes_near
         blocks = [b for b in blocks if modules.IN_COMPILE not in modules.own_children(b)]
+        self._checkpointed = list(filter(recomputation.is_around_call, blocks))
         for cls in dict.fromkeys(map(type, blocks)):
             same = [block for block in blocks if type(block) is cls]
             name = type(modules.peel(same[0])).__name__.removeprefix("FSDP")
@@ -40,8 +41,13 @@ class Blocks:
     def __deepcopy__(self, memo: Any) -> "Blocks":
         return self
 
+    def begin_forward(self) -> None:
+        self._graphs.begin_forward()
+        for block in self._checkpointed:
+            recomputation.postpone(block)
+
     def _forward(self, code: Compiler, block: nn.Module, method: Any, call: Arguments) -> Any:
-        args, kwargs = call.args, call.kwargs
+        args, kwargs, method = call.args, call.kwargs, recomputation.around_forward(block, method)
         if not self._is_active():
             return method(*args, **kwargs)
         if (given := cache.among(call)) is not None:

@@ -32,7 +32,9 @@ class Compiled:
     ) -> None:
         self._is_active, self._has_labels, blocks = is_active, False, list(blocks)
         self.graphs = cuda_graphs.CudaGraphs(wants_graphs and cuda_graphs.are_available(device))
-        Blocks(map(model.get_submodule, blocks), device, self.graphs, is_active, writes_near)
+        self.blocks = Blocks(
+            map(model.get_submodule, blocks), device, self.graphs, is_active, writes_near
+        )
         dora.make_traceable()
         self._loss = Compiler("the loss", device)
         for layer in _output_layers(model):

@@ -267,7 +267,7 @@ class Step:
             self.thread = threading.get_ident() if builds_graph else self.thread
             self.controls.begin_forward()
             if self.compiled:
-                self.compiled.graphs.begin_forward()
+                self.compiled.blocks.begin_forward()
             self.replicated.use_casts(fresh=True)
             self.schedule.begin_forward()
             if self.root and needed:
