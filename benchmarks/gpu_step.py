@@ -65,13 +65,13 @@ def build(layout, sizes, recomputes, device):
     kwargs["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     if layout in OURS:
         return fsdpfix.apply_fsdp2(model, kwargs, compile=OURS[layout]).train()
-    if layout == "per-block-compiled":
+    for unit in *base.model.layers, base.model.embed_tokens, model:
+        fully_shard(unit, **kwargs)
+    if layout == "per-block-compiled":  # after sharding, or transformers would not recompute
         # Without this, a block that is recomputed is not compiled.
         torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
         for block in base.model.layers:
             block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False)
-    for unit in *base.model.layers, base.model.embed_tokens, model:
-        fully_shard(unit, **kwargs)
     return model.train()
 
 

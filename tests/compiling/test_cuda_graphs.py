@@ -84,7 +84,7 @@ def test_a_pass_has_graphs_only_if_no_other_awaits_its_backward():
                 second.backward()
                 (first + loss(each)).backward()
                 loss(each)  # it is dropped, so the next pass need not wait for it
-                gc.collect()  # compiling leaves cycles that hold it
+                gc.collect()  # compiling leaves cycles that may hold it
                 counts.append(graphs.replays)
         assert_same_gradients(model, plain)
         return counts[:3]

@@ -30,7 +30,7 @@ class Graphs:
     def __init__(self, inductor=False):
         self.compiled, self.lines, self.replays = [], [], 0
         self._calls = set()  # the shapes and the weights' addresses of each
-        self._pool = []
+        self._pool, self._kept = [], {}
         torch._inductor.config.compile_threads = 1
         real, on_cuda = compiler.backend_for, device().type == "cuda"
 
@@ -93,7 +93,10 @@ class Graphs:
             self.replays += 1
             shapes = (each.shape for each in args if torch.is_tensor(each))
             self._calls.add((*shapes, *(each.data_ptr() for each in weights)))
-            return compiled(*args)
+            outputs = compiled(*args)
+            if device().type != "cuda":  # as torch keeps them for its next replay
+                self._kept[id(weights[0])] = outputs
+            return outputs
 
         return call
 

@@ -130,6 +130,11 @@ def as_computed(output: Tensor) -> Any:
     return next((each for each in found if hasattr(each.grad_fn, "_forward_cls")), None)
 
 
+def detach_in_place(tensor: Tensor) -> None:
+    if tensor._base is None:  # a view cannot be
+        tensor.detach_()
+
+
 def permit_retaining(node: Any) -> None:
     """torch takes code that was compiled without donated buffers for code that has some."""
     facts = getattr(node._forward_cls, "metadata", None)

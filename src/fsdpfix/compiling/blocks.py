@@ -58,11 +58,11 @@ class Blocks:
         # Compiled kernels clear the marks that tell of a write, though a graph writes to no weight.
         for writes in (watching := self._writes_near(block)):
             writes.check_marks()
-        graphed = self._graphs.admits(block, shapes)
-        output, compiled = code.run(method, args, kwargs, block, shapes, graphed)
+        copy_out = self._graphs.copy_out if self._graphs.admits(block, shapes) else None
+        output, compiled = code.run(method, args, kwargs, block, shapes, copy_out)
         for writes in watching if compiled else ():
             writes.mark_again()
-        return self._graphs.copy_out(output) if compiled and graphed else output
+        return output
 
 
 def _shapes(value: Any) -> Hashable:

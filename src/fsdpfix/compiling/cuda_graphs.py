@@ -7,14 +7,13 @@ and nothing that the caller may keep stays in that pool. Every other call runs c
 
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..common.arguments import converted
 from ..compat import compiler, modules, tensors
 from ..errors import FsdpFixError
 
@@ -30,12 +29,21 @@ class _Pass:
     def __init__(self) -> None:
         self.waiting: set[object] = set()  # its calls that backward has not reached
 
-    def copy_out(self, outputs: list[Tensor]) -> list[Tensor]:
-        copies = [output.clone() for output in outputs]
-        if nodes := [each.grad_fn for each in copies if each.grad_fn is not None]:
-            self.waiting.add(call := object())
-            for node in nodes:
-                node.register_prehook(partial(self._reached, call))
+    def copy_out(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        given = [each for each in inputs if isinstance(each, Tensor)]
+        copies, call = list(outputs), object()
+        for at, output in enumerate(outputs):
+            if isinstance(output, Tensor) and not any(
+                map(partial(tensors.shares_storage, output), given)
+            ):
+                copies[at] = output.clone()
+                if (node := copies[at].grad_fn) is not None:
+                    self.waiting.add(call)
+                    node.register_prehook(partial(self._reached, call))
+        # torch keeps these tensors for its next replay. Through their nodes it would keep this pass.
+        for output, copy in zip(outputs, copies, strict=True):
+            if copy is not output and (made := compiler.as_computed(output)) is not None:
+                compiler.detach_in_place(made)
         return copies
 
     def _reached(self, call: object, grads: Any) -> None:
@@ -98,7 +106,6 @@ class CudaGraphs:
                 seen.add(key)
         return key in admitted
 
-    def copy_out(self, output: Any) -> Any:
-        """Move a graph's output out of the pool."""
-        copy = cast(_Pass, self._pass).copy_out
-        return copy([output])[0] if type(output) is Tensor else converted(copy, output)
+    def copy_out(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        """Move what a graph has made out of the pool."""
+        return cast(_Pass, self._pass).copy_out(outputs, inputs)

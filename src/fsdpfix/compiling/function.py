@@ -3,6 +3,7 @@
 import logging
 import textwrap
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,20 +33,24 @@ class Compiler:
         kwargs: Any,
         caller: Hashable,
         shapes: Hashable,
-        cuda_graph: bool = False,
+        copy_out: Callable[[Any, Any], Any] | None = None,
     ) -> tuple[Any, bool]:
         """Return the result, and whether it came from compiled code.
+
+        With `copy_out`, that code is a CUDA graph, and its outputs and inputs are given to that.
 
         A caller's first `shapes` get code of their own, and all others share one with dynamic
         shapes. dynamo would choose by what it has seen so far, and so might recompute a
         checkpoint with other code than its forward pass had.
         """
-        variant = self._first_shapes.setdefault(caller, shapes) != shapes, cuda_graph
+        variant = self._first_shapes.setdefault(caller, shapes) != shapes, copy_out is not None
         attempt = caller, variant, torch.is_grad_enabled()
         if attempt in self._failed or compiler.is_observed():
             return function(*args, **kwargs), False
         if variant not in self._calls:
-            self._calls[variant] = compiler.compiled_call(self._device, *variant, self._wrap)
+            self._calls[variant] = compiler.compiled_call(
+                self._device, *variant, partial(self._wrap, copy_out)
+            )
         self._caller = caller
         try:
             return self._calls[variant](function, args, kwargs), True
@@ -59,13 +64,16 @@ class Compiler:
         self.say_why(reason)
         return result, False
 
-    def _wrap(self, graph: Any, inputs: Any, compile_graph: Callable[[], Any]) -> Any:
+    def _wrap(
+        self, copy_out: Any, graph: Any, inputs: Any, compile_graph: Callable[[], Any]
+    ) -> Any:
         """A probe that a hook trains on detached states must not share a node with the block."""
         own = set(map(id, self._caller.parameters())) if isinstance(self._caller, nn.Module) else ()
         for each in inputs:
             if isinstance(each, nn.Parameter) and each.requires_grad and id(each) not in own:
                 raise NotImplementedError("it uses a trained weight from outside itself")
-        return like_eager(graph, compile_graph)
+        run = like_eager(graph, compile_graph)
+        return run if copy_out is None else lambda *given: copy_out(run(*given), given)
 
     def say_why(self, reason: str) -> None:
         if reason not in self._said:
