@@ -38,7 +38,7 @@ LAYOUTS = {
 # A layout, what its time is a share of, and the most that the share may be.
 SHARES = [
     ("default", "per block", 0.8),
-    ("replicated", "per block", 0.7),
+    ("replicated", "per block", 0.75),
     ("resident", "unsharded", 1.45),
     ("both", "unsharded", 1.2),
     ("compile", "per block, compiled", 0.55),

@@ -114,11 +114,12 @@ def test_backward_gathers_from_the_smaller_group_after_a_partial_reshard():
 @needs_fsdp2
 @pytest.mark.slow
 @pytest.mark.extra
-def test_peak_memory_is_within_three_percent_of_per_block_sharding():
+def test_peak_memory_is_within_one_block_of_per_block_sharding():
+    """The blocks' two buffers stay allocated while the head computes the loss."""
     from harness.simulation import simulate
 
     ours, theirs = (simulate("8B", 64, f) for f in (apply_fsdp2, stock.per_block_and_ends))
-    assert 2**30 < ours.peak <= 1.03 * theirs.peak
+    assert 2**30 < ours.peak <= theirs.peak + 2 * 218_112_000  # a block in bf16
 
 
 @needs_fsdp2

@@ -40,7 +40,7 @@ class _Pass:
                 if (node := copies[at].grad_fn) is not None:
                     self.waiting.add(call)
                     node.register_prehook(partial(self._reached, call))
-        # torch keeps these tensors for its next replay. Through their nodes it would keep this pass.
+        # torch keeps these tensors for its next replay, and so would keep this pass alive.
         for output, copy in zip(outputs, copies, strict=True):
             if copy is not output and (made := compiler.as_computed(output)) is not None:
                 compiler.detach_in_place(made)
