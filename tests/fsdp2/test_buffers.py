@@ -11,7 +11,6 @@ from harness.oracle import Fsdp2, Scenario, assert_equals_oracle
 from scenarios import models as m
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import fsdpfix
 from fsdpfix.compat import storages
@@ -31,7 +30,7 @@ class count_copies(TorchDispatchMode):
         if any(hasattr(kind, "from_local") for kind in types):
             return NotImplemented
         if "split_with_sizes_copy" in str(func):
-            self.bytes += sum(each.nbytes for each in tree_leaves(kwargs["out"]))
+            self.bytes += sum(each.nbytes for each in kwargs["out"])
         return func(*args, **(kwargs or {}))
 
 
