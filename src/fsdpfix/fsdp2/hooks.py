@@ -227,10 +227,8 @@ class _ForwardHooks:
         `start` after. A unit may return a hooked input as it is."""
         step = self._step
         if step.phase is Phase.FORWARD:
-            kind, hidden = (
-                "end" if self._block is None else "block",
-                calls.hides_tensors(output, call),
-            )
+            kind = "end" if self._block is None else "block"
+            hidden = calls.hides_tensors(output, call)
             step.calls.add(kind, start, step.schedule.backward_hook(group), hidden)
         return step.schedule.after_forward(group, output, first)
 

@@ -54,7 +54,8 @@ class Schedule:
         self._states = {g: fsdp2.state_of(g.module) for g in step.groups if g is not step.root}
         self._latest: int | None = None  # the block that this pass all-gathered last
         self._ended: ParamGroup | None = None  # the unit whose call ended last in this pass
-        self._earlier: dict[ParamGroup, list[ParamGroup | None]] = defaultdict(list)  # each call's
+        # For each call of a unit: the unit that ended before it, which its backward prefetches.
+        self._earlier: dict[ParamGroup, list[ParamGroup | None]] = defaultdict(list)
         self._hooks: dict[ParamGroup, Callable[[Any], Any]] = {}
         for group, state in self._states.items():
             reads_weights = group not in step.by_kind["embedding"]  # in backward
@@ -75,8 +76,9 @@ class Schedule:
     def before_forward(self, group: ParamGroup, call: Arguments) -> None:
         """Unshard the unit, and cast and hook its inputs."""
         step, inner = self._step, group.inner
-        if group in step.unhooked or inner._training_state is group.training.PRE_BACKWARD:
-            group.unshard()  # the second is a recomputation in the unit's own backward
+        is_recomputed = inner._training_state is group.training.PRE_BACKWARD  # in its own backward
+        if group in step.unhooked or is_recomputed:
+            group.unshard()
             step.root_state.cast_inputs(group.module, call)
             return
         step.note_run(group)
