@@ -4,8 +4,8 @@
     nox -s torch-2.0 -- -x    one stack, with arguments for pytest
     nox --install-only        only build
 
-Old torch comes from conda-forge and needs micromamba; the newest needs uv. A stack that cannot be
-built is reported as skipped, or as failed if FSDPFIX_STACKS_REQUIRED is set.
+Most torch builds come from conda-forge and need micromamba; the rest need uv. A stack that
+cannot be built is reported as skipped, or as failed if FSDPFIX_STACKS_REQUIRED is set.
 """
 
 import os
@@ -27,14 +27,28 @@ class Stack:
     python: str = "3.11"
 
 
+OF_2023 = "transformers==4.35.0 peft==0.6.2 accelerate==0.24.1"
+OF_2024 = "transformers==4.45.2 peft==0.13.2 accelerate==1.0.1"
+OF_2025 = "transformers==4.57.6 peft==0.18.1 accelerate==1.12.0 bitsandbytes"
+CURRENT = "transformers==5.27.1 peft==0.22.0 accelerate==1.16.0 bitsandbytes"
+# For those that uv installs, conda-forge has no CPU build for this Python.
 STACKS = {
     "2.0": Stack("micromamba", "2.0.0", "transformers==4.31.0 peft==0.4.0 accelerate==0.21.0"),
-    "2.1": Stack("micromamba", "2.1.2", "transformers==4.35.0 peft==0.6.2 accelerate==0.24.1"),
-    "2.4": Stack(
-        "micromamba", "2.4.1", "transformers==4.45.2 peft==0.13.2 accelerate==1.0.1", "3.10"
-    ),
+    "2.1": Stack("micromamba", "2.1.2", OF_2023),
+    "2.2": Stack("uv", "2.2.2", f"{OF_2023} numpy<2"),
+    "2.3": Stack("uv", "2.3.1", OF_2024),
+    "2.4": Stack("micromamba", "2.4.1", OF_2024, "3.10"),
+    "2.5": Stack("micromamba", "2.5.1", OF_2024),
     "2.6": Stack("micromamba", "2.6.0", "transformers==4.53.0 peft==0.13.2 accelerate==1.8.1"),
-    "2.13": Stack("pip", "2.13.0", "transformers==5.27.1 peft==0.22.0 accelerate==1.16.0"),
+    "2.7": Stack("micromamba", "2.7.1", OF_2025),
+    "2.8": Stack("micromamba", "2.8.0", OF_2025),
+    "2.9": Stack("micromamba", "2.9.1", OF_2025),
+    "2.10": Stack("micromamba", "2.10.0", OF_2025),
+    "2.11": Stack("uv", "2.11.0", CURRENT),
+    "2.12": Stack("micromamba", "2.12.1", CURRENT),
+    "2.13": Stack("pip", "2.13.0", CURRENT),
+    "2.14": Stack("uv", "2.14.1", CURRENT),
+    "2.15": Stack("uv", "2.15.0", CURRENT),
     "newest": Stack("uv", "", ""),
 }
 VERSIONS = (
@@ -46,6 +60,7 @@ VERSIONS = (
 def commands(stack: Stack, folder: Path) -> list[list[str]]:
     python, packages = str(folder / "bin/python"), [*stack.packages.split(), "-e", ".[test]"]
     if stack.installer == "uv":
+        packages += [f"torch=={stack.torch}"] if stack.torch else []
         return [
             ["uv", "venv", "-q", "--python", stack.python, str(folder)],
             ["uv", "pip", "install", "-q", "--python", python, *packages],
@@ -54,7 +69,7 @@ def commands(stack: Stack, folder: Path) -> list[list[str]]:
     if stack.installer == "pip":
         create = [f"python{stack.python}", "-m", "venv", str(folder)]
         return [create, [*pip, f"torch=={stack.torch}", *packages]]
-    numpy = "numpy<2" if stack.torch < "2.3" else "numpy"
+    numpy = "numpy<2" if stack.torch.startswith(("2.0.", "2.1.")) else "numpy"
     create = ["micromamba", "create", "-q", "-y", "-p", str(folder), "-c", "conda-forge"]
     create += [f"python={stack.python}", "pip", f"pytorch-cpu={stack.torch}", numpy]
     return [create, [*pip, numpy, *packages]]

@@ -12,6 +12,10 @@ from ..planning.sizes import parse_budget, parse_compile, parse_replicate
 from . import output
 
 _BOOT = str(Path(__file__).absolute().with_name("boot"))
+_NOT_INSTALLED = (
+    "fsdpfix run: this Python lacks the start-up file that `pip install` of fsdpfix adds, so a "
+    "process that is started with its own PYTHONPATH goes without the patch."
+)
 
 
 def replace_process(args: argparse.Namespace) -> int:
@@ -52,6 +56,9 @@ def _environment(args: argparse.Namespace) -> dict[str, str]:
             f"PYTHONPATH cannot hold {_BOOT}, which has a {os.pathsep!r}. Install fsdpfix in "
             "another folder, or call fsdpfix.patch() in the script."
         )
+    environment["FSDPFIX_RUN"] = _BOOT  # for `fsdpfix_run.pth`, where PYTHONPATH is set anew
+    if not any(Path(entry, "fsdpfix_run.pth").is_file() for entry in sys.path):
+        print(_NOT_INSTALLED, file=sys.stderr)
     path = environment.get("PYTHONPATH")
     entries = path.split(os.pathsep) if path else []  # an empty entry means the current folder
     environment["PYTHONPATH"] = os.pathsep.join([_BOOT, *(e for e in entries if e != _BOOT)])

@@ -66,27 +66,6 @@ def finish_reductions(params: Sequence[Tensor]) -> None:
         model.finish_reductions(params)
 
 
-def needs_whole_weights(optimizer: type) -> str | None:
-    """Why this class of optimizer cannot step shards of either generation, if that is known."""
-    names = " ".join(cls.__name__ for cls in optimizer.__mro__).lower()
-    return next((reason for name, reason in _NOT_ELEMENTWISE.items() if name in names), None)
-
-
-def needs_plain_tensors(optimizer: type) -> str | None:
-    """Likewise, why it cannot step DTensors."""
-    if any(cls.__module__.startswith("bitsandbytes") for cls in optimizer.__mro__):
-        return "has kernels that take only plain tensors"
-    return needs_whole_weights(optimizer)
-
-
-_NOT_ELEMENTWISE = {
-    "adafactor": "keeps statistics of each weight's rows and columns",
-    "lorafa": "multiplies each gradient by a whole lora_A",
-    "riemannian": "multiplies each gradient by a whole lora_A or lora_B",
-    "lbfgs": "takes all the weights as one vector",
-}
-
-
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: Any, compiled: bool) -> Any:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     refuse_unsharded(params, "The optimizer")

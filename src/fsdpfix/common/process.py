@@ -2,7 +2,20 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
+
+
+def replace(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    """Set an attribute of a class or a module until `undo` is closed."""
+    own = vars(owner).get(name)
+
+    def restore() -> None:
+        if vars(owner).get(name) is value:  # or someone has replaced it in turn
+            delattr(owner, name) if own is None else setattr(owner, name, own)
+
+    undo.callback(restore)
+    setattr(owner, name, value)
 
 
 class Patch:

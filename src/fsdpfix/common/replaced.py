@@ -63,6 +63,13 @@ def _link(param: Tensor) -> _Link | None:
     return link if is_stale and param.grad is None else None
 
 
+def successor(param: Tensor) -> Tensor:
+    """What has taken the place of `param` alone, or else `param`."""
+    link = vars(param).get(_LINK)
+    found = link.table.get(link.key) if isinstance(link, _Link) and link.members == 1 else None
+    return param if found is None else found
+
+
 def current(params: Iterable[Tensor], user: str) -> list[Tensor]:
     """`params`, with what replaced each in its place."""
     found, uses = [], defaultdict[int, set[_Link]](set)

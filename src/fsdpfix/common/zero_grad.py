@@ -18,10 +18,11 @@ class Watch:
 
     def __init__(self) -> None:
         self._grad: Any = None
-        self._versions, self._marked, self._edited = (0, 0), False, False
+        self._traces: tuple[Any, ...] = ()
+        self._marked = self._edited = False
 
     def _touched(self, param: Tensor) -> bool:
-        if param.grad is not self._grad or _versions(self._grad) != self._versions:
+        if param.grad is not self._grad or _traces(self._grad) != self._traces:
             return True
         return self._marked and not watching.is_marked(tensors.local(self._grad))
 
@@ -31,8 +32,10 @@ class Watch:
             param.grad = torch.zeros_like(param)
             tensors.local(param.grad).neg_()  # clipping leaves a negative zero; clearing does not
         if self._touched(param):
-            self._grad, self._versions = param.grad, _versions(param.grad)
             local = tensors.local(param.grad)
+            if local.is_cpu and local.numel() and (first := _first(local)) == 0:
+                first.fill_(-0.0)
+            self._grad, self._traces = param.grad, _traces(param.grad)
             self._marked = bool(local.numel()) and watching.mark(local)
 
     def was_cleared(self, param: Tensor, before_step: bool) -> bool:
@@ -53,9 +56,16 @@ class Watch:
         return False
 
 
-def _versions(grad: Any) -> tuple[int, int]:
-    """`foreach` kernels leave a DTensor's own as it is, and on CUDA the mark too."""
-    return tensors.version(grad), watching.version(tensors.local(grad))
+def _traces(grad: Any) -> tuple[Any, ...]:
+    """`foreach` kernels leave a DTensor's own version as it is. Offloaded gradients are pinned,
+    and so cannot be marked, but on the CPU a value can be read without waiting for a device."""
+    local = tensors.local(grad)
+    value = repr(_first(local).item()) if local.is_cpu and local.numel() else None  # -0.0 == 0.0
+    return tensors.version(grad), watching.version(local), value
+
+
+def _first(tensor: Tensor) -> Tensor:
+    return tensor.detach().as_strided((), ())
 
 
 def mirror(shard: Tensor, unsharded: Tensor) -> Callable[[Tensor], None] | None:

@@ -103,12 +103,17 @@ def _refuse_hidden_writes(graph: Any, inputs: Any) -> None:
     for node, real in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
         if isinstance(weight := node.meta.get("example_value"), nn.Parameter):
             uses = {getattr(user.target, "__name__", user.target) for user in node.users}
+            aliases = [user.meta["example_value"] for user in node.users if _takes_data(user)]
             # Making a fake of a slice of a storage counts as a write too.
             before = weight._version and fakes.FakeTensorMode().from_tensor(real)._version
-            if weight._version > before or "set_" in uses:
+            if weight._version > before or "set_" in uses or any(a._version for a in aliases):
                 raise NotImplementedError("it writes to a weight")
-            if weight.requires_grad and "_get_data_attr" in uses:
+            if weight.requires_grad and aliases:
                 raise NotImplementedError("it may write to a trained weight through `.data`")
+
+
+def _takes_data(node: Any) -> bool:
+    return getattr(node.target, "__name__", None) == "_get_data_attr"
 
 
 @functools.cache

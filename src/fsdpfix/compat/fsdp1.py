@@ -3,7 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch import nn
 
 from ..errors import FsdpFixError
 from . import modules, private_names, tensors
+
+FLATTENED = {"_fsdp_flattened": True}  # the attribute of each shard
 
 
 @functools.cache
@@ -103,6 +105,16 @@ def disown_summoned(handle: Any) -> None:
 def holders(handle: Any) -> list[nn.Parameter]:
     """What `parameters()` yields for one flat parameter: itself, or the originals."""
     return list(handle.flat_param._params) if handle._use_orig_params else [handle.flat_param]
+
+
+def matrices(model: nn.Module) -> dict[int, str]:
+    """By the `id` of each of `holders`: the name of a weight in it that has several dimensions."""
+    found = {}
+    for handle in (handle for unit in units(model) for handle in handles(unit)):
+        flat = handle.flat_param
+        for holder, name, shape in zip(cycle(holders(handle)), flat._fqns, flat._shapes):
+            found |= {id(holder): clean(name)} if len(shape) > 1 else {}
+    return found
 
 
 def is_flattened(param: torch.Tensor) -> bool:

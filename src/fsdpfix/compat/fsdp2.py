@@ -13,7 +13,7 @@ from torch import nn
 
 from ..errors import FsdpFixError
 from . import autograd, meshes, modules, private_names, subclasses
-from .tensors import TORCH, dtensor_api, from_local, local, with_local
+from .tensors import dtensor_api, from_local, local, with_local
 
 _HOMES = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
 
@@ -39,9 +39,18 @@ def keywords() -> list[str]:
     return list(inspect.signature(api().fully_shard).parameters)[1:]
 
 
-def takes(dtype: torch.dtype) -> bool:
-    """Older FSDP2, 2.11 included, asks for a gradient on each new shard, frozen or not."""
-    return dtype.is_floating_point or dtype.is_complex or TORCH >= (2, 13)
+@functools.cache
+def takes(dtype: torch.dtype, mesh: Any) -> bool:
+    """Older FSDP2 asks for a gradient on each new shard, frozen or not, and so refuses integers."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return True
+    scrap = nn.Module()
+    scrap.weight = nn.Parameter(torch.empty(1, dtype=dtype, device="meta"), requires_grad=False)
+    try:
+        api().fully_shard(scrap, mesh=mesh)
+    except RuntimeError:
+        return False
+    return True
 
 
 def is_unit(module: object) -> bool:
@@ -130,7 +139,8 @@ def shard(
     anyone refers to them. So it is given their stand-ins, which are usually on meta.
     """
     before = [place for place in modules.places(module) if place[2] in stand_ins]
-    integers = {param: each.dtype for param, each in stand_ins.items() if not takes(each.dtype)}
+    mesh = kwargs["mesh"]
+    integers = {p: each.dtype for p, each in stand_ins.items() if not takes(each.dtype, mesh)}
     stand_ins = {**stand_ins, **{p: on_meta(p, stand_ins[p].float()) for p in integers}}
     if choose := kwargs.get("shard_placement_fn"):
         placements = {

@@ -42,6 +42,24 @@ def chunk(full: Tensor, dim: int, count: int, index: int, pieces: int = 1) -> Te
     return full.narrow(dim, start, min(step, size - start))
 
 
+def joined(mine: Tensor, dtensor: Any) -> Tensor:
+    """The whole of `dtensor`, of which `mine` is this rank's part. It undoes the cuts in turn."""
+    mesh, left, undone = dtensor.device_mesh, torch.empty(dtensor.shape, device="meta"), []
+    for axis, dim, pieces in cuts(dtensor):
+        undone.append((mesh.get_group(axis), dim, pieces, left.size(dim) // pieces))
+        left = chunk(left, dim, mesh.size(axis), mesh.get_local_rank(axis), pieces)
+    for group, dim, pieces, size in reversed(undone):
+        part = mine.unflatten(dim, (pieces, mine.size(dim) // pieces)).movedim(dim + 1, 0)
+        sent = part.new_empty(-(-size // group.size()), *part.shape[1:])  # with padding
+        sent[: len(part)] = part
+        parts = sent.new_empty(group.size(), *sent.shape)
+        if sent.numel():  # as bytes, since backends differ in the dtypes that they take
+            received = parts.view(group.size(), -1).view(torch.uint8)
+            dist.all_gather(list(received), sent.view(-1).view(torch.uint8), group)
+        mine = parts.flatten(0, 1)[:size].movedim(0, dim + 1).flatten(dim, dim + 1)
+    return mine.contiguous()
+
+
 def shard(dim: int, pieces: int = 1) -> Any:
     """The placement for a `Cut`."""
     types = _placement_types()

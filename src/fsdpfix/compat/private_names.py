@@ -25,7 +25,8 @@ NEWEST_TESTED = (2, 16)
 # By owner. "name>=2.8" is needed from that version on, and "name<2.5" only before it.
 NEEDED = {
     "torch": """_foreach_norm _foreach_mul _foreach_mul_ _foreach_add_ _foreach_copy_>=2.1 _utils
-        _TorchCompileInductorWrapper>=2.6""",
+        _TorchCompileInductorWrapper>=2.6 _foreach_zero_
+        _amp_foreach_non_finite_check_and_unscale_""",
     "torch._utils": "_flatten_dense_tensors",
     "torch._C": """_is_alias_of _current_graph_task_id _ImperativeEngine _autograd
         _are_functorch_transforms_active>=2.4 _len_torch_dispatch_stack _distributed_c10d""",
@@ -103,6 +104,7 @@ NEEDED = {
 # Without these, edits are found by checksums, waits are longer, a compiled module is planned like
 # any other, and Muon rounds as it does under plain FSDP2.
 OPTIONAL = "_lazy_clone _is_cow_tensor _timeout _orig_mod _zeropower_via_newtonschulz"
+OPTIONAL += " _set_default_timeout"  # without it, a mesh's axes keep torch's default
 OPTIONAL += " _in_backward_optimizers"  # only that one function of torch's sets it
 # How the user's settings reach an all-gather. None of them changes its result.
 OPTIONAL += " _all_gather_comm _all_gather_output_fn allocate_memory_from_process_group"

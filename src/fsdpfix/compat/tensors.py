@@ -228,9 +228,10 @@ def profiled(label: str) -> AbstractContextManager[Any]:
 def whole(shard: Any, device: torch.device | None = None) -> Tensor:
     """A full copy of a DTensor, on `device` or that of its shard, even if that is offloaded."""
     mine = subclasses.moved(local(shard), shard.device_mesh.device_type)
-    narrow = mine.element_size() == 1  # not every backend sends float8
-    full = cast(Any, with_local(shard, mine.view(torch.uint8) if narrow else mine)).full_tensor()
-    full = full.view(mine.dtype) if narrow else full
+    if subclasses.is_wrapper(mine) or any(each.is_partial() for each in shard.placements):
+        full = cast(Any, with_local(shard, mine)).full_tensor()
+    else:  # `full_tensor` refuses an uneven strided shard on torch 2.11, and float8 on gloo
+        full = meshes.joined(mine, shard)
     return subclasses.moved(full, device or shard.device, copy=True)
 
 

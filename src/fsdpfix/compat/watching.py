@@ -12,7 +12,8 @@ from torch import Tensor
 from . import subclasses
 
 _C: Any = torch._C
-
+# CUDA's other `foreach` kernels move the version counter. Fused optimizers have a step hook.
+UNSEEN_KERNELS = "_foreach_zero_", "_amp_foreach_non_finite_check_and_unscale_"
 
 Answer = bool | Tensor  # a tensor is still on its device: see `read`
 
@@ -73,6 +74,15 @@ def unwatch(tensor: Tensor) -> None:
     """Take off the mark. torch cannot resize a storage that has it."""
     for leaf in subclasses.leaves(tensor):
         leaf.untyped_storage().data_ptr()
+
+
+def note_write(tensor: Tensor) -> None:
+    """Leave the traces that an in-place operator would."""
+    if is_marked(tensor):
+        unwatch(tensor)
+    if not tensor.is_inference():
+        bump = getattr(torch.autograd.graph, "increment_version", None)  # from torch 2.1
+        bump(tensor) if bump else tensor.detach().mul_(1)
 
 
 def read(answers: Sequence[Answer]) -> list[bool]:

@@ -7,6 +7,7 @@ These groups are made without `new_group`, which the ranks outside a sub-mesh wo
 import os
 import secrets
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -18,6 +19,7 @@ from torch import Tensor
 
 _TRIAL = timedelta(seconds=10)
 _LONG = timedelta(hours=24)
+_TORCHS_DEFAULTS = timedelta(minutes=10), timedelta(minutes=30)  # NCCL's, and the others'
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,14 @@ def _maximum_on_device(values: list[int], group: Any, device: torch.device) -> l
 
 
 def _reduce(gloo: Any, tensor: Tensor) -> Tensor:
-    options = dist.AllreduceOptions()
-    options.reduceOp = dist.ReduceOp.MAX  # type: ignore[assignment]
-    gloo.allreduce([tensor], options).wait()
+    """The maximum, in log2(ranks) exchanges. gloo's own all-reduce is a ring, which takes two for
+    each rank. A rank that is counted twice does not change a maximum."""
+    rank, size, other = gloo.rank(), gloo.size(), torch.empty_like(tensor)
+    for distance in (2**power for power in range((size - 1).bit_length())):
+        receiving = gloo.recv([other], (rank - distance) % size, 0)
+        gloo.send([tensor], (rank + distance) % size, 0).wait()
+        receiving.wait()
+        torch.maximum(tensor, other, out=tensor)
     return tensor
 
 
@@ -110,6 +117,18 @@ def default_store() -> Any:
 
 def seconds_to_wait(group: Any, device: torch.device) -> float:
     return _timeout(group, device).total_seconds()
+
+
+def inherit_timeout(groups: Iterable[Any], device: torch.device) -> None:
+    """torch gives each axis of a mesh its default timeout, however long the world's is."""
+    if not carries(dist.group.WORLD, device.type):
+        return
+    wanted = _timeout(dist.group.WORLD, device)
+    for group in groups:
+        if (limit := _timeout(group, device)) in _TORCHS_DEFAULTS and limit < wanted:
+            backend = group._get_backend(device)
+            own = getattr(backend, "_set_default_timeout", None)
+            (own or getattr(backend, "set_timeout", id))(wanted)
 
 
 def _timeout(group: Any, device: torch.device) -> timedelta:

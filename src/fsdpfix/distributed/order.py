@@ -1,9 +1,9 @@
 """The order check: all ranks must all-gather the same units in the same order.
 
 Blocks are of one size, so a mismatched all-gather does not fail: it returns half of one block and
-half of another. So each rank hashes the sequence of its all-gathers, and every step compares the
-hashes. Announcing each beforehand costs a collective, so only debugging and `generate` do that.
-Two models may be of one size too, so all the models on a process group share one hash.
+half of another. So each rank hashes the sequence of its all-gathers, and every step or evaluation
+compares the hashes. Announcing each beforehand costs a collective, so only debugging and `generate`
+do that. Two models may be of one size too, so all the models on a process group share one hash.
 """
 
 import os
@@ -21,6 +21,11 @@ from ..errors import FsdpFixError
 from .ranks import Ranks
 
 _MODULUS = 2**61 - 1
+_DIFFERENT = (
+    "The ranks all-gathered or trained different units or models, or edited different weights "
+    "inside gathered() or a forward pass"
+)
+_DEBUG = "FSDPFIX_DEBUG=1 names the units."
 _REMEDY = (
     "Every rank must run the same blocks in the same order. Keep a module that ranks may skip in "
     "the root, by naming only the other blocks in transformer_layer_cls_to_wrap; for evaluation, "
@@ -55,7 +60,7 @@ class Order:
         self._model, self._shape, self._trained = shared.shapes.total(), shape, False
         shared.shapes[shape] += 1
         shared.untrained[shape] += 1
-        self._gathered = False  # since `require_same_model`
+        self._gathered = False  # since the ranks last compared models
         self._groups = list(groups.values())
         self._labels = [f"all-gathering {name or 'the root'}" for name in groups]
         self._labels += ["ending its forward pass", "ending its backward pass"]
@@ -100,26 +105,32 @@ class Order:
             self._trained = True
             self._shared.untrained[self._shape] -= 1
 
-    def end_of_forward(self, builds_graph: bool) -> None:
+    def end_of_forward(self, trains: bool) -> None:
+        """A pass that `trains` is checked when its backward pass ends, and any other now."""
         if self.debug:
             self._announce(len(self._groups))
-        # No backward pass may follow two teachers, or the evaluation of a model and its reference.
-        checked_later = builds_graph and (self._trained or self._shared.untrained[self._shape] < 2)
+        # No backward pass may follow two teachers, even with gradients on.
+        checked_later = trains and (self._trained or self._shared.untrained[self._shape] < 2)
         if self._gathered and not checked_later:
-            self.require_same_model()
+            self._require_same(self._shared.hash)
 
     def require_same_model(self) -> None:
         """It costs a collective only if another model on the process group has this shape."""
-        self._gathered, own = False, [self._model, -self._model]
-        if self._shared.shapes[self._shape] < 2 or self._ranks.simulated:
+        if self._shared.shapes[self._shape] > 1:
+            self._require_same(0)
+
+    def _require_same(self, order: int) -> None:
+        self._gathered, own = False, [self._model, -self._model, order, -order]
+        if self._ranks.simulated or (found := self._ranks.shards().maximum(own)) == own:
             return
-        if self._ranks.shards().maximum(own) != own:
-            self.reset()
+        self.reset()
+        if found[0] != -found[1]:
             raise FsdpFixError(
                 "The ranks called different sharded models of one shape, which would give each a "
                 "mixture of their weights. Call the same models in the same order on every rank, "
                 "or first enter `with fsdpfix.gathered(model):` for each of them in turn."
             )
+        raise FsdpFixError(f"{_DIFFERENT}, so this call's output is wrong. {_REMEDY} {_DEBUG}")
 
     def _announce(self, index: int) -> None:
         shards, step = self._ranks.shards(), (self._model << 32) + index
@@ -142,10 +153,8 @@ class Order:
         result = ranks.maximum([*bounds, *mask])
         if any(result[at] != -result[at + 1] for at in range(0, len(bounds), 2)):
             raise FsdpFixError(
-                "The ranks all-gathered or trained different units or models, or edited different "
-                "weights inside gathered() or a forward pass, so this step's gradients are wrong; "
-                "do not step the optimizer. "
-                f"{_REMEDY} FSDPFIX_DEBUG=1 names the units."
+                f"{_DIFFERENT}, so this step's gradients are wrong; do not step the optimizer. "
+                f"{_REMEDY} {_DEBUG}"
             )
         self._agreed = noted
         return result[len(bounds) :]

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..common import fsdp_flag, host_saves, replaced, start_values
 from ..compat import autograd, fsdp1, modules, subclasses, tensors
-from ..distributed import checks, clip, replication, summary
+from ..distributed import checks, clip, host_group, replication, summary
 from ..distributed.ranks import Ranks, current_device, device_type_for, require_process_group
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
@@ -121,6 +121,7 @@ def _probe(model: nn.Module, given: dict[str, Any]) -> tuple[dict[str, Any], Ran
         kind = getattr(mesh, "device_type", None) or device_type_for(model, group)
         kwargs["device_id"] = current_device(kind)
     groups, device = wrapping.probe(kwargs)
+    host_group.inherit_timeout(groups, device)
     if len(groups) > 1 and "device_mesh" not in kwargs:
         kwargs["process_group"] = groups[::-1]
     return kwargs, Ranks(groups, groups[-1], device, groups[0].rank() if len(groups) > 1 else 0)

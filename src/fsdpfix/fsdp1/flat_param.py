@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..common import forward_writes, zero_grad
+from ..common import copies, forward_writes, zero_grad
 from ..compat import fsdp1, tensors
 from ..errors import FsdpFixError
 
@@ -33,6 +33,10 @@ class OrigParam:
     leaf: Any  # what the modules see during a pass
     used: bool = False  # whether this rank computed a gradient that is not yet in `.grad`
     watch: zero_grad.Watch | None = None  # while it accumulates without sync
+
+    @property
+    def twins(self) -> tuple[Tensor, Tensor]:
+        return self.source, self.leaf
 
 
 class FlatParam:
@@ -54,6 +58,8 @@ class FlatParam:
         self._unreduced: Tensor | None = None
         self._reduced: Tensor | None = None
         self.origs = self._lay_out(unit.rank * flat.numel() if self._shards > 1 else 0)
+        for orig in self.origs if self.has_originals else ():
+            copies.link(orig)
         owners = dict.fromkeys(module for orig in self.origs for module, _ in orig.places)
         self._rnns: list[Any] = [module for module in owners if isinstance(module, nn.RNNBase)]
         flat._fqns = tuple(orig.name for orig in self.origs)
@@ -154,8 +160,9 @@ class FlatParam:
             if now.numel():
                 now.data = shard[mine].copy_(now.data.reshape(-1)).view(now.shape)
             if now is not orig.source:
-                vars(now)["_fsdp_flattened"] = True
+                vars(now).update(fsdp1.FLATTENED)
                 self.param._params[index] = orig.source = now
+                copies.link(orig)
 
     def forget_deleted(self) -> None:
         """FSDP1 would put a deleted parameter back at the next summon. Give it another home."""
@@ -204,7 +211,8 @@ class FlatParam:
         """With `watch`, what is written to the weights until `to_sharded` reaches the shard."""
         self.wait()
         for orig in self.origs:
-            orig.leaf.requires_grad = orig.source.requires_grad
+            if orig.leaf.requires_grad != orig.source.requires_grad:
+                orig.leaf.requires_grad = orig.source.requires_grad
             for module, name in orig.places:
                 table = module._parameters if self.has_originals else vars(module)
                 if name in table:
@@ -226,9 +234,6 @@ class FlatParam:
         if maybe:
             mine = self._buffer.view(self._shards, -1)[self._unit.rank if self._shards > 1 else 0]
             forward_writes.merge([(self.param, mine)])
-        if self._swapped and self.has_originals:
-            for orig in self.origs:  # the forward pass may have switched adapters
-                orig.source.requires_grad = orig.leaf.requires_grad
         for orig in self.origs if self._swapped and not self.has_originals else ():
             for module, name in orig.places:
                 module._parameters.pop(name, None)  # bitsandbytes registers its view
@@ -301,18 +306,20 @@ class FlatParam:
 
     def watch_zero_grad(self) -> None:
         for orig in self.origs:
-            if orig.used:
+            if orig.used or (self._reduced is not None and orig.source.requires_grad):
                 orig.watch = orig.watch or zero_grad.Watch()
                 orig.watch.start(orig.source)
 
     def obey_zero_grad(self, *, before_step: bool = False) -> None:
-        for orig in self.origs if self._unreduced is not None else ():
+        for orig in () if self._unreduced is None and self._reduced is None else self.origs:
             if orig.watch and orig.watch.was_cleared(orig.source, before_step):
-                self._flat_grad()[orig.whole].zero_()
+                for grad, part in (self._unreduced, orig.whole), (self._reduced, orig.mine):
+                    if grad is not None:
+                        grad[part].zero_()
                 orig.used, orig.watch = False, None
 
     def discard(self) -> None:
-        """Drop what a failed backward pass left."""
+        """Drop what a failed reduction left."""
         if self._reducing is not None and self._reducing[0] is not None:
             self._reducing[0].wait()
         self._reducing = self._unreduced = self._reduced = None

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..common import attention, fsdp_flag, methods, peft_calls
+from ..common import attention, fsdp_flag, generating, methods, peft_calls
 from ..common.arguments import Arguments
 from ..compat import fsdp1, modules, wrappers
 from ..distributed import replication
@@ -62,6 +62,16 @@ def _generate(schedule: Schedule, module: nn.Module, method: Any, call: Argument
         return output
 
     return _forward(schedule, module, run, call)
+
+
+def _generate_batch(schedule: Schedule, module: nn.Module, method: Any, call: Arguments) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        inner = Arguments(args, kwargs)
+        if not schedule.summoned:
+            generating.prepare_thread(module, inner, schedule.ranks.device)
+        return inner.run(method)
+
+    return _generate(schedule, module, run, call)
 
 
 @contextmanager
@@ -128,6 +138,7 @@ def _unless_sharded(
 
 _HOOKS: dict[str, Any] = {
     "generate": _generate,
+    generating.IN_THREAD: _generate_batch,
     "add_adapter": _add,
     "add_weighted_adapter": _add,
     "load_adapter": _add,

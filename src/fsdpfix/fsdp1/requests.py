@@ -4,12 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..common import backward, optimizer_hook
+from ..common import backward, copies, foreach, optimizer_hook
 from ..common.backward import Request
-from ..compat import autograd, tensors
+from ..compat import autograd, fsdp1, tensors
+from ..distributed.optimizers import Kind
+from ..distributed.ranks import Ranks
 from ..errors import STEPS_IN_BACKWARD, USE_FSDP2, FsdpFixError
 from . import penalties
 from .flat_param import OrigParam
@@ -23,8 +26,9 @@ class Requests:
 
     def __init__(self, schedule: "Schedule") -> None:
         self._schedule, self.calls = schedule, schedule.calls
-        backward.ENGINE.keep_for(self)
-        optimizer_hook.HOOK.keep_for(self)
+        self._approved: WeakSet[Any] = WeakSet()
+        for patch in backward.ENGINE, optimizer_hook.HOOK, copies.ATTRIBUTES, foreach.KERNELS:
+            patch.keep_for(self)
 
     def _origs(self, params: Sequence[Any]) -> list[OrigParam]:
         """The trained parameters that are among `params`, or in a flat one that is."""
@@ -61,21 +65,45 @@ class Requests:
             schedule.reduce_all()
 
     def check_optimizer(self, optimizer: Any, params: Sequence[Tensor]) -> None:
-        name, groups = type(optimizer).__name__, optimizer.param_groups
-        reason = optimizer_hook.needs_whole_weights(type(optimizer))
-        if reason and self._origs(params):
-            raise FsdpFixError(f"{name} {reason}, and FSDP1 gives it flat pieces. {USE_FSDP2}")
-        # PEFT's groups for LoRA+ are A, embeddings, B, and B without decay.
-        if len(groups) == 4 and not groups[0]["params"] and groups[0]["lr"] != groups[3]["lr"]:
-            for orig in self._origs([*groups[2]["params"], *groups[3]["params"]]):
-                if "lora_A" in orig.name:
-                    raise FsdpFixError(
-                        f"LoRA+ gave {orig.name} the learning rate of lora_B, because every shard "
-                        "of FSDP1 has one dimension. Use apply_fsdp2."
-                    )
+        if optimizer not in self._approved and self._origs(params):
+            require_support(optimizer, self._schedule.root.wrapper, self._schedule.ranks, USE_FSDP2)
+            self._approved.add(optimizer)
+        accept_sharded_scaler(optimizer)
 
     def mean_loss(self, loss: Any, params: Sequence[Tensor]) -> Any:
         return loss
+
+
+def require_support(optimizer: Any, model: nn.Module, ranks: Ranks, remedy: str) -> None:
+    """Refuse an optimizer that is wrong on the flat shards of `model`, or was grouped by their
+    shapes. Every rank must call this."""
+    if reason := Kind.of(optimizer).objection(ranks):
+        name = type(optimizer).__name__
+        raise FsdpFixError(f"{name} {reason}, and FSDP1 gives it flat pieces. {remedy}")
+    groups, matrices = optimizer.param_groups, fsdp1.matrices(model)
+    # Code that gives matrices a group of their own finds none.
+    empty = [group for group in groups if not group["params"]]
+    decays = any(group.get("weight_decay") for group in empty)
+    # PEFT's groups for LoRA+ are A, embeddings, B, and B without decay.
+    is_lora_plus = len(groups) == 4 and not groups[0]["params"]
+    for group in groups:
+        names = [matrices[id(p)] for p in group["params"] if id(p) in matrices and p.requires_grad]
+        if is_lora_plus and group["lr"] != groups[0]["lr"] and any("lora_A" in n for n in names):
+            mistake = "LoRA+ gave lora_A the learning rate of lora_B"
+        elif names and decays and not any(g["params"] and g.get("weight_decay") for g in groups):
+            mistake = f"The group with weight decay is empty, and {names[0]} has none"
+        else:
+            continue
+        raise FsdpFixError(
+            f"{mistake}, because every shard of FSDP1 has one dimension. Group the parameters by "
+            "name or before sharding, and leave out empty groups. Or use apply_fsdp2."
+        )
+
+
+def accept_sharded_scaler(optimizer: Any, *unused: Any) -> None:
+    """`ShardedGradScaler` gives fused optimizers a vector of one where they need a scalar."""
+    if isinstance(found := vars(optimizer).get("found_inf"), Tensor):
+        optimizer.found_inf = found.reshape(())
 
 
 def run_hooks(orig: OrigParam, grad: Tensor) -> None:

@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from ..common import backward, calls, start_values
 from ..common.arguments import Arguments
-from ..common.toggles import Toggles
 from ..compat import autograd, fsdp1, modules, tensors
 from ..distributed import replication
 from ..distributed.order import Order
@@ -58,7 +57,6 @@ class Schedule:
         self.flats = [flat for unit in self.units for flat in unit.flats]
         self.order = Order(units, tuple(flat.param.numel() for flat in self.flats), ranks)
         self.calls = calls.Calls(self._leaf_ids)
-        self._toggles = Toggles(self._copies)
         self.backward_passes = 0
         self.unsynced = False  # a backward pass has left gradients unreduced
         self.creates_graph = False  # whether the backward pass that is running does
@@ -94,10 +92,6 @@ class Schedule:
     def _leaf_ids(self) -> set[int]:
         return {*self._replicated, *(id(orig.leaf) for flat in self.flats for orig in flat.origs)}
 
-    def _copies(self) -> dict[Tensor, Tensor | None]:
-        flats = (flat for flat in self.flats if flat.has_originals)
-        return {orig.source: orig.leaf for flat in flats for orig in flat.origs}
-
     @property
     def summoned(self) -> bool:
         if self._running and self._began_summoned:  # or each unit would ask every other
@@ -127,7 +121,6 @@ class Schedule:
             return False
         self._pass.throughout.append(unit)
         unit.unshard()
-        self._toggles.follow(unit)
         return True
 
     def end_joining(self) -> None:
@@ -179,8 +172,6 @@ class Schedule:
                 following.prefetch()
         self._latest = unit
         unit.unshard()
-        if torch.is_grad_enabled():
-            self._toggles.follow(unit)
 
     def _begin_forward(self) -> None:
         self._recover()
@@ -206,8 +197,7 @@ class Schedule:
     def _find_replicated(self) -> None:
         """Parameters outside every flat one: scalars, tied views and adapters added later."""
         model, found = self.root.wrapper, {}
-        self._toggles.watch(params := list(modules.parameters_by_owner(model, self._owners)))
-        for param, unit in params:
+        for param, unit in list(modules.parameters_by_owner(model, self._owners)):
             if not fsdp1.is_flattened(param):
                 found[id(param)] = param
             unit.may_train |= param.requires_grad and unit is not self.root
@@ -225,7 +215,6 @@ class Schedule:
     ) -> None:
         """`ran` is None if the call raised, or else its arguments and autograd's first number."""
         self._running.pop()
-        self._toggles.unfreeze() if self._running else self._toggles.end_pass()
         if self.summoned:
             backward.forbid(output)
             return
@@ -244,7 +233,8 @@ class Schedule:
         if not ran:
             self.order.reset()
         else:
-            self.order.end_of_forward(torch.is_grad_enabled())
+            trains = torch.is_grad_enabled() and self._awaits_backward
+            self.order.end_of_forward(trains and self.root.wrapper.module.training)
 
     def _expect_backward(
         self, unit: FlatGroup, output: Any, recomputing: bool, given: Arguments, start: int
@@ -362,15 +352,15 @@ class Schedule:
             self.order.end_of_backward()
             for flat in self.flats:
                 flat.collect()
-            if wrapping.syncs(self.root.wrapper):
-                self.reduce_all()
-            else:
-                self.unsynced = True
-                for flat in self.flats:
-                    flat.watch_zero_grad()
+            self.reduce_all() if wrapping.syncs(self.root.wrapper) else self._leave_unreduced()
         except BaseException:
             self._discard()
             raise
+
+    def _leave_unreduced(self) -> None:
+        self.unsynced = True
+        for flat in self.flats:
+            flat.watch_zero_grad()
 
     @torch.no_grad()
     def reduce_all(self) -> None:
@@ -410,10 +400,17 @@ class Schedule:
         if not tensors.in_backward():
             self._abort()
 
+    @torch.no_grad()
     def _abort(self) -> None:
-        """If a backward pass began and never ended, drop its half-done state."""
+        """End a backward pass that has failed. As in one process, what it has computed stays, and
+        so do earlier micro-batches."""
         if self._backward is not None:
-            self._discard()
+            self._leave_backward()
+            self._reduce(None)
+            self.order.reset()
+            for flat in self.flats:
+                flat.collect()
+            self._leave_unreduced()
 
     def _discard(self) -> None:
         self._leave_backward()

@@ -37,7 +37,12 @@ class Frozen:
         self._flat = [param.inner._sharded_param_data for param in params]
         self._unsharded = [param.inner._unsharded_param.requires_grad_(False) for param in params]
         watched, leaves, homes = batched.watchable(params)
-        self.writes = watched, forward_writes.Writes(leaves, homes, any(p.is_cut for p in params))
+        self._writes = watched, forward_writes.Writes(leaves, homes, any(p.is_cut for p in params))
+
+    def watch(self) -> tuple[list[Param], forward_writes.Writes]:
+        """For one forward pass."""
+        self._writes[1].resume()
+        return self._writes
 
     @property
     def is_in_place(self) -> bool:
@@ -51,7 +56,6 @@ class Frozen:
         return (
             self.is_in_place
             and all(map(is_, map(_local, self._shards), self._locals))
-            and not any(map(tensors.requires_grad, self._unsharded))
             and all(map(tensors.shares_storage, self._locals, self._flat))
             and list(map(tensors.version, self._locals)) == self._versions
             and watching.are_marked(self._flat)

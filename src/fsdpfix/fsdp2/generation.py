@@ -7,17 +7,21 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from ..common import fsdp_flag
+from ..common import fsdp_flag, generating
+from ..common.arguments import Arguments
 from .step import Step
 
 
 def in_step(
-    step: Step, module: nn.Module, kwargs: dict[str, Any], is_root: bool
+    step: Step, module: nn.Module, name: str, call: Arguments, is_root: bool
 ) -> AbstractContextManager[Any]:
-    """The context for one call, which may be the forward root. This may add to `kwargs`."""
+    """The context for one call, which may be the forward root. This may add to `call`."""
+    if name == generating.IN_THREAD:
+        generating.prepare_thread(module, call, step.ranks.device)
+        return _joining(step, is_root)
     if _home(module).startswith("peft.") or step.order.is_joining:
         return nullcontext()  # PEFT hands over to the base model's, which is asked in turn
-    return nullcontext() if sync_ranks(step, module, kwargs) else _joining(step, is_root)
+    return nullcontext() if sync_ranks(step, module, call.kwargs) else _joining(step, is_root)
 
 
 def _home(module: nn.Module) -> str:

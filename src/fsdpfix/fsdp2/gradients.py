@@ -47,6 +47,7 @@ class Gradients:
         self._mask = Mask(step.order, step.ranks)
         self._drift = drift.Drift() if step.replicated.has_adapters else None
         self.aside: SetAside | None = None  # between `begin` and `end`
+        self._hooks_differ = False  # between the ranks, at the last reduction
         self.unsynced = False  # a backward pass has left gradients unreduced
         self.may_be_local = False  # the user may have put this rank's own in a replicated `.grad`
 
@@ -59,7 +60,7 @@ class Gradients:
         self.obey_zero_grad()
         trained = batched.trained(chain.from_iterable(group.active for group in self._groups))
         replicated = [p for p in self._replicated.params if p.requires_grad or p.grad is not None]
-        self.aside = SetAside(batched.shards(trained), replicated, self._ranks.device)
+        self.aside = SetAside(batched.shards(trained), replicated, self._ranks, self._hooks_differ)
         return True
 
     def end(self, *, reduced: bool = True) -> None:
@@ -144,8 +145,10 @@ class Gradients:
         usage = (lambda params: list(map(here.get, params, repeat(FROZEN)))), self._usage_replicated
         head, (sharded, whole) = self._mask.exchange(head, (in_root, replicated), usage)
         used = iter(head)
-        if next(used) + next(used) and self.aside:
-            self.aside.agreed = False
+        self._hooks_differ = bool(next(used) + next(used))
+        if self._hooks_differ and self.aside:
+            shards = batched.shards(chain.from_iterable(group.params for group in self._groups))
+            self.aside.compare_hooks([*shards, *replicated])
         if self._drift:
             drift.check(*islice(used, 4))
         if in_root:
@@ -236,12 +239,31 @@ class Gradients:
 
     def _forget_halfway(self, group: ParamGroup) -> None:
         self._halfway.remove(group)
-        group.reduction.drop_partial()
+        group.reduction.take_partial()
         for param in group.params:
             self._used.pop(param, None)
 
+    @contextmanager
+    def kept_through_reset(self) -> Iterator[None]:
+        """After a failed backward pass, which then counts as one without sync. Inside, torch may
+        drop what it holds."""
+        params = batched.with_grads(chain.from_iterable(group.params for group in self._groups))
+        grads: dict[Param, Any] = {param: param.take_grad() for param in params}
+        partial = {group: group.reduction.take_partial() for group in self._halfway}
+        if self.aside is not None:
+            self._replicated.collect()
+        yield
+        for param, grad in grads.items():
+            param.put_grad(grad)
+        for group, grad in partial.items():
+            group.reduction.put_partial(grad)
+        waiting = set(chain.from_iterable(group.params for group in partial))
+        self._used = {param: used for param, used in self._used.items() if param in waiting}
+        self.unsynced = True
+        self.end(reduced=not self._hooks_differ)  # hooks on a shard need all ranks
+
     def discard(self) -> None:
-        """Drop what a failed backward left unreduced."""
+        """Drop all that is unreduced."""
         for group in self._groups:
             for param in group.params:
                 param.take_grad()

@@ -5,27 +5,32 @@ would see one rank's gradient. So for the length of a backward pass the hooks an
 gradients are set aside, and afterwards the hooks run on the whole, averaged gradient.
 """
 
-import warnings
 import zlib
 from collections.abc import Sequence
+from itertools import compress
+from operator import and_, not_
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..compat import autograd, tensors
+from ..compat import autograd, tensors, watching
+from ..distributed.ranks import Ranks
 from ..errors import STEPS_IN_BACKWARD, FsdpFixError
 
 
 class SetAside:
-    """Make one before a backward pass reaches the model. Call `put_back` however it ends."""
+    """Make one before a backward pass reaches the model. Call `put_back` however it ends.
+
+    If `hooks_differ` between the ranks, every shard's earlier gradient is set aside.
+    """
 
     def __init__(
-        self, shards: Sequence[Tensor], replicated: Sequence[Tensor], device: torch.device
+        self, shards: Sequence[Tensor], whole: Sequence[Tensor], ranks: Ranks, hooks_differ: bool
     ) -> None:
-        self._device = device
-        hooked = [(at, shard) for at, shard in enumerate(shards) if autograd.has_hooks(shard)]
-        params = [*(shard for _, shard in hooked), *filter(autograd.has_hooks, replicated)]
+        self._ranks = ranks
+        hooked = {at: p for at, p in enumerate((*shards, *whole)) if autograd.has_hooks(p)}
+        params = list(hooked.values())
         if any(map(autograd.steps_in_backward, params)):
             raise FsdpFixError(STEPS_IN_BACKWARD)
         self._hooks: dict[Tensor, list[Any]] = {}
@@ -34,11 +39,10 @@ class SetAside:
         for param in params:
             self._hooks[param] = self._take(autograd.grad_hooks(param))
             self._post_accumulate[param] = self._take(autograd.post_accumulate_hooks(param))
-        # A shard's hooks need an all-gather, so they run only if every rank has them.
-        numbers = [at for at, shard in hooked if self._hooks[shard]]
+        numbers = [at for at, param in hooked.items() if self._hooks[param]]
         self.digest = zlib.crc32(repr(numbers).encode()) if numbers else 0
-        self.agreed = True
-        self._earlier = {p: p.grad for p in (*(shard for _, shard in hooked), *replicated)}
+        self._uneven: list[Tensor] = []  # only some ranks have hooks on them
+        self._earlier = {p: p.grad for p in (*(shards if hooks_differ else params), *whole)}
         for param, grad in self._earlier.items():
             if grad is not None:
                 param.grad = None
@@ -54,12 +58,18 @@ class SetAside:
 
     @property
     def has_hooks(self) -> bool:
-        return bool(self._hooks)
+        return bool(self._hooks or self._uneven)
+
+    def compare_hooks(self, params: Sequence[Tensor]) -> None:
+        """For ranks whose `digest` differs. `params` are all of the model's."""
+        own = [bool(self._hooks.get(param)) for param in params]
+        found = self._ranks.maximum([*own, *map(not_, own)])
+        self._uneven = list(compress(params, map(and_, found, found[len(own) :])))
 
     def through_hooks(self, param: Tensor, whole: Tensor) -> Tensor:
         """They run on the device, beside the model's buffers, even under offload."""
         for hook in self._hooks.get(param, ()):
-            if (result := hook(whole := whole.to(self._device))) is not None:
+            if (result := hook(whole := whole.to(self._ranks.device))) is not None:
                 whole = result
         return whole.to(param.device)
 
@@ -67,16 +77,19 @@ class SetAside:
         """`reduced` says that each `.grad` is now this pass's average. Otherwise it is dropped."""
         for table, entries in self._tables:
             table.update(entries)
-        if reduced and not self._hooks and all(grad is None for grad in self._earlier.values()):
+        if reduced and not self.has_hooks and all(grad is None for grad in self._earlier.values()):
             return  # each `.grad` is right as it is
         new = {p: p.grad for p in self._earlier if reduced and p.grad is not None}
+        uneven = set(self._uneven)
         for param, grad in self._earlier.items():
             param.grad = grad
         for param, hooks in self._hooks.items():
-            if hooks and param in new:
+            if hooks and param in new and param not in uneven:
                 with torch.set_grad_enabled(new[param].requires_grad):
                     new[param] = self._hooked(param, new[param])
         _accumulate(new)
+        if reduced and uneven:
+            self._show_to_uneven_hooks(new)
         for param in filter(new.__contains__, self._post_accumulate):
             for hook in self._post_accumulate[param]:
                 hook(param)
@@ -84,14 +97,22 @@ class SetAside:
     def _hooked(self, param: Tensor, grad: Any) -> Tensor:
         if not tensors.is_dtensor(param):
             return self.through_hooks(param, grad)
-        if not self.agreed:
-            warnings.warn(
-                "Only some ranks have hooks on the gradients of sharded parameters, so they are "
-                "not run. Register them on every rank, or pass replicate_adapters=True.",
-                stacklevel=1,
-            )
-            return grad
         return tensors.shard_like(self.through_hooks(param, tensors.whole(grad)), grad)
+
+    @torch.no_grad()
+    def _show_to_uneven_hooks(self, new: dict[Tensor, Tensor]) -> None:
+        """Such a hook may look, as `wandb.watch` does on the first rank, but change nothing."""
+        changes = []
+        for param in (param for param in self._uneven if param.grad is not None):
+            grad = new.get(param, param.grad)
+            whole = tensors.whole(grad) if tensors.is_dtensor(grad) else grad
+            if param in new and self._hooks.get(param):
+                changes.append(watching.differ(self.through_hooks(param, whole.clone()), whole))
+        if self._ranks.maximum([any(watching.read(changes))])[0]:
+            raise FsdpFixError(
+                "A hook that only some ranks have changes a parameter's gradient, so the ranks "
+                "would train differently. Register it on every rank."
+            )
 
 
 def _accumulate(new: dict[Tensor, Tensor]) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common import backward, calls, methods
+from ..common import backward, calls, generating, methods
 from ..common.arguments import Arguments
 from ..compat import autograd, modules, tensors
 from ..distributed.order import refuse_sharded_draft
@@ -37,9 +37,9 @@ def install(step: Step, plan: Plan, *, reshards: bool) -> None:
         _ForwardHooks(step, ends, module, module in above)
     for module in dict.fromkeys([*above, *map(modules.peel, beside)]):
         for name in {*dir(type(module)), *vars(module)}:
-            special = name == "generate" or (name.startswith("forward") and module in above)
+            special = name in generating.METHODS or (name.startswith("forward") and module in above)
             if special and (name != "forward" or module is model):
-                methods.wrap(module, name, partial(_call_method, step, ends, name == "generate"))
+                methods.wrap(module, name, partial(_call_method, step, ends, name))
     hooks = _ForwardHooks.pre_hook, _ForwardHooks.hook, _ForwardHooks.needs_nothing
     for function in *hooks, _call_method, Arguments.run, vars(model).get("forward"):
         if hasattr(function, "__code__"):  # each would be one more graph break
@@ -191,8 +191,6 @@ class _ForwardHooks:
             step.schedule.before_forward(group, call)
         if self._block is not None and step.forward:
             self._ends.prefetch_heads(group)
-        if step.phase is Phase.FORWARD and torch.is_grad_enabled():
-            step.toggles.follow(self._block)
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
         step = self._step
@@ -261,22 +259,22 @@ def _require_input_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs
 def _call_method(
     step: Step,
     ends: _EmbeddingAndHead,
-    generates: bool,
+    name: str,
     module: nn.Module,
     method: Callable[..., Any],
     call: Arguments,
 ) -> Any:
-    if generates:
+    if generates := name in generating.METHODS:
         refuse_sharded_draft(call.kwargs, step.ranks)
     if step.in_gathered:
-        if generates and step.layout.exchanges_tokens:
+        if name == "generate" and step.layout.exchanges_tokens:
             generation.sync_ranks(step, module, call.kwargs)
         return gathering.run(step, method, call)
     is_root = not step.in_pass
     try:
         if is_root:
             tensors.eager(_begin_forward)(step, ends, module, call, generates)
-        with generation.in_step(step, module, call.kwargs, is_root) if generates else nullcontext():
+        with generation.in_step(step, module, name, call, is_root) if generates else nullcontext():
             output = call.run(method)
     except BaseException as error:
         # torch runs no forward hook for a KeyboardInterrupt or a SystemExit.

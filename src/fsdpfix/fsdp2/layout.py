@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..compat import fsdp2, meshes, modules, stock_units, tensors
+from ..distributed import host_group
 from ..distributed.ranks import Ranks, device_type_for
 from ..errors import PIPELINE, FsdpFixError
 from ..quantization import shards
@@ -63,6 +64,14 @@ class Layout:
 
 def find(model: nn.Module | None, fsdp_kwargs: Any, ignored: Collection[Any] = ()) -> Layout:
     """From the model and the mesh that the user gives. Every rank must call this."""
+    layout = _find(model, fsdp_kwargs, ignored)
+    every = layout.mesh, *layout.beside, *layout.beside.values()
+    axes = (mesh.get_group(axis) for mesh in every for axis in range(mesh.ndim))
+    host_group.inherit_timeout(axes, layout.ranks.device)
+    return layout
+
+
+def _find(model: nn.Module | None, fsdp_kwargs: Any, ignored: Collection[Any]) -> Layout:
     given = fsdp_kwargs.get("mesh") if isinstance(fsdp_kwargs, Mapping) else None
     if given is not None and not isinstance(given, meshes.api().DeviceMesh):
         raise FsdpFixError(f"mesh is {given!r}. Pass a DeviceMesh.")

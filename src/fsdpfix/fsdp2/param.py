@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from ..common import copies
 from ..compat import fsdp2, subclasses, tensors, watching
 from ..errors import FsdpFixError
 from ..quantization import packing
@@ -62,14 +63,13 @@ class Param:
         self.has_one_place = plain_setattr and not place.shared_modules  # the module's table
         self.extended = hasattr(tensors.local(self.shard), "fsdp_pre_all_gather")
         self.packing = packing.of(self.shard)  # with one, it is never cast, and travels as bytes
-        is_restored = bool(self.packing and not self.packing.is_plain)
-        self.is_opaque = self.extended or is_restored  # it is no view of the shards' elements
-        if is_restored:
-            vars(inner)["init_unsharded_param"] = self._init_unsharded_param
+        # It is no view of the shards' elements.
+        self.is_opaque = self.extended or bool(self.packing and not self.packing.is_plain)
+        vars(inner)["init_unsharded_param"] = self._init_unsharded_param
         self.count, self.dim = inner.mesh_info.shard_mesh_size, fsdp2.dim_of(inner)
         self.shape = inner._orig_size  # of what FSDP shards: what model parallelism has left here
         self.is_cut = inner.is_dtensor  # so the unsharded parameter is a DTensor too
-        self.has_larger_shards = fsdp2.takes(self.shard.dtype) and not (
+        self.has_larger_shards = fsdp2.takes(self.shard.dtype, inner.mesh_info.mesh) and not (
             self.extended or self.is_cut
         )
         self.is_adapter = False
@@ -81,6 +81,7 @@ class Param:
         self.output: Output | None = None
         self.shared_buffer: Buffer | None = None  # of a block; see the note on lent memory
         tensors.mark_our_shard(self.shard)
+        copies.link(self)
 
     @property
     def shard(self) -> Any:
@@ -90,6 +91,10 @@ class Param:
     def unsharded(self) -> nn.Parameter | None:
         """None before the first all-gather. Its storage is empty unless it is in use or cached."""
         return getattr(self.inner, "_unsharded_param", None)
+
+    @property
+    def twins(self) -> tuple[Tensor, Tensor | None]:
+        return self.shard, self.unsharded
 
     @property
     def buffer(self) -> Tensor:
@@ -165,10 +170,14 @@ class Param:
         return tensors.local_slice(whole, self.shard)
 
     def _init_unsharded_param(self) -> None:
-        inner = self.inner
-        if self.packing and self.unsharded is None:
+        inner, is_new = self.inner, self.unsharded is None
+        how = self.packing if self.packing and not self.packing.is_plain else None
+        if is_new or how is None:
             type(inner).init_unsharded_param(inner)
-            inner._unsharded_param = self.packing.restore(inner._unsharded_param)
+        if is_new:
+            if how is not None:
+                inner._unsharded_param = how.restore(inner._unsharded_param)
+            copies.link(self)
 
     def refresh_whole_leaves(self) -> None:
         """A subclass's extensions pass on the inner tensors that they do not cut only once."""
@@ -352,6 +361,7 @@ class Param:
             inner.reset_sharded_param()
             self.free()
         tensors.mark_our_shard(shard)  # `.to()` swaps the attributes away
+        copies.link(self)
         if self.packing and tensors.PACKING not in vars(shard):
             self.packing.attach(shard)
         if getattr(inner, "orig_dtype", shard.dtype) == shard.dtype:  # unset before the first pass

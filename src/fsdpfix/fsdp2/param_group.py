@@ -68,7 +68,6 @@ class ParamGroup:
         self._writes: list[tuple[list[Param], forward_writes.Writes]] = []
         self.only: Sequence[Param] | None = None  # all that this pass needs, if not every one
         self._shown: Sequence[Param] = ()
-        self._toggled: dict[Param, bool] = {}  # frozen or unfrozen in this pass
         self._gathering: Sequence[Param] = ()  # their all-gather is in flight
         self._own: AllGather | None = None  # that all-gather, unless it is torch's
         self._settings = list(map(vars(inner).get, _ALL_GATHER_SETTINGS))
@@ -220,7 +219,6 @@ class ParamGroup:
             self.is_unsharded or self._shown is self.only or not all(map(_is_cached, self._needed))
         ):
             return
-        self._keep_later_toggles()
         if self.only is None:
             self.inner._sharded_state = state = self._states.UNSHARDED
             batched.register_unsharded(self.active, state)
@@ -229,8 +227,7 @@ class ParamGroup:
         else:
             self.show(self.only)
         if self._step.phase is Phase.FORWARD:
-            self._step.toggles.follow(self._step.block_numbers.get(self.module))
-            self._writes = [self._frozen.writes] if self._frozen and self.only is None else []
+            self._writes = [self._frozen.watch()] if self._frozen and self.only is None else []
             if self._needed:
                 watched, leaves, homes = batched.watchable(self._needed)
                 cut = self._step.ranks.is_model_parallel
@@ -367,7 +364,6 @@ class ParamGroup:
 
     def end_pass(self) -> None:
         self.to_sharded()
-        self._keep_later_toggles()
         self.inner._training_state, self.only = self.training.IDLE, None
 
     def _to_sharded_post_forward(self) -> None:
@@ -405,7 +401,6 @@ class ParamGroup:
 
     def _keep_writes(self) -> None:
         """Carry over to the shards what the forward pass wrote to the unsharded parameters."""
-        self._step.toggles.unfreeze()
         watches, self._writes = self._writes, []
         written: list[int] = []
         for params, writes in watches:  # ranks may divide the parameters among these differently
@@ -417,22 +412,9 @@ class ParamGroup:
                         stack.enter_context(param.edited_only_if_changed())
                     forward_writes.merge([params[at].own_parts() for at in maybe])
                 self._step.root_state.order_all_gathers()
-            for at in (toggled := writes.toggled()):
-                self._toggled[params[at]] = flag = params[at].inner._unsharded_param.requires_grad
-                params[at].shard.requires_grad_(flag)
-            if maybe or toggled:
                 self.make_all_active()
         for value in sorted(written):  # each rank keeps its own part, so all must write alike
             self._step.order.note(value)
-
-    def _keep_later_toggles(self) -> None:
-        """The caller may undo a toggle after resharding, through either tensor."""
-        while self._toggled:
-            param, flag = self._toggled.popitem()
-            if (whole := param.unsharded) is None:
-                continue
-            if whole.requires_grad != flag or param.shard.requires_grad != flag:
-                whole.requires_grad = param.shard.requires_grad = not flag
 
     # Between passes
 

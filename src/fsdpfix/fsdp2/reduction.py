@@ -44,8 +44,13 @@ class Reduction:
         """Whether the user wants a gradient even for a parameter that no rank used."""
         return getattr(self._inner, "reduce_scatter_unused_params", False)
 
-    def drop_partial(self) -> None:
-        self._inner._partial_reduce_output = None
+    def take_partial(self) -> Tensor | None:
+        """Remove and return the gradient that is reduce-scattered, and not yet all-reduced."""
+        grad, self._inner._partial_reduce_output = self._inner._partial_reduce_output, None
+        return grad
+
+    def put_partial(self, grad: Tensor | None) -> None:
+        self._inner._partial_reduce_output = grad
 
     def _batches(self, params: Iterable[Param]) -> dict[Any, list[Param]]:
         batches: dict[Any, list[Param]] = defaultdict(list)

@@ -3,19 +3,25 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..common import forward_writes, ignored
+from ..common import copies, forward_writes, ignored
 from ..compat import modules, tensors
 from ..distributed import replication
 from ..distributed.ranks import Ranks
 from . import own_bases
 
 _ALIGNMENT = 8  # elements, so 16 bytes or more, as kernels like
+
+
+@dataclass(frozen=True)
+class _Cast:
+    twins: tuple[Tensor, Tensor]
 
 
 class Replicated:
@@ -38,6 +44,7 @@ class Replicated:
         self.casts: dict[Tensor, nn.Parameter] = {}
         self.pending: dict[Tensor, Tensor] = {}  # this rank's gradients, not yet averaged
         self._places: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []  # and the cast
+        self._links: list[_Cast] = []
         self._layout: list[Any] | None = None  # of the parameters, when the casts were made
         self.writes: forward_writes.Writes | None = None
         self._users, self._lock = 0, threading.Lock()  # threads may share `gathered`
@@ -77,6 +84,9 @@ class Replicated:
             self._make_casts()
             places = (each for each in modules.places(self._model) if each[2] in self.casts)
             self._places = [(*place, self.casts[place[2]]) for place in places]
+            self._links = list(map(_Cast, self.casts.items()))
+            for each in self._links:
+                copies.link(each)
 
     def _make_casts(self) -> None:
         """New ones of a dtype share a storage, so that one copy-on-write mark covers them all."""
@@ -95,7 +105,8 @@ class Replicated:
             flat = torch.empty(_ALIGNMENT + sum(sizes), dtype=dtype, device=self._ranks.device)
             parts = flat[_ALIGNMENT:].split(sizes)
             for param, part in zip(params, parts, strict=True):
-                self.casts[param] = nn.Parameter(part[: param.numel()].view(param.shape).data)
+                home = part[: param.numel()].view(param.shape).data
+                self.casts[param] = nn.Parameter(home, param.requires_grad)
 
     def use_casts(self, *, fresh: bool) -> None:
         """Put the casts on the modules, until as many calls of `restore`."""
@@ -104,8 +115,6 @@ class Replicated:
             if self._users > 1 or not self.casts:
                 return
             for table, name, param, cast in self._places:
-                if cast.requires_grad != param.requires_grad:
-                    cast.requires_grad = param.requires_grad
                 if table.get(name) is param:
                     table[name] = cast
             if fresh:  # through `.data`, so that a pending backward pass sees no change
@@ -123,8 +132,6 @@ class Replicated:
             for table, name, param, cast in self._places:
                 if table.get(name) is cast:
                     table[name] = param
-                    if param.requires_grad != cast.requires_grad:
-                        param.requires_grad = cast.requires_grad
             if self.writes is not None:
                 (written, _), self.writes = self.writes.finish(), None
                 pairs = list(self.casts.items()) if written else []

@@ -7,12 +7,13 @@ from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..common import backward, calls, optimizer_hook
+from ..common import backward, calls, copies, foreach, optimizer_hook
 from ..common.backward import Request
 from ..common.process import Patch
 from ..compat import dtensor, tensors, watching
+from ..distributed.optimizers import Kind
 from ..errors import REPLICATE, FsdpFixError
 from .phases import Phase
 
@@ -28,7 +29,10 @@ class Requests:
 
     def __init__(self, step: "Step") -> None:
         self._step, self.calls = step, step.calls
-        for patch in backward.ENGINE, optimizer_hook.HOOK, _DTENSOR:
+        self._approved: set[type] = set()  # classes of optimizers
+        self._awaits_training = _is_trainable(step.model)  # and has had no backward pass
+        shared = backward.ENGINE, optimizer_hook.HOOK, copies.ATTRIBUTES, foreach.KERNELS
+        for patch in *shared, _DTENSOR:
             patch.keep_for(self)
 
     @contextmanager
@@ -51,10 +55,28 @@ class Requests:
                     self._reduce_penalty()
                 elif request.creates_graph:
                     self.calls.add_gradients(request.graph_outputs(), step.begin_double_backward)
+                if self._awaits_training and step.backward_passes != passes:
+                    self._refuse_idle_training(request)
                 if asked and not request.accumulates:
                     self._finish_results(request, asked)
         finally:
             step.creates_graph = False
+
+    def _refuse_idle_training(self, request: Request) -> None:
+        """With nothing to train, backward fails, unless transformers' checkpointing has made the
+        embeddings require grad."""
+        model = self._step.model
+        if not (_is_trainable(model) or request.inputs):
+            names = (name for module in model.modules() for name in vars(module))
+            others = any(isinstance(leaf, nn.Parameter) for leaf in calls.leaves(request.roots))
+            if not others and any("require_grads_hook" in name for name in names):
+                raise FsdpFixError(
+                    "This backward pass trained nothing: every parameter was frozen after the "
+                    "model was sharded. PEFT's prepare_model_for_kbit_training does that to a "
+                    "model that already has its adapters, as one from fsdpfix.from_pretrained "
+                    "does. Call model.gradient_checkpointing_enable() in its place."
+                )
+        self._awaits_training = False
 
     def _check_sharded_root(self, root: Tensor, asks_for_shards: bool) -> None:
         if asks_for_shards and not root.requires_grad and self._step.graph_reads_weights:
@@ -146,13 +168,8 @@ class Requests:
             step.reduce_pending()
 
     def check_optimizer(self, optimizer: Any, params: Sequence[Tensor]) -> None:
-        reason = optimizer_hook.needs_plain_tensors(type(optimizer))
-        trained = (id(param) for param in params if param.requires_grad)
-        if reason and not self._step.shard_ids().isdisjoint(trained):
-            raise FsdpFixError(
-                f"{type(optimizer).__name__} {reason}, and was given shards. {REPLICATE} "
-                "Or use an optimizer such as torch's AdamW."
-            )
+        if type(optimizer) not in self._approved and any(map(tensors.is_our_shard, params)):
+            self._require_support(optimizer, params)
         if self._step.layout.same_batch and self._holds_any(params):
             self._step.agreement.before_step(p.shard for g in self._step.groups for p in g.params)
         self._step.parts.forget()
@@ -161,12 +178,28 @@ class Requests:
                 if param.grad is not None:  # on CUDA, such a kernel would leave the mark on
                     watching.unwatch(tensors.local(param))
 
+    def _require_support(self, optimizer: Any, params: Sequence[Tensor]) -> None:
+        own = self._step.shard_ids()
+        trained = (p for p in params if id(p) in own and (p.requires_grad or p.grad is not None))
+        if (shard := next(trained, None)) is None:
+            return
+        if reason := Kind.of(optimizer).objection(self._step.ranks, shard):
+            raise FsdpFixError(
+                f"{type(optimizer).__name__} {reason}, and was given shards. {REPLICATE} "
+                "Or use an optimizer such as torch's AdamW."
+            )
+        self._approved.add(type(optimizer))
+
     def mean_loss(self, loss: Any, params: Sequence[Tensor]) -> Any:
         if not self._holds_any(params):
             return loss
         ranks = self._step.ranks
         ranks.all_reduce(total := torch.as_tensor(loss).detach().to(ranks.device, copy=True))
         return total / ranks.size
+
+
+def _is_trainable(model: nn.Module) -> bool:
+    return any(param.requires_grad for param in model.parameters())
 
 
 def _sum(one: Tensor | None, other: Tensor | None) -> Tensor | None:

@@ -151,7 +151,7 @@ class RootState:
             return
         self.reset()
         for group in groups:
-            group.reduction.drop_partial()
+            group.reduction.take_partial()
 
     def free_all_gather_buffer(self) -> None:
         """FSDP2 holds the last all-gather's buffer until it has made the next. Free it now."""

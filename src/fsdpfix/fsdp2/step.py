@@ -19,7 +19,6 @@ from ..common import backward, ignored, start_values
 from ..common.arguments import Arguments
 from ..common.calls import Calls, may_continue_graph
 from ..common.forward_writes import Writes
-from ..common.toggles import Toggles
 from ..compat import fsdp2, modules, tensors
 from ..compiling.model import Compiled
 from ..distributed.order import Order
@@ -119,12 +118,11 @@ class Step:
         self.schedule = Schedule(self)
         self.residency = Residency(self, budget)
         self.parts = Parts(self)
-        self.toggles = Toggles(self._copies)
 
         self.phase = Phase.IDLE
         self.forward: _Forward | None = None
         self.is_nested = False  # a forward pass has begun, and has all of the root unsharded
-        self._in_backward = False
+        self._in_backward = self._is_reducing = False
         self.awaits_backward = False  # so what a backward pass needs stays cached
         self.thread: int | None = None  # of the last forward pass
         self.backward_passes = 0
@@ -174,10 +172,6 @@ class Step:
         """Of what stands for the parameters in a graph."""
         unsharded = (param.unsharded for group in self.groups for param in group.params)
         return set(map(id, (*unsharded, *self.replicated.params, *self.replicated.casts.values())))
-
-    def _copies(self) -> dict[Tensor, Tensor | None]:
-        sharded = {param.shard: param.unsharded for group in self.groups for param in group.params}
-        return sharded | {p: self.replicated.casts.get(p, p) for p in self.replicated.params}
 
     # Forward
 
@@ -236,7 +230,6 @@ class Step:
         if (trainable := list(map(tensors.requires_grad, self._leaves))) == self._trainable:
             return
         self._trainable = trainable
-        self.toggles.watch(self._params)
         adapters = set(map(id, batched.shards(self._adapters))) | self.replicated.adapters
         blocks = blocks_that_start_graph(self._params, adapters, self._has_towers)
         self._trained_blocks = blocks if any(trainable) else set()
@@ -346,18 +339,20 @@ class Step:
             self.gradients.note_run(group)
 
     def end_forward(self, output: Any) -> Any:
+        forward = self.forward
+        trains = bool(forward and forward.builds_graph)
+        trains = trains and bool(self._trained_blocks or _needs_grad(output))
         try:
-            if not (self.forward and self.parts.is_cached(self.forward.part)):  # ranks may differ
-                self.order.end_of_forward(bool(self.forward and self.forward.builds_graph))
-            output = self.root_state.post_forward(output, self.forward.start if self.forward else 0)
+            if not (forward and self.parts.is_cached(forward.part)):  # ranks may differ
+                self.order.end_of_forward(trains and self.model.training)
+            output = self.root_state.post_forward(output, forward.start if forward else 0)
         except BaseException:
             self.abort_forward()
             raise
-        if self.forward:
-            self.calls.add("root", self.forward.start, self._begin_backward, self.forward.continues)
-        if self.forward and self.forward.builds_graph:
-            self.awaits_backward |= bool(self._trained_blocks or _needs_grad(output))
-        part = self.forward.part if self.forward else None
+        if forward:
+            self.calls.add("root", forward.start, self._begin_backward, forward.continues)
+        self.awaits_backward |= trains
+        part = forward.part if forward else None
         self._leave(Event.FORWARD_ENDS)
         if part and self.awaits_backward:
             self.parts.remember(part)
@@ -378,7 +373,6 @@ class Step:
         self._finishing = None
         if self.compiled:
             self.compiled.graphs.end_forward()
-        self.toggles.end_pass()
         self.replicated.restore(for_all=self.phase is Phase.IDLE)
         for group in self.groups:
             group.end_pass()
@@ -443,7 +437,9 @@ class Step:
         self._finish_heads()
         self._finishing = None
         self.order.end_of_backward()
+        self._is_reducing = True
         unused = self.gradients.reduce()
+        self._is_reducing = False
         if self._has_graphs and self.gradients.unsynced:
             self.gradients.copy_unreduced()
         self.root_state.final_callback()
@@ -476,14 +472,21 @@ class Step:
         self.root_state.reset_after_backward()
 
     def recover(self) -> None:
-        """If a backward pass began and never ended, drop its half-done state."""
-        if self._in_backward:
-            self.awaits_backward = False
-            self._leave(Event.BACKWARD_FAILS)
-            self.order.reset()
-            self.root_state.wait_for_reductions()
+        """End a backward pass that has failed. As in one process, what it has computed stays, and
+        so do earlier micro-batches. Only a failure of the last reduction spoils them."""
+        if not self._in_backward:
+            return
+        self.awaits_backward = False
+        self._leave(Event.BACKWARD_FAILS)
+        self.order.reset()
+        self.root_state.wait_for_reductions()
+        if self._is_reducing:
+            self._is_reducing = False
             self.gradients.discard()
+        with self.gradients.kept_through_reset():
             self.root_state.reset_after_backward()
+        if self._has_graphs:
+            self.gradients.copy_unreduced()
 
 
 def _needs_grad(output: Any) -> bool:

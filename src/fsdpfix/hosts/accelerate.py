@@ -11,14 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common import optimizer_hook, replaced
+from ..common import replaced
 from ..compat import fsdp1, fsdp_version, stock_units
 from ..distributed import clip, meeting
+from ..distributed.optimizers import Kind
+from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
+from ..fsdp1 import requests
 from ..fsdp2.step import steps_in
 from ..quantization import packing
 from . import (
     accelerate_checkpoints,
+    accelerate_on_cpu,
     accelerate_sharding,
     presharded,
     settings,
@@ -26,6 +30,11 @@ from . import (
     wrapped,
 )
 from .edits import Edit, Host, NotNeeded, Original
+
+_BUILD_FIRST = (
+    "Build it first, and pass it to prepare() together with the model, which then keeps the "
+    "adapters whole."
+)
 
 
 def _uses_fsdp1(accelerator: Any) -> bool:
@@ -49,24 +58,17 @@ def _prepare(original: Original, accelerator: Any, *objects: Any, **options: Any
     optimizers = [vars(each).get("optimizer", each) for each in optimizers]  # if it was prepared
     for model in (each for each in objects if isinstance(each, nn.Module)):
         for optimizer in optimizers:
-            settings.expect_optimizer(model, type(optimizer))
+            settings.expect_optimizer(model, Kind.of(optimizer), 1 + accelerator.is_fsdp2)
     prepared = original(accelerator, *objects, **options)
     for optimizer in optimizers if _uses_fsdp1(accelerator) else ():
         for group in optimizer.param_groups:  # `use_orig_params=False` replaces them
             group["params"] = replaced.current(group["params"], "The optimizer")
-        _require_elementwise(accelerator, optimizer)
+        optimizer.register_step_pre_hook(requests.accept_sharded_scaler)
+        trained = {id(p) for p in Kind.of(optimizer).params if p.requires_grad}
+        for model in filter(wrapped.has_adapters, _models(accelerator)):
+            if any(id(p) in trained and fsdp1.is_flattened(p) for p in model.parameters()):
+                requests.require_support(optimizer, model, Ranks.of_group(), _BUILD_FIRST)
     return prepared
-
-
-def _require_elementwise(accelerator: Any, optimizer: Any) -> None:
-    reason = optimizer_hook.needs_whole_weights(type(optimizer))
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    flat = any(fsdp1.is_flattened(param) and param.requires_grad for param in params)
-    if reason and flat and any(map(wrapped.has_adapters, _models(accelerator))):
-        raise FsdpFixError(
-            f"{type(optimizer).__name__} {reason}, and was given flat shards. Build it first, and "
-            "pass it to prepare() together with the model, which then keeps the adapters whole."
-        )
 
 
 def _prepare_fsdp2_model(original: Original, accelerator: Any, model: nn.Module) -> nn.Module:
@@ -91,7 +93,8 @@ def _prepare_tp(original: Original, accelerator: Any, *objects: Any) -> Any:
             return objects
         if stock_units.units(model):  # nothing in accelerate would average the adapters
             for optimizer in optimizers:
-                settings.expect_optimizer(model, type(vars(optimizer).get("optimizer", optimizer)))
+                inner = vars(optimizer).get("optimizer", optimizer)
+                settings.expect_optimizer(model, Kind.of(inner), 2)
             presharded.take_over(model, optimizers)
     return objects if any(map(steps_in, models)) else original(accelerator, *objects)
 
@@ -115,6 +118,8 @@ def _prepare_model(
             "FSDP1. Turn FSDP on, with fsdp_version 2 in accelerate's config or version 2 in "
             "Trainer's fsdp_config."
         )
+    if not evaluates and accelerator.distributed_type != "FSDP":
+        accelerate_on_cpu.say_if_unsharded(accelerator, model)
     if not _uses_fsdp1(accelerator) or evaluates or fsdp1.units(model):
         return original(accelerator, model, *args, **options)
     if accelerator.state.fsdp_plugin.activation_checkpointing:
@@ -210,6 +215,7 @@ def _edits(module: Any) -> list[Edit]:
     edit = functools.partial(Edit, around=True)
     return [
         *sharding_edits(),
+        edit("AcceleratorState.__init__", "self ...", accelerate_on_cpu.use_fsdp2),
         edit("Accelerator.prepare", "self args ...", _prepare),
         edit(
             "Accelerator.prepare_model",
@@ -225,5 +231,8 @@ def _edits(module: Any) -> list[Edit]:
 
 
 HOST = Host(
-    {"accelerate.accelerator": _edits, "accelerate.utils.fsdp_utils": accelerate_checkpoints.edits}
+    {
+        "accelerate.accelerator": _edits,
+        "accelerate.utils.fsdp_utils": accelerate_checkpoints.edits,
+    }
 )

@@ -52,7 +52,7 @@ def with_fsdp2(accelerator: Any, model: nn.Module, for_axolotl: bool = False) ->
         _is_quantized(model) or presharded.is_presharded(model)
     )
     if from_first or any(param.requires_grad for param in ignored.values()):
-        _require_replicas(plugin, ignored)
+        _require_replicas(plugin, model, ignored)
     elif ignored:  # they may be each rank's own
         for param in ignored.values():
             param.data = param.data.to(accelerator.device)
@@ -121,7 +121,7 @@ def with_fsdp1(accelerator: Any, model: nn.Module) -> nn.Module | None:
     if not (reason := _limit_of_plain_fsdp1(plugin, model, kept)):
         return None
     logging.getLogger("fsdpfix").info("apply_fsdp1 shards this model, because %s.", reason)
-    _require_replicas(plugin, ignored)
+    _require_replicas(plugin, model, ignored)
     _upcast(accelerator, model)
     policy = plugin.auto_wrap_policy
     config = policy.config if isinstance(policy, Policy) else _config(plugin, model)
@@ -149,15 +149,30 @@ def _limit_of_plain_fsdp1(plugin: Any, model: nn.Module, whole: list[nn.Paramete
     param_dtype = getattr(plugin.mixed_precision_policy, "param_dtype", None)
     if reason := packed.limit(model, set(map(id, whole)), param_dtype):
         return reason
+    if settings.trainer_will(model, "use_transformers_continuous_batching"):
+        return "ranks finish generate_batch at different times"
     if not isinstance(policy := plugin.auto_wrap_policy, Policy):
-        return None
+        return _limit_of_torchs_policy(plugin, model, whole)
     # These come of making a unit of each trained layer, which only a call of it unshards.
+    for module in (module for module in model.modules() if "forward" in vars(module)):
+        if any(getattr(each, "modules_to_save", None) for each in module.modules()):
+            return "a fused kernel may read a module of modules_to_save without calling it"
     recomputes = plugin.activation_checkpointing or settings.will_recompute(model)
     if recomputes and len(_peft_configs(model)) > 1:
         return "switching adapters changes what a recomputation sees"
     if recomputes and plugin.mixed_precision_policy and not plugin.use_orig_params:
         return "a recomputation would see the adapters in another dtype"
     return policy.limit(model)
+
+
+def _limit_of_torchs_policy(plugin: Any, model: nn.Module, whole: list[nn.Parameter]) -> str | None:
+    """It flattens adapters together with their base. A policy of the user's may not."""
+    policy = getattr(plugin.auto_wrap_policy, "func", plugin.auto_wrap_policy)
+    if policy and not getattr(policy, "__name__", "").startswith(("transformer_", "size_based_")):
+        return None
+    params = set(model.parameters()).difference(whole)
+    kinds = {(param.dtype, plugin.use_orig_params or param.requires_grad) for param in params}
+    return "a flat parameter would mix dtypes, or frozen weights" if len(kinds) > 1 else None
 
 
 def _peft_configs(model: nn.Module) -> list[Any]:
@@ -195,28 +210,29 @@ def _ignored(plugin: Any, model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _is_ours(model: nn.Module, ignored: dict[str, nn.Parameter]) -> bool:
-    if tree.adapter_ids(tree.build(model)):
-        return True
-    if trained := [name for name, param in ignored.items() if param.requires_grad]:
-        warnings.warn(
-            f"{trained[0]} is trained and in ignored_modules, so each rank trains a copy of its "
-            "own: nothing averages its gradients. fsdpfix does that only in a model with adapters.",
-            stacklevel=2,
-        )
-    return False
+    """accelerate would not average the gradients of ignored modules."""
+    return _has_adapters(model) or any(param.requires_grad for param in ignored.values())
 
 
-def _require_replicas(plugin: Any, ignored: dict[str, nn.Parameter]) -> None:
-    """Ignored modules may be each rank's own experts, which must not be made the first rank's."""
-    frozen = {name: param for name, param in ignored.items() if not param.requires_grad}
-    if plugin.cpu_ram_efficient_loading or not frozen:
+def _has_adapters(model: nn.Module) -> bool:
+    return bool(tree.adapter_ids(tree.build(model)))
+
+
+def _require_replicas(plugin: Any, model: nn.Module, ignored: dict[str, nn.Parameter]) -> None:
+    """Ignored modules may be each rank's own experts, which must not be made the first rank's.
+
+    What is trained beside adapters is expected to start at random.
+    """
+    is_adapted = _has_adapters(model)
+    own = {name: p for name, p in ignored.items() if not (is_adapted and p.requires_grad)}
+    if plugin.cpu_ram_efficient_loading or not own:
         return
-    lines = [f"{n} {watching.is_readable(p) and watching.checksum(p)}" for n, p in frozen.items()]
+    lines = [f"{n} {watching.is_readable(p) and watching.checksum(p)}" for n, p in own.items()]
     if not consistency.same_everywhere(lines, Ranks.of_group()):
         raise FsdpFixError(
-            "ignored_modules has frozen weights that differ between the ranks, and fsdpfix would "
-            "give all the first rank's. Load the same weights on every rank, or prepare this model "
-            "after fsdpfix.unpatch()."
+            f"ignored_modules has {'frozen ' * is_adapted}weights that differ between the ranks, "
+            "and fsdpfix would give all the first rank's. Load the same weights on every rank, or "
+            "prepare this model after fsdpfix.unpatch()."
         )
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat import fsdp_version, modules
+from ..compat import fsdp1, fsdp_version, modules
+from ..errors import FsdpFixError
 from ..fsdp2 import takeover
 from ..weights import host_saving
 from ..weights.access.view import View
@@ -81,6 +82,19 @@ def _policy(module: Any) -> list[Edit]:
     return [Edit("fsdp_auto_wrap_policy", "model", fsdp_auto_wrap_policy)]
 
 
+def _needs_matrices(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if any(fsdp1.is_flattened(param) and param.requires_grad for param in model.parameters()):
+        raise FsdpFixError(
+            "The Riemannian optimizer needs whole LoRA matrices, and FSDP1 has flattened them. "
+            "Build it first, and pass it to prepare() or Trainer together with the model."
+        )
+    return original(model, *args, **kwargs)
+
+
+def _riemannian(module: Any) -> list[Edit]:
+    return [Edit("create_riemannian_optimizer", "model ...", _needs_matrices, around=True)]
+
+
 def _loading(module: Any) -> list[Edit]:
     return [Edit("set_peft_model_state_dict", "model ...", _load, around=True)]
 
@@ -89,6 +103,7 @@ HOST = Host(
     {
         "peft.utils.other": _policy,
         "peft.utils.save_and_load": _loading,
+        "peft.optimizers.riemannian": _riemannian,
         "peft.peft_model": _peft_model,
         "peft.tuners.tuners_utils": _tuners,
     }

@@ -3,18 +3,22 @@
 import logging
 import os
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 
-from ..common import optimizer_hook
+from ..compat import fsdp1, meshes, tensors
+from ..distributed.optimizers import Kind
+from ..distributed.ranks import Ranks
+from ..fsdp2.step import steps_in
 from ..planning import tree
 from ..planning.sizes import parse_replicate
 from ..unwrap import unwrap
 
 chosen: dict[str, Any] = {}  # the arguments of `patch`
 _NEEDS: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # why its optimizer takes no shards
-_RECOMPUTED: WeakSet[nn.Module] = WeakSet()
+_ARGUMENTS: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()  # Trainer's
 
 
 def resident() -> Any:
@@ -40,20 +44,31 @@ def for_model(model: nn.Module) -> dict[str, Any]:
     return {"resident": resident(), "replicate_adapters": replicates, "compile": compile()}
 
 
-def expect_optimizer(model: nn.Module, cls: type) -> None:
-    """Note what will step `model`, before it is sharded."""
-    if reason := optimizer_hook.needs_plain_tensors(cls):
-        _NEEDS[unwrap(model)] = f"{cls.__name__} {reason}"
+def expect_optimizer(model: nn.Module, optimizer: Kind, generation: int) -> None:
+    """Note what will step `model`, before it is sharded. Every rank must call this."""
+    model = unwrap(model)
+    if steps_in(model) or fsdp1.units(model) or not tree.adapter_ids(tree.build(model)):
+        return
+    reason, ranks, like = optimizer.known_objection(flat=False), Ranks.of_group(), None
+    if generation == 2:
+        mesh = meshes.api().DeviceMesh.from_group(ranks.shard_group, ranks.device.type)
+        like = tensors.from_local(torch.empty(1), mesh, [meshes.shard(0)], torch.Size([ranks.size]))
+    if reason := reason or optimizer.objection(ranks, like):
+        _NEEDS[model] = f"{optimizer.cls.__name__} {reason}"
 
 
-def expect_recomputation(model: nn.Module) -> None:
-    """Trainer turns it on in `train`, which may be after the model is sharded."""
-    _RECOMPUTED.add(unwrap(model))
+def expect_trainer(model: nn.Module, arguments: Any) -> None:
+    """Trainer acts on some of them in `train`, which may be after the model is sharded."""
+    _ARGUMENTS[unwrap(model)] = vars(arguments)
+
+
+def trainer_will(model: nn.Module, *flags: str) -> bool:
+    return any(map(_ARGUMENTS.get(unwrap(model), {}).get, flags))
 
 
 def will_recompute(model: nn.Module) -> bool:
-    flags = (vars(module).get("gradient_checkpointing") for module in model.modules())
-    return unwrap(model) in _RECOMPUTED or any(flags)
+    is_on = any(vars(module).get("gradient_checkpointing") for module in model.modules())
+    return is_on or trainer_will(model, "activation_checkpointing", "gradient_checkpointing")
 
 
 def optimizer_needs_replicas(model: nn.Module) -> bool:

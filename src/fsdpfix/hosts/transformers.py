@@ -4,16 +4,21 @@ Under FSDP1 it must wrap once, with PEFT's policy, and always run the wrapper.
 """
 
 import functools
+import inspect
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..compat import fsdp2, fsdp_version
+from ..common import methods
+from ..common.arguments import Arguments
+from ..compat import fsdp1, fsdp2, fsdp_version
 from ..distributed import meeting
-from ..unwrap import call_method, has_attr
+from ..distributed.optimizers import Kind
+from ..unwrap import call_method, unwrap
 from ..weights import host_saving
 from ..wrap import fsdp_auto_wrap_policy
 from . import peft, presharded, settings, transformers_sharded, unloaded, wrapped
@@ -40,27 +45,51 @@ def _wrap_model(host: Any, original: Original, trainer: Any, *args: Any, **kwarg
     """
     _take_over(trainer)
     model: nn.Module = original(trainer, *args, **kwargs)
-    if trainer.is_fsdp_enabled and (optimizer := _optimizer_class(trainer)):
-        settings.expect_optimizer(model, optimizer)
+    if trainer.is_fsdp_enabled and (optimizer := _optimizer_kind(trainer)):
+        settings.expect_optimizer(model, optimizer, 1 if _uses_fsdp1(trainer) else 2)
+    if trainer.accelerator.distributed_type == "FSDP":
+        _load_as_trainer_does(host, trainer)
     if model is not trainer.model or not _uses_fsdp1(trainer):
         return model
     if not _is_wrapped(model):
-        flags = "activation_checkpointing", "gradient_checkpointing"
-        if any(vars(trainer.args).get(flag) for flag in flags):
-            settings.expect_recomputation(model)
+        settings.expect_trainer(model, trainer.args)
         _set_policy(host, trainer)
         model = trainer.model = trainer.model_wrapped = trainer.accelerator.prepare(model)
-    if has_attr(model, "generate"):  # FSDP hands the call inward with the root still in shards
-        vars(model)["generate"] = functools.partial(call_method, model, "generate")
+        if "fsdpfix" not in vars(model):  # `apply_fsdp1` has done it
+            methods.wrap(unwrap(model), "generate", functools.partial(_generate, model))
     return model
+
+
+def _generate(wrapper: Any, model: nn.Module, method: Any, call: Arguments) -> Any:
+    """FSDP1 hands the call inward, and trainers unwrap the model, with the root still in shards."""
+    if fsdp1.in_summon(wrapper):
+        return call.run(method)
+    with fsdp2.setting(model, generate=method):
+        return call.run(functools.partial(call_method, wrapper, "generate"))
+
+
+def _load_as_trainer_does(host: Any, trainer: Any) -> None:
+    """A subclass whose loader takes no model, as sentence-transformers' does, knows no FSDP. It
+    would fail to resume, and log a failure to load the best model."""
+    if len(inspect.signature(trainer._load_from_checkpoint).parameters) > 1:  # noqa: SLF001
+        return
+    own_best = trainer._load_best_model  # noqa: SLF001
+
+    def load_best() -> None:
+        with fsdp2.setting(trainer, _load_from_checkpoint=id):
+            own_best()  # for what else it does
+        host.Trainer._load_best_model(trainer)  # noqa: SLF001
+
+    load = MethodType(host.Trainer._load_from_checkpoint, trainer)  # noqa: SLF001
+    vars(trainer).update(_load_from_checkpoint=load, _load_best_model=load_best)
 
 
 def _take_over(trainer: Any) -> None:
     """Not in `__init__`, after which a subclass or the user may still change the model."""
     if not transformers_sharded.needs_taking_over(trainer):
         return
-    if optimizer := _optimizer_class(trainer):
-        settings.expect_optimizer(trainer.model, optimizer)
+    if optimizer := _optimizer_kind(trainer):
+        settings.expect_optimizer(trainer.model, optimizer, 2)
     presharded.take_over(trainer.model, [] if trainer.optimizer is None else [trainer.optimizer])
 
 
@@ -69,14 +98,14 @@ def _before_optimizer(original: Original, trainer: Any, *args: Any, **kwargs: An
     return original(trainer, *args, **kwargs)
 
 
-def _optimizer_class(trainer: Any) -> type | None:
+def _optimizer_kind(trainer: Any) -> Kind | None:
     """The model may be sharded before the optimizer is made."""
     if trainer.optimizer is not None:
-        return type(vars(trainer.optimizer).get("optimizer", trainer.optimizer))
+        return Kind.of(vars(trainer.optimizer).get("optimizer", trainer.optimizer))
     with suppress(Exception):  # it wants the model, which it would change; Trainer will ask again
         given = getattr(trainer, "optimizer_cls_and_kwargs", None)
-        found = (given or trainer.get_optimizer_cls_and_kwargs(trainer.args))[0]
-        return found if isinstance(found, type) else None
+        cls, options = given or trainer.get_optimizer_cls_and_kwargs(trainer.args)
+        return Kind(cls, options) if isinstance(cls, type) else None
     return None
 
 
@@ -144,6 +173,23 @@ def _evaluate(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> An
         return original(trainer, *args, **kwargs)
 
 
+def count_for_one_rank(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around a `compute_loss`, which is given the number of tokens on all the ranks.
+
+    Trainer multiplies the loss by the number of ranks, which is wrong if the model ignored that
+    count, as BERT and T5 do. GKD divides by it and does not multiply. With one rank's share of the
+    count and no multiplication, the mean over the ranks is right in each case.
+    """
+    count, accelerator = kwargs.get("num_items_in_batch"), trainer.accelerator
+    is_sharded = accelerator.distributed_type == "FSDP" or transformers_sharded.is_ours(trainer)
+    if count is None or not (is_sharded and trainer.args.average_tokens_across_devices):
+        return original(trainer, *args, **kwargs)
+    same_batch = getattr(trainer, "get_tp_size", lambda: 1)()
+    kwargs["num_items_in_batch"] = count / (accelerator.num_processes // same_batch)
+    with fsdp2.setting(trainer.args, average_tokens_across_devices=False):
+        return original(trainer, *args, **kwargs)
+
+
 def _unwrap_model(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
     """Before version 5, `train` unwraps every unit of a wrapped model, leaving only shards."""
     if kwargs.get("recursive") and _is_wrapped(model):
@@ -178,6 +224,7 @@ def _edits(module: Any) -> list[Edit]:
             around=True,
             optional=True,
         ),
+        Edit("Trainer.compute_loss", "self model inputs ...", count_for_one_rank, around=True),
         Edit("Trainer.evaluation_loop", "self dataloader ...", _evaluate, around=True),
         Edit("Trainer.save_model", "self output_dir _internal_call ...", _save_model, around=True),
         Edit(

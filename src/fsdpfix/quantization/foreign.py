@@ -93,7 +93,13 @@ def require_usable(model: nn.Module, trains_adapters: bool) -> None:
         ):
             raise replaces_weights()
         if trains_adapters and "hf_quantizer" in vars(module):
-            require_trainable(vars(module)["hf_quantizer"])
+            require_trainable(quantizer := vars(module)["hf_quantizer"])
+            if not getattr(quantizer, "is_trainable", True) and fp8.uses_kernels(module):
+                raise FsdpFixError(
+                    "The base is in FP8, and this transformers' FP8 product has no backward pass, "
+                    "so adapters would get no gradient. Upgrade to transformers 5.22, or load it "
+                    "with fsdpfix.from_pretrained and plain LoRA on linear layers."
+                )
 
 
 def require_trainable(quantizer: Any) -> None:

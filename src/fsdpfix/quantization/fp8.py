@@ -28,6 +28,12 @@ def scales_of_weights(module: nn.Module) -> dict[str, str]:
     }
 
 
+def uses_kernels(model: nn.Module) -> bool:
+    """Whether a layer of `model` computes with its FP8 weight as it is."""
+    layers = filter(scales_of_weights, modules.walk(model))
+    return any(COMPUTES_IN not in vars(m) and not isinstance(m, nn.Embedding) for m in layers)
+
+
 def is_plain_lora(config: Any) -> bool:
     """Other methods may read the weight, and PEFT then leaves out its scales."""
     fields = getattr(config, "__dict__", {})

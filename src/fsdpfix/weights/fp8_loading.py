@@ -31,7 +31,9 @@ _DEQUANTIZED = (
 @dataclass
 class Keeping:
     wanted: bool
-    overruled: bool = False  # transformers would have dequantised, so use `dequantize_in_calls`
+    overruled: bool = (
+        False  # transformers would have dequantised or not trained: use `dequantize_in_calls`
+    )
 
     @contextmanager
     def while_loading(self) -> Iterator[None]:
@@ -41,10 +43,12 @@ class Keeping:
 
         def validate_and_keep(quantizer: Any, *args: Any, **kwargs: Any) -> None:
             config = quantizer.quantization_config
-            asked = getattr(config, "dequantize", True)
+            asked = _dequantizes(config)
             with setting(logging.getLogger(type(quantizer).__module__), disabled=True):
                 validate(quantizer, *args, **kwargs)
-            if asked or not config.dequantize:
+            # Before transformers 5.22 the FP8 product has no backward pass.
+            self.overruled = self.wanted and not (quantizer.is_trainable or _dequantizes(config))
+            if asked or not _dequantizes(config):
                 return
             config.dequantize, self.overruled = not self.wanted, self.wanted
             if not self.wanted:
@@ -52,6 +56,10 @@ class Keeping:
 
         with setting(FineGrainedFP8HfQuantizer, validate_environment=validate_and_keep):
             yield
+
+
+def _dequantizes(config: Any) -> bool:
+    return getattr(config, "dequantize", False)
 
 
 def dequantize_in_calls(model: Any) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..common import optimizer_hook
 from ..compat import modules, purge_fsdp, tensors
+from ..distributed.optimizers import Kind
 from ..errors import FsdpFixError, listed
 from . import optimizer_state
 from .access import pickling
@@ -115,7 +115,7 @@ def _read(stored: Stored, view: View, optimizer: Any, action: str) -> State:
 
 def _require_whole_state(state: dict[str, Any], optimizer: Any, shard_of: Any) -> None:
     """Plain FSDP1 steps each rank's flat part, and saves rank 0's statistics as the weight's."""
-    for name, entry in state.items() if optimizer_hook.needs_plain_tensors(type(optimizer)) else ():
+    for name, entry in state.items() if Kind.of(optimizer).known_objection(flat=False) else ():
         shape = getattr(shard_of(name), "shape", None)
         nested = (each for each in entry.values() if isinstance(each, dict))  # bitsandbytes'
         moment = next((each["state1"] for each in (entry, *nested) if "state1" in each), None)

@@ -34,6 +34,7 @@ _INJECT = "_create_and_replace"  # in which each of PEFT's tuners builds one lay
 def cutting(mesh: Any, home: torch.device) -> Iterator[list[str]]:
     """Inside, a quantised parameter is cut as it arrives. Yields a line for each, to compare."""
     lines: list[str] = []
+    marks: dict[tuple[nn.Module, str], dict[str, Any]] = {}  # the attributes of each shard
 
     def on_parameter(module: nn.Module, name: str, param: Any) -> Any:
         if param is None or param.is_meta or tensors.is_dtensor(param):
@@ -41,7 +42,10 @@ def cutting(mesh: Any, home: torch.device) -> Iterator[list[str]]:
         malloc.trim()  # of what quantising it took
         if _is_quantized(module, name, param):
             lines.append(f"{name} {tuple(param.shape)} {watching.checksum(param)}")
-            return shards.cut(param, mesh, home) if planner.is_shardable(param) else None
+            if not planner.is_shardable(param):
+                return None
+            marks[module, name] = dict(vars(shard := shards.cut(param, mesh, home)))
+            return shard
         if type(param) is nn.Parameter and name not in ("bias", *fp8.parameter_names(module)):
             param.data = param.data.cpu()  # to be mapped from a file, as in any other load
         return None
@@ -54,6 +58,9 @@ def cutting(mesh: Any, home: torch.device) -> Iterator[list[str]]:
         nn.modules.module.register_module_parameter_registration_hook(on_parameter),
     ):
         yield lines
+    for (module, name), own in marks.items():  # transformers 4 calls `to()`, which drops them
+        if tensors.is_dtensor(shard := getattr(module, name, None)):
+            vars(shard).update(own | vars(shard))
 
 
 def _is_quantized(module: nn.Module, name: str, param: nn.Parameter) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...common import ignored
 from ...common.local_shards import LocalShard, Reader
-from ...compat import fsdp2, meshes, modules, purge_fsdp, tensors, wrappers
+from ...compat import meshes, modules, purge_fsdp, tensors, wrappers
 from ...distributed.consistency import ALONE
 from ...distributed.ranks import Ranks
 from ...errors import FsdpFixError, listed
@@ -131,11 +131,10 @@ class View:
             shard
             for module, own in self.own_shards.items()
             for key, shard in own.items()
-            if hasattr(shard.owner, "SCB")
-            or not fsdp2.takes(shard.local.dtype)
-            or ("scale" in key and fp8.scales_of_weights(module))
+            if hasattr(shard.owner, "SCB") or ("scale" in key and fp8.scales_of_weights(module))
         }
-        return saved in (self.layout(), self.layout(new))
+        integers = {shard for shard in self.names() if not shard.local.is_floating_point()}
+        return saved in (self.layout(), self.layout(new), self.layout(new | integers))
 
     @property
     def is_gathered(self) -> bool:

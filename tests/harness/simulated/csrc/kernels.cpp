@@ -76,6 +76,30 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (has_mask || kSyncingOps.contains(name)) sync_host(name);
 }
 
+// As CUDA's `foreach` kernels, this writes without asking for the buffer, and so leaves a
+// copy-on-write mark on. Only some of them then move the version counter.
+template <bool kMovesVersion>
+void write_unasked(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  check_arguments(schema, *stack);
+  std::vector<at::Tensor> kept, written;  // an alias does not own its memory
+  const size_t count = schema.arguments().size();
+  for (size_t i = 0; i < count; i++) {
+    const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
+    const bool writes = alias && alias->isWrite();
+    map_tensors((*stack)[stack->size() - count + i], [&](const at::Tensor& tensor) {
+      if (tensor.is_cpu()) return tensor;
+      (writes ? written : kept).push_back(tensor);
+      if (tensor.numel()) note_access(tensor, schema.name(), writes);
+      return host_alias(tensor, /*writes=*/false);
+    });
+  }
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+  for (const at::Tensor& tensor : written) {
+    if (kMovesVersion) tensor.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
@@ -83,6 +107,16 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_copy_from_and_resize", copy_from_and_resize);
   library.impl("fill_.Scalar", fill);
   library.impl("zero_", zero);
+  for (const char* name :
+       {"_foreach_add_.List", "_foreach_add_.Scalar", "_foreach_sub_.List", "_foreach_mul_.Scalar",
+        "_foreach_mul_.Tensor", "_foreach_div_.Scalar", "_foreach_lerp_.Scalar",
+        "_foreach_addcdiv_.ScalarList"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&write_unasked<true>>());
+  }
+  for (const char* name : {"_foreach_zero_", "_amp_foreach_non_finite_check_and_unscale_",
+                           "_fused_adam_", "_fused_adamw_", "_fused_sgd_"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&write_unasked<false>>());
+  }
   // These have a kernel for all devices, which knows only the real ones.
   for (const char* name : {"convolution", "convolution_backward"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());

@@ -1,0 +1,28 @@
+"""The methods in which ranks may run the model different numbers of times."""
+
+import copy
+import importlib
+import inspect
+
+import torch
+from torch import nn
+
+from .arguments import Arguments
+
+IN_THREAD = "generate_batch"  # transformers' continuous batching
+METHODS = "generate", IN_THREAD
+_CONFIG = "continuous_batching_config"
+
+
+def prepare_thread(model: nn.Module, call: Arguments, device: torch.device) -> None:
+    """Turn its CUDA graphs off, since a replay would skip the hooks that keep ranks in step."""
+    names = list(inspect.signature(getattr(type(model), IN_THREAD)).parameters)[1:]
+    call.args, call.kwargs = (), dict(zip(names, call.args, strict=False)) | call.kwargs
+    if _CONFIG in names:
+        outer = call.kwargs.get("generation_config") or getattr(model, "generation_config", None)
+        given = call.kwargs.get(_CONFIG) or getattr(outer, _CONFIG, None)
+        new = importlib.import_module("transformers").ContinuousBatchingConfig
+        call.kwargs[_CONFIG] = config = copy.copy(given) if given else new()
+        config.use_cuda_graph = False
+    if device.type != "cpu":  # its thread has a stream that does not wait for the root's weights
+        getattr(torch, device.type).synchronize()
