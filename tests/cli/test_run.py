@@ -119,6 +119,20 @@ assert type(torch.__loader__).__name__ == "SourceFileLoader"
     assert (done.stdout, done.stderr) == ("patch\n", "")
 
 
+def test_a_script_that_sets_its_own_path_is_patched_too(tmp_path, capfd):
+    write(tmp_path, {"torch.py": "", "fsdpfix.py": "def patch(): print('patch')"})
+    script = f'PYTHONPATH="{tmp_path}" "$0" -c "import torch"'
+    assert start("--", "sh", "-c", script, sys.executable) == 0
+    assert capfd.readouterr() == ("patch\n", "")
+
+
+def test_a_python_without_the_start_up_file_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "path", [SOURCE])
+    monkeypatch.setattr(os, "execvpe", lambda *unused: None)
+    main(["run", "--", "true"])
+    assert "its own PYTHONPATH goes without the patch" in capsys.readouterr().err
+
+
 def test_a_python_without_fsdpfix_says_so_and_goes_on(tmp_path):
     write(tmp_path, {"torch.py": ""})
     script = "import sys; sys.modules['fsdpfix'] = None; import torch; print('on')"

@@ -73,11 +73,15 @@ OPTIONS = {
 def applies(use, engine, option):
     if use.startswith("frozen") and option in ("bf16", "checkpointed"):
         return False  # the oracle's casts are no leaves, and a recomputation is no longer frozen
+    if use == "frozen-anywhere" and option == "every-weight":
+        return False  # it has no adapters to freeze
     if option != "plain" and (use in REFUSED[engine] or (engine, option) == ("fsdp1", "resident")):
         return False
     return (use, option) not in {
         ("writes-in-forward", "bf16"),  # the oracle writes to its casts
         ("recomputed-output-changed-in-place", "bf16"),  # and they are gone when it recomputes
+        ("failed-micro-batch", "bf16"),  # and a failure comes before its casts' nodes
+        ("frozen-anywhere", "experts"),
         ("writes-in-forward", "experts"),
         ("squares-alone", "three-ranks-offloaded"),  # a device's group cannot sum DTensors on CPU
         ("loss-from-a-hook", "experts"),

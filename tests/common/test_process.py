@@ -5,14 +5,14 @@ import gc
 
 import pytest
 import torch
-from harness import device, needs_fsdp2, run_ranks
+from harness import BACKEND, RankError, device, needs_fsdp2, run_ranks
 from scenarios import models as m
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 
 import fsdpfix
 from fsdpfix.common import optimizer_hook
-from fsdpfix.compat import tensors
+from fsdpfix.compat import fsdp2, tensors
 
 pytestmark = [needs_fsdp2, pytest.mark.device]
 
@@ -23,6 +23,8 @@ def changes():
     return {
         "engine": type(engine) is not torch._C._ImperativeEngine,
         "setter": "data" in vars(tensors.dtensor_api().DTensor),
+        "attributes": "requires_grad" in vars(nn.Parameter),
+        "kernels": hasattr(torch._foreach_zero_, "__wrapped__"),
         "hook": bool(_global_optimizer_pre_hooks),
         "copy": torch.ops.aten._foreach_copy_.default in handlers,
     }
@@ -58,7 +60,7 @@ def test_every_change_ends_with_the_last_model(resident):
             pass
         del first
         collect()
-        assert changed() == ["copy", "engine", "hook", "setter"]
+        assert changed() == sorted(changes())
         step(second)
         del second
         collect()
@@ -73,7 +75,7 @@ def test_fsdp1_changes_end_too():
         step(model)
         with fsdpfix.gathered(model):
             pass
-        assert changed() == ["engine", "hook"]
+        assert changed() == ["attributes", "engine", "hook", "kernels"]
         del model
         collect()
         assert changed() == []
@@ -159,6 +161,28 @@ def test_the_kernels_that_the_user_chose_run_on_both_kinds(kind, kernel):
         return calls
 
     assert run_ranks(rank, backend="gloo") == [[2, 1]] * 2  # the shards, then the rest
+
+
+@pytest.mark.skipif(BACKEND != "gloo", reason="a scaler for the CPU")
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_loss_scaler_takes_sharded_and_replicated_parameters_and_skips_on_every_rank(fused):
+    def train(shard, rank):
+        model, scaler = mixed(shard), torch.amp.GradScaler("cpu", init_scale=256)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1, fused=fused)
+        for step in range(3):
+            scaler.scale((model(torch.ones(4)) * model.late).sum()).backward()
+            if step == 1 and rank == 1:
+                tensors.local(model.weight.grad)[0, 0] = torch.inf
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        assert scaler.get_scale() == 128
+        return [tensors.whole(p) if tensors.is_dtensor(p) else p for p in model.parameters()]
+
+    def rank(r):
+        torch.testing.assert_close(train(fsdpfix.apply_fsdp2, r), train(lambda model: model, 1))
+
+    with pytest.raises(RankError, match=r"got mixed torch\.Tensor and DTensor"):
+        run_ranks(lambda r: train(fsdp2.api().fully_shard, r))
+    run_ranks(rank)
 
 
 def test_beside_another_global_hook_ours_stays_and_is_not_added_again():

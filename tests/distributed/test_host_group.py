@@ -1,16 +1,18 @@
 """When the host waits for the device or for other ranks, and on which streams gathers run."""
 
+import math
 import os
 import resource
 import time
 import warnings
 from contextlib import nullcontext
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from harness import RankError, device, needs_simulated, run_ranks, simulated
+from harness import RankError, device, needs_fsdp2, needs_simulated, run_ranks, simulated
 from harness.layouts import batch, seeded
 from scenarios import models
 
@@ -224,3 +226,32 @@ def test_host_groups_can_be_made_on_this_torch():
         return [each.tolist() for each in values], timeout.total_seconds()
 
     assert run_ranks(case, timeout=47) == [([[1, 0], [1, 0]], 47)] * 2
+
+
+@pytest.mark.parametrize("world", [3, pytest.param(6, marks=pytest.mark.slow)])
+def test_a_maximum_takes_a_logarithmic_number_of_messages(world):
+    def case(rank):
+        gloo = Mock(wraps=host_group._make(dist.group.WORLD, torch.device("cpu")).usual)
+        own = torch.arange(world) == rank
+        assert host_group._reduce(gloo, own * (rank + 1)).tolist() == [*range(1, world + 1)]
+        return gloo.send.call_count
+
+    assert run_ranks(case, world, backend="gloo") == [math.ceil(math.log2(world))] * world
+
+
+@needs_fsdp2
+@pytest.mark.slow
+def test_the_axes_of_a_mesh_wait_as_long_as_the_world():
+    def case(rank):
+        from torch.distributed.device_mesh import init_device_mesh
+
+        grid = init_device_mesh(device().type, (2, 2), mesh_dim_names=("a", "b"))
+
+        def seconds():
+            return [host_group.seconds_to_wait(grid.get_group(n), device()) for n in range(2)]
+
+        assert max(seconds()) <= 1800
+        fsdpfix.apply_fsdp2(build(), {"mesh": grid})
+        assert seconds() == [7200, 7200]
+
+    run_ranks(case, 4, timeout=7200, limit=90)

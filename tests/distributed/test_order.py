@@ -99,6 +99,19 @@ def test_the_step_is_refused_and_the_next_one_works():
     run_ranks(rank)
 
 
+@pytest.mark.parametrize("shard", [apply_fsdp2, apply_fsdp1])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_an_evaluation_is_refused_and_the_next_one_works(shard, mode):
+    def rank(index):
+        model = build(shard).eval()
+        with mode():
+            with pytest.raises(FsdpFixError, match="this call's output is wrong"):
+                loss(model, [0, 1 + index])
+            torch.testing.assert_close(loss(model, [0, 2]), loss(build(unsharded), [0, 2]))
+
+    run_ranks(rank)
+
+
 @pytest.mark.parametrize(
     ("blocks", "other"),
     [

@@ -34,10 +34,11 @@ def device():
     return _device
 
 
-def run_ranks(function, world=2, *, timeout=60, backend=BACKEND):
+def run_ranks(function, world=2, *, timeout=60, limit=None, backend=BACKEND):
     """Return `function(rank)` from each of `world` ranks. A hang is a failure.
 
-    On the backend "sim", so is a race or an early reuse of memory.
+    On the backend "sim", so is a race or an early reuse of memory. `timeout` is the process
+    group's, and `limit` that of the whole run.
     """
     _prepare(backend, world)
 
@@ -45,12 +46,12 @@ def run_ranks(function, world=2, *, timeout=60, backend=BACKEND):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
         with _on_device(backend, rank):
-            store, limit = f"file://{folder}/store", timedelta(seconds=timeout)
+            store, wait = f"file://{folder}/store", timedelta(seconds=timeout)
             name = simulated.BACKEND if backend == "sim" else backend.removesuffix("-shared")
-            dist.init_process_group(name, store, limit, world, rank)
+            dist.init_process_group(name, store, wait, world, rank)
             return function(rank)
 
-    return _fork(join, world, 3 * timeout)
+    return _fork(join, world, limit or 3 * timeout)
 
 
 def run_alone(function, *, timeout=180, backend=BACKEND):

@@ -8,15 +8,17 @@ import runpy
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
-from harness import device, run_ranks
+from harness import RankError, device, run_ranks
 from packaging.version import Version
 
 import fsdpfix
 from fsdpfix.compat import tensors
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "hosts"
+SILENT = "a wrong result, with no error"
 
 
 def version(package):
@@ -50,6 +52,18 @@ def distance(got, want, start):
 
     assert gap(want, start) > 0, "the oracle did not train"
     return (gap(got, want) / gap(want, start)).nan_to_num(torch.inf).item()
+
+
+def assert_stock_fault(fault, is_right):
+    """An unpatched run must fail as expected, so that we learn when a host mends it.
+
+    `fault` is `SILENT`, for a wrong result with no error, or a pattern of the error.
+    """
+    if fault == SILENT:
+        assert not is_right(), "the unpatched run is right"
+        return
+    with pytest.raises(RankError, match=fault):
+        is_right()
 
 
 def units(model):

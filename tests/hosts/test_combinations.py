@@ -21,18 +21,18 @@ from .combinations import Options
 pytestmark = pytest.mark.slow
 SHARDED = "SHARDED_STATE_DICT"
 
-# Each is wrong or fails without the patch.
-REPORTED = [
-    Options("2", recomputes="accelerate", dropout=0.2),
-    Options("1", SHARDED),
-    Options("2", kept="prompt"),
-    Options("1 flat", kept="head"),
-    Options("2", SHARDED, "accelerate", loads_best=True),
-    Options("2", kept="tied tokens"),
-    Options("2", SHARDED, optimizer="adamw_bnb_8bit"),
-    Options("1", optimizer="adafactor"),
-    Options("1 flat", recomputes="transformers", bf16=True),
-]
+# What each does without the patch.
+REPORTED = {
+    Options("2", recomputes="accelerate", dropout=0.2): "the model is off by",
+    Options("1", SHARDED): "the model is off by",
+    Options("2", kept="prompt"): "aten.embedding.default got mixed",
+    Options("1 flat", kept="head"): "Fatal Python error: Aborted",
+    Options("2", SHARDED, "accelerate", loads_best=True): "Error(s) in loading state_dict",
+    Options("2", kept="tied tokens"): "Invariant encountered: value was None",
+    Options("2", SHARDED, optimizer="adamw_bnb_8bit"): "does not have a sharding strategy",
+    Options("1", optimizer="adafactor"): "different values for RMS",
+    Options("1 flat", recomputes="transformers", bf16=True): "the model is off by",
+}
 DRAWN = combinations.sample(int(os.environ.get("FSDPFIX_TEST_COMBINATIONS", 4)))
 
 
@@ -81,11 +81,12 @@ def check(options, folder):
 
 @pytest.mark.parametrize(
     "options",
-    [*REPORTED[:5], *(pytest.param(o, marks=pytest.mark.extra) for o in REPORTED[5:])],
+    [pytest.param(o, marks=[pytest.mark.extra] * (at > 4)) for at, o in enumerate(REPORTED)],
     ids=str,
 )
 def test_a_fault_of_the_hosts_is_gone(options, tmp_path):
-    assert check(options, tmp_path)
+    faults = "\n".join(check(options, tmp_path))
+    assert REPORTED[options] in faults, faults
 
 
 def test_qlora_works_with_the_patch_as_it_does_without(tmp_path):

@@ -2,8 +2,9 @@
 
 # ruff: noqa: E402
 
-import contextlib
+import functools
 import logging.handlers
+import os
 
 import pytest
 import torch
@@ -12,7 +13,15 @@ accelerate = pytest.importorskip("accelerate", "1.8")
 
 import peft.optimizers
 import transformers
-from harness import RankError, device, needs_bitsandbytes, needs_fsdp2, run_alone, run_ranks
+from harness import (
+    BACKEND,
+    RankError,
+    device,
+    needs_bitsandbytes,
+    needs_fsdp2,
+    run_alone,
+    run_ranks,
+)
 from harness.layouts import batch, logits, lora_llama, refusal, seeded
 from harness.oracle import adamw, sgd
 from scenarios import models
@@ -21,11 +30,20 @@ import fsdpfix
 
 from . import combinations
 from .combinations import Options
-from .common import distance, make_accelerator, make_gloo_average, units, version
+from .common import (
+    SILENT,
+    assert_stock_fault,
+    distance,
+    make_accelerator,
+    make_gloo_average,
+    units,
+    version,
+)
 
 pytestmark = [pytest.mark.slow, needs_fsdp2]
 V1, FLAT = {"fsdp_version": 1}, {"fsdp_version": 1, "use_orig_params": False}
 SHARDED = {"state_dict_type": "SHARDED_STATE_DICT"}
+MIXED = "got mixed torch.Tensor and DTensor"
 GENERATIONS = [pytest.param({}, id="fsdp2"), pytest.param(V1, id="fsdp1")]
 
 
@@ -87,11 +105,14 @@ def on_ranks(job, folder=None, timeout=60):
     return run_ranks(lambda rank: job(rank, steps=[2], load=folder), timeout=timeout)
 
 
-def assert_fixed(job, folder=None, tolerance=1e-3, stock_is_wrong=True):
-    expected, stock = run_alone(job), None
-    with contextlib.suppress(RankError):
-        stock = on_ranks(job, folder and folder / "stock", 10) if stock_is_wrong else None
-    assert stock is None or not is_right(stock, expected, tolerance)
+def assert_fixed(job, fault, folder=None, tolerance=1e-3):
+    """`fault` is that of the unpatched run, as for `assert_stock_fault`. None skips that run."""
+    expected = run_alone(job)
+    if fault:
+        assert_stock_fault(
+            fault,
+            lambda: is_right(on_ranks(job, folder and folder / "stock", 10), expected, tolerance),
+        )
     fsdpfix.patch("accelerate")
     assert is_right(on_ranks(job, folder), expected, tolerance)
 
@@ -108,7 +129,7 @@ def assert_fixed(job, folder=None, tolerance=1e-3, stock_is_wrong=True):
     ids=["fsdp2", "fsdp2-no-adapter", "fsdp1-subset", "fsdp1", "fsdp1-flat"],
 )
 def test_clipping_any_list_of_parameters(plugin, build, clip):
-    assert_fixed(loop(plugin, build, clip=clip))
+    assert_fixed(loop(plugin, build, clip=clip), MIXED if build is models.llama else SILENT)
 
 
 @pytest.mark.parametrize("adapted", [True, False])
@@ -117,7 +138,7 @@ def test_dropout_under_activation_checkpointing(adapted):
         model = models.llama(use_cache=False, attention_dropout=0.3 * (not adapted))
         return models.lora(model, lora_dropout=0.3) if adapted else model
 
-    assert_fixed(loop({"activation_checkpointing": True}, build))
+    assert_fixed(loop({"activation_checkpointing": True}, build), SILENT)
 
 
 @pytest.mark.parametrize("pattern", [r".*lora_[AB]\.default", r".*layers\.1\.self_attn"])
@@ -129,9 +150,22 @@ def test_adapters_in_ignored_modules(plugin, pattern):
     options = {"ignored_modules": pattern, "activation_checkpointing": "attn" in pattern}
     # Stock FSDP2 ignores nothing on older torch, nor once checkpointing has changed the names.
     ignores = version("torch") >= (2, 7) and not options["activation_checkpointing"]
-    assert_fixed(
-        loop(plugin | options, build, clip="trainable"), stock_is_wrong=bool(plugin) or ignores
-    )
+    fault = SILENT if plugin or ignores else None
+    assert_fixed(loop(plugin | options, build, clip="trainable"), fault)
+
+
+@pytest.mark.parametrize("plugin", GENERATIONS)
+def test_a_trained_head_in_ignored_modules_of_a_model_without_adapters(plugin):
+    fault = SILENT if plugin or version("torch") >= (2, 7) else None
+    assert_fixed(loop(plugin | {"ignored_modules": "lm_head"}, models.llama), fault)
+
+
+@pytest.mark.parametrize("plugin", [V1, V1 | {"auto_wrap_policy": None}], ids=["blocks", "whole"])
+def test_fp32_adapters_on_a_bf16_base_under_fsdp1(plugin):
+    def build():
+        return models.lora(models.llama(), dtype=torch.bfloat16)
+
+    assert_fixed(loop(plugin, build), "Must flatten tensors with uniform dtype", tolerance=0.1)
 
 
 @pytest.mark.parametrize("plugin", GENERATIONS)
@@ -156,7 +190,10 @@ def test_a_cache_is_not_filled_twice_under_activation_checkpointing():
         return refusal(job, rank)
 
     whole_blocks = version("accelerate") >= (1, 16)  # 1.10 recomputes the layers inside them
-    assert_fixed(loop({"activation_checkpointing": True}, build), stock_is_wrong=whole_blocks)
+    assert_fixed(
+        loop({"activation_checkpointing": True}, build),
+        "is shared with a parameter" if whole_blocks else None,
+    )
     assert "Prefix tuning" in run_ranks(prefixed)[0]
 
 
@@ -167,14 +204,17 @@ def test_adaloras_penalty_under_fsdp1(plugin):
         config = peft.AdaLoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], **sizes)
         return models.adapt(models.llama(), config)
 
-    assert_fixed(loop(plugin, build, optimizer_later=True))
+    assert_fixed(
+        loop(plugin, build, optimizer_later=True), SILENT if plugin is FLAT else r"eye\(\) missing"
+    )
 
 
 def test_shared_adapters_through_save_state(tmp_path):
     def build():
         return models.lora(models.llama(tied=True), trainable_token_indices=[3, 5])
 
-    assert_fixed(loop({}, build, lambda model: adamw(trainable(model))), tmp_path)
+    fault = "Invariant encountered" if version("accelerate") >= (1, 16) else SILENT
+    assert_fixed(loop({}, build, lambda model: adamw(trainable(model))), fault, tmp_path)
 
 
 def adafactor(model):
@@ -198,7 +238,66 @@ def lora_fa(model):
     "plugin", [pytest.param(SHARDED, id="fsdp2"), pytest.param(V1, id="fsdp1")]
 )
 def test_an_optimizer_that_needs_whole_adapters_gets_them(plugin, make, tmp_path):
-    assert_fixed(loop(plugin, make=make), tmp_path, 0.02)
+    on_flat_shards = "shapes cannot be multiplied|no attribute 'cpu'|Unexpected value type"
+    assert_fixed(loop(plugin, make=make), on_flat_shards if plugin is V1 else MIXED, tmp_path, 0.02)
+
+
+@pytest.mark.parametrize("plugin", GENERATIONS)
+def test_prodigy_gets_whole_adapters(plugin):
+    prodigyopt = pytest.importorskip("prodigyopt")
+
+    def build():  # of a rank that the ranks divide, or DTensor refuses to flatten it
+        return models.adapt(models.llama(), peft.LoraConfig(r=4, target_modules=["q_proj"]))
+
+    job = loop(plugin, build, lambda model: prodigyopt.Prodigy(trainable(model), d0=1e-4))
+    # Under FSDP1 it sums over the ranks itself, on a GPU.
+    fault = "CUDA" if plugin else SILENT if version("torch") >= (2, 7) else "aten.dot"
+    assert_fixed(functools.partial(job, steps=[0, 1] * 6), fault, tolerance=0.01)
+
+
+@pytest.mark.xfail(version("peft") < (0, 22), reason="this PEFT lacks it", raises=RankError)
+def test_the_riemannian_optimizer_under_fsdp1():
+    def make(model):
+        return peft.optimizers.create_riemannian_optimizer(model, torch.optim.SGD, lr=0.01)
+
+    assert_fixed(loop(V1, make=make), "IndexError: tuple index")
+    fsdpfix.patch("peft")
+    with pytest.raises(RankError, match="Build it first"):
+        run_ranks(loop(V1, make=make, optimizer_later=True))
+
+
+def test_fsdp1_refuses_weight_decay_that_was_grouped_by_flat_shards():
+    def make(model):
+        groups = ([p for p in trainable(model) if (p.ndim > 1) == decays] for decays in (1, 0))
+        return torch.optim.AdamW(
+            [{"params": next(groups)}, {"params": next(groups), "weight_decay": 0}]
+        )
+
+    assert_fixed(loop(V1, make=make), None)
+    with pytest.raises(RankError, match="one dimension"):
+        run_ranks(loop(V1, make=make, optimizer_later=True))
+
+
+@pytest.mark.skipif(BACKEND != "gloo", reason="it is about CPU ranks")
+@pytest.mark.parametrize(("generation", "cpu"), [(2, True), (2, False), (1, True), (None, True)])
+def test_a_rehearsal_on_cpu_shards_or_says_that_it_does_not(generation, cpu):
+    def run(rank):
+        os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+        logging.getLogger("fsdpfix").addHandler(handler := logging.handlers.BufferingHandler(9))
+        plugin = generation and accelerate.FullyShardedDataParallelPlugin(
+            fsdp_version=generation, cpu_offload=generation == 2
+        )
+        accelerator, model = accelerate.Accelerator(cpu=cpu, fsdp_plugin=plugin), seeded(lora_llama)
+        model, optimizer = accelerator.prepare(model, sgd(trainable(model)))
+        accelerator.backward(model(**batch(0, rank)).loss)
+        optimizer.step()
+        said = [record.getMessage() for record in handler.buffer]
+        return bool(units(model)), sum("nothing sharded" in line for line in said)
+
+    assert run_ranks(run) == [(False, 0)] * 2
+    fsdpfix.patch("accelerate")
+    shards = generation == 2 and version("torch") >= (2, 7)
+    assert run_ranks(run)[0] == (shards, not shards)
 
 
 def test_the_choice_is_logged_and_may_be_overruled():
@@ -236,7 +335,7 @@ def test_quantised_state_of_flat_shards_resumes_on_the_same_ranks(tmp_path):
 @pytest.mark.parametrize("plugin", [V1, FLAT], ids=["originals", "flat"])
 def test_fsdp1_resumes_its_optimizer_from_shards(plugin, build, tmp_path):
     job = loop(plugin | SHARDED, build, lambda m: adamw(trainable(m)), optimizer_later=True)
-    assert_fixed(job, tmp_path, stock_is_wrong=version("accelerate") >= (1, 16))
+    assert_fixed(job, SILENT if version("accelerate") >= (1, 16) else None, tmp_path)
 
 
 @needs_bitsandbytes

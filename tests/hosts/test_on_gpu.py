@@ -45,6 +45,7 @@ CASES = {
     "compile-liger": BF16 | {"use_liger_kernel": True, "patch": {"compile": True}},
     "reduce-overhead-accumulated": ACCUMULATED | {"patch": {"compile": "reduce-overhead"}},
     "fsdp1-bf16-from-rank-0": BF16 | {"fsdp": FSDP1 | FROM_RANK_0},
+    "fsdp1-fp16-with-a-scaler": {"dtype": torch.float16, "fp16": True, "fsdp": FSDP1},
     "fsdp1-original-offload": {"fsdp": FSDP1 | OFFLOAD | {"use_orig_params": True}},
     "fsdp1-qlora-from-rank-0": RECOMPUTED | {"fsdp": FSDP1 | FROM_RANK_0, "nf4": True},
 }

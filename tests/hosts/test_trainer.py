@@ -2,6 +2,7 @@
 
 # ruff: noqa: E402
 
+import functools
 import os
 
 import pytest
@@ -106,7 +107,7 @@ def test_any_order_of_calls_with_accumulation_and_checkpointing(fsdp, config, tm
 
 
 @needs_compile
-@pytest.mark.skipif(VERSION < (5,), reason="evaluates before it trains")
+@pytest.mark.xfail(VERSION < (5,), reason="evaluates before it trains", run=False)
 def test_compile(tmp_path):
     def run(rank):
         graphs = Graphs()
@@ -169,6 +170,64 @@ def test_seq2seq_predicts_with_generate(fsdp, tmp_path):
         return trainables(trainer.model), start, tokens
 
     expected = run_alone(lambda: run(0))
+    fsdpfix.patch("trainer")
+    assert_same(run_ranks(run), expected)
+
+
+@pytest.mark.parametrize("fsdp", [2, 1])
+@pytest.mark.parametrize("name", ["bert", "t5"])
+def test_a_model_that_ignores_the_count_of_tokens(name, fsdp, tmp_path):
+    def run(rank):
+        args = hf.arguments(TrainingArguments, tmp_path, fsdp, label_names=["labels"])
+        args.average_tokens_across_devices, rows = True, hf.rows()
+        torch.manual_seed(0)
+        if name == "t5":
+            model = models.lora(models.t5(), ["q", "v"], task_type="SEQ_2_SEQ_LM")
+        else:
+            model = models.lora(models.bert(), ["query", "value"], task_type="SEQ_CLS")
+            rows = [row | {"labels": row["input_ids"][0] % 2} for row in rows]
+        start, trainer = trainables(model), Trainer(model, args, train_dataset=rows)
+        trainer.train()
+        return trainables(trainer.model), start, hf.grad_norms(trainer)
+
+    expected = run_alone(lambda: run(0))
+    if fsdp == 1 and VERSION >= (5,):  # unpatched FSDP2 cannot run these models
+        assert run_ranks(run)[0][2][0] == pytest.approx(2 * expected[2][0], rel=1e-3)
+    fsdpfix.patch("trainer")
+    assert_same(run_ranks(run), expected)
+
+
+@pytest.mark.xfail(version("torch") < (2, 7), reason="FSDP2 needs a GPU", raises=RankError)
+def test_a_rehearsal_on_cpu_needs_no_more_than_the_arguments_for_gpus(tmp_path, monkeypatch):
+    monkeypatch.setattr(hf, "let_accelerate_shard", lambda: None)
+    expected = run_alone(lambda: play("train evaluate", tmp_path, 2))
+    fsdpfix.patch("trainer")
+    options = {"use_cpu": False, "save_strategy": "steps", "save_steps": 2}
+    config = {"cpu_ram_efficient_loading": True}
+    assert_same(
+        run_ranks(lambda _: play("train evaluate", tmp_path, 2, config, **options)), expected
+    )
+
+
+def test_a_fused_kernel_that_reads_a_kept_norm_under_fsdp1(tmp_path):
+    def fused(norm, x):
+        return torch.nn.functional.normalize(x, dim=-1) * norm.weight
+
+    def run(rank):
+        config = {"use_orig_params": False}
+        args = hf.arguments(TrainingArguments, tmp_path, 1, config, label_names=["labels"])
+        torch.manual_seed(0)
+        model = models.lora(models.llama(), task_type="CAUSAL_LM", modules_to_save=["norm"])
+        for name, module in model.named_modules():
+            if name.endswith("norm"):
+                module.forward = functools.partial(fused, module)
+        start, trainer = trainables(model), Trainer(model, args, train_dataset=hf.rows())
+        trainer.train()
+        return trainables(trainer.model), start, hf.grad_norms(trainer)
+
+    expected = run_alone(lambda: run(0))
+    with pytest.raises(RankError, match=r"is a view and its base|storage of size 0"):
+        run_ranks(run, timeout=20)
     fsdpfix.patch("trainer")
     assert_same(run_ranks(run), expected)
 

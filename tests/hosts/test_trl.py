@@ -2,23 +2,27 @@
 
 # ruff: noqa: E402
 
-import contextlib
+import functools
+import os
 
 import pytest
 import torch
 
 trl = pytest.importorskip("trl", "1.0")
 
+import accelerate
 import datasets
 import peft
 import tokenizers
 import transformers
 from harness import RankError, parallel, run_alone, run_ranks
 from harness.compiling import Graphs
+from harness.layouts import seeded
 from quantization.schemes import Source
 from scenarios import models
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from trl.distributed import DistributedBackend
+from trl.experimental.gkd import GKDConfig, GKDTrainer
 from trl.generation.vllm_generation import VLLMGeneration
 
 import fsdpfix
@@ -26,7 +30,15 @@ from fsdpfix.fsdp2.step import steps_in
 
 from . import combinations, hf, test_presharded, test_quantized
 from .combinations import Options
-from .common import distance, run_example, trainables, units
+from .common import (
+    SILENT,
+    assert_stock_fault,
+    distance,
+    make_accelerator,
+    run_example,
+    trainables,
+    units,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -178,29 +190,33 @@ class Receiver:
     def reset_prefix_cache(self):
         pass
 
+    reset_encoder_cache = reset_prefix_cache
+
+
+def sent_to_vllm(model, accelerator):
+    generation = object.__new__(VLLMGeneration)  # its constructor needs vLLM
+    vars(generation).update(model=model, accelerator=accelerator, mode="server", lora_sync=False)
+    vars(generation).update(_dist=DistributedBackend(accelerator), _weight_metadata=None)
+    generation.vllm_client = Receiver()
+    generation.sync_weights()
+    return generation.vllm_client.weights
+
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "fault"),
     [
-        Options("1", kept="head"),
-        Options("1 flat", kept="biases", recomputes="accelerate"),
-        Options("2", quantised=True),
-        Options("1", quantised=True),
+        (Options("1", kept="head"), SILENT),
+        (Options("1 flat", kept="biases", recomputes="accelerate"), "uniform `requires_grad`"),
+        (Options("2", quantised=True), "Attempting to broadcast a dimension"),
+        (Options("1", quantised=True), "uniform dtype"),
     ],
-    ids=str,
+    ids=lambda value: str(value) if isinstance(value, Options) else "",
 )
-def test_vllm_is_sent_the_merged_model(options, tmp_path):
+def test_vllm_is_sent_the_merged_model(options, fault, tmp_path):
     def sync(rank):
         trainer = combinations.make_trainer(options, tmp_path / "base", tmp_path)
-        generation = object.__new__(VLLMGeneration)  # its constructor needs vLLM
-        vars(generation).update(model=trainer.model, accelerator=trainer.accelerator, mode="server")
-        vars(generation).update(
-            _dist=DistributedBackend(trainer.accelerator), _weight_metadata=None
-        )
-        generation.vllm_client = Receiver()
         trainer.evaluate()  # which shards the model
-        generation.sync_weights()
-        return generation.vllm_client.weights
+        return sent_to_vllm(trainer.model, trainer.accelerator)
 
     def merged():
         model = combinations.build(options, tmp_path / "base")
@@ -214,12 +230,97 @@ def test_vllm_is_sent_the_merged_model(options, tmp_path):
 
     run_alone(lambda: combinations.save_base(options, tmp_path / "base"))
     want = run_alone(merged)
-    stock = {}
-    with contextlib.suppress(RankError):
-        stock = run_ranks(sync, timeout=20)[0]
-    assert not is_right(stock)
+    assert_stock_fault(fault, lambda: is_right(run_ranks(sync, timeout=20)[0]))
     fsdpfix.patch("trl")
     assert is_right(run_ranks(sync)[0])
+
+
+def gemma():
+    """Its checkpoints have other names than its modules."""
+    text = {**models.SIZES, "num_key_value_heads": 2, "head_dim": 8}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    vision |= {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    return transformers.Gemma3ForConditionalGeneration(config)
+
+
+def with_a_buffer():
+    """Its experts are fused in memory, and not in its checkpoints."""
+    model = models.mixtral()
+    model.model.layers[0].mlp.register_buffer("balance", torch.arange(4.0))
+    return model
+
+
+@pytest.mark.parametrize("build", [gemma, with_a_buffer])
+@pytest.mark.parametrize("fsdp", [2, 1, "before the host"])
+def test_vllm_is_sent_the_names_that_one_process_sends(build, fsdp):
+    def sync(rank=None):
+        model = models.lora(seeded(build), ["q_proj"])
+        if rank is None or fsdp == "before the host":
+            os.environ["MASTER_ADDR"] = "127.0.0.1"
+            model = model if rank is None else fsdpfix.apply_fsdp2(model)
+            return sent_to_vllm(model, accelerate.Accelerator(cpu=True))
+        accelerator = make_accelerator(fsdp_version=fsdp)
+        model, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+        return sent_to_vllm(model, accelerator)
+
+    want = run_alone(sync)
+    assert want.keys() - dict(seeded(build).named_parameters()).keys(), "TRL renamed nothing"
+    fsdpfix.patch("trl")
+    torch.testing.assert_close(run_ranks(sync)[0], want)
+
+
+def distil(folder, fsdp, generates):
+    def chat(row):
+        turns = zip(("user", "assistant"), row.values(), strict=True)
+        return {"messages": [{"role": role, "content": text} for role, text in turns]}
+
+    words, student = tokenizer(), models.lora(base(), task_type="CAUSAL_LM")
+    words.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    student.get_output_embeddings().weight.data[:2] = 0  # so it never picks a special token
+    options = {"lmbda": float(generates), "temperature": 1e-4 if generates else 1.0}
+    config = {"use_orig_params": False} if fsdp == 1 else {}
+    args = hf.arguments(GKDConfig, folder, fsdp, config, bf16=False, max_new_tokens=4, **options)
+    data = dataset("a", "b").map(chat, remove_columns=["a", "b"])
+    trainer = GKDTrainer(student, models.llama(), args, train_dataset=data, processing_class=words)
+    start = trainables(trainer.model)
+    trainer.train()
+    return trainables(trainer.model), start, hf.grad_norms(trainer)
+
+
+@pytest.mark.parametrize(("fsdp", "fault"), [(2, SILENT), (1, "storage of size 0")])
+def test_gkd_scales_its_loss_and_generates(fsdp, fault, tmp_path):
+    def is_right():
+        got = run_ranks(lambda rank: distil(tmp_path, fsdp, fsdp == 1), timeout=20)[0]
+        return distance(got[0], want, start) < 1e-3 and got[2] == pytest.approx(norms, rel=1e-3)
+
+    want, start, norms = run_alone(lambda: distil(tmp_path, fsdp, fsdp == 1))
+    assert_stock_fault(fault, is_right)
+    fsdpfix.patch("trl")
+    assert is_right()
+
+
+@pytest.mark.parametrize("fsdp", [2, 1])
+def test_grpo_with_continuous_batching_when_one_rank_finishes_first(fsdp, tmp_path):
+    def run(rank):
+        generate_batch = transformers.LlamaForCausalLM.generate_batch
+
+        @functools.wraps(generate_batch)
+        def briefly(model, *args, **kwargs):
+            return generate_batch(model, *args, **kwargs, max_new_tokens=2 + 2 * rank)
+
+        transformers.LlamaForCausalLM.generate_batch = briefly
+        cache = {"num_blocks": 16, "block_size": 16, "max_batch_tokens": 32}
+        options = {"transformers_continuous_batching_config": cache, "max_steps": 2}
+        return train("grpo", tmp_path, fsdp, use_transformers_continuous_batching=True, **options)
+
+    with pytest.raises(RankError, match={2: "got mixed", 1: "Python error: Aborted"}[fsdp]):
+        run_ranks(run, timeout=10)
+    fsdpfix.patch("trl")
+    (weights, start, _), (others, _, _) = run_ranks(run, timeout=30)
+    assert distance(others, weights, start) == 0
 
 
 def test_the_example(tmp_path):

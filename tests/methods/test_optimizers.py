@@ -6,8 +6,8 @@ import pkgutil
 
 import pytest
 import torch
-from harness import BACKEND, device, needs_fsdp2, run_ranks
-from harness.layouts import batch, lora_llama, refusal, seeded
+from harness import BACKEND, RankError, device, needs_fsdp2, run_ranks, stock
+from harness.layouts import LAYOUTS, batch, lora_llama, refusal, seeded
 from harness.oracle import Engine
 from scenarios.autograd import trained
 
@@ -26,6 +26,28 @@ def of_model(name, *args, **options):
     return f"peft.optimizers:{name}", lambda make, model: make(model, *args, lr=1e-3, **options)
 
 
+def of_own(cls, **options):
+    return "torch.optim:Optimizer", lambda _, model: cls(trained(model), lr=1e-2, **options)
+
+
+class Descent(torch.optim.Optimizer):
+    """Its step is the gradient, over what `scale` makes of that."""
+
+    def __init__(self, params, lr, scale):
+        super().__init__(params, {"lr": lr, "scale": scale})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in (param for param in group["params"] if param.grad is not None):
+                param -= group["lr"] * param.grad / SCALES[group["scale"]](param.grad)
+
+
+SCALES = {
+    "elementwise": lambda grad: grad.abs() + 1e-2,
+    "norm": lambda grad: grad.square().sum().sqrt() + 1e-2,  # a DTensor sums over the ranks
+    "number": lambda grad: grad.abs().sum().item() + 1e-2,  # as Prodigy, it gets one rank's part
+}
 EIGHT_BIT = {"eps": 1e-3, "min_8bit_size": 32}
 OPTIMIZERS = {
     "8-bit": of_parameters("bitsandbytes.optim:AdamW8bit", **EIGHT_BIT),
@@ -37,11 +59,12 @@ OPTIMIZERS = {
         "torch.optim:AdamW",  # over the frozen shards too
         lambda cls, model: cls(model.parameters(), lr=1e-2, eps=1e-3, fused=True),
     ),
+    **{f"own-{scale}": of_own(Descent, scale=scale) for scale in SCALES},
     "lora-fa": of_model("create_lorafa_optimizer"),
     "riemannian": of_model("create_riemannian_optimizer", torch.optim.AdamW, eps=1e-3),
     "lora-plus": of_model("create_loraplus_optimizer", torch.optim.SGD, loraplus_lr_ratio=16),
 }
-ON_SHARDS = ("muon", "fused", "lora-plus")
+ON_SHARDS = ("muon", "fused", "lora-plus", "own-elementwise", "own-norm")
 
 
 def maker(name):
@@ -122,7 +145,7 @@ def test_resumes_on_another_number_of_ranks(name, tmp_path):
         *((n, "sharded", "replicate_adapters=True") for n in OPTIMIZERS if n not in ON_SHARDS),
         *(
             (n, "fsdp1", "apply_fsdp2")
-            for n in ("adafactor", "hf-adafactor", "lora-fa", "lora-plus")
+            for n in ("adafactor", "hf-adafactor", "lora-fa", "lora-plus", "own-norm", "own-number")
         ),
     ],
 )
@@ -146,6 +169,78 @@ def test_plain_fsdp1_gives_every_matrix_of_lora_plus_one_learning_rate():
         model = wrapper(build(), device_id=device(), use_orig_params=True)
         assert make(build()).param_groups[0]["params"] and not make(model).param_groups[0]["params"]
 
+    run_ranks(rank)
+
+
+def test_plain_fsdp2_steps_by_one_ranks_part_of_a_sum():
+    def rank(r):
+        model, twin, make = stock.per_block(build()), build(), maker("own-number")
+        train(model, make(model), [r], range(2))
+        train(twin, make(twin), [0, 1], range(2))
+        got, want, start = (Engine().whole(trained(each)[0]) for each in (model, twin, build()))
+        assert (got - want).norm() > 0.3 * (want - start).norm()
+
+    run_ranks(rank)
+
+
+def test_the_trial_of_an_optimizer_leaves_the_model_and_the_random_numbers_alone():
+    def rank(r):
+        model, twin = WAYS["fsdp1"](build()), build()
+
+        def make(model):
+            class Noisy(Descent):
+                def step(self):
+                    for param in trained(model):  # whichever parameters it was built for
+                        param.grad = None if param.grad is None else param.grad * 2
+                    draws.append(torch.rand(()).item())
+                    super().step()
+
+            return Noisy(trained(model), 1e-2, "elementwise")
+
+        for each, ranks in (model, [r]), (twin, [0, 1]):
+            draws = seeded(list)
+            train(each, make(each), ranks, range(2))
+            assert draws[-2:] == seeded(lambda: torch.rand(2)).tolist()
+        assert gap(model, twin) < 1e-4
+
+    run_ranks(rank)
+
+
+@pytest.mark.parametrize("originals", [True, False])
+def test_fsdp1_refuses_weight_decay_that_was_grouped_by_ndim(originals):
+    def make(model, decays):
+        groups = [{"params": [], "weight_decay": 0.0}, {"params": [], "weight_decay": 0.1}]
+        for param in trained(model):
+            groups[decays(param)]["params"].append(param)
+        return torch.optim.AdamW(groups)
+
+    def rank(r):
+        model = fsdpfix.apply_fsdp1(build(), {"use_orig_params": originals})
+        train(model, make(model, lambda param: True), [r], [0])  # as Trainer groups LoRA
+        by_ndim = make(model, lambda param: param.ndim > 1)
+        assert "one dimension" in refusal(train, model, by_ndim, [r], [0]) and not by_ndim.state
+
+    run_ranks(rank)
+
+
+@pytest.mark.skipif(BACKEND == "sim", reason="the scaler knows no such device")
+def test_fsdp1s_scaler_steps_a_fused_optimizer():
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    def step(model, rank):
+        scaler, optimizer = ShardedGradScaler(device().type), maker("fused")(model)
+        scaler.scale(model(**batch(0, rank)).loss).backward()
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        return model
+
+    def rank(r):
+        train(twin := build(), maker("fused")(twin), [0, 1], [0])
+        assert gap(step(WAYS["fsdp1"](build()), r), twin) < 1e-4
+
+    with pytest.raises(RankError, match=r"output with shape \[\] doesn't match"):
+        run_ranks(lambda r: step(LAYOUTS["fsdp1-stock-original"](build()), r))
     run_ranks(rank)
 
 

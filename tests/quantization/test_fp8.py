@@ -1,5 +1,6 @@
 """Checkpoints that ship in FP8. The kernels need a GPU, so no test here runs them."""
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -87,6 +88,29 @@ def test_a_layer_gets_the_files_bytes_under_a_policy_that_plain_fsdp_would_apply
             assert len(seen_by_layers(fsdp2.api().fully_shard)) == 3 * 7 * 2
 
     run_ranks(on_rank)
+
+
+def test_an_fp8_product_without_a_backward_pass_is_avoided_or_refused(tmp_path):
+    """As in transformers before 5.22 on a GPU. transformers 4 also ends a load with `to()`."""
+    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+    source, adapter = Source("fp8", tmp_path), lora(target_modules=ATTENTION)
+
+    def on_rank(rank):
+        FineGrainedFP8HfQuantizer.is_trainable = False
+        assert "no backward pass" in refusal(fsdpfix.apply_fsdp2, as_on_a_gpu(source))
+        assert "no backward pass" in refusal(
+            source.in_shards, peft.LoHaConfig(target_modules=ATTENTION)
+        )
+        finish = FineGrainedFP8HfQuantizer.postprocess_model
+        FineGrainedFP8HfQuantizer.postprocess_model = lambda self, model, **more: finish(
+            self, model.to(device()), **more
+        )
+        model = source.in_shards(adapter)
+        assert narrow(model)
+        return train(model, [rank])
+
+    assert_close(run_ranks(on_rank)[0], run_alone(lambda: train(source.whole(adapter), range(2))))
 
 
 def test_lora_on_fp8_experts_gets_a_warning_and_is_not_merged(tmp_path):

@@ -298,3 +298,19 @@ def test_gpt2s_transposed_weights_are_merged_as_it_stores_them(name, tmp_path):
         torch.testing.assert_close(logits(merged), logits(model), atol=0.01, rtol=0)
 
     run_ranks(on_rank)
+
+
+@needs_bitsandbytes
+@pytest.mark.slow
+def test_freezing_every_adapter_after_the_load_is_refused(tmp_path):
+    source = Source("nf4", tmp_path)
+
+    def on_rank(rank):
+        model = peft.prepare_model_for_kbit_training(source.in_shards())
+        assert "prepare_model_for_kbit_training" in refusal(model(**batch(0)).loss.backward)
+        # As a reward model, it passes a gradient on to what is trained outside it.
+        inputs = torch.nn.Parameter(torch.ones(1, 4, model.config.hidden_size, device=device()))
+        model(inputs_embeds=inputs).logits.sum().backward()
+        assert inputs.grad.any()
+
+    run_ranks(on_rank)

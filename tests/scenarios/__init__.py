@@ -1,6 +1,7 @@
 """The scenario table. To extend it, add a row: every engine then runs it against the oracle."""
 
 import functools
+import zlib
 from dataclasses import replace
 from importlib import metadata
 
@@ -392,10 +393,14 @@ def rows(names=None, *marks):
 
 
 def in_turn(params, turn, turns):
-    """Leave one row in `turns` to .ci/run, and mark the others as `extra`."""
-    return [
-        pytest.param(
-            *row.values, marks=[*row.marks, *[pytest.mark.extra] * (index % turns != turn)]
-        )
-        for index, row in enumerate(params)
-    ]
+    """Leave about one row in `turns` to .ci/run, and mark the others as `extra`.
+
+    A row's own values decide, so a new row changes nothing for the others.
+    """
+
+    def marks(row):
+        assert all(isinstance(value, str) for value in row.values)
+        is_due = zlib.crc32(" ".join(row.values).encode()) % turns == turn
+        return [*row.marks, *[pytest.mark.extra] * (not is_due)]
+
+    return [pytest.param(*row.values, marks=marks(row)) for row in params]

@@ -1,8 +1,11 @@
 """Uses of autograd beyond `loss.backward()`, and models that get around FSDP's hooks."""
 
+import contextlib
+import random
 from dataclasses import replace
 from types import SimpleNamespace
 
+import pytest
 import torch
 from harness import device
 from harness.oracle import Scenario, sgd
@@ -202,6 +205,38 @@ def step_without_sync(clip):
     return loop
 
 
+def foreach_zero_grad(run):
+    optimizer = torch.optim.SGD(trained(run.model), lr=0.2, foreach=True)
+    for step in range(3):
+        with run.engine.no_sync(run.model):
+            run.backward(step + 5)
+            optimizer.zero_grad(set_to_none=False)
+        run.backward(step)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=bool(step))
+
+
+def failed_micro_batch(run, step):
+    """Each of three fails in turn, halfway, and is skipped. The last has sync on."""
+
+    def fail(grad):
+        raise MemoryError
+
+    def hook(block, args, output):
+        output.register_hook(fail)
+
+    for micro in range(3):
+        with contextlib.nullcontext() if micro == 2 else run.engine.no_sync(run.model):
+            if micro != step:
+                run.backward(step + 3 * micro)
+                continue
+            for rank in run.ranks:
+                with run.inner.blocks[1].register_forward_hook(hook):
+                    loss = run.loss(step, rank) / len(run.ranks)
+                with pytest.raises(MemoryError):
+                    loss.backward()
+
+
 def closure_without_sync(run):
     optimizer = run.optimizer()
     with run.engine.no_sync(run.model):
@@ -224,7 +259,7 @@ def writes_in_forward(model):
 
     for block, hook in zip(model.blocks, (shrink, assign, in_place), strict=True):
         for layer in block.up.modules():
-            if isinstance(layer, nn.Linear) and (layer.weight.requires_grad or hook is not shrink):
+            if isinstance(layer, nn.Linear):
                 layer.register_forward_pre_hook(hook)
     return model
 
@@ -305,6 +340,52 @@ def freezing(holds):
         mean_loss(run, step).backward()
 
     return use(steps(one), cls=Freezes)
+
+
+class FreezesAnywhere(m.Plain):
+    """Between two runs of the blocks, and inside each block, it freezes or unfreezes some of its
+    adapters, through any list of them. All are trainable again when it returns."""
+
+    draws = random.Random(0)
+
+    def __init__(self, block=m.Block):
+        super().__init__(block)
+        for each in self.blocks:
+            each.down.register_forward_pre_hook(self.toggle)
+
+    def adapters(self):
+        return [param for name, param in self.named_parameters() if "lora_" in name]
+
+    def toggle(self, *unused):
+        params = self.program.choice([*self.lists, self.adapters()])
+        if self.program.random() < 0.3:
+            params = [param for param in params if param.requires_grad]
+        flag = self.program.random() < 0.6
+        for param in params[self.program.randrange(2) :: self.program.randrange(1, 3)]:
+            if self.program.random() < 0.5:
+                param.requires_grad = flag
+            else:
+                param.requires_grad_(flag)
+
+    def forward(self, input_ids, labels, experts=None):
+        self.program, losses = random.Random(self.seed), []
+        for shift in range(2):
+            self.toggle()
+            losses.append(super().forward(input_ids.roll(shift, 1), labels, experts))
+        for param in self.program.choice([*self.lists, self.adapters()]):
+            param.requires_grad_()
+        return sum(losses)
+
+
+def listed_before_sharding(model):
+    model.base_model.model.early = trained(model)
+    return model
+
+
+def freeze_anywhere(run, step):
+    model = next(each for each in run.model.modules() if isinstance(each, FreezesAnywhere))
+    model.seed, model.lists = model.draws.random(), [model.early, model.adapters()]
+    mean_loss(run, step).backward()
 
 
 class Relists(m.Plain):
@@ -393,12 +474,15 @@ USES = {
     "norms": use(weight_penalty(lambda param: 0.01 * param.norm())),
     "step-without-sync": use(step_without_sync(clip=False)),
     "clip-without-sync": use(step_without_sync(clip=True)),
+    "foreach-zero-grad": use(foreach_zero_grad),
+    "failed-micro-batch": use(steps(failed_micro_batch)),
     "closure-without-sync": use(closure_without_sync),
     "writes-in-forward": use(ORDINARY, writes_in_forward),
     "output-in-an-object": use(ORDINARY, cls=Carried),
     "output-changed-in-place": use(ORDINARY, cls=Viewed),
     "recomputed-output-changed-in-place": use(ORDINARY, cls=ViewedAndRecomputed),
     "frozen-and-listed-again": use(ORDINARY, cls=Relists),
+    "frozen-anywhere": use(steps(freeze_anywhere), listed_before_sharding, FreezesAnywhere),
     "frozen-for-a-run": freezing(holds=False),
     "frozen-through-a-held-list": freezing(holds=True),
 }

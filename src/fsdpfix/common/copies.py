@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 from torch import Tensor, nn
 
 from ..compat import tensors
-from . import forward_writes, replaced
+from . import forward_writes
 from .process import Patch, replace
 
 _FLAG: Any = Tensor.requires_grad
@@ -37,11 +37,11 @@ def link(owner: Twins) -> None:
 
 
 def _freeze_twins_alike(param: Tensor) -> None:
-    flag, param = param.requires_grad, replaced.successor(param)
     twins = owner.twins if (owner := _TWINS.get(id(param))) else ()
-    for each in twins if any(each is param for each in twins) else [param]:  # an `id` is reused
-        if each is not None and each.requires_grad != flag:
-            _FLAG.__set__(each, flag)
+    if any(each is param for each in twins):  # or its `id` was another tensor's
+        for each in twins:
+            if each is not None and each.requires_grad != param.requires_grad:
+                _FLAG.__set__(each, param.requires_grad)
 
 
 def follow_freezing(undo: ExitStack, cls: type) -> None:

@@ -4,17 +4,19 @@ A list or an optimizer that was made before then holds parameters that never get
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from torch import Tensor, nn
 
-from ..compat import modules
+from ..compat import modules, tensors
 from ..errors import FsdpFixError
 from .local_shards import Reader
 
 _LINK = "_fsdpfix_replaced"
+_BEFORE: WeakKeyDictionary[nn.Module, WeakValueDictionary[str, Tensor]] = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -63,11 +65,18 @@ def _link(param: Tensor) -> _Link | None:
     return link if is_stale and param.grad is None else None
 
 
-def successor(param: Tensor) -> Tensor:
-    """What has taken the place of `param` alone, or else `param`."""
-    link = vars(param).get(_LINK)
-    found = link.table.get(link.key) if isinstance(link, _Link) and link.members == 1 else None
-    return param if found is None else found
+def note_predecessors(model: nn.Module, leaving: Container[int]) -> None:
+    """`leaving` has the `id` of each parameter that is about to be replaced. torch could no longer
+    swap one that stayed, since it would be held weakly."""
+    for module in modules.walk(model):
+        own = modules.own_parameters(module).items()
+        if found := {k: p for k, p in own if id(p) in leaving and tensors.holds_values(p)}:
+            _BEFORE[module] = WeakValueDictionary(found)
+
+
+def predecessor(module: nn.Module, key: str) -> Tensor | None:
+    """The parameter that the module had before it was sharded, if anyone still holds it."""
+    return _BEFORE[module].get(key) if module in _BEFORE else None
 
 
 def current(params: Iterable[Tensor], user: str) -> list[Tensor]:

@@ -231,10 +231,13 @@ class Schedule:
             needed = self._awaits_backward and (each in this.throughout or each.stays)
             each.to_sharded() if needed else self._release(each)
         if not ran:
-            self.order.reset()
-        else:
-            trains = torch.is_grad_enabled() and self._awaits_backward
+            return self.order.reset()
+        trains = torch.is_grad_enabled() and self._awaits_backward
+        try:
             self.order.end_of_forward(trains and self.root.wrapper.module.training)
+        except FsdpFixError:
+            self._after.clear()  # or each rank would prefetch in its own order
+            raise
 
     def _expect_backward(
         self, unit: FlatGroup, output: Any, recomputing: bool, given: Arguments, start: int
@@ -414,7 +417,7 @@ class Schedule:
 
     def _discard(self) -> None:
         self._leave_backward()
-        self._reducing, self.unsynced = None, False
+        self._reducing, self.unsynced, self._after = None, False, {}
         self.order.reset()
         for flat in self.flats:
             flat.discard()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from ..common import copies
+from ..common import copies, replaced
 from ..compat import fsdp2, subclasses, tensors, watching
 from ..errors import FsdpFixError
 from ..quantization import packing
@@ -93,8 +93,8 @@ class Param:
         return getattr(self.inner, "_unsharded_param", None)
 
     @property
-    def twins(self) -> tuple[Tensor, Tensor | None]:
-        return self.shard, self.unsharded
+    def twins(self) -> tuple[Tensor | None, ...]:
+        return self.shard, self.unsharded, replaced.predecessor(self.module, self.name)
 
     @property
     def buffer(self) -> Tensor:

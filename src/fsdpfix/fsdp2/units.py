@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..common import replaced
 from ..compat import fsdp2, meshes, modules, subclasses, tensors
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
@@ -57,6 +58,7 @@ def _shard(
     # If no head is unsharded after the last block, backward may as well find that block there.
     last = plan.units[-1] if all(unit.kind != "head" for unit in plan.units) else None
     wholes: dict[nn.Parameter, nn.Parameter] = {}
+    replaced.note_predecessors(model, {id(params[n]) for u in plan.units for n in u.parameters})
     for unit in plan.units:
         owned = list(map(params.pop, unit.parameters))
         mesh = layout.mesh_for(cuts.splits.get(owned[0])) if owned else layout.mesh

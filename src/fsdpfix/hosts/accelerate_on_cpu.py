@@ -14,16 +14,22 @@ from .edits import Original
 
 
 def use_fsdp2(original: Original, state: Any, *args: Any, **kwargs: Any) -> None:
-    """accelerate uses FSDP only on accelerators, and on CPU ranks takes DDP without a word.
+    """accelerate uses FSDP only on accelerators. On CPU ranks it takes DDP without a word, or
+    without `cpu=True` lets each rank train alone.
 
     FSDP1 stays off: on the CPU its full state dicts read freed memory.
     """
     from accelerate import DistributedType, PartialState
 
-    original(state, *args, **kwargs)
     plugin = kwargs.get("fsdp_plugin")
     if getattr(plugin, "fsdp_version", 1) != 2 or versions.first_torch_for_cpu(2):
-        return
+        return original(state, *args, **kwargs)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not torch.accelerator.is_available():
+        kwargs["cpu"] = True
+        shared = PartialState._shared_state  # noqa: SLF001
+        if shared.get("distributed_type") == "NO":  # from Trainer's arguments
+            shared.clear()
+    original(state, *args, **kwargs)
     if state.distributed_type == "MULTI_CPU" and state.device.type == "cpu":
         for each in state, PartialState():
             vars(each).update(distributed_type=DistributedType.FSDP, device=torch.device("cpu"))
@@ -43,10 +49,10 @@ def say_if_unsharded(accelerator: Any, model: nn.Module) -> None:
         return
     if not was_asked:
         reason = "FSDP is not turned on in accelerate's config or Trainer's arguments"
-    elif accelerator.num_processes == 1:
+    elif int(os.environ.get("WORLD_SIZE", 1)) == 1:
         reason = "there is one process; start several with torchrun or accelerate launch"
     else:
-        reason = "on this device accelerate takes DDP; on CPU, FSDP2 shards from torch 2.7"
+        reason = "accelerate has no FSDP on this device; CPU ranks need FSDP2 and torch 2.7"
     name = type(unwrap(model)).__name__
     logging.getLogger("fsdpfix").warning(
         "fsdpfix: the patch is on, but nothing sharded %s: %s.", name, reason

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..common import methods
 from ..common.arguments import Arguments
-from ..compat import fsdp1, fsdp2, fsdp_version
+from ..compat import fsdp2, fsdp_version
 from ..distributed import meeting
 from ..distributed.optimizers import Kind
 from ..unwrap import call_method, unwrap
@@ -62,8 +62,6 @@ def _wrap_model(host: Any, original: Original, trainer: Any, *args: Any, **kwarg
 
 def _generate(wrapper: Any, model: nn.Module, method: Any, call: Arguments) -> Any:
     """FSDP1 hands the call inward, and trainers unwrap the model, with the root still in shards."""
-    if fsdp1.in_summon(wrapper):
-        return call.run(method)
     with fsdp2.setting(model, generate=method):
         return call.run(functools.partial(call_method, wrapper, "generate"))
 

@@ -33,7 +33,8 @@ def _as_under_fsdp(original: Original, generation: Any) -> Iterator[tuple[str, T
     backend = generation._dist  # noqa: SLF001
     version = 2 if steps_in(generation.model) else backend.fsdp_version
     with setting(backend, fsdp_version=version):
-        yield from original(generation)
+        for name, value in original(generation):  # under FSDP1, a buffer keeps PEFT's prefix
+            yield name.removeprefix("base_model.model."), value
 
 
 def _sync(module: Any) -> list[Edit]:

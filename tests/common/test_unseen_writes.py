@@ -1,0 +1,179 @@
+"""Writes and freezing that leave no trace on the tensor that the optimizer holds."""
+
+import random
+from dataclasses import replace
+
+import peft
+import pytest
+import torch
+from harness import device, needs_fsdp2, needs_simulated, run_ranks, simulated, stock
+from harness.compiling import Graphs, needs_compile
+from harness.layouts import batch, refusal, seeded
+from harness.oracle import Fsdp2, assert_equals_oracle, distance
+from scenarios import models as m
+from scenarios.autograd import USES, adapted, trained
+from torch import nn
+
+import fsdpfix
+from fsdpfix.compat import tensors
+
+from .test_autograd import ENGINES, PLAIN, check
+
+pytestmark = [needs_fsdp2, pytest.mark.device(extra="if slow")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "use", ["frozen-anywhere", "writes-in-forward", "failed-micro-batch", "foreach-zero-grad"]
+)
+def test_plain_fsdp2_is_silently_wrong(use):
+    assert distance(USES[use](PLAIN), Fsdp2(stock.per_block))[0] > 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(n, marks=pytest.mark.extra) for n in range(2, 9))]
+)
+def test_any_program_of_freezing(seed, engine):
+    def loop(run):
+        run.inner.base_model.model.draws = random.Random(seed)
+        scenario.loop(run)
+
+    scenario = USES["frozen-anywhere"](PLAIN)
+    check(replace(scenario, loop=loop), engine)
+
+
+@needs_simulated
+def test_the_simulated_kernels_write_as_cudas_do():
+    def rank(_):
+        zeroed, scaled = (torch.ones(4, device=device()) for _ in range(2))
+        versions = zeroed._version, scaled._version
+        torch._lazy_clone(zeroed), torch._lazy_clone(scaled)
+        torch._foreach_zero_([zeroed]), torch._foreach_mul_([scaled], 2)
+        assert torch._C._is_cow_tensor(zeroed) and torch._C._is_cow_tensor(scaled)
+        assert (zeroed._version, scaled._version) == (versions[0], versions[1] + 1)
+        assert (zeroed.sum().item(), scaled.sum().item()) == (0, 8)
+
+    run_ranks(rank, 1, backend="sim")
+
+
+@needs_simulated
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_foreach_zero_grad_is_seen_on_a_device(engine):
+    def build(cls):  # on one rank, `lora_A` has no rows
+        return m.adapt(cls(), peft.LoraConfig(r=1, target_modules=["up"]))
+
+    scenario = USES["foreach-zero-grad"](replace(PLAIN, build=build))
+    assert_equals_oracle(scenario, ENGINES[engine](), "sim")
+
+
+@needs_simulated
+@pytest.mark.slow
+@pytest.mark.parametrize("through", [lambda p: p, lambda p: p.data, lambda p: p.detach()])
+def test_a_foreach_edit_of_a_resident_weight_is_seen_on_a_device(through):
+    @torch.no_grad()
+    def rank(_):
+        models = fsdpfix.apply_fsdp2(seeded(adapted), resident=True), seeded(adapted).to(device())
+        for edit in lambda each: torch._foreach_mul_(each, 0.5), torch._foreach_zero_:
+            for model in models:
+                model(**batch(0))
+                edit([through(model.blocks[1].up.base_layer.weight)])
+            torch.testing.assert_close(*(model(**batch(0)).cpu() for model in models))
+
+    run_ranks(rank, backend="sim")
+
+
+@needs_simulated
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ENGINES)
+def test_accumulating_never_waits_for_the_device_and_unscaling_too_early_is_refused(engine):
+    def rank(r):
+        way = ENGINES[engine]()
+        model, inputs = way.shard(seeded(adapted), PLAIN), batch(0, r)
+        optimizer = torch.optim.SGD(trained(model), lr=0.1)
+        with way.no_sync(model):
+            for _ in range(3):
+                simulated.take("sync")
+                model(**inputs).backward()
+            assert not simulated.take("sync")
+        grads = [param.grad for param in trained(model)]
+        found, scale = torch.tensor([0, 0.5], device=device())
+        torch._amp_foreach_non_finite_check_and_unscale_(grads, found, scale)
+        assert "clipped or scaled" in refusal(optimizer.step)
+
+    run_ranks(rank, backend="sim")
+
+
+class Centred(m.Block):
+    """It keeps a running centre in a frozen parameter."""
+
+    def __init__(self):
+        super().__init__()
+        self.centre = nn.Parameter(torch.zeros(m.WIDTH), requires_grad=False)
+
+    def forward(self, x, expert=None):
+        self.write(x.detach().mean((0, 1)))
+        return super().forward(x - self.centre)
+
+
+WRITES = {
+    "data": lambda block, mean: block.centre.data.lerp_(mean, 0.1),
+    "a slice of data": lambda block, mean: block.centre.data[:4].add_(mean[:4]),
+    "assignment": lambda block, mean: setattr(block.centre, "data", block.centre.data + mean),
+    "in place": lambda block, mean: block.centre.add_(mean),
+}
+
+
+def centred(write):
+    cls = type("Block", (Centred,), {"write": WRITES[write]})
+    return seeded(lambda: m.lora(m.Plain(cls), ["up"]))
+
+
+@pytest.mark.parametrize("engine", ["sharded", "fsdp1"])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_frozen_weight_keeps_a_write_unless_the_ranks_write_other_values(write, engine):
+    def rank(r):
+        model, twin = ENGINES[engine]().shard(centred(write), PLAIN), centred(write).to(device())
+        for step in range(3):
+            torch.testing.assert_close(model(**batch(step)), twin(**batch(step)))
+        assert "edited different weights" in refusal(model(**batch(0, r)).backward)
+
+    run_ranks(rank)
+
+
+@needs_compile
+@pytest.mark.slow
+@pytest.mark.parametrize("write", ["data", "a slice of data"])
+def test_a_block_that_writes_through_data_is_not_compiled(write):
+    def rank(_):
+        graphs, twin = Graphs(), centred(write).to(device())
+        model = fsdpfix.apply_fsdp2(centred(write), compile=True)
+        for step in range(3):
+            torch.testing.assert_close(model(**batch(step)), twin(**batch(step)))
+        assert "it writes to a weight" in graphs.lines[0]
+
+    run_ranks(rank)
+
+
+@pytest.mark.parametrize("engine", ["sharded", "replicated"])
+def test_a_hook_on_one_rank_sees_the_whole_gradient_and_may_not_change_it(engine):
+    def rank(r):
+        model, twin = ENGINES[engine]().shard(seeded(adapted), PLAIN), seeded(adapted).to(device())
+        seen, expected = [], []
+        trained(twin)[1].register_hook(expected.append)
+        if r == 0:
+            trained(model)[1].register_hook(seen.append)
+        for step in range(2):  # the second adds to the first
+            model(**batch(step, r)).backward()
+            (sum(twin(**batch(step, each)) for each in range(2)) / 2).backward(inputs=trained(twin))
+            expected[-1] = expected[-1].clone()
+        torch.testing.assert_close(seen, [] if r else expected)
+        grad = trained(model)[1].grad
+        whole = tensors.whole(grad) if tensors.is_dtensor(grad) else grad
+        torch.testing.assert_close(whole, trained(twin)[1].grad)
+        if r == 0:
+            trained(model)[2].register_hook(torch.sign)
+        assert "on every rank" in refusal(model(**batch(0, r)).backward)
+
+    run_ranks(rank)
