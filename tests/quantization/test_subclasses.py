@@ -84,7 +84,7 @@ def test_a_nested_subclass_is_sharded():
         return loaded, train(model, [rank])
 
     loaded, got = run_ranks(on_rank, 3)[2]
-    assert loaded == run_alone(lambda: bits(build()))
+    assert loaded == run_alone(lambda: bits(build(where="cpu")))  # a GPU rounds `Sum.of` otherwise
     assert_close(got, run_alone(lambda: train(build(), range(3))))
 
 
