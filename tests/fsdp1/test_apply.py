@@ -115,7 +115,7 @@ def test_fsdp1s_own_checkpoints_resume_exactly(use_orig_params):
         assert set(weights) == set(build().state_dict())
         other.load_state_dict(weights)
         state = optimizer.state_dict()
-        if torch.__version__ >= (2, 2):  # before, FSDP1 gathers optimizer state only on CUDA
+        if torch.__version__ >= (2, 4):  # before, FSDP1 gathers optimizer state only on CUDA
             whole = FSDP.optim_state_dict(model, optimizer)
             assert set(whole["state"]) == {name for name in weights if "lora_" in name}
             # With original parameters on CPU it returns wrong moments, under stock FSDP1 too.

@@ -385,7 +385,8 @@ def listed_before_sharding(model):
 def freeze_anywhere(run, step):
     model = next(each for each in run.model.modules() if isinstance(each, FreezesAnywhere))
     model.seed, model.lists = model.draws.random(), [model.early, model.adapters()]
-    mean_loss(run, step).backward()
+    if (loss := mean_loss(run, step)).requires_grad:  # by chance, all may have been frozen
+        loss.backward()
 
 
 class Relists(m.Plain):

@@ -178,7 +178,12 @@ def reduce_scatter(output: Tensor, full: Tensor, op: Any, group: Any, *async_op:
     """`reduce_scatter_tensor`, which newer torch renames."""
     dist = torch.distributed
     call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-    return call(output, full, op, group, *async_op)
+    try:
+        return call(output, full, op, group, *async_op)
+    except RuntimeError as error:
+        if "not supported with async_op" not in str(error):  # by gloo in torch 2.2
+            raise
+    return call(output, full, op, group)
 
 
 def all_gather(output: Tensor, part: Tensor, group: Any, async_op: bool) -> Any:
