@@ -2,6 +2,7 @@
 
 from .checking import verify
 from .compat import fsdp_handles, fsdp_version, purge_fsdp
+from .compat.unpickling import add_safe_globals
 from .errors import FsdpFixError
 from .hosts import patch, unpatch
 from .planning import Plan, plan_sharding
@@ -25,6 +26,7 @@ __all__ = [
     "FsdpFixError",
     "Plan",
     "adapter_state_dict",
+    "add_safe_globals",
     "apply_fsdp1",
     "apply_fsdp2",
     "call_method",

@@ -99,7 +99,7 @@ def test_a_write_to_an_adapters_cast_is_kept():
         return graphs.lines
 
     (line,) = run_ranks(rank)[0]
-    assert "Block without compiling it: it may write to a trained weight" in line
+    assert "Block without compiling it: it writes to a weight" in line
 
 
 @slow

@@ -92,11 +92,13 @@ def test_a_model_without_hints():
         return policy
 
     version = Version(metadata.version("peft"))
-    message = (
-        "TypeError: isinstance" if version < Version("0.13") else "Could not find the transformer"
-    )
-    with pytest.raises(RankError, match=message if version < Version("0.22") else "TypeError"):
-        frozen_units(unhinted(pefts_policy))
+    if not Version("0.18") <= version < Version("0.19"):  # which wraps no block, silently
+        old, new = version < Version("0.13"), version >= Version("0.22")
+        message = "TypeError" if old or new else "Could not find the transformer"
+        with pytest.raises(RankError, match=message):
+            frozen_units(unhinted(pefts_policy))
+    else:
+        assert frozen_units(unhinted(pefts_policy)) < 5
     assert frozen_units(unhinted(fsdp_auto_wrap_policy)) == 5
 
 

@@ -423,7 +423,7 @@ def test_kept_storage_stays_where_it_is():
 
 
 @pytest.mark.stack
-@has("set_allocate_memory_from_process_group_for_comm")
+@has("set_custom_all_gather")  # before, the allocator was only a flag
 def test_the_roots_allocator_reaches_the_embedding_and_head():
     """Only NCCL can run with it, or even accept `set_symm_mem_for_comm`."""
 

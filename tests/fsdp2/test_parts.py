@@ -1,11 +1,11 @@
 """A head that is called on chunks, from outside the model."""
 
 import contextlib
-import os
 
 import pytest
 import torch
 from harness import RankError, needs_fsdp2, run_ranks
+from harness.layouts import giving_up_after
 from harness.oracle import Fsdp2, Scenario, assert_equals_oracle
 from scenarios import in_turn
 from scenarios import models as m
@@ -144,7 +144,7 @@ def test_one_rank_may_read_the_head_from_a_hook_or_its_shard_with_numpy():
 @pytest.mark.parametrize("everywhere", [True, False])
 def test_an_edit_between_chunks_takes_effect_or_is_refused(everywhere, resident):
     def rank(rank):
-        os.environ["FSDPFIX_WAIT_SECONDS"] = "30" if everywhere else "0.5"
+        giving_up_after(30 if everywhere else 0.5).start()
         body, head = parts(fsdpfix.apply_fsdp2(MODELS["frozen"](), resident=resident))
         hidden = body(input_ids=ids()).last_hidden_state
         before = head(hidden)

@@ -1,6 +1,7 @@
 """Ways to shard or wrap a model, with fsdpfix and without, and adapted models to try them on."""
 
 import functools
+from unittest import mock
 
 import peft
 import pytest
@@ -14,6 +15,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
 import fsdpfix
 from fsdpfix.compat import fsdp2
+from fsdpfix.distributed import host_group
 
 from . import device, stock
 
@@ -122,6 +124,11 @@ def assert_same(got, want, **tolerance):
     assert set(got) == set(want), set(got) ^ set(want)
     got, want = ({k: v.cpu() for k, v in each.items()} for each in (got, want))
     torch.testing.assert_close(got, want, **{"rtol": 0, "atol": 0, **tolerance})
+
+
+def giving_up_after(seconds):
+    """A rank that waits for the others in a save acts as if the process group had this timeout."""
+    return mock.patch.object(host_group, "seconds_to_wait", lambda *args: seconds)
 
 
 def refusal(call, *args, **kwargs):

@@ -8,7 +8,7 @@ import peft
 import torch
 import torch.distributed as dist
 from harness import RankError, needs_fsdp2, run_alone, run_ranks
-from harness.layouts import assert_same, lora_llama, refusal, seeded
+from harness.layouts import assert_same, giving_up_after, lora_llama, refusal, seeded
 from harness.oracle import sgd
 from safetensors.torch import load_file
 from scenarios import models
@@ -106,28 +106,27 @@ def test_rank_0_alone_is_told_which_call_it_was(generation, tmp_path, monkeypatc
     def run(rank):
         model = prepared(lora_llama, generation)[1]
         if rank == 0:
-            message = refusal(model.save_pretrained, tmp_path / "got")
+            with giving_up_after(0.3):
+                message = refusal(model.save_pretrained, tmp_path / "got")
             assert "Rank 0 called save_pretrained()" in message and "if rank == 0" in message
             assert not (tmp_path / "got").exists()
         dist.barrier()
-        monkeypatch.setenv("FSDPFIX_WAIT_SECONDS", "20")
         model.save_pretrained(tmp_path / "got", is_main_process=rank == 0)  # nothing is spoilt
 
     if generation == 1 or version("peft") >= (0, 22):
         with pytest.raises(RankError, match=r"(?i)timed out|hung"):
             run_ranks(alone, timeout=2)
-    monkeypatch.setenv("FSDPFIX_WAIT_SECONDS", "0.3")
     check(run, lora_llama, tmp_path)
 
 
-def test_trainer_on_rank_0_alone(tmp_path, monkeypatch):
+def test_trainer_on_rank_0_alone(tmp_path):
     def run(rank):
         trainer = combinations.make_trainer(Options(), tmp_path / "base", tmp_path)
         trainer.train()
-        return refusal(trainer.save_model) if rank == 0 else None
+        with giving_up_after(1):
+            return refusal(trainer.save_model) if rank == 0 else None
 
     run_alone(lambda: combinations.save_base(Options(), tmp_path / "base"))
-    monkeypatch.setenv("FSDPFIX_WAIT_SECONDS", "1")
     fsdpfix.patch()
     assert "Rank 0 called save_model()" in run_ranks(run)[0]
 

@@ -71,11 +71,14 @@ def test_shards_in_extra(layout, tmp_path):
         save_checkpoint(
             *run, tmp_path, extra={"ema": (ema := Average(trainable(run[0]))), "step": 1}
         )
+        assert "add_safe_globals([Average])" in refusal(load_checkpoint, *start(layout), tmp_path)
+        fsdpfix.add_safe_globals([Average])
         back = load_checkpoint(*start(layout), tmp_path)
         assert_equal(back["ema"].shadow, ema.shadow)
         assert [type(each) for each in back["ema"].shadow] == [type(each) for each in ema.shadow]
 
     def on_three(rank):
+        getattr(torch.serialization, "add_safe_globals", fsdpfix.add_safe_globals)([Average])
         model, optimizer = start(layout)
         if layout == "fsdp1":
             assert "as plain tensors" in refusal(load_checkpoint, model, optimizer, tmp_path)

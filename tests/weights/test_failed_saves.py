@@ -7,6 +7,8 @@ import resource
 import shutil
 import signal
 import sys
+from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -18,7 +20,13 @@ from harness.ranks import run_alone, run_ranks
 from scenarios import models
 
 import fsdpfix
+from fsdpfix.distributed.consistency import ALONE
+from fsdpfix.weights import host_models, host_saving
+from fsdpfix.weights.access.view import View
+from fsdpfix.weights.formats import accelerate_folder
+from fsdpfix.weights.formats.accelerate_folder import Place
 
+from .disks import DISKS
 from .test_adapters import retrained
 
 slow = pytest.mark.slow
@@ -43,6 +51,10 @@ def _load_adapter(path):
     return model
 
 
+def _load_with_peft(path):
+    return peft.PeftModel.from_pretrained(base(), str(path))
+
+
 def _two_adapters(model, path):
     """The second is a copy of the first."""
     model = copy.deepcopy(model)
@@ -51,9 +63,32 @@ def _two_adapters(model, path):
     fsdpfix.save_adapter(model, path)
 
 
-def _load_both(path):
-    model = _load_adapter(path)
-    torch.testing.assert_close(logits(_load_adapter(path / "copy")), logits(model))
+def _both(load):
+    def load_both(path):
+        model = load(path)
+        torch.testing.assert_close(logits(load(path / "copy")), logits(model))
+        return model
+
+    return load_both
+
+
+def _save_pretrained(model, path):
+    """As on a sharded model, whose parameters this rank has whole."""
+    with mock.patch.object(host_saving, "sharded_view", View):
+        host_saving.save(model, type(model).save_pretrained, model, str(path))
+
+
+def _state(model, path):
+    """As accelerate's `save_state`, with the weights once more in the place of the optimizer."""
+    with accelerate_folder.replacing_state(path, ALONE) as staging:
+        for name, root in ("pytorch_model_fsdp.bin", None), ("optimizer_0", "optimizer"):
+            host_models.save(View(model), Place(staging / name, root), peft_keys=False)
+
+
+def _load_state(path):
+    host_models.load(View(model := version(9)), Place(path / "pytorch_model_fsdp.bin", None))
+    host_models.load(View(other := version(9)), Place(path / "optimizer_0", "optimizer"))
+    torch.testing.assert_close(logits(other), logits(model))
     return model
 
 
@@ -70,28 +105,20 @@ def _checkpoint(model, path):
     fsdpfix.save_checkpoint(model, None, path)
 
 
-# The first save, the second, and how to load either.
+# The first save, the second, and the ways to load either. Only the first way knows of fsdpfix.
+_MODEL = [None, hf.LlamaForCausalLM.from_pretrained]
 KINDS = {
-    "adapter": (fsdpfix.save_adapter, fsdpfix.save_adapter, _load_adapter),
-    "adapters": (_two_adapters, _two_adapters, _load_both),
-    "checkpoint": (_checkpoint, _checkpoint, _load_checkpoint),
-    "merged": (_merged(25_000), _merged(25_000), hf.LlamaForCausalLM.from_pretrained),
-    "merged-one-to-many": (_merged(None), _merged(25_000), hf.LlamaForCausalLM.from_pretrained),
-    "merged-many-to-one": (_merged(25_000), _merged(None), hf.LlamaForCausalLM.from_pretrained),
-}
-
-
-# The change to the folder that puts the second save in the place of the first.
-COMMITS = {
-    "adapter": "os.rename adapter_model.safetensors",
-    "adapters": "os.rename adapter_model.safetensors",
-    "checkpoint": "os.rename fsdpfix-checkpoint-2",
-    "merged": "os.rename model.safetensors.index.json",
-    "merged-one-to-many": "os.remove model.safetensors",
-    "merged-many-to-one": "os.rename model.safetensors",
+    "adapter": (fsdpfix.save_adapter, fsdpfix.save_adapter, [_load_adapter, _load_with_peft]),
+    "adapters": (_two_adapters, _two_adapters, [_both(_load_adapter), _both(_load_with_peft)]),
+    "save_pretrained": (_save_pretrained, _save_pretrained, [_load_adapter, _load_with_peft]),
+    "checkpoint": (_checkpoint, _checkpoint, [_load_checkpoint]),
+    "state": (_state, _state, [None, _load_state]),
+    "merged": (_merged(25_000), _merged(25_000), _MODEL),
+    "merged-one-to-many": (_merged(None), _merged(25_000), _MODEL),
+    "merged-many-to-one": (_merged(25_000), _merged(None), _MODEL),
 }
 # Python's audit events that change a folder, and which of their arguments is the name changed.
-EVENTS = {"os.rename": 1, "os.link": 1, "os.remove": 0, "os.rmdir": 0}
+EVENTS = {"os.rename": 1, "os.link": 1, "os.symlink": 1, "os.remove": 0, "os.rmdir": 0, "open": 0}
 
 
 def run_until(count, save, model, path):
@@ -104,10 +131,10 @@ def run_until(count, save, model, path):
         numbers = itertools.count()
 
         def before_change(event, args):
-            if event in EVENTS:
+            if event in EVENTS and (event != "open" or args[2] & os.O_CREAT):
                 if next(numbers) == count:
                     os.kill(os.getpid(), signal.SIGKILL)
-                os.write(writer, f"{event} {os.path.basename(args[EVENTS[event]])}\n".encode())
+                os.write(writer, f"{event} {args[EVENTS[event]]}\n".encode())
 
         sys.addaudithook(before_change)
         try:
@@ -121,32 +148,57 @@ def run_until(count, save, model, path):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), changes
 
 
-@pytest.mark.parametrize("kind", [pytest.param(k, marks=[slow] * (k != "adapter")) for k in KINDS])
-def test_killed_at_every_step(kind, tmp_path):
-    first, second, load = KINDS[kind]
+def cases():
+    for kind, disk in itertools.product(KINDS, ["local", "gcsfuse", "mountpoint"]):
+        is_quick = (kind, disk) == ("adapter", "local")
+        is_extra = "-to-" in kind or (
+            disk != "local" and (kind, disk) != ("adapters", "mountpoint")
+        )
+        marks = [slow] * (not is_quick) + [pytest.mark.extra] * is_extra
+        yield pytest.param(kind, disk, marks=marks)
+
+
+@pytest.mark.parametrize(("kind", "disk"), list(cases()))
+def test_killed_at_every_step(kind, disk, tmp_path):
+    first, second, loaders = KINDS[kind]
 
     def copy_of_old(name):
         return shutil.copytree(tmp_path / "old", tmp_path / name)
 
     def check():
-        old, new = version(1), version(2, alpha=12 if "adapter" in kind else 6)
-        old_logits, new_logits = logits(old), logits(new)
-        assert not torch.allclose(old_logits, new_logits, atol=1e-2)
+        changes_config = kind not in ("checkpoint", "state") and "merged" not in kind
+        old, new = version(1), version(2, alpha=12 if changes_config else 6)
+        saves = {"old": logits(old), "new": logits(new)}
+        assert not torch.allclose(*saves.values(), atol=1e-2)
+
+        def which(load, path):
+            try:
+                got = logits(load(path))
+            except (OSError, ValueError, fsdpfix.FsdpFixError):
+                return "error"
+            return next(k for k, want in saves.items() if torch.allclose(got, want, 0, 1e-4))
+
+        DISKS[disk]().start()
         first(old, tmp_path / "old")
         (tmp_path / "old" / "notes.txt").write_text("mine")
-        code, changes = run_until(None, second, new, path := copy_of_old("finished"))
+        code, changes = run_until(None, second, new, copy_of_old("finished"))
         assert code == 0
-        torch.testing.assert_close(logits(load(path)), new_logits, atol=1e-4, rtol=0)
-        commit = changes.index(COMMITS[kind])
-        assert commit + 1 < len(changes)  # so that some kills come after it
+        seen = {load: [] for load in filter(None, loaders)}
         for count in range(len(changes)):
             code, made = run_until(count, second, new, path := copy_of_old(str(count)))
             assert (code, len(made)) == (-signal.SIGKILL, count)
-            want = old_logits if count <= commit else new_logits
-            torch.testing.assert_close(logits(load(path)), want, atol=1e-4, rtol=0, msg=str(made))
+            for load, found in seen.items():
+                found.append(which(load, path))
             second(new, path)  # the next save clears up
-            assert not list(path.glob(".fsdpfix*")) and not list(path.glob("fsdpfix-*-model*"))
+            assert which(loaders[-1], path) == "new"
+            assert not list(path.glob(".fsdpfix*")) and not any(
+                map(Path.is_symlink, path.rglob("*"))
+            )
             assert (path / "notes.txt").read_text() == "mine"
+        for load, found in seen.items():
+            turns = [each for each, _ in itertools.groupby(found)]
+            may_fail = disk != "local" and load is not loaders[0]
+            assert turns == ["old", "new"] or (may_fail and turns == ["old", "error", "new"])
 
     run_alone(check)
 
@@ -154,7 +206,7 @@ def test_killed_at_every_step(kind, tmp_path):
 @needs_fsdp2
 @pytest.mark.parametrize("kind", ["adapter", "checkpoint", "merged"])
 def test_out_of_room_on_one_rank(kind, tmp_path):
-    save, _, load = KINDS[kind]
+    save, _, (*_, load) = KINDS[kind]
     full = int(kind == "checkpoint")  # the others are written by rank 0 alone
 
     def files():

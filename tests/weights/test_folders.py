@@ -66,7 +66,10 @@ def test_an_adapter_goes_beside_its_base_and_no_other_model(dtype, tmp_path):
             seeded(models.llama).save_pretrained(tmp_path / name, safe_serialization=True)
         model = models.lora(hf.LlamaForCausalLM.from_pretrained(tmp_path / "base"), dtype=dtype)
         fsdpfix.save_adapter(model, tmp_path / "copy")
-        for name in "merged", "base":
+        before = files(tmp_path)
+        assert "loaded from this folder" in refusal(fsdpfix.save_merged, model, tmp_path / "base")
+        assert files(tmp_path) == before
+        for name in "merged", "base/merged", "base/merged":
             fsdpfix.save_merged(model, tmp_path / name)
             before = files(tmp_path)
             assert "not this adapter's base" in refusal(

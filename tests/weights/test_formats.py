@@ -1,8 +1,12 @@
-"""What earlier releases wrote still loads, and what a later one wrote is refused."""
+"""What earlier releases wrote still loads, and what a later one wrote is refused.
+
+`format_2` was written as `format_1` was, by commit 6978f60, with the `extra` that the test expects.
+"""
 
 import functools
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from harness import device, needs_fsdp2
@@ -19,6 +23,10 @@ pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.stack]
 needs_its_torch = pytest.mark.skipif(torch.__version__ < (2, 6), reason="torch 2.6 wrote it")
 
 
+def with_fsdp1(model):
+    return fsdpfix.apply_fsdp1(model, {"device_id": device()})
+
+
 def with_policy(model):
     policy = fsdpfix.fsdp_auto_wrap_policy(model)
     return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device())
@@ -27,15 +35,19 @@ def with_policy(model):
 @pytest.mark.parametrize(
     ("name", "shard"),
     [
-        ("fsdp1", lambda model: fsdpfix.apply_fsdp1(model, {"device_id": device()})),
-        pytest.param("fsdp2", fsdpfix.apply_fsdp2, marks=[needs_fsdp2, needs_its_torch]),
-        pytest.param("policy", with_policy, marks=needs_its_torch),
+        ("format_1/fsdp1", with_fsdp1),
+        ("format_2/fsdp1", with_fsdp1),
+        pytest.param("format_2/fsdp2", fsdpfix.apply_fsdp2, marks=[needs_fsdp2, needs_its_torch]),
+        pytest.param("format_1/fsdp2", fsdpfix.apply_fsdp2, marks=[needs_fsdp2, needs_its_torch]),
+        pytest.param("format_1/policy", with_policy, marks=needs_its_torch),
     ],
-    ids=["fsdp1", "fsdp2", "policy"],
+    ids=lambda each: each if isinstance(each, str) else "",
 )
-def test_format_1_loads(name, shard):
-    folder = Path(make.__file__).with_name(name)
-    build = functools.partial(make.build, "all" if name == "policy" else "none")
+def test_what_was_released_loads(name, shard):
+    folder, extra = Path(__file__).parent / name, {"step": 2}
+    if "format_2" in name:
+        extra |= {"seen": {3, 5}, "rates": [numpy.float64(0.5)], "output": Path("out")}
+    build = functools.partial(make.build, "all" if "policy" in name else "none")
 
     def uninterrupted():
         optimizer = make.optimizer_of(model := build())
@@ -45,7 +57,7 @@ def test_format_1_loads(name, shard):
     def on_rank(rank):
         fsdpfix.load_adapter(other := shard(build()), folder)
         optimizer = make.optimizer_of(model := shard(build()))
-        assert fsdpfix.load_checkpoint(model, optimizer, folder) == {"step": 2}
+        assert fsdpfix.load_checkpoint(model, optimizer, folder) == extra
         return fsdpfix.adapter_state_dict(other), make.train(model, optimizer, [2, 3], device())
 
     want = run_alone(uninterrupted)

@@ -7,7 +7,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import device, needs_fsdp2, run_alone, run_ranks, stock
-from harness.layouts import LAYOUTS, assert_same, batch, logits, lora_llama, refusal, seeded
+from harness.layouts import (
+    LAYOUTS,
+    assert_same,
+    batch,
+    giving_up_after,
+    logits,
+    lora_llama,
+    refusal,
+    seeded,
+)
 from harness.oracle import sgd
 from safetensors.torch import load_file, save_file
 from scenarios import models
@@ -97,13 +106,12 @@ def check(kind, layout, folder, job):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["add_adapter", "no adapter"])
-def test_rank_0_alone_is_told_and_every_rank_together_saves(kind, tmp_path, monkeypatch):
+def test_rank_0_alone_is_told_and_every_rank_together_saves(kind, tmp_path):
     def job(rank, model, save):
         if rank == 0:
-            monkeypatch.setenv("FSDPFIX_WAIT_SECONDS", "0.2")
-            assert "Rank 0 called save_pretrained()" in refusal(save)
+            with giving_up_after(0.2):
+                assert "Rank 0 called save_pretrained()" in refusal(save)
             assert not (tmp_path / "got").exists()
-            monkeypatch.delenv("FSDPFIX_WAIT_SECONDS")
         dist.barrier()
         save()
         assert any((tmp_path / "got").glob("*.safetensors"))
@@ -115,7 +123,7 @@ def test_rank_0_alone_is_told_and_every_rank_together_saves(kind, tmp_path, monk
 @pytest.mark.parametrize("layout", ["fsdp2-resident", "fsdp2-replicated", "fsdp1"])
 @pytest.mark.parametrize("patched", [False, True], ids=["unpatched", "patched"])
 @pytest.mark.parametrize("kind", SAVES)
-def test_it_writes_what_one_process_would(kind, patched, layout, tmp_path, monkeypatch):
+def test_it_writes_what_one_process_would(kind, patched, layout, tmp_path):
     def job(rank, model, save):
         if patched:
             fsdpfix.patch("peft", "transformers")
@@ -125,9 +133,8 @@ def test_it_writes_what_one_process_would(kind, patched, layout, tmp_path, monke
             save()
             (tmp_path / "got").rename(tmp_path / "alone")
         elif rank == 0:
-            monkeypatch.setenv("FSDPFIX_WAIT_SECONDS", "0.1")
-            assert "every rank must" in refusal(save)
-            monkeypatch.delenv("FSDPFIX_WAIT_SECONDS")
+            with giving_up_after(0.1):
+                assert "every rank must" in refusal(save)
         with fsdpfix.gathered(model):
             if rank == 0:
                 save()

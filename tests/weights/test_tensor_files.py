@@ -27,7 +27,7 @@ def on_meta(tensors):
 def test_meta_tensors_are_divided_as_transformers_divides_real_ones(limit, tmp_path):
     real = weights()
     files = Files(tmp_path, on_meta(real), float(limit))
-    for name, tensor in real.items():
+    for name, tensor in reversed(real.items()):
         files.put(name, tensor)
     want = huggingface_hub.split_torch_state_dict_into_shards(real, max_shard_size=limit)
     assert {file.name for file in tmp_path.iterdir()} == set(want.filename_to_tensors)

@@ -14,6 +14,7 @@ from torch import nn
 
 from ..checking.shrinking import parts_of
 from ..errors import FsdpFixError
+from ..weights.formats import adapter_folder
 from ..weights.formats.adapter_folder import LORA
 from . import diffusion, sources
 from .files import read_json
@@ -134,11 +135,12 @@ def saved_adapter(source: str) -> Any:
     raw["inference_mode"] = False
     if isinstance(raw.get("init_lora_weights"), str):
         raw["init_lora_weights"] = True  # PiSSA and its like read weights, and change no shape
-    peft = sources.require("peft")
+    sources.require("peft")
+    cls = adapter_folder.config_class(path, raw)
     try:
         with tempfile.TemporaryDirectory() as folder:  # PEFT reads only strict JSON
             Path(folder, "adapter_config.json").write_text(json.dumps(raw))
-            return peft.PEFT_TYPE_TO_CONFIG_MAPPING[raw["peft_type"]].from_pretrained(folder)
+            return cls.from_pretrained(folder)
     except Exception as error:
         raise FsdpFixError(f"PEFT rejects {path}. {type(error).__name__}: {error}") from error
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import modules, tensors, watching
-from .local_shards import Reader
+from .local_shards import LocalShard, Reader
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class _Start:
     dtype: torch.dtype | None  # None for a buffer that is None
     checksum: int | None
     trainable: bool = False
+    version: int = 0  # of the parameter, which an optimizer's step moves
 
 
 # By module and key, since tensors get replaced. None stands for "changed, whatever it holds now".
@@ -39,12 +40,11 @@ def record(model: nn.Module) -> None:
             if own[key] is None:
                 known[key] = _Start(None, None)
             elif watching.is_readable(own[key]):
-                new.append(
-                    (known, key, own[key], key in shards and shards[key].owner.requires_grad)
-                )
+                new.append((known, key, own[key], shards[key].owner if key in shards else None))
     sums = watching.checksums([local for _, _, local, _ in new])
-    for (known, key, local, trainable), checksum in zip(new, sums, strict=True):
-        known[key] = _Start(local.dtype, checksum, trainable)
+    for (known, key, local, param), checksum in zip(new, sums, strict=True):
+        state = () if param is None else (param.requires_grad, watching.version(param))
+        known[key] = _Start(local.dtype, checksum, *state)
 
 
 def record_if_frozen(model: nn.Module) -> None:
@@ -60,6 +60,13 @@ def mark_changed(module: nn.Module, key: str) -> None:
 def was_trained(module: nn.Module, key: str) -> bool:
     start = _STARTS.get(module, {}).get(key, _Start(None, None))
     return start is None or start.trainable
+
+
+def was_stepped(module: nn.Module, key: str, shard: LocalShard) -> bool:
+    """`was_trained`, or changed in place since. Only a weight that was written to is read."""
+    start = _STARTS.get(module, {}).get(key)
+    was_written = start is not None and start.version != watching.version(shard.owner)
+    return was_trained(module, key) or (was_written and bool(changed(module, key, shard.local)))
 
 
 def began_as_none(module: nn.Module, key: str) -> bool:

@@ -1,14 +1,19 @@
 """`torch.distributed.checkpoint`, the same on every torch from 2.0."""
 
+import functools
 import importlib
 import inspect
+import io
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..errors import FsdpFixError
+from . import unpickling
 
 
 def _api() -> Any:
@@ -26,14 +31,45 @@ def save(state: dict[str, Any], folder: Path, group: Any) -> None:
             return super().create_local_plan()
 
     writer = api.FileSystemWriter(folder)
+    if hasattr(writer, "fs"):  # it renames its index, which some bucket mounts cannot
+        writer.fs.rename = functools.partial(shutil.move, copy_function=shutil.copyfile)
     _run(call, state, storage_writer=writer, planner=Planner(), process_group=group)
 
 
 def load(state: dict[str, Tensor], folder: Path) -> None:
     """Fill the tensors of `state`, or this rank's shards of them. No collective."""
     api = _api()
-    call = _choose(api, "load")
-    _run(call, state, storage_reader=api.FileSystemReader(folder), process_group=None)
+
+    class Reader(api.FileSystemReader):  # type: ignore[name-defined]
+        """torch's own unpickles whatever the files ask for."""
+
+        def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+            return _metadata(folder)
+
+        def read_data(self, plan: Any, planner: Any) -> Any:
+            for item in plan.items:
+                _read_item(folder, self.storage_data[item.storage_index], item, planner)
+            (done := torch.futures.Future[None]()).set_result(None)
+            return done
+
+    _run(_choose(api, "load"), state, storage_reader=Reader(folder), process_group=None)
+
+
+def _metadata(folder: Path) -> Any:
+    with open(folder / ".metadata", "rb") as file:
+        return unpickling.Unpickler(file).load()
+
+
+def _read_item(folder: Path, place: Any, item: Any, planner: Any) -> None:
+    with open(folder / place.relative_path, "rb") as file:
+        file.seek(place.offset)
+        value = unpickling.load(raw := file.read(place.length))
+    if item.type.name == "BYTE_IO":
+        planner.load_bytes(item, io.BytesIO(raw))  # which unpickles it again, now known to be safe
+        return
+    for dim, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
+        value = value.narrow(dim, start, length)
+    planner.commit_tensor(item, planner.resolve_tensor(item).detach().copy_(value))
 
 
 def _choose(api: Any, name: str) -> Any:
@@ -53,12 +89,13 @@ def _run(call: Any, state: dict[str, Tensor], **options: Any) -> None:
     except _api().CheckpointException as error:  # which is no `Exception`
         cause = error.failures[min(error.failures)][0]
         cause = cause.__context__ if isinstance(cause.__context__, OSError) else cause
-        raise FsdpFixError(f"{type(cause).__name__}: {cause}") from error
+        kind = "" if isinstance(cause, FsdpFixError) else f"{type(cause).__name__}: "
+        raise FsdpFixError(f"{kind}{cause}") from error
 
 
 def paths(folder: Path) -> dict[str, tuple[str | int, ...]]:
     """Where each entry, tensor or not, was in the nested dicts and lists that were saved."""
-    metadata = _api().FileSystemReader(folder).read_metadata()
+    metadata = _metadata(folder)
     nested = metadata.planner_data or {}
     return {key: nested.get(key, (key,)) for key in metadata.state_dict_metadata}
 
@@ -70,7 +107,7 @@ def put(tree: dict[str, Any], path: tuple[str | int, ...], value: Any) -> None:
 
 def contents(folder: Path) -> tuple[dict[str, tuple[Any, Any]], dict[str, int]]:
     """The (shape, dtype) of each tensor in a checkpoint, and the size that each file must have."""
-    metadata = _api().FileSystemReader(folder).read_metadata()
+    metadata = _metadata(folder)
     sizes: dict[str, int] = {}
     for place in metadata.storage_data.values():
         end = place.offset + place.length

@@ -109,7 +109,7 @@ def holders(handle: Any) -> list[nn.Parameter]:
 
 def matrices(model: nn.Module) -> dict[int, str]:
     """By the `id` of each of `holders`: the name of a weight in it that has several dimensions."""
-    found = {}
+    found: dict[int, str] = {}
     for handle in (handle for unit in units(model) for handle in handles(unit)):
         flat = handle.flat_param
         for holder, name, shape in zip(cycle(holders(handle)), flat._fqns, flat._shapes):

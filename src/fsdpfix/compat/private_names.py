@@ -112,6 +112,7 @@ OPTIONAL += " unshard_in_backward unshard_async_op"
 OPTIONAL += " _swap_data_ptr_"  # without it, blocks have fixed addresses only for CUDA graphs
 # What `compile=` looks for in dynamo's graphs, autograd's nodes and saved-tensor hooks.
 OPTIONAL += " _get_data_attr _forward_cls _top_saved_tensors_default_hooks"
+OPTIONAL += " _get_layout _StorageInfo"  # which a checkpoint's pickles may name
 OPTIONAL += " _init_group"  # without it, Adam steps DTensors
 # Versions differ in which of these they have. Only a model that is sharded or cut already needs
 # them, and they are read before it is changed.

@@ -15,6 +15,8 @@ _C: Any = torch._C
 # CUDA's other `foreach` kernels move the version counter. Fused optimizers have a step hook.
 UNSEEN_KERNELS = "_foreach_zero_", "_amp_foreach_non_finite_check_and_unscale_"
 
+_PRIMES = 8191, 65521, 524287
+
 Answer = bool | Tensor  # a tensor is still on its device: see `read`
 
 
@@ -65,7 +67,7 @@ def are_marked(batch: Sequence[Tensor]) -> bool:
 
 def compare(tensor: Tensor) -> Callable[..., Tensor]:
     """Return a function that tells whether `tensor`, or another like it, has other values than
-    `tensor` has now. It leaves no mark, and may miss a reordering of a few values."""
+    `tensor` has now. It leaves no mark."""
     before = _digest(tensor)
     return lambda now=tensor: (_digest(now) != before).any()
 
@@ -147,6 +149,13 @@ def _digest(tensor: Tensor) -> Tensor:
     if subclasses.is_wrapper(tensor):
         return torch.cat(list(map(_digest, subclasses.leaves(tensor))))
     words, rest = _words(tensor)
-    # The sum sees every byte but not their order; the sample sees order.
-    sample = words[:: max(1, words.numel() // 256)]
-    return torch.cat([words.sum().view(1), sample.long(), rest.long()])
+    # One read folds the words into a row, whose width is a prime so that it is unlikely to divide
+    # the distance that a value has moved. Fletcher's checksum of that row then sees the order.
+    width = next((each for each in _PRIMES if len(words) <= 256 * each), _PRIMES[-1])
+    if len(words) > 2 * width:
+        end = len(words) // width * width
+        row = words[:end].view(-1, width).sum(0)
+        row[: len(words) - end] += words[end:]
+        words = row
+    running = (words.view(torch.int32) if len(words) else words).cumsum(0, dtype=torch.int64)
+    return torch.cat([running[-1:], running.sum().view(1), rest.long()])

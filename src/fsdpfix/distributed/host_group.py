@@ -31,6 +31,7 @@ class _Groups:
 
 
 _made: "WeakKeyDictionary[Any, _Groups | None]" = WeakKeyDictionary()
+_registered: "WeakKeyDictionary[Any, Any]" = WeakKeyDictionary()  # gloo, for each world
 
 
 def beside(group: Any, device: torch.device) -> _Groups | None:
@@ -40,6 +41,18 @@ def beside(group: Any, device: torch.device) -> _Groups | None:
     if group not in _made:
         _made[group] = _make(group, device)
     return _made[group]
+
+
+def for_objects(group: Any, device: torch.device) -> Any:
+    """A group like `group` for torch's gather and scatter of objects, on gloo if that can be had.
+
+    For those NCCL connects pairs of ranks, which takes memory that a full device does not have.
+    """
+    if group.size() != dist.get_world_size() or not beside(group, device):
+        return group
+    if (world := dist.group.WORLD) not in _registered:
+        _registered[world] = dist.new_group(backend="gloo", timeout=_LONG)
+    return _registered[world]
 
 
 def maximum(values: list[int], group: Any, device: torch.device, long_timeout: bool) -> list[int]:

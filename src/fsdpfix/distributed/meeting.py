@@ -1,17 +1,17 @@
-"""Telling a rank that it is alone in a call that needs them all."""
+"""Waiting for the other ranks in a call that needs them all, and saying which are missing."""
 
 import logging
 import os
 import threading
 import time
 import zlib
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import torch.distributed as dist
 
-from ..errors import FsdpFixError
+from ..errors import FsdpFixError, listed
 from . import host_group
 from .ranks import Ranks
 
@@ -25,50 +25,64 @@ _EVERY_RANK = (
 
 def wait_for_all(ranks: Ranks, call: str) -> None:
     """A barrier that names `call`: in the log after a short wait, and in the error at a timeout."""
-    if ranks.size == 1:
+    if ranks.size == 1 or ranks.simulated:
         return
-    patience = _patience()
-    timer = threading.Timer(patience, _log.warning, ["%s Still waiting.", _absent(call, patience)])
-    timer.daemon, start = True, time.monotonic()
-    timer.start()
-    try:
-        ranks.maximum([0])
-    except RuntimeError as error:
-        raise FsdpFixError(f"{_absent(call, time.monotonic() - start)} ({error})") from error
-    finally:
-        timer.cancel()
+    with _arrived(ranks, call, _EVERY_RANK) as (_, absent):
+        try:
+            ranks.maximum([0])
+        except RuntimeError as error:
+            raise FsdpFixError(f"{absent()} ({error})") from error
 
 
-def require_all(
-    ranks: Ranks, call: str, remedy: str = _EVERY_RANK, *, patient: bool = False
-) -> None:
-    """For a `call` that scripts often make under `if rank == 0`: rank 0 raises after a short wait.
+def require_all(ranks: Ranks, call: str, remedy: str = _EVERY_RANK) -> None:
+    """The same, for a `call` that scripts often make under `if rank == 0`.
 
-    The others wait longer for it, since it is the one that logs and uploads. A collective cannot be
-    given up, so the ranks count themselves in the process group's store. If it is `patient`,
-    rank 0 only logs after the short wait, and raises just before the others would time out.
+    The others may then be in a collective of their own, which ours must not be matched with. So the
+    ranks count themselves in the process group's store, and give up just before that would.
     """
     if len(ranks.groups) > 1 and ranks.size != dist.get_world_size():
         ranks = ranks.shards()
     if ranks.size == 1 or ranks.simulated:
         return
-    members = dist.get_process_group_ranks(ranks.groups[0]) if len(ranks.groups) == 1 else "all"
-    named = zlib.crc32(repr(members).encode())
-    store = dist.PrefixStore(f"fsdpfix/calls/{named}", host_group.default_store())
     limit = host_group.seconds_to_wait(ranks.shard_group, ranks.device)
-    if ranks.is_first:
-        limit = 0.9 * limit if patient else _patience()
-    start, must_log = time.monotonic(), patient and ranks.is_first
-    with closing(_lead(store, ranks.size) if ranks.is_first else _follow(store)) as waiting:
+    limit, start = max(0.9 * limit, limit - 5), time.monotonic()
+    with (
+        _arrived(ranks, call, remedy) as (store, absent),
+        closing(_lead(store, ranks.size) if ranks.is_first else _follow(store)) as waiting,
+    ):
         for _ in waiting:
             if (waited := time.monotonic() - start) > limit:
-                late = f" If they are only late, set {_VARIABLE} higher."
-                late *= ranks.is_first and not patient
-                raise FsdpFixError(_absent(call, waited, remedy) + late)
-            if must_log and waited > _patience():
-                must_log = False
-                _log.warning("%s Still waiting.", _absent(call, waited, remedy))
+                raise FsdpFixError(absent())
             time.sleep(min(0.001 + waited / 10, 0.2))
+
+
+@contextmanager
+def _arrived(ranks: Ranks, call: str, remedy: str) -> Iterator[tuple[Any, Callable[[], str]]]:
+    """Note that this rank waits. Yield the store, and a function that says for whom."""
+    is_world = ranks.size == dist.get_world_size()
+    members = dist.get_process_group_ranks(dist.group.WORLD if is_world else ranks.shard_group)
+    named = zlib.crc32(repr(members).encode())
+    store = dist.PrefixStore(f"fsdpfix/calls/{named}", host_group.default_store())
+    rank, start = dist.get_rank(), time.monotonic()
+
+    def absent() -> str:
+        missing = []
+        with suppress(RuntimeError):  # the store has gone with the rank that served it
+            missing = [str(each) for each in members if not store.add(f"waits/{each}", 0)]
+        who = f"rank {listed(missing)}" if missing else "some other rank"
+        waited = time.monotonic() - start
+        return f"Rank {rank} called {call}, and after {waited:.0f} s {who} has not. {remedy}"
+
+    timer = threading.Timer(_patience(), lambda: _log.warning("%s Still waiting.", absent()))
+    timer.daemon = True
+    store.add(f"waits/{rank}", 1)
+    timer.start()
+    try:
+        yield store, absent
+    finally:
+        timer.cancel()
+        with suppress(RuntimeError):
+            store.add(f"waits/{rank}", -1)
 
 
 # Each meeting has a number of its own, since the store may outlive ranks that died in one.
@@ -102,8 +116,3 @@ def _patience() -> float:
         return float(os.environ.get(_VARIABLE, _SECONDS))
     except ValueError:
         raise FsdpFixError(f"{_VARIABLE} is {os.environ[_VARIABLE]!r}. Give a number.") from None
-
-
-def _absent(call: str, waited: float, remedy: str = _EVERY_RANK) -> str:
-    rank = dist.get_rank()
-    return f"Rank {rank} called {call}, and after {waited:.0f} s some other rank has not. {remedy}"

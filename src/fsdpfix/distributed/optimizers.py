@@ -41,7 +41,7 @@ class Kind:
     @classmethod
     def of(cls, optimizer: Any) -> "Kind":
         defaults = vars(optimizer).get("defaults", {})
-        group = next(iter(optimizer.param_groups), {})
+        group: dict[str, Any] = next(iter(optimizer.param_groups), {})
         rate = {"lr": defaults["lr"]} if "lr" in defaults else {}  # a warm-up starts from zero
         params = [param for each in optimizer.param_groups for param in each["params"]]
         return cls(type(optimizer), {**vars(optimizer), **defaults, **group, **rate}, params)

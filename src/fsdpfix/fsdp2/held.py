@@ -103,7 +103,9 @@ class SetAside:
     def _show_to_uneven_hooks(self, new: dict[Tensor, Tensor]) -> None:
         """Such a hook may look, as `wandb.watch` does on the first rank, but change nothing."""
         changes = []
-        for param in (param for param in self._uneven if param.grad is not None):
+        for param in self._uneven:
+            if param.grad is None:
+                continue
             grad = new.get(param, param.grad)
             whole = tensors.whole(grad) if tensors.is_dtensor(grad) else grad
             if param in new and self._hooks.get(param):

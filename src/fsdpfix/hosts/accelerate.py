@@ -227,6 +227,7 @@ def _edits(module: Any) -> list[Edit]:
         edit("Accelerator.clip_grad_norm_", "self parameters max_norm ...", _clip),
         edit("Accelerator.clip_grad_value_", "self parameters ...", _clip_values),
         edit("Accelerator.get_state_dict", "self model ...", _get_state_dict),
+        edit("Accelerator.save_state", "self output_dir ...", accelerate_checkpoints.save_state),
     ]
 
 

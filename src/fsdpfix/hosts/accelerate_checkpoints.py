@@ -7,10 +7,11 @@ from typing import Any
 
 from ..compat import fsdp_version, versions
 from ..distributed import meeting
+from ..distributed.ranks import Ranks
 from ..fsdp2.step import steps_in
 from ..weights import host_models, host_optimizers, host_saving, trained
 from ..weights.access.view import View
-from ..weights.formats.accelerate_folder import Place
+from ..weights.formats.accelerate_folder import Place, replacing_state
 from . import wrapped
 from .edits import Edit, Original
 
@@ -109,6 +110,20 @@ def _load_optimizer(original: Original, *args: Any, **options: Any) -> Any:
         return original(*args, **options)
     finally:
         del vars(optimizer)["state_dict"]
+
+
+def save_state(
+    original: Original, accelerator: Any, output_dir: Any = None, *args: Any, **options: Any
+) -> Any:
+    """accelerate overwrites an earlier save file by file, so a failure would leave a mix."""
+    views = map(wrapped.adapted_view, accelerator._models)  # noqa: SLF001
+    is_new = accelerator.project_configuration.automatic_checkpoint_naming
+    if is_new or output_dir is None or not any(views):
+        return original(accelerator, output_dir, *args, **options)
+    meeting.wait_for_all(ranks := Ranks.of_group(), "save_state()")
+    with replacing_state(Path(output_dir), ranks) as staging:
+        original(accelerator, str(staging), *args, **options)
+    return Path(output_dir)
 
 
 def edits(module: Any) -> list[Edit]:

@@ -22,7 +22,7 @@ def use_fsdp2(original: Original, state: Any, *args: Any, **kwargs: Any) -> None
     from accelerate import DistributedType, PartialState
 
     plugin = kwargs.get("fsdp_plugin")
-    if getattr(plugin, "fsdp_version", 1) != 2 or versions.first_torch_for_cpu(2):
+    if plugin is None or getattr(plugin, "fsdp_version", 1) != 2 or versions.first_torch_for_cpu(2):
         return original(state, *args, **kwargs)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not torch.accelerator.is_available():
         kwargs["cpu"] = True

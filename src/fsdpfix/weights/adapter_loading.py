@@ -1,8 +1,11 @@
 """`load_adapter`. PEFT loads the file into a clone; the model changes only if that succeeds."""
 
 import copy
+import functools
 import warnings
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -12,13 +15,15 @@ from ..distributed.consistency import agreed
 from ..errors import FsdpFixError, listed
 from ..fsdp1 import summoning
 from ..planning import tree
-from . import adalora, adapters, components, fingerprint, ignored_state
+from ..quantization import fp8
+from . import adalora, adapters, components, fingerprint, ignored_state, outside_tree
 from .access import base, transfer
 from .access.clone import UnshardedClone
 from .access.peft_state import peft_state
 from .access.view import View
 from .formats import adapter_folder, folders
 from .formats.adapter_folder import SavedAdapter
+from .quantized_loading import whole_layers
 
 
 def load_adapter(
@@ -27,6 +32,7 @@ def load_adapter(
     adapter_name: str = "default",
     *,
     check_base: bool = True,
+    **hub_options: Any,
 ) -> None:
     """Load a saved PEFT adapter into `model`. Every rank must call this, and read `path`.
 
@@ -37,23 +43,28 @@ def load_adapter(
             first.
         adapter_name: the adapter to overwrite. A new name adds one, frozen and inactive.
         check_base: refuse an adapter that was trained on another base model.
+        hub_options: for a hub name: `revision`, `token`, `cache_dir` or `local_files_only`.
 
     Raises:
         FsdpFixError: on every rank, with the model unchanged.
     """
     action, views = f"load the adapter from {path}", components.views(model)
-    checked = [
-        (view, _read(view, key, path, adapter_name, check_base, action))
-        for key, view in views.items()
-    ]
-    for view, saved in checked:
-        _load(view, saved, adapter_name, action)
+    if unknown := hub_options.keys() - {"revision", "token", "cache_dir", "local_files_only"}:
+        raise TypeError(f"load_adapter() got an unexpected keyword argument {min(unknown)!r}")
+    find = functools.partial(adapter_folder.find, path, adapter_name, **hub_options)
+    with ExitStack() as stack:
+        checked = []
+        for key, whole in views.items():
+            view = stack.enter_context(outside_tree.swapped_in(whole, adapter_name))
+            checked.append((view, _read(view, key, find, adapter_name, check_base, action)))
+        for view, saved in checked:
+            _load(view, saved, adapter_name, action)
 
 
 def _read(
     view: View,
     key: str | None,
-    path: folders.StrPath,
+    find: Callable[[], Path],
     adapter_name: str,
     check_base: bool,
     action: str,
@@ -63,14 +74,14 @@ def _read(
 
     def read() -> SavedAdapter:
         view.require_writable()
-        saved = components.read(adapter_folder.find(path, adapter_name), key, view.peft_model())
+        saved = components.read(find(), key, view.peft_model())
         for old in view.renamed.keys() & saved.weights.keys():
             saved.weights[view.renamed[old]] = saved.weights.pop(old)
         clone = UnshardedClone(view, view.peft_model(), copy_buffers=True).module
         if adapter_name in clone.peft_config:
             _require_same_settings(clone, saved.config, adapter_name)
-        else:
-            _require_addable(view, clone, saved.config, adapter_name)
+        elif not _try_adding(view, clone, saved.config, adapter_name):
+            return saved
         _checked_weights(clone, saved, adapter_name)  # names and shapes need no values
         return saved
 
@@ -95,9 +106,13 @@ def _load(view: View, saved: SavedAdapter, adapter_name: str, action: str) -> No
         return
     trainable = {param for param in model.parameters() if param.requires_grad}
     try:
-        with ranks.raise_on_all_ranks(action):
+        with ranks.raise_on_all_ranks(action), ExitStack() as stack:
+            if view.sharded and not view.is_fsdp1 and not fp8.is_plain_lora(saved.config):
+                shards = set(filter(tensors.is_dtensor, model.parameters())).__contains__
+                stack.enter_context(whole_layers(peft_model, saved.config, ranks, shards))
             _add(peft_model, saved.config, adapter_name)
-        load_weights(View(model), saved, adapter_name, action)
+        with outside_tree.swapped_in(View(model), adapter_name) as grown:
+            load_weights(grown, saved, adapter_name, action)
     except FsdpFixError:
         if adapter_name in peft_model.peft_config:
             peft_model.delete_adapter(adapter_name)
@@ -119,8 +134,8 @@ def _require_same_settings(clone: Any, config: Any, name: str) -> None:
     fingerprint.require_same_settings(fingerprint.settings(config), clone.peft_config[name], name)
 
 
-def _require_addable(view: View, clone: Any, config: Any, name: str) -> None:
-    """Try a new adapter on the clone, which keeps it."""
+def _try_adding(view: View, clone: Any, config: Any, name: str) -> bool:
+    """Give the clone a new adapter. Return False if that needs values, which the clone lacks."""
     import peft
 
     known = list(clone.peft_config)
@@ -139,7 +154,15 @@ def _require_addable(view: View, clone: Any, config: Any, name: str) -> None:
             f"The model has no adapter {name!r}, and is no PeftModel. Add the adapter first, or "
             f"load into one of {known}."
         )
-    _add(clone, config, name)
+    try:
+        _add(clone, config, name)
+    except Exception:  # a true fault comes up again on the model
+        if view.is_fsdp1:
+            raise FsdpFixError(
+                f"PEFT cannot add {name!r} without the base's weights, which FSDP1 has flattened. "
+                "Add the adapter before sharding, or use apply_fsdp2."
+            ) from None
+        return False
     for path, module in clone.named_modules():
         copies = dict(modules.children(module)).get("modules_to_save")
         if copies is not None and base.replacement(module) is getattr(copies, name, False):
@@ -147,6 +170,7 @@ def _require_addable(view: View, clone: Any, config: Any, name: str) -> None:
                 f"This peft would switch {path} to the new adapter for good, as it is in its "
                 "modules_to_save. Upgrade peft, or add the adapter before sharding."
             )
+    return True
 
 
 def _add(peft_model: Any, config: Any, name: str) -> None:

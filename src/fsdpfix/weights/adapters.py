@@ -3,8 +3,9 @@
 import copy
 import warnings
 import weakref
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..distributed import meeting
 from ..distributed.consistency import agreed
 from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError, listed
-from . import adalora, components, fingerprint, ignored_state
+from . import adalora, components, fingerprint, ignored_state, outside_tree, trained
 from .access import base, transfer
 from .access.clone import UnshardedClone, own_class
 from .access.peft_state import peft_state
@@ -50,7 +51,8 @@ def adapter_state_dict(
         adapter_name: by default, the active adapter.
         save_embedding_layers: as in PEFT, where "auto" adds resized or adapted embeddings.
     """
-    return export(View(model), adapter_name, save_embedding_layers)[0]
+    with outside_tree.swapped_in(View(model), adapter_name) as view:
+        return export(view, adapter_name, save_embedding_layers)[0]
 
 
 def save_adapter(
@@ -88,34 +90,36 @@ def save_adapter(
 
     names = agreed(ranks, "save the adapter", prepare, lambda found: [*map(str, found.items())])
     folder, places = folders.as_path(path), {n: "" if n == "default" else n for n in names}
-    # Pipelines name an adapter themselves, and look for its file at the top.
-    also_on_top = adapter_name is None and len(names) == 1 and None not in views
-    if len(names) == 1 and not also_on_top:
+    on_top = None
+    if None not in views and "default" not in names:
+        lone = adapter_name is None and len(names) == 1
+        on_top = _adapter_on_top(folder, list(names), lone, ranks)
+    if len(names) == 1 and on_top is None:
         folder, places = folder.joinpath(*places.values()), dict.fromkeys(names, "")
     with ranks.raise_on_all_ranks(action):
         adapted = fingerprint.sums_of_adapted(next(iter(views.values())))
-        if ranks.is_first:
-            for place in places.values():
-                model_folder.require_no_other_model(folder / place, adapted)
-            adapter_folder.settle(folder)
-    try:
+        for place in places.values() if ranks.is_first else ():
+            model_folder.require_no_other_model(folder / place, adapted)
+    with adapter_folder.saving(folder, ranks, action) as staging:
         for name, place in places.items():
-            saved = {
-                key: _gathered(views[key], name, save_embedding_layers, ranks, action)
-                for key in names[name]
-            }
+            saved = {}
+            for key in names[name]:
+                with outside_tree.swapped_in(views[key], name) as view:
+                    saved[key] = _gathered(view, name, save_embedding_layers, ranks, action)
             with ranks.raise_on_all_ranks(action):
                 if ranks.is_first:
-                    _stage(folder, [place, ""] if also_on_top else [place], views, saved)
-        with ranks.raise_on_all_ranks(action):  # also in case warnings are errors
-            if ranks.is_first:
-                adapter_folder.commit(folder)
-                for view in views.values():
-                    _warn_of_unsaved(view)
-    finally:
-        with suppress(OSError):  # the error that brought us here says more
-            if ranks.is_first:
-                adapter_folder.settle(folder)
+                    _stage(folder, staging.path, [place, *[""] * (name == on_top)], views, saved)
+    with ranks.raise_on_all_ranks(action):  # in case warnings are errors
+        for view in views.values() if ranks.is_first else ():
+            _warn_of_unsaved(view)
+
+
+def _adapter_on_top(folder: Path, names: list[str], lone: bool, ranks: Ranks) -> str | None:
+    """Pipelines look for a LoRA file at the top. A lone adapter goes there too, and stays there."""
+    if lone:
+        return names[0]
+    found = [ranks.is_first and adapter_folder.is_also_on_top(folder, name) for name in names]
+    return next(compress(names, ranks.maximum(found)), None)
 
 
 def _gathered(
@@ -138,30 +142,35 @@ def _gathered(
 
 
 def _stage(
-    folder: Path, places: list[str], views: components.Views, saved: dict[str | None, SavedAdapter]
+    folder: Path,
+    staging: Path,
+    places: list[str],
+    views: components.Views,
+    saved: dict[str | None, SavedAdapter],
 ) -> None:
     """PEFT's files in the first place take the first of `saved`. Each LoRA file takes them all."""
     key, first = next(iter(saved.items()))
     cls = own_class(base.without_peft(views[key].peft_model()))
     auto_mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
-    adapter_folder.stage(folder, places[0], first, None if first.config.task_type else auto_mapping)
+    adapter_folder.write(
+        staging / places[0], first, None if first.config.task_type else auto_mapping
+    )
     for file in (Path(place, adapter_folder.LORA) for place in dict.fromkeys(places)):
         if parts := components.for_file(views, saved, folder / file):
-            lora_file.write(adapter_folder.staging_of(folder) / file, parts)
+            lora_file.write(staging / file, parts)
 
 
 def _warn_of_unsaved(view: View) -> None:
     peft_model = view.peft_model()
-    saved = {
-        view.parts[name] for _, keys in _KEYS_CACHE[peft_model].values() for name in keys.needed
-    }
-    trained = {shard: name for shard, name in view.names().items() if shard.owner.requires_grad}
-    if rest := trained.keys() - saved:
+    needed = (name for _, keys in _KEYS_CACHE[peft_model].values() for name in keys.needed)
+    saved = {view.parts[name] for name in needed if name in view.parts}  # some may be deleted
+    if rest := trained.now_or_before(view) - saved:
         rest -= set(UnshardedClone(view, peft_model).adapter_shards())
     if rest:
         warnings.warn(
-            f"{listed(trained[shard] for shard in rest)}: trainable, but no part of an adapter, "
-            "and so not saved. Name them in modules_to_save, or use save_checkpoint.",
+            f"{listed(name for shard, name in view.names().items() if shard in rest)}: trainable "
+            "or trained, but no part of an adapter, and so not saved. Name them in "
+            "modules_to_save, or use save_checkpoint.",
             stacklevel=3,
         )
 
@@ -238,6 +247,6 @@ def find_keys(view: View, peft_model: nn.Module, name: str, embeddings: bool | s
     complete = 0 < len(direct) == len(state)
     needed = list(direct.values())
     if not complete:
-        trained = [shard for shard in clone.params if shard.owner.requires_grad]
-        needed += [names[shard] for shard in (*clone.adapter_shards(), *trained)]
+        trainable = [shard for shard in clone.params if shard.owner.requires_grad]
+        needed += [names[shard] for shard in (*clone.adapter_shards(), *trainable)]
     return Keys(direct, tuple(dict.fromkeys(needed)), complete)

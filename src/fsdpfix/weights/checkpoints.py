@@ -21,6 +21,7 @@ from . import (
     method_state,
     module_state,
     optimizer_state,
+    outside_tree,
     random_state,
     rank_state,
     trained,
@@ -61,8 +62,8 @@ def save_checkpoint(
             view, _labelled(model).values()
         )
         view.require_values(view.parts[name] for name in required)
-        checkpoint_folder.require_writable(folder := folders.as_path(path))
-        return folder, states, required
+        outside_tree.require_none_trainable(view)
+        return folders.as_path(path), states, required
 
     labels = [f"the optimizer {label!r}" for label in optimizers]
     folder, states, required = agreed(
@@ -84,6 +85,7 @@ def save_checkpoint(
         "base": fingerprint.base_name(view),
         "sample": fingerprint.compute(view, skip),
         "sums": fingerprint.sums(view, skip),
+        "quantized": fingerprint.quantized(view),
         "settings": {key: fingerprint.settings(each) for key, each in view.peft_configs().items()},
         "optimizers": {
             label: {
@@ -134,7 +136,7 @@ def load_checkpoint(
 ) -> Any:
     """Resume from `save_checkpoint`, on any number of ranks. Every rank must call this.
 
-    The format holds pickles, which can run code: load only a folder that you trust.
+    An object in `extra` must be plain data, or of a class that `add_safe_globals` has allowed.
 
     Args:
         model: the same base with the same adapters, sharded or wrapped in any way; or the same
@@ -162,7 +164,7 @@ def load_checkpoint(
 
     def open_and_check() -> SavedCheckpoint:
         view.require_writable()
-        saved = checkpoint_folder.open_newest(folders.as_path(path))
+        saved = checkpoint_folder.open_newest(folders.as_path(path), ranks)
         for name, config in view.peft_configs().items():
             fingerprint.require_same_settings(saved.notes["settings"].get(name, {}), config, name)
         shapes = {name: saved.entries[key][0] for name, key in _weights(saved, view).items()}
@@ -182,6 +184,8 @@ def load_checkpoint(
         later -= weights.keys() | rank_state.ignored_names(saved)
         if check_base:
             fingerprint.require_same_base(view, notes["sample"], notes["base"], notes.get("sums"))
+        if check_base and "quantized" in notes:
+            fingerprint.require_same_quantized(view, notes["quantized"], notes["base"])
         if later:  # no error, since merging and unmerging an adapter rounds its weight
             warnings.warn(
                 f"{listed(later)}: changed since the save, and not restored.", stacklevel=2

@@ -5,8 +5,8 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +28,29 @@ class Source:
     name: str  # a folder or a hub name
     subfolder: str
     hub: Mapping[str, Any]
+    # Downloads that failed. Offline, so does that of a file that never existed, which is no fault.
+    failures: list[Exception] = field(default_factory=list)
 
     def file(self, name: str) -> Path | None:
         if Path(self.name).is_dir():
             return file if (file := Path(self.name, self.subfolder, name)).is_file() else None
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import hf_hub_download, utils
 
-        with suppress(Exception):  # the loader will ask again, and say what is wrong
+        try:
             return Path(hf_hub_download(self.name, name, subfolder=self.subfolder, **self.hub))
+        except Exception as error:
+            is_absent = isinstance(error, utils.EntryNotFoundError)
+            if not is_absent or isinstance(error, utils.LocalEntryNotFoundError):
+                self.failures.append(error)
         return None
+
+    def require_no_failure(self) -> None:
+        """For when a file that is needed is not there."""
+        for error in self.failures[-1:]:
+            raise FsdpFixError(
+                f"The hub did not give {self.name} ({type(error).__name__}: {error}). Check the "
+                "name, the revision, the token and the connection."
+            ) from error
 
     def entries(self, name: str) -> dict[str, Any]:
         if (file := self.file(name)) is None:
@@ -60,6 +74,8 @@ def find(name: str, given: Mapping[str, Any]) -> Source | None:
         subfolder = Path(source.subfolder, diffusers_folder.denoiser(index)).as_posix()
         if (inner := replace(source, subfolder=subfolder)).entries("config.json"):
             return inner
+    if not config and "config" not in given:
+        source.require_no_failure()
     return source if config else None  # the oldest pipelines keep their only model at the top
 
 
@@ -92,6 +108,7 @@ def _stored_dtype(source: Source, variant: str | None) -> torch.dtype:
     sizes: Counter[torch.dtype] = Counter({torch.float32: 0})
     for name in set(index.get("weight_map", {}).values()) or [f"{DIFFUSERS}{suffix}.safetensors"]:
         if (file := source.file(name)) is None:
+            source.require_no_failure()
             raise FsdpFixError(
                 f"{Path(source.name, source.subfolder)} has no {name}. Restore it, or give the "
                 'variant, such as variant="fp16". A pickle (.bin) can run code and is not read: if '

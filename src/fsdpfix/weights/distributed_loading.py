@@ -99,7 +99,8 @@ def add_adapter(model: Any, config: Any, ranks: Ranks) -> Any:
             undo.callback(vars(each).pop, "__deepcopy__")
         if fp8.is_plain_lora(config) and not quantized_loading.reads_embedding(config):
             return peft.get_peft_model(model, config)
-        return quantized_loading.add_to_whole_layers(model, config, ranks, loaded.__contains__)
+        with quantized_loading.whole_layers(model, config, ranks, loaded.__contains__):
+            return peft.get_peft_model(model, config)
 
 
 def _is_lone_layer(module: nn.Module) -> bool:

@@ -41,10 +41,9 @@ def _refuse_shards(state: Mapping[str, Any]) -> None:
 
 
 def _await_others(state: Mapping[str, Any]) -> None:
-    """Hosts call this in mid-training, where a late rank must not stop the job."""
     if found := _shards(state):
         ranks = Ranks.of_mesh(state[found[0]].device_mesh).shards()
-        meeting.require_all(ranks, "get_peft_model_state_dict()", patient=True)
+        meeting.require_all(ranks, "get_peft_model_state_dict()")
 
 
 def _before(module: str, name: str, check: Callable[[Any], None]) -> Callable[[], bool | None]:

@@ -1,6 +1,5 @@
 """An optimizer's part of a host's checkpoint: torch's state dict by parameter name."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -19,28 +18,19 @@ from .optimizer_state import State
 
 
 def save(view: View, optimizer: Any, place: Place) -> None:
-    ranks, action = view.ranks(), f"save to {place.path}"
+    ranks = view.ranks()
     try:
         state = optimizer_state.read(optimizer, view.names())
     except FsdpFixError:  # it is factored or quantised, so each rank keeps its own as it is
         state = None
     by_rank = ranks.maximum([state is None or bool(state.own)])[0]
-    with ranks.raise_on_all_ranks(action):
-        shutil.rmtree(_by_rank(place), ignore_errors=True)
     if state is None or by_rank:
-        with ranks.raise_on_all_ranks(action):
-            _by_rank(place).mkdir(parents=True, exist_ok=True)
-            own = {"layout": view.layout(), "optimizer": optimizer.state_dict()}
-            torch.save(own, _by_rank(place) / f"{ranks.position}-of-{ranks.size}.pt")
-        return
+        own = {"layout": view.layout(), "optimizer": optimizer.state_dict()}
+        return accelerate_folder.write_by_rank(place, own, ranks)
     state = optimizer_state.completed(state, view, ranks)
     tree = {"state": state.replicated | state.by_name, "param_groups": state.groups}
     shards = {("state", *key): shard for key, shard in state.sharded.items()}
     accelerate_folder.write(place, tree, shards, ranks)
-
-
-def _by_rank(place: Place) -> Path:
-    return place.path.with_name(f"{place.path.stem}_by_rank")
 
 
 def load(view: View, optimizer: Any, place: Place) -> None:
@@ -49,9 +39,10 @@ def load(view: View, optimizer: Any, place: Place) -> None:
     optimizer = optimizer_state.unwrap_optimizer(optimizer)
     if view.is_fsdp1:
         purge_fsdp(view.model)  # a flat parameter must have the size of its shard
-    if ranks.maximum([_by_rank(place).is_dir()])[0]:
+    file = accelerate_folder.own_file(place, ranks)
+    if ranks.maximum([any(map(Path.exists, file.parent.glob("*.pt")))])[0]:
         with ranks.raise_on_all_ranks(action):
-            state_dict = _read_own(view, _by_rank(place) / f"{ranks.position}-of-{ranks.size}.pt")
+            state_dict = _read_own(view, file)
     else:
         stored = accelerate_folder.read(place, ranks)
         with tensors.lasting_tensors():

@@ -1,9 +1,12 @@
 """Unsharded clones of a model, on which a host's own `save_pretrained` can run."""
 
 import inspect
+import shutil
 import socket
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,12 +15,14 @@ from ..common import host_saves
 from ..common.local_shards import LocalShard
 from ..compat import modules, tensors
 from ..distributed import meeting
-from ..distributed.consistency import agreed
+from ..distributed.consistency import ALONE, agreed
+from ..distributed.ranks import Ranks
 from ..errors import FsdpFixError
 from . import adapters, host_guards, ignored_state, trained
 from .access import transfer
 from .access.clone import UnshardedClone
 from .access.view import View
+from .formats import adapter_folder
 
 
 def is_peft_model(model: nn.Module) -> bool:
@@ -63,9 +68,23 @@ def save(
     # transformers 4 would write the whole base on the other ranks.
     is_main = given.get("is_main_process", True)
 
-    def run(values: Mapping[LocalShard, Tensor]) -> Any:
+    folder = given.get("save_directory", "")
+    is_staged = alone and "save_directory" in bound.arguments and not given.get("push_to_hub")
+
+    def run(values: Mapping[LocalShard, Tensor], ranks: Ranks = ALONE) -> Any:
         clone = UnshardedClone(view, model, values, copy_buffers=True).module
-        return write(clone, *bound.args[1:], **bound.kwargs) if is_main else None
+        with ExitStack() as stack:
+            writes = is_main
+            # Ranks that write without meeting cannot agree on which of them commits.
+            if is_staged and (ranks.size > 1 or (is_main and view.ranks().is_first)):
+                saving = adapter_folder.saving(Path(folder), ranks, f"run {call}", writes=is_main)
+                staging = stack.enter_context(saving)
+                writes, bound.arguments["save_directory"] = staging.is_mine, str(staging.path)
+                if writes and (card := Path(folder, "README.md")).is_file():  # PEFT adds to it
+                    shutil.copyfile(card, staging.path / card.name)
+            if ranks.size > 1:
+                stack.enter_context(ranks.raise_on_all_ranks(f"run {call}"))
+            return write(clone, *bound.args[1:], **bound.kwargs) if writes else None
 
     whole = _at_hand(view)
     if state is not None and not state and not view.ranks().is_first:
@@ -84,12 +103,10 @@ def save(
     else:
         meeting.require_all(ranks := view.ranks(), call)
         # One writer for a folder on each machine, or each rank would hold all of it in memory.
-        place = (socket.gethostname(), str(given.get("save_directory"))) if is_main else None
+        place = (socket.gethostname(), str(folder)) if is_main else None
         first = ranks.gather(place).index(place)
         is_main = is_main and (ranks.simulated or first == ranks.position)
-        values = _gather(view, names, keep=is_main)
-        with ranks.raise_on_all_ranks(f"run {call}"):
-            result = run(values)
+        result = run(_gather(view, names, keep=is_main), ranks)
     if parallel and (barrier := getattr(model, "barrier_after_gathered_checkpoint_save", None)):
         barrier(parallel)
     return result

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -21,7 +22,7 @@ from . import ignored_state, malloc
 from .access import base, transfer
 from .access.clone import UnshardedClone
 from .access.view import View, children
-from .formats import folders, model_folder
+from .formats import commit, folders, model_folder, tensor_files
 
 _ACTION = "merge the adapters"
 _BATCH = 2**22  # bytes a collective, whose buffers take several times what it moves
@@ -36,6 +37,7 @@ class Manifest:
     shapes: dict[str, Tensor]  # on meta; names that stay tied hold the same object
     untied: list[str]  # names that shared a weight, and no longer do
     buffers: set[str]
+    names: dict[base.Layer, list[str]]  # of each layer's tensors
 
 
 def iter_merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -93,13 +95,22 @@ def save_merged(
     meeting.wait_for_all(ranks, "save_merged()")
     with ranks.raise_on_all_ranks(action):
         folder = folders.as_path(path)
+        if ranks.is_first:
+            model_folder.require_fit_for_merged(folder, view)
         manifest = None if view.sharded else _agreed_manifest(view)
     manifest = manifest or _agreed_manifest(view)
-    with folders.temporary_staging(folder, "model", ranks.is_first) as staging:
+    with commit.saving(folder, "model", ranks, action) as staging, ExitStack() as stack:
         with ranks.raise_on_all_ranks(action):
             if ranks.is_first:
-                untied = bool(manifest.untied)
-                writer = model_folder.Writer(view, manifest.shapes, untied, staging, max_shard_size)
+                untied, size = bool(manifest.untied), max_shard_size
+                names = (
+                    [n for each in block for n in manifest.names[each]] for block in manifest.blocks
+                )
+                writer = model_folder.Writer(
+                    view, manifest.shapes, names, untied, staging.path, size
+                )
+                stack.callback(writer.files.close)
+                staging.stale += tensor_files.of_model(folder, writer.stem)
         for block in manifest.blocks:
             with ranks.raise_on_all_ranks(action):
                 if ranks.is_first:
@@ -109,7 +120,7 @@ def save_merged(
                 malloc.trim()
         with ranks.raise_on_all_ranks(action):
             if ranks.is_first:
-                writer.publish()
+                writer.files.finish()
 
 
 def _agreed_manifest(view: View) -> Manifest:
@@ -128,6 +139,7 @@ def _manifest(view: View) -> Manifest:
     view.require_values(view.parts.values())
     layers: Block = {}
     shapes: dict[str, Tensor] = {}
+    own: dict[base.Layer, list[str]] = defaultdict(list)
     # For each shard or buffer, its names, each with the PEFT layer that will change it.
     users: dict[Any, dict[str, nn.Module | None]] = defaultdict(dict)
     for layer in base.layers(view.root):
@@ -135,6 +147,7 @@ def _manifest(view: View) -> Manifest:
         sources: dict[Tensor, LocalShard] = {param: s for s, param in clone.params.items()}
         for name, tensor in base.named_tensors(clone.module, layer.prefix):
             layers[layer], shapes[name] = list(clone.params), tensor
+            own[layer].append(name)
             users[sources.get(tensor, tensor)][name] = layer.module if layer.adapted else None
     buffers = {name for name, tensor in shapes.items() if not isinstance(tensor, nn.Parameter)}
     untied: list[str] = []
@@ -152,7 +165,7 @@ def _manifest(view: View) -> Manifest:
         if len({shapes.get(name) for name in tied}) > 1:
             untied += [name for name in tied if name not in untied]
     blocks = groupby(layers.items(), lambda item: _block_of(item[0].prefix))
-    return Manifest([dict(block) for _, block in blocks], shapes, untied, buffers)
+    return Manifest([dict(block) for _, block in blocks], shapes, untied, buffers, own)
 
 
 def _block_of(prefix: str) -> str:

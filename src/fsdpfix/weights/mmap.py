@@ -7,6 +7,7 @@ scratch file as it arrives, once for each machine, and mapped from there.
 
 import os
 import shutil
+import socket
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -30,7 +31,8 @@ def mapped_parameters(load_id: str) -> Iterator[Callable[[nn.Parameter], None]]:
     Yields a function that does the same to a parameter that was set without torch's hooks.
     Ranks that pass the same `load_id` share the files, and must leave at the same time.
     """
-    folder = Path(tempfile.gettempdir(), f"fsdpfix-{load_id}")
+    # On a shared disk, a mapping fails once another machine has removed its file.
+    folder = Path(tempfile.gettempdir(), f"fsdpfix-{load_id}-{socket.gethostname()}")
     failures: list[OSError] = []
 
     def on_parameter(module: nn.Module, name: str, param: Any) -> None:

@@ -3,9 +3,10 @@
 import copy
 import os
 import re
+import socket
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,7 @@ def from_pretrained(
         distributed_config: transformers' `DistributedConfig`, or a dict of its arguments, for
             tensor or expert parallelism. transformers then shards the model while it loads.
         hf_kwargs: for the library's own `from_pretrained`. `dtype` is the source's by default.
+            `adapter_kwargs` holds the adapter's own `revision` or `token`.
 
     Returns:
         The model in training mode: a `PeftModel` if there is an adapter.
@@ -80,14 +82,18 @@ def from_pretrained(
     ranks = Ranks.of_mesh(mesh)
     if hasattr(config, "model_type") and hasattr(config, "save_pretrained"):
         hf_kwargs["config"], config = config, None
+    if hf_kwargs.get("trust_remote_code"):
+        _cache_remote_code(source, hf_kwargs, ranks)
     with ranks.raise_on_all_ranks(_ACTION):
+        adapter_options = {key: hf_kwargs[key] for key in _HUB if key in hf_kwargs}
+        adapter_options |= hf_kwargs.pop("adapter_kwargs", None) or {}
         parse_budget(resident)
         parse_replicate(replicate_adapters)
         parse_compile(compile)
         sizes = distributed_loading.read(distributed_config, fsdp_kwargs)
         fsdp_kwargs = {**checks.as_keywords(fsdp_kwargs), "mesh": None if sizes else mesh}
         request = _read_request(source, model_class, hf_kwargs, ranks, adapter is not None)
-        peft_config, saved = _read_adapter(adapter, hf_kwargs, request)
+        peft_config, saved = _read_adapter(adapter, adapter_options, request)
         if sizes and request.is_diffusers:
             raise FsdpFixError("distributed_config is for transformers' models. Leave it out.")
         if sizes:
@@ -120,6 +126,24 @@ class _Request:
     may_add_head: bool
     method: str | None  # of the quantisation
     is_diffusers: bool = False
+
+
+def _cache_remote_code(source: Any, given: dict[str, Any], ranks: Ranks) -> None:
+    """transformers copies a model's code to its cache in place, where another rank would import
+    half a file. So the first rank copies it, and then one on each machine."""
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    hosts = ranks.gather(socket.gethostname())
+    where = {key: given[key] for key in (*_HUB, "revision", "code_revision") if key in given}
+    for is_turn in ranks.is_first, hosts.index(socket.gethostname()) == ranks.position:
+        with ranks.raise_on_all_ranks(_ACTION), suppress(Exception):  # the loader names the fault
+            name = os.path.expanduser(source)
+            config = _stored_config(name, given) if is_turn else {}
+            entries = config if isinstance(config, dict) else vars(config)
+            for auto, reference in entries.get("auto_map", {}).items():
+                if auto.startswith(("AutoConfig", "AutoModel")):
+                    with suppress(Exception):  # a class that the load does not need may not import
+                        get_class_from_dynamic_module(reference, name, **where)
 
 
 def _build_distributed(request: _Request, adapter: Any, sizes: Any, ranks: Ranks) -> Any:
@@ -188,11 +212,10 @@ def _attempt(
 
 
 def _read_adapter(
-    adapter: Any, hf_kwargs: dict[str, Any], request: _Request
+    adapter: Any, hub_options: dict[str, Any], request: _Request
 ) -> tuple[Any, Path | None]:
     if isinstance(adapter, str | os.PathLike):
-        options = {key: hf_kwargs[key] for key in _HUB if key in hf_kwargs}
-        folder = adapter_folder.find(adapter, "default", **options)
+        folder = adapter_folder.find(adapter, "default", **hub_options)
         # A bad file is refused before the long load.
         config = components.read(folder, _component(request)).config
         config.inference_mode = False

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..common import methods
 from ..common.arguments import Arguments
-from ..compat import subclasses, tensors, watching
+from ..compat import modules, subclasses, tensors, watching
 from ..compat.fsdp2 import setting
 from ..distributed import consistency
 from ..distributed.ranks import Ranks
@@ -107,7 +107,8 @@ def add_adapter(model: Any, config: Any, ranks: Ranks) -> Any:
     loaded = {param for param in model.parameters() if shards.is_early(param)}
     if not loaded:
         return peft.get_peft_model(model, config)
-    model = add_to_whole_layers(model, config, ranks, shards.is_early)
+    with whole_layers(model, config, ranks, shards.is_early):
+        model = peft.get_peft_model(model, config)
     # `modules_to_save` makes deep copies.
     shards.make_whole(model, lambda p: tensors.is_dtensor(p) and p not in loaded, ranks.device)
     return model
@@ -118,11 +119,11 @@ def reads_embedding(config: Any) -> bool:
     return any(getattr(config, key, None) for key in keys)
 
 
-def add_to_whole_layers(
+@contextmanager
+def whole_layers(
     model: Any, config: Any, ranks: Ranks, wanted: Callable[[Tensor], bool]
-) -> Any:
-    """`get_peft_model`, which sees the `wanted` shards of each layer whole while it adapts that."""
-    import peft
+) -> Iterator[None]:
+    """Inside, PEFT sees the `wanted` shards of each layer of `model` whole while it adapts that."""
 
     @contextmanager
     def whole(layer: nn.Module) -> Iterator[None]:
@@ -140,14 +141,14 @@ def add_to_whole_layers(
         if parent not in tuners and methods.wrap(parent, _INJECT, inject):
             tuners.append(parent)
 
-    tuners: list[nn.Module] = []
+    tuners = [each for each in modules.walk(model) if methods.wrap(each, _INJECT, inject)]
     # Prompt learning and trainable tokens read the embedding, outside any tuner's injection.
     ends = [model.get_input_embeddings()] if reads_embedding(config) else []
     ends += filter(None, [model.get_output_embeddings()] if ends else [])
     try:
         hook = nn.modules.module.register_module_module_registration_hook(on_child)
         with hook, whole(nn.ModuleList(ends)) if ends else nullcontext():
-            return peft.get_peft_model(model, config)
+            yield
     finally:
         for tuner in tuners:
             del vars(tuner)[_INJECT]

@@ -212,7 +212,9 @@ def read(saved: SavedCheckpoint, view: View, ranks: Ranks, resumes: bool) -> dic
     shards = saved.shards({e["entry"]: _like(e, saved, view) for e in inside if "like" in e})
     device = _home(view, ranks)
     return {
-        key: pickling.join(rest, [_restored(e, shards, view, device, key) for e in found])
+        key: pickling.join(
+            rest, [_restored(e, shards, view, device, key) for e in found], from_disk=True
+        )
         for key, (rest, found) in stored.items()
     }
 

@@ -63,6 +63,17 @@ def changed(view: View, ranks: Ranks) -> list[str]:
     return [name for name, yes in zip(names.values(), anywhere, strict=True) if yes]
 
 
+def now_or_before(view: View) -> set[LocalShard]:
+    """The weights that are trainable or have been trained, without reading the whole base."""
+    adapted = base.adapted_shards(view)  # merging an adapter writes to these
+    return {
+        shard
+        for module, key, shard in _places(view)
+        if shard.owner.requires_grad
+        or (shard not in adapted and start_values.was_stepped(module, key, shard))
+    }
+
+
 def changed_ignored(view: View) -> list[str]:
     """Those in `ignored_params` that have changed on this rank."""
     names, merged = view.names(), base.adapted_shards(view, merged=True)

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ...compat import unpickling
+
 
 def split(value: Any) -> tuple[bytes, list[Tensor]]:
     """A pickle of `value` without its tensors, and each of them once."""
@@ -22,8 +24,10 @@ def split(value: Any) -> tuple[bytes, list[Tensor]]:
     return raw.getvalue(), [tensor for _, tensor in found.values()]
 
 
-def join(rest: bytes, tensors: Sequence[Any]) -> Any:
-    class Unpickler(pickle.Unpickler):
+def join(rest: bytes, tensors: Sequence[Any], *, from_disk: bool = False) -> Any:
+    base: Any = unpickling.Unpickler if from_disk else pickle.Unpickler
+
+    class Unpickler(base):
         def persistent_load(self, index: int) -> Any:
             return tensors[index]
 

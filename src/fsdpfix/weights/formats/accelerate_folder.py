@@ -5,7 +5,8 @@ fetches its own part of those that it wants.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from ...distributed import consistency
 from ...distributed.ranks import Ranks
 from ...errors import FsdpFixError
 from ..access import pickling, transfer
-from . import dcp_shards, folders
+from . import commit, dcp_shards, folders
 
 Wanted = Sequence[tuple[Tensor, LocalShard]]  # a meta tensor of the tree, and how to cut it
 
@@ -56,15 +57,43 @@ def write(
         found |= {path: full[shard] for path, shard in batch.items() if ranks.is_first}
     for path, value in found.items():
         dcp.put(tree, path, value)
-    with ranks.raise_on_all_ranks(f"save to {place.path}"):
-        place.path.parent.mkdir(parents=True, exist_ok=True)
+    with _saving(place, ranks, on_all=bool(place.root)) as folder:
         if place.root:
-            dcp_shards.save({place.root: tree}, place.path, ranks)
+            dcp_shards.save({place.root: tree}, folder / place.path.name, ranks)
         elif ranks.is_first:
-            with folders.temporary_staging(place.path.parent, "state", True) as staging:
-                folders.make_empty(staging)
-                torch.save(tree, staging / place.path.name)
-                folders.publish(staging / place.path.name, place.path)
+            torch.save(tree, folder / place.path.name)
+
+
+def write_by_rank(place: Place, own: Any, ranks: Ranks) -> None:
+    """Write a file for each rank, which a reader is to take instead of `place`."""
+    with _saving(place, ranks, on_all=True) as folder:
+        file = folder / own_file(place, ranks).relative_to(place.path.parent)
+        folders.make(file.parent)
+        torch.save(own, file)
+
+
+def own_file(place: Place, ranks: Ranks) -> Path:
+    return (
+        place.path.with_name(f"{place.path.stem}_by_rank") / f"{ranks.position}-of-{ranks.size}.pt"
+    )
+
+
+@contextmanager
+def _saving(place: Place, ranks: Ranks, on_all: bool) -> Iterator[Path]:
+    action, folder = f"save to {place.path}", place.path.parent
+    with commit.saving(folder, "state", ranks, action, writes=on_all or None) as staging:
+        if staging.is_mine:
+            staging.stale += own_file(place, ranks).parent.glob("*.pt")
+        with ranks.raise_on_all_ranks(action):
+            yield staging.path
+
+
+@contextmanager
+def replacing_state(folder: Path, ranks: Ranks) -> Iterator[Path]:
+    """Where to write a whole training state, whose files then replace the earlier ones together."""
+    with commit.saving(folder, "state", ranks, f"save to {folder}", writes=True) as staging:
+        staging.stale += folder.glob("*_by_rank/*.pt")
+        yield staging.path
 
 
 def read(place: Place, ranks: Ranks) -> Stored:
@@ -117,7 +146,7 @@ def _read_folder(place: Place, ranks: Ranks) -> Stored:
         return contents, flat, tree.get(str(place.root), {})
 
     def describe(found: Any) -> list[str]:
-        return [f"a save with the checksum {dcp_shards.checksum(folder)}"]
+        return [f"a save with the checksum {dcp_shards.checksum(folder / '.metadata')}"]
 
     contents, flat, tree = consistency.agreed(ranks, action, outline, describe)
     keys = {id(meta): key for key, meta in flat.items()}

@@ -2,19 +2,23 @@
 
 import json
 import re
-import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from ...distributed.ranks import Ranks
 from ...errors import FsdpFixError
 from ..fingerprint import Fingerprint
-from . import folders
+from . import commit, folders
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 LORA = "pytorch_lora_weights.safetensors"  # diffusers' file, which may lie beside them
+_KIND = "adapter"
+_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?|true|false", re.IGNORECASE)
 # In the metadata of the weights, which PEFT ignores. Without a version, it is 1.
 _FINGERPRINT, _VERSION, FORMAT = "fsdpfix_base_sample", "fsdpfix_format", 1
 # Entries of a config that an older peft may drop without computing anything else.
@@ -28,65 +32,40 @@ class SavedAdapter:
     fingerprint: Fingerprint | None  # of the base that it was trained on
 
 
-# A save of any number of adapters is staged whole, each one's weights before its config. Then the
-# weights are renamed into place, and then the configs. So it counts from the first rename on, which
-# a staged config without weights shows, and readers take what is still staged from there.
-
-
-def staging_of(folder: Path) -> Path:
-    return folders.staging_path(folder, "adapter")
-
-
-def _is_committed(staging: Path) -> bool:
-    return any(not config.with_name(WEIGHTS).exists() for config in staging.rglob(CONFIG))
-
-
-def settle(folder: Path) -> None:
-    """Finish the staged save if it is committed, and otherwise drop it."""
-    staging = staging_of(folder)
-    if _is_committed(staging):
-        for file in (*staging.rglob(WEIGHTS), *staging.rglob(LORA), *staging.rglob(CONFIG)):
-            folders.publish(file, folder / file.relative_to(staging))
-    for config in list(staging.rglob(CONFIG)):  # first, or it would pass for committed
-        config.unlink()
-    shutil.rmtree(staging, ignore_errors=True)
-
-
-def stage(folder: Path, inside: str, saved: SavedAdapter, auto_mapping: Any) -> None:
-    """Write an adapter that `commit` will put in the subfolder `inside`, which may be ""."""
+def write(folder: Path, saved: SavedAdapter, auto_mapping: Any) -> None:
     from safetensors.torch import save_file
 
-    (staging := staging_of(folder) / inside).mkdir(parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     metadata = {"format": "pt", _VERSION: str(FORMAT), _FINGERPRINT: json.dumps(saved.fingerprint)}
-    save_file(saved.weights, str(staging / WEIGHTS), metadata)
-    folders.flush(staging / WEIGHTS)
-    saved.config.save_pretrained(str(staging), auto_mapping_dict=auto_mapping)
-    folders.flush(staging / CONFIG)
+    save_file(saved.weights, str(folder / WEIGHTS), metadata)
+    saved.config.save_pretrained(str(folder), auto_mapping_dict=auto_mapping)
 
 
-def commit(folder: Path) -> None:
-    staging = staging_of(folder)
-    targets = {file: folder / file.relative_to(staging) for file in sorted(staging.rglob(WEIGHTS))}
-    for target in targets.values():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if file_in(target.parent, CONFIG).is_relative_to(staging_of(target.parent.parent)):
-            settle(target.parent.parent)  # a killed save of the folder above
-        elif target.parent != folder:
-            settle(target.parent)
-        if target.parent.stat().st_dev != staging.stat().st_dev:
-            raise FsdpFixError(
-                f"{target.parent} is on another file system. Save each adapter by its adapter_name."
-            )
-    folders.publish(*next(iter(targets.items())))
-    settle(folder)
+@contextmanager
+def saving(
+    folder: Path, ranks: Ranks, action: str, *, writes: bool | None = None
+) -> Iterator[commit.Staging]:
+    """`commit.saving` for adapters, whose files a save of the folder above or below may hold."""
+    with commit.saving(folder, _KIND, ranks, action, writes=writes) as staging:
+        with ranks.raise_on_all_ranks(action):
+            for other in (folder.parent, *folder.glob("[!.]*/")) if staging.is_mine else ():
+                commit.finish(other, _KIND)
+        yield staging
 
 
 def file_in(folder: Path, name: str) -> Path:
-    for top in folder, folder.parent:
-        staged = staging_of(top) / folder.relative_to(top) / name
-        if staged.is_file() and _is_committed(staging_of(top)):
-            return staged
-    return folder / name
+    staged = commit.unmoved(folder, _KIND, Path(name))
+    return staged or commit.unmoved(folder.parent, _KIND, Path(folder.name, name)) or folder / name
+
+
+def is_also_on_top(folder: Path, name: str) -> bool:
+    """Whether the LoRA file in `folder` is a copy of that in its subfolder `name`."""
+    try:
+        top, own = (read_tensors(each / LORA)[0] for each in (folder, folder / name))
+    except FsdpFixError:
+        return False
+    same = top.keys() == own.keys() and all(top[key].equal(own[key]) for key in top)
+    return same and not (folder / CONFIG).exists()
 
 
 def find(path: folders.StrPath, name: str, **hub_options: Any) -> Path:
@@ -103,8 +82,8 @@ def find(path: folders.StrPath, name: str, **hub_options: Any) -> Path:
             folder = Path(snapshot_download(str(path), allow_patterns=wanted, **hub_options))
         except Exception as error:
             raise FsdpFixError(
-                f"{path} is no folder, and the hub did not give it ({type(error).__name__}). "
-                "Check the name."
+                f"{path} is no folder, and the hub did not give it ({type(error).__name__}: "
+                f"{error}). Check the name, the revision and the token."
             ) from error
     folders.require_folder(folder)
     for candidate in (folder / name, folder):
@@ -127,16 +106,41 @@ def _read_config(folder: Path) -> Any:
     return as_config(file, entries)
 
 
-def as_config(file: Path, entries: Any) -> Any:
+def config_class(file: Path, entries: Any) -> Any:
+    """PEFT's class for these entries of `file`. Refuse, by its key, one that PEFT would misread."""
     import peft
 
     kind = entries.get("peft_type") if isinstance(entries, dict) else None
     if not isinstance(kind, str) or kind not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
+        is_lower = str(kind).upper() in peft.PEFT_TYPE_TO_CONFIG_MAPPING
         raise FsdpFixError(
             f"{file} has peft_type={kind!r}, which peft {peft.__version__} does not know. "
-            "Correct it, or upgrade peft."
+            + (
+                f"Write it as {str(kind).upper()!r}."
+                if is_lower
+                else "Correct it, or upgrade peft."
+            )
         )
     cls = peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind]
+    for key in entries.keys() & cls.__dataclass_fields__.keys():
+        takes_numbers = re.search(
+            r"\b(int|float|bool|dict)\b", str(cls.__dataclass_fields__[key].type)
+        )
+        if takes_numbers and _has_quoted_number(entries[key]):
+            raise FsdpFixError(f"{file} has {key}={entries[key]!r}. Write it without quotes.")
+    return cls
+
+
+def _has_quoted_number(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_quoted_number, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and bool(_NUMBER.fullmatch(value.strip()))
+
+
+def as_config(file: Path, entries: Any) -> Any:
+    import peft
+
+    cls = config_class(file, entries)
     fields = cls.__dataclass_fields__
     entries.pop("runtime_config", None)
     # PEFT drops what it does not know, and then computes something else with the weights.
@@ -146,9 +150,6 @@ def as_config(file: Path, entries: Any) -> Any:
                 f"{file} sets {key}={value!r}, which peft {peft.__version__} does not know. "
                 "Upgrade peft, or remove the entry if it does not matter."
             )
-        default = fields[key].default if key in fields else None
-        if isinstance(default, int | float) and "init" not in key and isinstance(value, str):
-            raise FsdpFixError(f"{file} has {key}={value!r}. Write it without quotes.")
     try:
         config = cls(**{k: v for k, v in entries.items() if k in fields and fields[k].init})
     except Exception as error:

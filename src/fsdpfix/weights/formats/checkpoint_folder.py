@@ -1,10 +1,11 @@
 """Writing and reading a checkpoint's folder.
 
-It is a subfolder `fsdpfix-checkpoint-N` in `torch.distributed.checkpoint`'s format, and gets that
-name by one rename, once it is complete. `docs/weights.md` lists its entries.
+It is a subfolder `fsdpfix-checkpoint-N` in `torch.distributed.checkpoint`'s format, which counts
+once it has its index. `docs/weights.md` lists its entries.
 """
 
 import io
+import json
 import os
 import re
 import zlib
@@ -17,12 +18,13 @@ import torch
 from torch import Tensor
 
 from ...common.local_shards import LocalShard
-from ...compat import dcp
+from ...compat import dcp, unpickling
 from ...distributed.ranks import Ranks
 from ...errors import FsdpFixError
-from . import dcp_shards, folders
+from . import commit, dcp_shards, folders
 
 FORMAT = 2
+_KIND, _CHECKSUMS = "checkpoint", "checksums.json"
 _NAME = re.compile(r"fsdpfix-checkpoint-(\d+)")
 
 
@@ -47,7 +49,7 @@ def as_bytes(value: Any) -> Tensor:
 
 
 def from_bytes(raw: Tensor) -> Any:
-    return torch.load(io.BytesIO(raw.numpy().tobytes()), "cpu", weights_only=False)
+    return unpickling.load(raw.numpy().tobytes())
 
 
 def _read_bytes(save: Path, entries: dcp_shards.Contents, key: str) -> Tensor:
@@ -55,7 +57,7 @@ def _read_bytes(save: Path, entries: dcp_shards.Contents, key: str) -> Tensor:
     return raw
 
 
-def require_writable(folder: Path) -> None:
+def _require_writable(folder: Path) -> None:
     real = folder.resolve()
     if _NAME.fullmatch(real.name) and (real / ".metadata").exists():
         raise FsdpFixError(
@@ -73,31 +75,36 @@ def write(
 ) -> None:
     """Each rank writes its own `values`, and the first its `notes`."""
     action, state = f"save the checkpoint to {folder}", dcp_shards.to_write(shards, ranks)
-    with folders.temporary_staging(folder, "checkpoint", ranks.is_first) as staging:
-        new = staging / ranks.gather(os.urandom(8).hex())[0]
+    with ranks.raise_on_all_ranks(action):
+        state |= {key: as_bytes(value) for key, value in values.items()}
+        if ranks.is_first:
+            _require_writable(folder)
+            notes = notes | {"format": FORMAT, "id": os.urandom(8).hex(), "has_checksums": True}
+            state["notes"] = as_bytes(notes)
+    with commit.saving(folder, _KIND, ranks, action, writes=True) as staging:
         with ranks.raise_on_all_ranks(action):
-            state |= {key: as_bytes(value) for key, value in values.items()}
-            if ranks.is_first:
-                state["notes"] = as_bytes(notes | {"format": FORMAT, "id": new.name})
-                folders.make_empty(staging)
-                new.mkdir()
-        with ranks.raise_on_all_ranks(action):
-            if new.name not in (os.listdir(staging) if staging.is_dir() else ()):
+            if staging.is_mine != ranks.is_first:
                 raise FsdpFixError(
                     f"This rank does not see what rank 0 wrote in {folder}. Pass the same folder "
                     "on every rank, on a file system that they share."
                 )
+            previous = _saves(folder) if ranks.is_first else {}
+        new = (
+            staging.path / f"fsdpfix-checkpoint-{ranks.maximum([max(previous, default=0)])[0] + 1}"
+        )
         with ranks.raise_on_all_ranks(action):
-            dcp_shards.save(state, new, ranks)
+            folders.make(new)
+        with ranks.raise_on_all_ranks(action):
+            mine = {f.name: dcp_shards.checksum(f) for f in dcp_shards.save(state, new, ranks)}
+        checksums = {name: each for theirs in ranks.gather(mine) for name, each in theirs.items()}
         with ranks.raise_on_all_ranks(action):
             if ranks.is_first:
                 if lost := shards.keys() - dcp_shards.contents(new).keys():
                     raise FsdpFixError(f"torch did not write {min(lost)}. Upgrade torch.")
-                previous = _saves(folder)
-                folders.flush(new / ".metadata")
-                folders.publish(new, folder / f"fsdpfix-checkpoint-{max(previous, default=0) + 1}")
-                for old in previous.values():
-                    _remove(old)
+                (new / _CHECKSUMS).write_text(json.dumps(checksums, indent=2))
+    with ranks.raise_on_all_ranks(action):
+        for old in previous.values():
+            _remove(old)
 
 
 def _saves(folder: Path) -> dict[int, Path]:
@@ -108,7 +115,7 @@ def _saves(folder: Path) -> dict[int, Path]:
 def _remove(save: Path) -> None:
     if save.is_symlink():  # what it points to is another run's
         return save.unlink()
-    for file in (save / ".metadata", *save.glob("__*.distcp")):
+    for file in (save / ".metadata", save / _CHECKSUMS, *save.glob("__*.distcp")):
         file.unlink(missing_ok=True)
     if not any(save.iterdir()):
         save.rmdir()
@@ -116,7 +123,12 @@ def _remove(save: Path) -> None:
 
 def _newest(folder: Path) -> Path:
     """A save in a subfolder is newer than the copy of one that `folder` itself may be."""
-    if folder.is_dir() and (saves := _saves(folder)):
+    if folder.is_file():
+        raise FsdpFixError(f"{folder} is a file. Pass a folder.")
+    saves = _saves(folder) if folder.is_dir() else {}
+    if commit.is_unfinished(folder, _KIND):  # a killed save may have moved in some of its files
+        saves = {number: each for number, each in saves.items() if (each / ".metadata").exists()}
+    if saves:
         return saves[max(saves)]
     if not (folder / ".metadata").exists():
         raise FsdpFixError(
@@ -126,13 +138,27 @@ def _newest(folder: Path) -> Path:
     return folder
 
 
-def open_newest(folder: Path) -> SavedCheckpoint:
+def _require_intact(save: Path, ranks: Ranks) -> None:
+    """The ranks share the files out, so that each is read once."""
+    with folders.reading(save / _CHECKSUMS):
+        checksums = sorted(json.loads((save / _CHECKSUMS).read_bytes()).items())
+    for name, wanted in checksums[ranks.position :: ranks.size]:
+        with folders.reading(save / name):
+            if dcp_shards.checksum(save / name) != wanted:
+                raise ValueError("it does not have the checksum that was saved with it")
+
+
+def open_newest(folder: Path, ranks: Ranks) -> SavedCheckpoint:
     save = _newest(folder)
     entries = dcp_shards.contents(save)
     if "notes" not in entries:
         raise FsdpFixError(f"save_checkpoint did not write {save}. Load it with the tool that did.")
+    if is_checked := (save / _CHECKSUMS).exists():
+        _require_intact(save, ranks)
     notes = from_bytes(raw := _read_bytes(save, entries, "notes"))
     if notes["format"] > FORMAT:
         raise FsdpFixError(f"A later fsdpfix wrote {save}. Upgrade fsdpfix.")
-    checksum = zlib.crc32(raw.numpy().data, dcp_shards.checksum(save))
+    if notes.get("has_checksums") and not is_checked:
+        raise FsdpFixError(f"{save / _CHECKSUMS} is missing. Restore it.")
+    checksum = zlib.crc32(raw.numpy().data, dcp_shards.checksum(save / ".metadata"))
     return SavedCheckpoint(save, entries, notes, checksum)

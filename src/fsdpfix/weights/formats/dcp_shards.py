@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...common.local_shards import LocalShard
 from ...compat import dcp, tensors
+from ...distributed import host_group
 from ...distributed.ranks import Ranks
 from ...errors import FsdpFixError
 from ..access import transfer
@@ -57,10 +58,15 @@ def _writes(shard: LocalShard, turn: int, ranks: Ranks) -> bool:
     return in_first_replica and turn % size == shard.group.rank()
 
 
-def save(state: dict[str, Any], folder: Path, ranks: Ranks) -> None:
-    """Write what the ranks' states hold between them."""
-    group = ranks.groups[0] if len(ranks.groups) == 1 else dist.group.WORLD
-    dcp.save(state, folder, group if ranks.size > 1 else None)
+def save(state: dict[str, Any], folder: Path, ranks: Ranks) -> list[Path]:
+    """Write what the ranks' states hold between them. Return the files that this rank wrote."""
+    group = None
+    if ranks.size > 1:
+        group = ranks.groups[0] if len(ranks.groups) == 1 else dist.group.WORLD
+        group = host_group.for_objects(group, ranks.device)
+    dcp.save(state, folder, group)
+    rank = 0 if group is None else group.rank()
+    return [*folder.glob(f"__{rank}_*.distcp"), *[folder / ".metadata"] * (rank == 0)]
 
 
 def contents(folder: Path) -> Contents:
@@ -73,9 +79,12 @@ def contents(folder: Path) -> Contents:
     return stored
 
 
-def checksum(folder: Path) -> int:
-    """Of the index, to which torch 2.4 and later give each save's own id."""
-    return zlib.crc32((folder / ".metadata").read_bytes())
+def checksum(file: Path) -> int:
+    total = 0
+    with open(file, "rb") as source:
+        while piece := source.read(2**18):
+            total = zlib.crc32(piece, total)
+    return total
 
 
 def read(folder: Path, stored: Contents, wanted: Mapping[str, LocalShard]) -> dict[str, LocalShard]:

@@ -63,7 +63,6 @@ def write(file: Path, parts: Mapping[str, SavedAdapter]) -> None:
         _FINGERPRINTS: json.dumps({name: saved.fingerprint for name, saved in parts.items()}),
     }
     save_file(weights, str(file), metadata)
-    folders.flush(file)
 
 
 def _settings(config: Any) -> dict[str, Any]:

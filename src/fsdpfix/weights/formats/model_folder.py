@@ -5,7 +5,7 @@ import inspect
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -70,24 +70,54 @@ def require_no_other_model(folder: Path, adapted: fingerprint.Sums) -> None:
         )
 
 
+def require_fit_for_merged(folder: Path, view: View) -> None:
+    if (folder / adapter_folder.CONFIG).exists():
+        raise FsdpFixError(
+            f"The folder holds an {adapter_folder.CONFIG}, so transformers would apply that "
+            "adapter again on top of the merged weights. Choose another folder."
+        )
+    files = sorted(folder.glob("*.safetensors"))
+    for layer in base.layers(view.root):
+        if not (base.is_transformers_model(layer.module) or base.is_diffusers_model(layer.module)):
+            continue
+        source, real = getattr(layer.module.config, "_name_or_path", None), folder.resolve()
+        if not source or not (files or (folder / "config.json").exists()):
+            continue
+        # The name does not say which subfolder, or which snapshot in the hub's cache, was loaded.
+        is_inside = real.is_relative_to(Path(source).resolve())
+        is_inside |= f"models--{source}".replace("/", "--") in real.parts
+        if real == Path(source).resolve() or (is_inside and not any(map(_is_merged, files))):
+            raise FsdpFixError(
+                "The base model was loaded from this folder, and its adapters and checkpoints are "
+                "useless without it. Choose another folder."
+            )
+
+
+def _is_merged(file: Path) -> bool:
+    from safetensors import safe_open
+
+    with folders.reading(file), safe_open(str(file), "pt") as source:
+        return MERGED in (source.metadata() or {})
+
+
 class Writer:
-    """Fills `staging` with tensors like `shapes`, then moves the files to the folder above it."""
+    """Fills the folder `staging` with tensors like `shapes`, which come in `blocks` of names."""
 
     def __init__(
-        self, view: View, shapes: Mapping[str, Tensor], untied: bool, staging: Path, size: Any
+        self,
+        view: View,
+        shapes: Mapping[str, Tensor],
+        blocks: Iterable[list[str]],
+        untied: bool,
+        staging: Path,
+        size: Any,
     ) -> None:
-        self._folder = staging.parent
-        if (self._folder / adapter_folder.CONFIG).exists():
-            raise FsdpFixError(
-                f"The folder holds an {adapter_folder.CONFIG}, so transformers would apply that "
-                "adapter again on top of the merged weights. Choose another folder."
-            )
         self._prefix, model = _only_model(view)
         self._dropped: set[str] = set()  # tied weights, which are stored under one name
         self._as_stored: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
+        in_blocks = [{name: shapes[name] for name in names} for names in blocks]
         limit, shapes = _limit(size, model), self._wanted(shapes)
-        folders.make_empty(staging)
-        stem = DIFFUSERS if base.is_diffusers_model(model) else TRANSFORMERS
+        self.stem = stem = DIFFUSERS if base.is_diffusers_model(model) else TRANSFORMERS
         if stem == DIFFUSERS:
             _save_diffusers_config(model, staging)
         elif model is not None:
@@ -107,8 +137,8 @@ class Writer:
                 # Even with nothing to convert, each call may search the whole model.
                 if (stored := revert_weight_conversion(model, shapes)) is not shapes:
                     shapes, self._as_stored = stored, partial(revert_weight_conversion, model)
-        self._configs = list(staging.iterdir())
-        self._files = Files(staging, shapes, limit, stem)
+        arrival = [name for block in in_blocks for name in self._as_stored(self._wanted(block))]
+        self.files = Files(staging, shapes, limit, stem, arrival)
 
     def _wanted(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         named = {name.removeprefix(self._prefix): value for name, value in tensors.items()}
@@ -116,14 +146,7 @@ class Writer:
 
     def put(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in self._as_stored(self._wanted(tensors)).items():
-            self._files.put(name, tensor)
-
-    def publish(self) -> None:
-        for file in self._configs:
-            folders.flush(file)
-        self._files.publish(self._folder)
-        for file in self._configs:
-            folders.publish(file, self._folder / file.name)
+            self.files.put(name, tensor)
 
 
 def _only_model(view: View) -> tuple[str, Any]:

@@ -1,15 +1,17 @@
-"""A model's safetensors files, filled one tensor at a time.
+"""A model's safetensors files, each written once from start to end, as a bucket mount needs.
 
 `safetensors.save_file` wants all of a file's tensors in memory, and by default transformers puts
-up to 50 GB in a file. The header needs only shapes, so each file is laid out first instead.
+up to 50 GB in a file. The header needs only shapes, so it is written first instead.
 """
 
 import functools
 import json
-import os
 import re
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -61,91 +63,89 @@ def _dtype_name(dtype: torch.dtype) -> str:
 
 
 class Files:
-    """Files in a staging folder, with a place for each of `shapes`."""
+    """The files for `shapes` in `folder`, whose tensors come in about the order `arrival`."""
 
     def __init__(
-        self, staging: Path, shapes: Mapping[str, Tensor], limit: float, stem: str = TRANSFORMERS
+        self,
+        folder: Path,
+        shapes: Mapping[str, Tensor],
+        limit: float,
+        stem: str = TRANSFORMERS,
+        arrival: Iterable[str] = (),
     ) -> None:
-        self._staging, self._shapes, self._files = staging, shapes, split(shapes, limit, stem)
-        self._stem, self._index = stem, f"{stem}.safetensors.index.json"
-        self._places: dict[str, tuple[str, int]] = {}  # of what is yet to be written
-        for file, names in self._files.items():
-            header: dict[str, object] = {"__metadata__": {"format": "pt", MERGED: "true"}}
-            starts, end = {}, 0
-            for name in sorted(names, key=lambda name: -shapes[name].element_size()):  # aligned
-                tensor = shapes[name]
-                starts[name], end = end, end + _size(tensor)
-                header[name] = {
-                    "dtype": _dtype_name(tensor.dtype),
-                    "shape": list(tensor.shape),
-                    "data_offsets": [starts[name], end],
-                }
-            text = json.dumps(header, separators=(",", ":")).encode()
-            text += b" " * (-len(text) % 8)
-            (staging / file).write_bytes(len(text).to_bytes(8, "little") + text)
-            self._places |= {name: (file, 8 + len(text) + at) for name, at in starts.items()}
+        self._folder, self._shapes, self._stem = folder, shapes, stem
+        turn = {name: at for at, name in enumerate(dict.fromkeys([*arrival, *shapes]))}
+
+        def place(name: str) -> tuple[int, int]:
+            """Readers need each tensor aligned, so those of odd sizes come last, widest first."""
+            is_odd = _size(shapes[name]) % 8 != 0
+            return is_odd * (32 - shapes[name].element_size()), turn[name]
+
+        files = split(shapes, limit, stem).items()
+        self._due = {file: deque(sorted(names, key=place)) for file, names in files}
+        self._file_of = {name: file for file, names in files for name in names}
+        self._missing = set(shapes)
+        self._early: dict[str, Tensor] = {}
+        self._open: dict[str, BinaryIO] = {}
+
+    def _header(self, names: Iterable[str]) -> bytes:
+        header: dict[str, object] = {"__metadata__": {"format": "pt", MERGED: "true"}}
+        end = 0
+        for name in names:
+            tensor = self._shapes[name]
+            header[name] = {
+                "dtype": _dtype_name(tensor.dtype),
+                "shape": list(tensor.shape),
+                "data_offsets": [end, end := end + _size(tensor)],
+            }
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
 
     def put(self, name: str, tensor: Tensor) -> None:
-        if name not in self._places or tensor.shape != self._shapes[name].shape:
+        if name not in self._missing or tensor.shape != self._shapes[name].shape:
             raise FsdpFixError(
                 f"The merge gave {name} {tuple(tensor.shape)}, for which the base model has no "
                 "place. Use save_adapter."
             )
-        file, offset = self._places.pop(name)
-        data = tensor.to("cpu", self._shapes[name].dtype).contiguous().view(-1)
-        with open(self._staging / file, "r+b") as out:
-            out.seek(offset)
-            out.write(data.view(torch.uint8).numpy().data if data.numel() else b"")
+        self._missing.remove(name)
+        self._early[name] = tensor.to("cpu", self._shapes[name].dtype).contiguous().view(-1)
+        due = self._due[file := self._file_of[name]]
+        if file not in self._open:
+            self._open[file] = open(self._folder / file, "wb")  # noqa: SIM115
+            self._open[file].write(self._header(due))
+        while due and due[0] in self._early:
+            data = self._early.pop(due.popleft())
+            self._open[file].write(data.view(torch.uint8).numpy().data if data.numel() else b"")
+        if not due:
+            self._open.pop(file).close()
+        elif name in self._early:  # it may be a view of a whole batch
+            self._early[name] = self._early[name].clone()
 
-    def publish(self, folder: Path) -> None:
-        """Replace the folder's weights. At each step, a loader finds the old or the new."""
-        if self._places:
-            raise FsdpFixError(f"The merge gave no {next(iter(self._places))}. Use save_adapter.")
-        for file in self._files:
-            folders.flush(self._staging / file)
-        single, index = f"{self._stem}.safetensors", folder / self._index
-        try:
-            previous = indexed(index)
-        except FsdpFixError:  # there is no index, or a damaged one
-            previous = set()
-        if single in self._files:
-            folders.publish(self._staging / single, folder / single)
-            index.unlink(missing_ok=True)
-            current = set()
-        else:
-            self._publish_many(folder, previous)
-            (folder / single).unlink(missing_ok=True)
-            current = indexed(index)
-        spare = {file.name for file in folder.glob(f"fsdpfix-*-{self._stem}-*")}
-        for file in (previous | spare) - current:
-            if re.fullmatch(_SHARD_FILE % self._stem, file):
-                (folder / file).unlink(missing_ok=True)
+    def finish(self) -> None:
+        if self._missing:
+            raise FsdpFixError(f"The merge gave no {min(self._missing)}. Use save_adapter.")
+        if f"{self._stem}.safetensors" not in self._due:
+            size = sum(map(_size, self._shapes.values()))
+            index = {"metadata": {"total_size": size}, "weight_map": self._file_of}
+            text = json.dumps(index, indent=2, sort_keys=True)
+            (self._folder / f"{self._stem}.safetensors.index.json").write_text(text + "\n")
 
-    def _publish_many(self, folder: Path, previous: set[str]) -> None:
-        # The previous save has files of the same names, and replacing them one by one would mix
-        # the two. So the index first turns to the new files under other names.
-        prefix = f"fsdpfix-{os.urandom(4).hex()}-"
-        if not previous.isdisjoint(self._files):
-            try:
-                for file in self._files:
-                    os.link(self._staging / file, folder / (prefix + file))
-            except OSError:  # this file system has no hard links, so those names have to stay
-                return self._publish_as(folder, prefix)
-            self._publish_index(folder, prefix)
-        self._publish_as(folder, "")
+    def close(self) -> None:
+        """After a failure."""
+        for file in self._open.values():
+            with suppress(OSError):
+                file.close()
 
-    def _publish_as(self, folder: Path, prefix: str) -> None:
-        for file in self._files:
-            folders.publish(self._staging / file, folder / (prefix + file))
-        self._publish_index(folder, prefix)
 
-    def _publish_index(self, folder: Path, prefix: str) -> None:
-        index = {
-            "metadata": {"total_size": sum(map(_size, self._shapes.values()))},
-            "weight_map": {n: prefix + file for file, names in self._files.items() for n in names},
-        }
-        (self._staging / self._index).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
-        folders.publish(self._staging / self._index, folder / self._index)
+def of_model(folder: Path, stem: str) -> list[Path]:
+    """The files that hold the weights of the model in `folder`, and their index."""
+    index = folder / f"{stem}.safetensors.index.json"
+    try:
+        shards = [name for name in indexed(index) if re.fullmatch(_SHARD_FILE % stem, name)]
+    except FsdpFixError:  # there is no index, or a damaged one
+        shards = []
+    return [index, *(folder / name for name in (f"{stem}.safetensors", *shards))]
 
 
 def indexed(index: Path) -> set[str]:
