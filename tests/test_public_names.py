@@ -34,7 +34,8 @@ def test_a_package_and_the_top_give_the_same_objects(path):
 
 
 def test_the_table_has_every_name_at_the_top():
-    assert set(fsdpfix.__all__) == set(" ".join(RELEASED.values()).split()) - NOT_AT_THE_TOP
+    in_packages = set(" ".join(RELEASED.values()).split()) - NOT_AT_THE_TOP
+    assert set(fsdpfix.__all__) == in_packages | {"add_safe_globals"}
 
 
 def test_the_entry_points():

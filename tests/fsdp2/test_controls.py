@@ -112,7 +112,7 @@ def finalized(model):
     loss(model, 7).backward(), loss(model, 8).backward()
     model.set_requires_gradient_sync(True)
     model.finalize_backward(async_op=True).wait()
-    model.get_all_gather_copy_in_stream()
+    getattr(model, "get_all_gather_copy_in_stream", list)()  # from torch 2.16
     return grads(model)
 
 

@@ -251,6 +251,31 @@ def test_ram_efficient_loading(tied, tmp_path):
 FULL, SHARDED = "FULL_STATE_DICT", "SHARDED_STATE_DICT"
 
 
+@pytest.mark.parametrize("kind", [FULL, pytest.param(SHARDED, marks=pytest.mark.extra)])
+def test_a_failed_save_state_leaves_the_earlier_one_whole(kind, tmp_path):
+    def files():
+        return {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+
+    def no_room(*args):
+        raise OSError("No space left on device")
+
+    def run(rank):
+        make_gloo_average()
+        prepared = prepare(llama, state_dict_type=kind)
+        train(*prepared, steps=[0])
+        assert prepared[0].save_state(str(tmp_path)) == tmp_path
+        before = files()
+        train(*prepared, steps=[1])
+        prepared[0].register_save_state_pre_hook(no_room)  # it runs after the optimizer's save
+        with pytest.raises(OSError, match="No space"):
+            prepared[0].save_state(str(tmp_path))
+        torch.distributed.barrier()
+        return files() == before
+
+    fsdpfix.patch("accelerate")
+    assert all(run_ranks(run))
+
+
 @pytest.mark.parametrize(
     ("kind", "patched"),
     [(FULL, (True, True)), (SHARDED, (False, True)), (SHARDED, (True, False))],

@@ -129,6 +129,35 @@ def test_weights_that_a_pass_rewrites_unchanged_stay_resident(kind, tmp_path):
     assert run_ranks(on_rank) == [1, 1]
 
 
+def changed_llama(change):
+    def build():
+        change((model := llama()).model.layers[1].mlp.up_proj.weight.data)
+        return model
+
+    return build
+
+
+@pytest.mark.parametrize("name", each(slow=["nf4"], names=[n for n in WHOLE if n != "torchao-nf4"]))
+def test_a_checkpoint_takes_its_own_base_in_any_sharding_and_no_other(name, tmp_path):
+    source, checkpoint = Source(name, tmp_path / "own"), tmp_path / "checkpoint"
+    changes = {"moved": lambda weight: weight.add_(0.003), "scaled": lambda weight: weight.mul_(3)}
+    others = [Source(name, tmp_path / key, changed_llama(each)) for key, each in changes.items()]
+
+    def resume(rank):
+        fsdpfix.load_checkpoint(source.in_shards(), None, checkpoint)
+        for other in others:
+            message = refusal(fsdpfix.load_checkpoint, other.in_shards(), None, checkpoint)
+            assert "another base" in message and "1.mlp.up_proj" in message
+        if name != "fp8":  # which one process dequantises on a CPU
+            fsdpfix.load_checkpoint(source.whole(), None, checkpoint)
+            plain = fsdpfix.from_pretrained(source.folder, adapter=lora())
+            if source.keywords():
+                assert "unquantised" in refusal(fsdpfix.load_checkpoint, plain, None, checkpoint)
+
+    run_ranks(lambda rank: fsdpfix.save_checkpoint(source.in_shards(), None, checkpoint))
+    run_ranks(resume, 3)
+
+
 @pytest.mark.parametrize("name", each(slow=["torchao-nf4"], names=WHOLE))
 def test_saves_resume_and_load_in_one_process(name, tmp_path):
     source = Source(name, tmp_path)

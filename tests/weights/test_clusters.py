@@ -6,6 +6,7 @@ import io
 import json
 import os
 import pickle
+import shutil
 import sys
 import warnings
 from unittest import mock
@@ -19,6 +20,7 @@ from harness import BACKEND, device, needs_fsdp2
 from harness.layouts import assert_same, logits, lora_llama, refusal, seeded
 from harness.ranks import run_alone, run_ranks
 from scenarios import models
+from transformers import dynamic_module_utils
 
 import fsdpfix
 from fsdpfix import load_adapter, load_checkpoint, save_adapter, save_checkpoint
@@ -246,3 +248,35 @@ def test_load_adapter_gives_the_hub_its_options(tmp_path):
 def test_a_failed_download_of_a_model_is_named():
     with mock.patch("huggingface_hub.hf_hub_download", side_effect=OSError("no room in the cache")):
         assert "no room in the cache" in refusal(diffusers_loading.find, "owner/name", {})
+
+
+REMOTE = """
+import transformers as hf
+
+class Config(hf.LlamaConfig):
+    pass
+
+class Model(hf.LlamaForCausalLM):
+    config_class = Config
+"""
+
+
+@needs_fsdp2
+@slow
+def test_only_the_first_rank_copies_remote_code_to_a_cold_cache(tmp_path, monkeypatch):
+    def write():
+        seeded(models.llama).save_pretrained(source := tmp_path / "source")
+        (source / "own.py").write_text(REMOTE)
+        entries = json.loads((source / "config.json").read_text())
+        auto = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+        entries |= {"architectures": ["Model"], "auto_map": auto}
+        (source / "config.json").write_text(json.dumps(entries))
+
+    def on_rank(rank):
+        with mock.patch.object(shutil, "copyfile", wraps=shutil.copyfile) as copy:
+            model = fsdpfix.from_pretrained(tmp_path / "source", trust_remote_code=True)
+        return type(model).__name__, copy.called
+
+    run_alone(write)
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "cache"))
+    assert run_ranks(on_rank) == [("FSDPModel", True), ("FSDPModel", False)]

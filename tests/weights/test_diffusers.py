@@ -166,6 +166,10 @@ def test_an_adapter_that_a_pipeline_named_replaces_the_file_that_it_came_from(tm
     fsdpfix.save_adapter(pipe.unet, tmp_path)
     require_shown("sd", tmp_path, pipe)
     require_shown("sd", tmp_path / "default_0", pipe)
+    for name, param in pipe.unet.named_parameters():
+        param.data *= 1 + ("lora_" in name)
+    fsdpfix.save_adapter(pipe.unet, tmp_path, "default_0")  # by name, it still goes to the top
+    require_shown("sd", tmp_path, pipe)
 
 
 @extra

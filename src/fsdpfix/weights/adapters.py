@@ -21,7 +21,7 @@ from .access import base, transfer
 from .access.clone import UnshardedClone, own_class
 from .access.peft_state import peft_state
 from .access.view import View, children
-from .formats import adapter_folder, folders, lora_file, model_folder
+from .formats import adapter_folder, commit, folders, lora_file, model_folder
 from .formats.adapter_folder import SavedAdapter
 
 
@@ -100,7 +100,7 @@ def save_adapter(
         adapted = fingerprint.sums_of_adapted(next(iter(views.values())))
         for place in places.values() if ranks.is_first else ():
             model_folder.require_no_other_model(folder / place, adapted)
-    with adapter_folder.saving(folder, ranks, action) as staging:
+    with commit.saving(folder, adapter_folder.KIND, ranks, action) as staging:
         for name, place in places.items():
             saved = {}
             for key in names[name]:

@@ -22,6 +22,7 @@ from . import (
     module_state,
     optimizer_state,
     outside_tree,
+    quantized_fingerprint,
     random_state,
     rank_state,
     trained,
@@ -85,7 +86,7 @@ def save_checkpoint(
         "base": fingerprint.base_name(view),
         "sample": fingerprint.compute(view, skip),
         "sums": fingerprint.sums(view, skip),
-        "quantized": fingerprint.quantized(view),
+        "quantized": quantized_fingerprint.compute(view),
         "settings": {key: fingerprint.settings(each) for key, each in view.peft_configs().items()},
         "optimizers": {
             label: {
@@ -185,7 +186,7 @@ def load_checkpoint(
         if check_base:
             fingerprint.require_same_base(view, notes["sample"], notes["base"], notes.get("sums"))
         if check_base and "quantized" in notes:
-            fingerprint.require_same_quantized(view, notes["quantized"], notes["base"])
+            quantized_fingerprint.require_same(view, notes["quantized"], notes["base"])
         if later:  # no error, since merging and unmerging an adapter rounds its weight
             warnings.warn(
                 f"{listed(later)}: changed since the save, and not restored.", stacklevel=2

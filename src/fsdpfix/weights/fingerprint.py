@@ -11,9 +11,8 @@ import torch
 import torch.distributed as dist
 
 from ..common.local_shards import LocalShard
-from ..compat import subclasses, tensors
+from ..compat import tensors
 from ..errors import FsdpFixError, listed
-from ..quantization import packing
 from . import adalora
 from .access import base
 from .access.view import View
@@ -74,10 +73,10 @@ def _sample(view: View, shards: dict[str, LocalShard]) -> Fingerprint:
             # The same places for any number of rows, so that a resized embedding still matches.
             if (at := shard.locate((column * 4099 + 1031) % shard.shape.numel())) is not None:
                 row[column] = shard.local.reshape(-1)[at]
-    return _summed(values.nan_to_num(), shards)
+    return summed(values.nan_to_num(), shards)
 
 
-def _summed(rows: torch.Tensor, shards: Mapping[str, LocalShard]) -> dict[str, Any]:
+def summed(rows: torch.Tensor, shards: Mapping[str, LocalShard]) -> dict[str, Any]:
     """Each row, summed over the ranks that hold the parts of its shard."""
     totals = {}
     for groups in dict.fromkeys(shard.groups for shard in shards.values()):
@@ -99,57 +98,8 @@ def _sums(view: View, shards: dict[str, LocalShard]) -> Sums:
     for at, shard in enumerate(shards.values()):
         if shard.local.numel() and not shard.local.is_meta:
             rows[at] = _sum_of_bits(shard.local)
-    totals = _summed(rows, shards)
+    totals = summed(rows, shards)
     return {name: _sum(s.local.dtype, s.shape, totals[name]) for name, s in shards.items()}
-
-
-def quantized(view: View) -> dict[str, tuple[str, int | None]]:
-    """Each quantised weight's scheme, and the sum of its bytes. Every rank must call this."""
-    merged = base.adapted_shards(view, merged=True)
-    shards = {
-        layer.prefix + key: shard
-        for layer in base.layers(view.root)
-        for key, shard in view.own_shards[base.original(layer.module)].items()
-        if not (tensors.holds_values(shard.owner) or shard.is_ignored)
-    }
-    rows = torch.zeros(len(shards), dtype=torch.int64, device=view.holders().device)
-    for at, shard in enumerate(shards.values()):
-        for leaf in subclasses.leaves(shard.local) if not shard.local.is_meta else ():
-            rows[at] += subclasses.flat_bytes(leaf).sum(dtype=torch.uint8).to(rows.device)
-    totals = _summed(rows, shards)
-
-    def is_comparable(shard: LocalShard) -> bool:
-        """A subclass that cuts itself repeats some bytes on each rank."""
-        repeats = subclasses.is_wrapper(shard.local) and shard.group is not None
-        state = getattr(shard.owner, "quant_state", None)
-        repacked = getattr(state, "packing_format_for_cpu", False)
-        return not (repeats or repacked or shard in merged or shard.local.is_meta)
-
-    return {
-        k: (_scheme(s), totals[k] % 256 if is_comparable(s) else None) for k, s in shards.items()
-    }
-
-
-def _scheme(shard: LocalShard) -> str:
-    if (state := getattr(shard.owner, "quant_state", None)) is not None:
-        nested = " with double quantisation" * bool(getattr(state, "nested", False))
-        return f"{state.quant_type} in blocks of {state.blocksize}{nested}"
-    layout = getattr(packing.of(shard.owner), "layout", None)
-    tensor = layout.like if layout else shard.local
-    return type(tensor).__name__ if subclasses.is_wrapper(tensor) else str(tensor.dtype)
-
-
-def require_same_quantized(view: View, saved: Mapping[str, Any], saved_name: str | None) -> None:
-    now, plain = quantized(view), ("unquantised", None)
-    for name in sorted(saved.keys() | now.keys()):
-        (was, old_sum), (scheme, new_sum) = saved.get(name, plain), now.get(name, plain)
-        if was != scheme:
-            raise FsdpFixError(
-                f"It was trained on a base whose {name} was {was}, and here that is {scheme}. "
-                "Quantise the base as for the save, or pass check_base=False to use it anyway."
-            )
-        if None not in (old_sum, new_sum) and old_sum != new_sum:
-            raise _another_base(f"the quantised {name} has other values here", saved_name)
 
 
 def _sum_of_bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -203,7 +153,7 @@ def require_same_base(
             "the data of the run that saved it, or call save_merged in that run."
         )
     first = next((name for name in differing if name not in adapted), differing[0])
-    raise _another_base(f"{first} has other values here", saved_name)
+    raise another_base(f"{first} has other values here", saved_name)
 
 
 def _drawn_start(config: Any) -> str | None:
@@ -227,10 +177,10 @@ def require_same_base_name(view: View, saved: str | None) -> None:
     ours = base_name(view)
     differ = saved and ours and last(saved) != last(ours)
     if differ and os.path.realpath(str(saved)) != os.path.realpath(ours):
-        raise _another_base(f"this one is {ours}", saved)
+        raise another_base(f"this one is {ours}", saved)
 
 
-def _another_base(evidence: str, saved_name: str | None) -> FsdpFixError:
+def another_base(evidence: str, saved_name: str | None) -> FsdpFixError:
     return FsdpFixError(
         f"It was trained on another base model{f' ({saved_name})' if saved_name else ''}: "
         f"{evidence}. Load that model, or pass check_base=False to use this one anyway."

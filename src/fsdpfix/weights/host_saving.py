@@ -22,7 +22,7 @@ from . import adapters, host_guards, ignored_state, trained
 from .access import transfer
 from .access.clone import UnshardedClone
 from .access.view import View
-from .formats import adapter_folder
+from .formats import adapter_folder, commit
 
 
 def is_peft_model(model: nn.Module) -> bool:
@@ -77,7 +77,9 @@ def save(
             writes = is_main
             # Ranks that write without meeting cannot agree on which of them commits.
             if is_staged and (ranks.size > 1 or (is_main and view.ranks().is_first)):
-                saving = adapter_folder.saving(Path(folder), ranks, f"run {call}", writes=is_main)
+                saving = commit.saving(
+                    Path(folder), adapter_folder.KIND, ranks, f"run {call}", writes=is_main
+                )
                 staging = stack.enter_context(saving)
                 writes, bound.arguments["save_directory"] = staging.is_mine, str(staging.path)
                 if writes and (card := Path(folder, "README.md")).is_file():  # PEFT adds to it

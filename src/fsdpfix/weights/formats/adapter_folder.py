@@ -2,22 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from ...distributed.ranks import Ranks
 from ...errors import FsdpFixError
 from ..fingerprint import Fingerprint
 from . import commit, folders
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 LORA = "pytorch_lora_weights.safetensors"  # diffusers' file, which may lie beside them
-_KIND = "adapter"
+KIND = "adapter"  # of save, for `commit`
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?|true|false", re.IGNORECASE)
 # In the metadata of the weights, which PEFT ignores. Without a version, it is 1.
 _FINGERPRINT, _VERSION, FORMAT = "fsdpfix_base_sample", "fsdpfix_format", 1
@@ -41,21 +38,9 @@ def write(folder: Path, saved: SavedAdapter, auto_mapping: Any) -> None:
     saved.config.save_pretrained(str(folder), auto_mapping_dict=auto_mapping)
 
 
-@contextmanager
-def saving(
-    folder: Path, ranks: Ranks, action: str, *, writes: bool | None = None
-) -> Iterator[commit.Staging]:
-    """`commit.saving` for adapters, whose files a save of the folder above or below may hold."""
-    with commit.saving(folder, _KIND, ranks, action, writes=writes) as staging:
-        with ranks.raise_on_all_ranks(action):
-            for other in (folder.parent, *folder.glob("[!.]*/")) if staging.is_mine else ():
-                commit.finish(other, _KIND)
-        yield staging
-
-
 def file_in(folder: Path, name: str) -> Path:
-    staged = commit.unmoved(folder, _KIND, Path(name))
-    return staged or commit.unmoved(folder.parent, _KIND, Path(folder.name, name)) or folder / name
+    staged = commit.unmoved(folder, KIND, Path(name))
+    return staged or commit.unmoved(folder.parent, KIND, Path(folder.name, name)) or folder / name
 
 
 def is_also_on_top(folder: Path, name: str) -> bool:

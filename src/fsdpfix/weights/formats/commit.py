@@ -61,8 +61,7 @@ def saving(
             with ranks.raise_on_all_ranks(action):
                 if is_turn and not staging.is_mine and _claim(root):
                     staging.is_mine = True
-                    for killed in set(_roots(folder, kind)) - {root}:
-                        _settle(killed)
+                    _settle_killed_saves(root, kind)
         yield staging
         if writes is not None:
             ranks.maximum([0], long_timeout=True)  # until all have written
@@ -72,15 +71,17 @@ def saving(
                 _settle(root)
     finally:
         with suppress(OSError):  # the error that brought us here says more
-            if staging.is_mine:
+            if staging.is_mine and root.exists():
                 _settle(root)
 
 
-def finish(folder: Path, kind: str) -> None:
-    """Complete a save that was killed after it was committed on a disk without links."""
-    for root in _roots(folder, kind):
-        if (root / "committed").exists():
-            _settle(root)
+def _settle_killed_saves(root: Path, kind: str) -> None:
+    folder = root.parent
+    # A save of the folder above or below may have files yet to move into ours, as adapters do.
+    nearby = [*_roots(folder.parent, kind), *folder.glob(f"[!.]*/{_HIDDEN}{kind}*")]
+    committed = [each for each in nearby if (each / "committed").exists()]
+    for killed in {*committed, *_roots(folder, kind)} - {root}:
+        _settle(killed)
 
 
 def is_unfinished(folder: Path, kind: str) -> bool:
