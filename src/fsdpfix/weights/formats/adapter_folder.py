@@ -2,12 +2,14 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from ...compat import watching
 from ...errors import FsdpFixError
 from ..fingerprint import Fingerprint
 from . import commit, folders
@@ -44,13 +46,17 @@ def file_in(folder: Path, name: str) -> Path:
 
 
 def is_also_on_top(folder: Path, name: str) -> bool:
-    """Whether the LoRA file in `folder` is a copy of that in its subfolder `name`."""
-    try:
-        top, own = (read_tensors(each / LORA)[0] for each in (folder, folder / name))
-    except FsdpFixError:
+    """Whether the LoRA file in `folder` is that of the adapter `name`, and not of "default"."""
+
+    def checksums(file: Path) -> set[int]:
+        with suppress(FsdpFixError):
+            return set(watching.checksums([*read_tensors(file)[0].values()]))
+        return set()
+
+    if not (own := checksums(folder / name / LORA)) or own != checksums(folder / LORA):
         return False
-    same = top.keys() == own.keys() and all(top[key].equal(own[key]) for key in top)
-    return same and not (folder / CONFIG).exists()
+    default = checksums(folder / WEIGHTS)
+    return not (default and default <= own)
 
 
 def find(path: folders.StrPath, name: str, **hub_options: Any) -> Path:
