@@ -4,6 +4,7 @@
 
 import itertools
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -254,21 +255,30 @@ FULL, SHARDED = "FULL_STATE_DICT", "SHARDED_STATE_DICT"
 @pytest.mark.parametrize("kind", [FULL, pytest.param(SHARDED, marks=pytest.mark.extra)])
 def test_a_failed_save_state_leaves_the_earlier_one_whole(kind, tmp_path):
     def files():
-        return {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+        """A rank that is still writing may leave a hidden folder, for the next save to remove."""
+        found = (file for file in tmp_path.rglob("*") if ".fsdpfix-partial" not in str(file))
+        return {file: file.read_bytes() for file in found if file.is_file()}
 
     def no_room(*args):
-        raise OSError("No space left on device")
+        if torch.distributed.get_rank() == 0:
+            raise OSError("No space left on device")
+
+    def beside(models, weights, output_dir):
+        if torch.distributed.get_rank() == 0:
+            Path(f"{output_dir}_ema").write_text("kept")
 
     def run(rank):
         make_gloo_average()
         prepared = prepare(llama, state_dict_type=kind)
         train(*prepared, steps=[0])
-        assert prepared[0].save_state(str(tmp_path)) == tmp_path
+        with prepared[0].register_save_state_pre_hook(beside):
+            assert prepared[0].save_state(str(tmp_path / "s")) == tmp_path / "s"
+        assert (tmp_path / "s_ema").read_text() == "kept"
         before = files()
         train(*prepared, steps=[1])
         prepared[0].register_save_state_pre_hook(no_room)  # it runs after the optimizer's save
-        with pytest.raises(OSError, match="No space"):
-            prepared[0].save_state(str(tmp_path))
+        with pytest.raises(fsdpfix.FsdpFixError if rank else OSError, match="No space"):
+            prepared[0].save_state(str(tmp_path / "s"))
         torch.distributed.barrier()
         return files() == before
 

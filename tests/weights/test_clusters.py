@@ -1,6 +1,7 @@
 """Saves and loads on a cluster: its disks, its bad copies, and folders that others have written."""
 
 import collections
+import contextlib
 import datetime
 import io
 import json
@@ -25,7 +26,9 @@ from transformers import dynamic_module_utils
 import fsdpfix
 from fsdpfix import load_adapter, load_checkpoint, save_adapter, save_checkpoint
 from fsdpfix.compat import dcp, unpickling, watching
+from fsdpfix.distributed.consistency import ALONE
 from fsdpfix.weights import diffusers_loading
+from fsdpfix.weights.formats import commit, folders
 
 from .disks import DISKS
 from .test_adapters import retrained
@@ -112,6 +115,48 @@ def test_a_damaged_byte_in_any_file_of_a_checkpoint_is_refused(tmp_path):
     assert run_ranks(on_rank) == [4, 4]
 
 
+def test_a_checkpoint_that_fails_as_it_is_committed_leaves_the_last_one(tmp_path):
+    def check():
+        save_checkpoint(model := seeded(lora_llama), None, tmp_path, extra=1)
+        with mock.patch.object(folders, "flush") as flush:
+            flush.side_effect = [None, OSError("No space left"), *[None] * 9]
+            assert "No space" in refusal(save_checkpoint, model, None, tmp_path)
+        return load_checkpoint(model, None, tmp_path)
+
+    assert run_alone(check) == 1
+
+
+@pytest.mark.skipif(not hasattr(peft, "ShadowConfig"), reason="needs peft 0.22")
+@slow
+def test_a_checkpoint_of_one_llama_adapter_does_not_go_to_another(tmp_path):
+    def check():
+        config = peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1, task_type="CAUSAL_LM")
+        (model := peft.get_peft_model(seeded(models.llama), config)).add_adapter("b", config)
+        assert "inactive adapter 'b'" in refusal(save_checkpoint, model, None, tmp_path)
+        model.requires_grad_(False).set_adapter("b")
+        save_checkpoint(model, None, tmp_path)
+        load_checkpoint(model, None, tmp_path)
+        model.set_adapter("default")
+        assert "Call set_adapter" in refusal(load_checkpoint, model, None, tmp_path)
+
+    run_alone(check)
+
+
+def test_two_groups_of_ranks_save_into_one_folder_at_once(tmp_path):
+    def on_rank(rank):
+        for turn in range(2):
+            dist.barrier()
+            if turn == rank:
+                staging = stack.enter_context(commit.saving(tmp_path, "adapter", ALONE, "save"))
+                (staging.path / str(rank)).touch()
+        dist.barrier()
+        stack.close()
+
+    stack = contextlib.ExitStack()
+    run_ranks(on_rank)
+    assert sorted(os.listdir(tmp_path)) == ["0", "1"]
+
+
 class MakesFolder:
     def __init__(self, path):
         self.path = str(path)
@@ -192,7 +237,7 @@ def test_save_adapter_names_what_was_trained_and_then_frozen(at_first, tmp_path)
         norm = model.get_base_model().model.norm.requires_grad_()
         ids = torch.arange(3, 11, device=device())[None]
         model(ids, labels=ids).loss.backward()
-        torch.optim.SGD(norm.parameters(), 0.1).step()
+        torch.optim.AdamW(norm.parameters(), 0.1).step()
         norm.requires_grad_(False)
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")

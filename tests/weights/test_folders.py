@@ -76,6 +76,9 @@ def test_an_adapter_goes_beside_its_base_and_no_other_model(dtype, tmp_path):
                 fsdpfix.save_adapter, model, tmp_path / name
             )
             assert files(tmp_path) == before
+        again = hf.LlamaForCausalLM.from_pretrained(tmp_path / "base", subfolder="merged")
+        message = refusal(fsdpfix.save_merged, models.lora(again), tmp_path / "base/merged")
+        assert "loaded from this folder" in message
 
     run_alone(check)
 

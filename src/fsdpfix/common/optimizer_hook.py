@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..compat import tensors
 from ..errors import FsdpFixError
-from . import optimizer_views, replaced
+from . import optimizer_views, replaced, start_values
 from .process import Patch
 
 
@@ -70,6 +70,7 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: Any, compiled: b
     params = [param for group in optimizer.param_groups for param in group["params"]]
     refuse_unsharded(params, "The optimizer")
     replaced.refuse_stale(params, "The optimizer")
+    start_values.note_step(params)
     for model in _models():
         model.check_optimizer(optimizer, params)
     if callable(closure := kwargs.get("closure")):

@@ -4,6 +4,7 @@
 done before the first pass counts as building the model, which a resumed run does again.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -19,11 +20,12 @@ class _Start:
     dtype: torch.dtype | None  # None for a buffer that is None
     checksum: int | None
     trainable: bool = False
-    version: int = 0  # of the parameter, which an optimizer's step moves
 
 
 # By module and key, since tensors get replaced. None stands for "changed, whatever it holds now".
 _STARTS: WeakKeyDictionary[nn.Module, dict[str, _Start | None]] = WeakKeyDictionary()
+# The `id` of each parameter that an optimizer has stepped. A reused one costs only a needless read.
+_STEPPED: set[int] = set()
 
 
 def record(model: nn.Module) -> None:
@@ -40,11 +42,16 @@ def record(model: nn.Module) -> None:
             if own[key] is None:
                 known[key] = _Start(None, None)
             elif watching.is_readable(own[key]):
-                new.append((known, key, own[key], shards[key].owner if key in shards else None))
+                new.append(
+                    (known, key, own[key], key in shards and shards[key].owner.requires_grad)
+                )
     sums = watching.checksums([local for _, _, local, _ in new])
-    for (known, key, local, param), checksum in zip(new, sums, strict=True):
-        state = () if param is None else (param.requires_grad, watching.version(param))
-        known[key] = _Start(local.dtype, checksum, *state)
+    for (known, key, local, trainable), checksum in zip(new, sums, strict=True):
+        known[key] = _Start(local.dtype, checksum, trainable)
+
+
+def note_step(params: Iterable[Tensor]) -> None:
+    _STEPPED.update(id(param) for param in params if param.requires_grad)
 
 
 def record_if_frozen(model: nn.Module) -> None:
@@ -63,10 +70,9 @@ def was_trained(module: nn.Module, key: str) -> bool:
 
 
 def was_stepped(module: nn.Module, key: str, shard: LocalShard) -> bool:
-    """`was_trained`, or changed in place since. Only a weight that was written to is read."""
-    start = _STARTS.get(module, {}).get(key)
-    was_written = start is not None and start.version != watching.version(shard.owner)
-    return was_trained(module, key) or (was_written and bool(changed(module, key, shard.local)))
+    """`was_trained`, or unfrozen later and changed by an optimizer. No other weight is read."""
+    may_have = id(shard.owner) in _STEPPED
+    return was_trained(module, key) or (may_have and bool(changed(module, key, shard.local)))
 
 
 def began_as_none(module: nn.Module, key: str) -> bool:

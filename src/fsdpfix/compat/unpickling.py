@@ -29,7 +29,8 @@ _ALLOWED = {
     r"numpy\._?core\.(multiarray|numeric)": "_reconstruct|scalar|_frombuffer",
     r"torch": "Size|Tensor|device",
     r"torch\.nn\.parameter": "Parameter",
-    r"torch\._utils": "_rebuild_(tensor_v[23]|parameter(_with_state)?|meta_tensor_no_storage)",
+    r"torch\._utils": r"_rebuild_\w+",
+    r"torch\._tensor": "_rebuild_from_type_v[2-9]",
     r"torch\.storage": "UntypedStorage",
     r"torch\.serialization": "_get_layout",
     # The index of torch.distributed.checkpoint

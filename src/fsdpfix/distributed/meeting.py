@@ -57,6 +57,34 @@ def require_all(ranks: Ranks, call: str, remedy: str = _EVERY_RANK) -> None:
 
 
 @contextmanager
+def finishing_together(ranks: Ranks, action: str) -> Iterator[None]:
+    """Leave only once all ranks have run the body, or raise if it failed on one.
+
+    Unlike `raise_on_all_ranks`, the body may have collectives: a rank that fails does not wait.
+    """
+    if ranks.size == 1 or ranks.simulated:
+        yield
+        return
+    store = dist.PrefixStore(ranks.gather(os.urandom(8).hex())[0], host_group.default_store())
+    try:
+        yield
+    except Exception as error:
+        store.set("cause", f"on rank {dist.get_rank()}. {type(error).__name__}: {error}")
+        store.add("failed", 1)
+        raise
+    store.add("done", 1)
+    limit = time.monotonic() + host_group.seconds_to_wait(ranks.shard_group, ranks.device)
+    while store.add("done", 0) < ranks.size:
+        if store.add("failed", 0):
+            raise FsdpFixError(f"Cannot {action} {store.get('cause').decode()}")
+        if time.monotonic() > limit:
+            raise FsdpFixError(
+                f"Cannot {action}. A rank did not finish within the group's timeout."
+            )
+        time.sleep(0.005)
+
+
+@contextmanager
 def _arrived(ranks: Ranks, call: str, remedy: str) -> Iterator[tuple[Any, Callable[[], str]]]:
     """Note that this rank waits. Yield the store, and a function that says for whom."""
     is_world = ranks.size == dist.get_world_size()

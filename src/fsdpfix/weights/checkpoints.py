@@ -97,6 +97,7 @@ def save_checkpoint(
             }
             for label, s in zip(optimizers, states, strict=True)
         },
+        "in_tree": outside_tree.in_tree(view),
         "methods": method_state.read(view),
         "random": ranks.gather(random_state.read(ranks.device)),
         "ranks": own.notes,
@@ -168,6 +169,7 @@ def load_checkpoint(
         saved = checkpoint_folder.open_newest(folders.as_path(path), ranks)
         for name, config in view.peft_configs().items():
             fingerprint.require_same_settings(saved.notes["settings"].get(name, {}), config, name)
+        outside_tree.require_same_in_tree(view, saved.notes.get("in_tree", saved.notes["settings"]))
         shapes = {name: saved.entries[key][0] for name, key in _weights(saved, view).items()}
         needed = set(_shared(view, trained.required(view))) - rank_state.ignored_names(saved)
         fingerprint.require_same_shapes(shapes, needed, view.parts, remedy)

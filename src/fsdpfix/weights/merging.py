@@ -18,7 +18,7 @@ from ..distributed import meeting
 from ..distributed.consistency import agreed
 from ..errors import FsdpFixError
 from ..quantization import foreign, fp8, schemes
-from . import ignored_state, malloc
+from . import fingerprint, ignored_state, malloc
 from .access import base, transfer
 from .access.clone import UnshardedClone
 from .access.view import View, children
@@ -95,10 +95,12 @@ def save_merged(
     meeting.wait_for_all(ranks, "save_merged()")
     with ranks.raise_on_all_ranks(action):
         folder = folders.as_path(path)
-        if ranks.is_first:
-            model_folder.require_fit_for_merged(folder, view)
         manifest = None if view.sharded else _agreed_manifest(view)
     manifest = manifest or _agreed_manifest(view)
+    with ranks.raise_on_all_ranks(action):
+        adapted = fingerprint.sums_of_adapted(view)
+        if ranks.is_first:
+            model_folder.require_fit_for_merged(folder, view, adapted)
     with commit.saving(folder, "model", ranks, action) as staging, ExitStack() as stack:
         with ranks.raise_on_all_ranks(action):
             if ranks.is_first:

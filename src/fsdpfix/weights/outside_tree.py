@@ -1,12 +1,12 @@
 """Adapters that leave the module tree while they are inactive, as Llama-Adapter's do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
-from ..errors import FsdpFixError
+from ..errors import FsdpFixError, listed
 from ..unwrap import unwrap
 from .access.view import View
 
@@ -39,6 +39,21 @@ def swapped_in(view: View, name: str | None) -> Iterator[View]:
         yield View(view.model)
     finally:
         tuner.set_adapter(active)
+
+
+def in_tree(view: View) -> list[str]:
+    """The other adapters, as `peft_configs` names them."""
+    outside = {name for _, name, _ in _find(view)}
+    return sorted(key for key in view.peft_configs() if key.rpartition(".")[2] not in outside)
+
+
+def require_same_in_tree(view: View, saved: Iterable[str]) -> None:
+    """Each such adapter's parameters have the same names while it is active."""
+    if any(_find(view)) and set(saved) != set(in_tree(view)):
+        raise FsdpFixError(
+            f"It holds the adapter {listed(saved)}, whose weights would go to the active one, "
+            f"{listed(in_tree(view))}. Call set_adapter first."
+        )
 
 
 def require_none_trainable(view: View) -> None:

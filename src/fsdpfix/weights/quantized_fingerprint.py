@@ -76,5 +76,8 @@ def require_same(view: View, saved: Mapping[str, Any], saved_name: str | None) -
             )
         for one, other in zip(before, here, strict=True):
             if one is not None and other is not None and not math.isclose(one, other, rel_tol=1e-4):
-                evidence = f"the quantised {name} has other values here"
+                evidence = (
+                    f"the quantised {name} has other values here (merging and unmerging an adapter "
+                    "also changes them)"
+                )
                 raise fingerprint.another_base(evidence, saved_name)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...common.local_shards import LocalShard
 from ...compat import dcp, tensors
-from ...distributed import consistency
+from ...distributed import consistency, meeting
 from ...distributed.ranks import Ranks
 from ...errors import FsdpFixError
 from ..access import pickling, transfer
@@ -91,7 +91,11 @@ def _saving(place: Place, ranks: Ranks, on_all: bool) -> Iterator[Path]:
 @contextmanager
 def replacing_state(folder: Path, ranks: Ranks) -> Iterator[Path]:
     """Where to write a whole training state, whose files then replace the earlier ones together."""
-    with commit.saving(folder, "state", ranks, f"save to {folder}", writes=True) as staging:
+    action = f"save to {folder}"
+    with (
+        commit.saving(folder, "state", ranks, action, writes=True) as staging,
+        meeting.finishing_together(ranks, action),
+    ):
         staging.stale += folder.glob("*_by_rank/*.pt")
         yield staging.path
 

@@ -126,6 +126,8 @@ def _newest(folder: Path) -> Path:
     if folder.is_file():
         raise FsdpFixError(f"{folder} is a file. Pass a folder.")
     saves = _saves(folder) if folder.is_dir() else {}
+    # A save that failed as it was committed leaves an empty folder.
+    saves = {n: each for n, each in saves.items() if not each.is_dir() or any(each.iterdir())}
     if commit.is_unfinished(folder, _KIND):  # a killed save may have moved in some of its files
         saves = {number: each for number, each in saves.items() if (each / ".metadata").exists()}
     if saves:

@@ -22,6 +22,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch.distributed as dist
+
 from ...distributed.ranks import Ranks
 from ...errors import FsdpFixError
 from . import folders
@@ -50,9 +52,10 @@ def saving(
     """Commit what the body writes, unless it raises. Every rank must call this.
 
     By default only the first rank touches the disk. Otherwise all pass `writes`, and for each
-    distinct folder, one of the ranks that pass True commits. Saves of another `kind` are left be.
+    distinct folder, one of the ranks that pass True commits. The body must then end with a barrier.
+    Saves of another `kind`, or by another group of ranks, may go on at the same time.
     """
-    token = os.urandom(4).hex()
+    token = f"{dist.get_rank() if dist.is_initialized() else 0}-{os.urandom(4).hex()}"
     root = folder / f"{_HIDDEN}{kind}-{token if writes is None else ranks.gather(token)[0]}"
     staging = Staging(root / "new")
     turns = [ranks.is_first] if writes is None else [writes and ranks.is_first, writes]
@@ -63,8 +66,6 @@ def saving(
                     staging.is_mine = True
                     _settle_killed_saves(root, kind)
         yield staging
-        if writes is not None:
-            ranks.maximum([0], long_timeout=True)  # until all have written
         with ranks.raise_on_all_ranks(action):
             if staging.is_mine:
                 _commit(root, {file.relative_to(folder) for file in staging.stale})
@@ -78,9 +79,10 @@ def saving(
 def _settle_killed_saves(root: Path, kind: str) -> None:
     folder = root.parent
     # A save of the folder above or below may have files yet to move into ours, as adapters do.
-    nearby = [*_roots(folder.parent, kind), *folder.glob(f"[!.]*/{_HIDDEN}{kind}*")]
-    committed = [each for each in nearby if (each / "committed").exists()]
-    for killed in {*committed, *_roots(folder, kind)} - {root}:
+    nearby = [*folder.glob(f"[!.]*/{_HIDDEN}{kind}*"), *_roots(folder.parent, kind)]
+    committed = [each for each in (*nearby, *_roots(folder, kind)) if (each / "committed").exists()]
+    of_this_group = folder.glob(f"{root.name.rpartition('-')[0]}-*")
+    for killed in {*committed, *of_this_group} - {root}:
         _settle(killed)
 
 
@@ -122,6 +124,9 @@ def _in_order(names: Iterable[Path]) -> list[Path]:
 def _commit(root: Path, stale: set[Path]) -> None:
     folder, new = root.parent, root / "new"
     names = _files(new)
+    if not (root / "claimed").exists():
+        raise FsdpFixError("Another job is saving to this folder. Give each job its own.")
+    _move_out_neighbours(root)
     stale = {name for name in stale.difference(names) if os.path.lexists(folder / name)}
     old = _in_order([*stale, *(name for name in names if (folder / name).exists())])
     same = [n for n in old if n.suffix == ".json" and n in names and _is_same(folder / n, new / n)]
@@ -144,6 +149,16 @@ def _commit(root: Path, stale: set[Path]) -> None:
     (root / "committed").touch()
     for name in reversed(old):
         (folder / name).unlink()
+
+
+def _move_out_neighbours(root: Path) -> None:
+    """A host's hook may write beside the folder that it is given, as to `output_dir + "_ema"`."""
+    folder = root.parent.absolute()
+    for each in set(root.iterdir()) - {root / "new", root / "claimed"}:
+        target = folder.parent / re.sub("^new(?![a-z])", lambda _: folder.name, each.name)
+        for name in _files(each) if each.is_dir() else [Path()]:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(each / name, target / name, shutil.copyfile)
 
 
 def _is_same(one: Path, other: Path) -> bool:

@@ -54,14 +54,8 @@ def require_loadable(folder: Path) -> None:
 
 def require_no_other_model(folder: Path, adapted: fingerprint.Sums) -> None:
     """transformers applies an adapter to the model beside it. That must be the adapter's base."""
-    from safetensors import safe_open
-
-    files, same, merged = _weight_files(folder), [], False
-    for file in files if (folder / "config.json").exists() else ():
-        with folders.reading(folder / file), safe_open(str(folder / file), "pt") as source:
-            merged |= MERGED in (source.metadata() or {})
-            for name in adapted.keys() & set(source.keys()):
-                same.append(fingerprint.has_sum(source.get_tensor(name), adapted[name]))
+    files = _weight_files(folder) if (folder / "config.json").exists() else []
+    same, merged = _compare([folder / file for file in files], adapted)
     # A quantised base has nothing to compare, and nor has one that the adapter's start rewrote.
     if not all(same) or (merged and not same):
         raise FsdpFixError(
@@ -70,7 +64,7 @@ def require_no_other_model(folder: Path, adapted: fingerprint.Sums) -> None:
         )
 
 
-def require_fit_for_merged(folder: Path, view: View) -> None:
+def require_fit_for_merged(folder: Path, view: View, adapted: fingerprint.Sums) -> None:
     if (folder / adapter_folder.CONFIG).exists():
         raise FsdpFixError(
             f"The folder holds an {adapter_folder.CONFIG}, so transformers would apply that "
@@ -86,18 +80,25 @@ def require_fit_for_merged(folder: Path, view: View) -> None:
         # The name does not say which subfolder, or which snapshot in the hub's cache, was loaded.
         is_inside = real.is_relative_to(Path(source).resolve())
         is_inside |= f"models--{source}".replace("/", "--") in real.parts
-        if real == Path(source).resolve() or (is_inside and not any(map(_is_merged, files))):
+        same, merged = _compare(files if is_inside else [], adapted)
+        if real == Path(source).resolve() or (is_inside and (not merged or (same and all(same)))):
             raise FsdpFixError(
                 "The base model was loaded from this folder, and its adapters and checkpoints are "
                 "useless without it. Choose another folder."
             )
 
 
-def _is_merged(file: Path) -> bool:
+def _compare(files: list[Path], adapted: fingerprint.Sums) -> tuple[list[bool], bool]:
+    """Whether each of `adapted` in `files` is the base's, and whether `save_merged` wrote them."""
     from safetensors import safe_open
 
-    with folders.reading(file), safe_open(str(file), "pt") as source:
-        return MERGED in (source.metadata() or {})
+    same, merged = [], False
+    for file in files:
+        with folders.reading(file), safe_open(str(file), "pt") as source:
+            merged |= MERGED in (source.metadata() or {})
+            for name in adapted.keys() & set(source.keys()):
+                same.append(fingerprint.has_sum(source.get_tensor(name), adapted[name]))
+    return same, merged
 
 
 class Writer:
