@@ -34,7 +34,7 @@ _NOT_COMPARED = re.compile(
 def _frozen_weights(view: View, skip: Container[LocalShard] = ()) -> dict[str, LocalShard]:
     """The base's untrained weights, under its own names. Ignored ones may differ by rank."""
     found, merged = {}, base.adapted_shards(view, merged=True)
-    for layer in base.layers(view.root):
+    for layer in base.layers_of(view):
         for key, shard in view.own_shards[base.original(layer.module)].items():
             frozen = not shard.owner.requires_grad and shard not in skip and shard not in merged
             if (
@@ -143,7 +143,7 @@ def require_same_base(
         )
     if not differing:
         return
-    adapted = {f"{layer.prefix}weight" for layer in base.layers(view.root) if layer.adapted}
+    adapted = {f"{layer.prefix}weight" for layer in base.layers_of(view) if layer.adapted}
     starts = [start for config in view.peft_configs().values() if (start := _drawn_start(config))]
     if starts and adapted.issuperset(differing):
         raise FsdpFixError(

@@ -20,7 +20,7 @@ from .access.view import View
 def unmerged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Each full tensor on CPU, under the base model's names. One layer is gathered at a time."""
     view = View(model)
-    for layer in base.layers(view.root):
+    for layer in base.layers_of(view):
         shards = UnshardedClone(view, layer.module, deep=layer.adapted).params
         ignored_state.require_alike(view, shards, "export the weights")
         full = transfer.all_gather(shards, view.holders(), transfer.CPU)

@@ -144,7 +144,7 @@ def _manifest(view: View) -> Manifest:
     own: dict[base.Layer, list[str]] = defaultdict(list)
     # For each shard or buffer, its names, each with the PEFT layer that will change it.
     users: dict[Any, dict[str, nn.Module | None]] = defaultdict(dict)
-    for layer in base.layers(view.root):
+    for layer in base.layers_of(view):
         clone = UnshardedClone(view, layer.module, deep=layer.adapted)
         sources: dict[Tensor, LocalShard] = {param: s for s, param in clone.params.items()}
         for name, tensor in base.named_tensors(clone.module, layer.prefix):

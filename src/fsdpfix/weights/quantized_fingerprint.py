@@ -25,7 +25,7 @@ def compute(view: View) -> dict[str, Entry]:
     merged, device = base.adapted_shards(view, merged=True), view.holders().device
     shards = {
         layer.prefix + key: shard
-        for layer in base.layers(view.root)
+        for layer in base.layers_of(view)
         for key, shard in view.own_shards[base.original(layer.module)].items()
         if not (tensors.holds_values(shard.owner) or shard.is_ignored)
     }

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from ...unwrap import unwrap
 from .view import View, children
 
 _INSIDE = ("base_layer", "token_adapter", "original_module")  # where PEFT keeps what it wraps
+_LAYERS: "WeakKeyDictionary[View, list[Layer]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,16 @@ def layers(module: nn.Module, prefix: str = "") -> Iterator[Layer]:
         yield from layers(child, f"{prefix}{key}.")
 
 
+def layers_of(view: View) -> list[Layer]:
+    """Those of its whole model. A save asks many times."""
+    if view not in _LAYERS:
+        _LAYERS[view] = list(layers(view.root))
+    return _LAYERS[view]
+
+
 def adapted_shards(view: View, *, merged: bool = False) -> set[LocalShard]:
     """The base's weights that have an adapter, or that have one `merged` in."""
-    found = (each.module for each in layers(view.root) if each.adapted)
+    found = (each.module for each in layers_of(view) if each.adapted)
     found = (module for module in found if not merged or getattr(module, "merged", False))
     return {shard for module in found for shard in view.own_shards[original(module)].values()}
 

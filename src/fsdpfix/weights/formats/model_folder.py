@@ -71,7 +71,7 @@ def require_fit_for_merged(folder: Path, view: View, adapted: fingerprint.Sums) 
             "adapter again on top of the merged weights. Choose another folder."
         )
     files = sorted(folder.glob("*.safetensors"))
-    for layer in base.layers(view.root):
+    for layer in base.layers_of(view):
         if not (base.is_transformers_model(layer.module) or base.is_diffusers_model(layer.module)):
             continue
         source, real = getattr(layer.module.config, "_name_or_path", None), folder.resolve()
@@ -154,7 +154,7 @@ def _only_model(view: View) -> tuple[str, Any]:
     """Its prefix and a clone of it; the clone is None if there are none or several."""
     found = [
         layer
-        for layer in base.layers(view.root)
+        for layer in base.layers_of(view)
         if base.is_transformers_model(layer.module) or base.is_diffusers_model(layer.module)
     ]
     if not found or not all(layer.prefix.startswith(found[0].prefix) for layer in found):
