@@ -73,9 +73,9 @@ def _read_item(folder: Path, place: Any, item: Any, planner: Any) -> None:
 
 
 def _choose(api: Any, name: str) -> Any:
-    """From torch 2.3 to 2.6, only the older pair of functions can work without a process group."""
+    """From torch 2.2 to 2.6, only the older pair of functions can work without a process group."""
     new = getattr(api, name, None)
-    usable = new is not None and "no_dist" in inspect.signature(new).parameters
+    usable = new and {"no_dist", "checkpoint_id"} <= inspect.signature(new).parameters.keys()
     return new if usable else getattr(api, f"{name}_state_dict")
 
 
