@@ -15,8 +15,6 @@ _C: Any = torch._C
 # CUDA's other `foreach` kernels move the version counter. Fused optimizers have a step hook.
 UNSEEN_KERNELS = "_foreach_zero_", "_amp_foreach_non_finite_check_and_unscale_"
 
-_PRIMES = 8191, 65521, 524287
-
 Answer = bool | Tensor  # a tensor is still on its device: see `read`
 
 
@@ -149,13 +147,18 @@ def _digest(tensor: Tensor) -> Tensor:
     if subclasses.is_wrapper(tensor):
         return torch.cat(list(map(_digest, subclasses.leaves(tensor))))
     words, rest = _words(tensor)
-    # One read folds the words into a row, whose width is a prime so that it is unlikely to divide
-    # the distance that a value has moved. Fletcher's checksum of that row then sees the order.
-    width = next((each for each in _PRIMES if len(words) <= 256 * each), _PRIMES[-1])
-    if len(words) > 2 * width:
-        end = len(words) // width * width
-        row = words[:end].view(-1, width).sum(0)
-        row[: len(words) - end] += words[end:]
-        words = row
+    # A sum does not see order. Folded into rows of prime widths, a value that moves changes its
+    # column, and Fletcher's checksum of the columns sees that. A large tensor is read only once.
+    if len(words) > 2**20:
+        words = _folded(words, 65521)
+    if len(words) > 512:
+        words = torch.cat([_folded(words, 251), _folded(words, 257)])
     running = (words.view(torch.int32) if len(words) else words).cumsum(0, dtype=torch.int64)
     return torch.cat([running[-1:], running.sum().view(1), rest.long()])
+
+
+def _folded(words: Tensor, width: int) -> Tensor:
+    end = len(words) // width * width
+    row = words[:end].view(-1, width).sum(0)
+    row[: len(words) - end] += words[end:]
+    return row

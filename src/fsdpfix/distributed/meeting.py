@@ -96,21 +96,30 @@ def _arrived(ranks: Ranks, call: str, remedy: str) -> Iterator[tuple[Any, Callab
     def absent() -> str:
         missing = []
         with suppress(RuntimeError):  # the store has gone with the rank that served it
-            missing = [str(each) for each in members if not store.add(f"waits/{each}", 0)]
+            missing = [str(n) for n in members if n != rank and not store.add(f"waits/{n}", 0)]
         who = f"rank {listed(missing)}" if missing else "some other rank"
         waited = time.monotonic() - start
         return f"Rank {rank} called {call}, and after {waited:.0f} s {who} has not. {remedy}"
 
-    timer = threading.Timer(_patience(), lambda: _log.warning("%s Still waiting.", absent()))
-    timer.daemon = True
-    store.add(f"waits/{rank}", 1)
-    timer.start()
+    def watch() -> None:
+        """Ranks that meet in good time write nothing: the store may be a file on a full disk."""
+        if over.wait(patience / 2):
+            return
+        with suppress(RuntimeError):
+            store.add(f"waits/{rank}", 1)
+        if not over.wait(patience / 2):
+            _log.warning("%s Still waiting.", absent())
+        over.wait()
+        with suppress(RuntimeError):
+            store.add(f"waits/{rank}", -1)
+
+    patience, over = _patience(), threading.Event()
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
     try:
         yield store, absent
     finally:
-        timer.cancel()
-        with suppress(RuntimeError):
-            store.add(f"waits/{rank}", -1)
+        over.set()
+        watcher.join()
 
 
 # Each meeting has a number of its own, since the store may outlive ranks that died in one.
