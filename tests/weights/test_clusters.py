@@ -263,6 +263,7 @@ def test_saving_after_an_adapter_is_deleted(tmp_path):
     ("key", "value"),
     [
         ("r", "8"),
+        ("r", "eight"),
         ("lora_dropout", "0.1"),
         ("alpha_pattern", {"q_proj": "4"}),
         ("peft_type", "lora"),

@@ -258,7 +258,7 @@ def _read_request(
 ) -> _Request:
     import transformers
 
-    folder = folders.as_path(source)
+    folders.require_no_file(folder := folders.as_path(source))
     local = folder.is_dir() or not isinstance(source, str) or source.startswith(("/", ".", "~"))
     name = str(folder) if local else str(source)
     if local:

@@ -63,7 +63,7 @@ def find(path: folders.StrPath, name: str, **hub_options: Any) -> Path:
     """The folder or LoRA file of the adapter `name`. PEFT puts all but "default" in a subfolder."""
     if str(path).endswith(".safetensors") and (file := Path(path).expanduser()).is_file():
         return file.parent if file.name == WEIGHTS else file
-    folder = folders.as_path(path)
+    folders.require_no_file(folder := folders.as_path(path))
     on_hub = isinstance(path, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path)
     if on_hub and not folder.parent.exists():
         from huggingface_hub import snapshot_download
@@ -114,10 +114,12 @@ def config_class(file: Path, entries: Any) -> Any:
         )
     cls = peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind]
     for key in entries.keys() & cls.__dataclass_fields__.keys():
-        takes_numbers = re.search(
-            r"\b(int|float|bool|dict)\b", str(cls.__dataclass_fields__[key].type)
-        )
-        if takes_numbers and _has_quoted_number(entries[key]):
+        field, value = cls.__dataclass_fields__[key], entries[key]
+        takes_numbers = re.search(r"\b(int|float|bool|dict)\b", str(field.type))
+        takes_no_text = isinstance(field.default, int | float) and "init" not in key
+        if (takes_numbers and _has_quoted_number(value)) or (
+            takes_no_text and isinstance(value, str)
+        ):
             raise FsdpFixError(f"{file} has {key}={entries[key]!r}. Write it without quotes.")
     return cls
 

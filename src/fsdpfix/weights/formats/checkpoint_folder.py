@@ -123,8 +123,7 @@ def _remove(save: Path) -> None:
 
 def _newest(folder: Path) -> Path:
     """A save in a subfolder is newer than the copy of one that `folder` itself may be."""
-    if folder.is_file():
-        raise FsdpFixError(f"{folder} is a file. Pass a folder.")
+    folders.require_no_file(folder)
     saves = _saves(folder) if folder.is_dir() else {}
     # A save that failed as it was committed leaves an empty folder.
     saves = {n: each for n, each in saves.items() if not each.is_dir() or any(each.iterdir())}

@@ -101,9 +101,8 @@ def _roots(folder: Path, kind: str) -> list[Path]:
 
 
 def _claim(root: Path) -> bool:
-    """Make the hidden folder. Return whether no other rank has."""
-    if root.parent.is_file():
-        raise FsdpFixError(f"{root.parent} is a file. Pass a folder.")
+    """Make the hidden folder. Return False if another rank made it first."""
+    folders.require_no_file(root.parent)
     folders.make(root / "new")
     try:
         (root / "claimed").touch(exist_ok=False)
@@ -166,7 +165,7 @@ def _is_same(one: Path, other: Path) -> bool:
 
 
 def _link_old_files(root: Path, names: list[Path], old: list[Path]) -> bool:
-    """Return whether the disk can."""
+    """Fill `old/` and point `current` to it. Return False if the disk has no such links."""
     if any((root.parent / name).parent.stat().st_dev != root.stat().st_dev for name in names):
         return False
     try:

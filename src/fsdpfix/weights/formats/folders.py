@@ -29,9 +29,13 @@ def make(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
 
 
-def require_folder(folder: Path) -> None:
+def require_no_file(folder: Path) -> None:
     if folder.is_file():
         raise FsdpFixError(f"{folder} is a file. Pass a folder.")
+
+
+def require_folder(folder: Path) -> None:
+    require_no_file(folder)
     with suppress(OSError):
         os.listdir(folder if folder.is_dir() else folder.parent)
     if not folder.is_dir():
