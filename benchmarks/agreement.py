@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from harness import run_ranks
 
-from fsdpfix.distributed import host_group
+from fsdpfix.distributed import cpu_group
 
 VALUES = 456  # the mask of 448 adapter tensors, and the order check
 
@@ -35,7 +35,7 @@ def median_ms(call):
 def measure(rank):
     gloo = dist.group.WORLD._get_backend(torch.device("cpu"))
     ring = median_ms(lambda values: dist.all_reduce(values, dist.ReduceOp.MAX))
-    return ring, median_ms(lambda values: host_group._reduce(gloo, values))
+    return ring, median_ms(lambda values: cpu_group._reduce(gloo, values))
 
 
 if __name__ == "__main__":

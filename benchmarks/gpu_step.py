@@ -139,10 +139,10 @@ def start_fake_group():
     import torch
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from fsdpfix.distributed import host_group
+    from fsdpfix.distributed import cpu_group
 
     # A real group agrees over gloo. The fake one would do it on the device, and make the host wait.
-    host_group._maximum_on_device = lambda values, *unused: values
+    cpu_group._maximum_on_device = lambda values, *unused: values
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=WORLD)
     return "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -1,24 +1,46 @@
 """LoRA and other PEFT adapters under PyTorch FSDP, equal to one unsharded process."""
 
-from .checking import verify
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from .compat import fsdp_handles, fsdp_version, purge_fsdp
-from .compat.unpickling import add_safe_globals
 from .errors import FsdpFixError
-from .hosts import patch, unpatch
 from .planning import Plan, plan_sharding
-from .runtime import clip_grad_norm_, gathered
 from .unwrap import call_method, get_attr, has_attr, unwrap
-from .weights import (
-    adapter_state_dict,
-    from_pretrained,
-    iter_merged_weights,
-    load_adapter,
-    load_checkpoint,
-    save_adapter,
-    save_checkpoint,
-    save_merged,
+from .wrap import (
+    apply_fsdp1,
+    apply_fsdp2,
+    clip_grad_norm_,
+    fsdp_auto_wrap_policy,
+    gathered,
+    get_fsdp_wrap_policy,
 )
-from .wrap import apply_fsdp1, apply_fsdp2, fsdp_auto_wrap_policy, get_fsdp_wrap_policy
+
+if TYPE_CHECKING:
+    from .compat.unpickling import add_safe_globals
+    from .hosts import patch, unpatch
+    from .tools.verify import verify
+    from .weights.adapters.adapter_loading import load_adapter
+    from .weights.adapters.adapter_saving import adapter_state_dict, save_adapter
+    from .weights.checkpoint.checkpoints import load_checkpoint, save_checkpoint
+    from .weights.loading.pretrained import from_pretrained
+    from .weights.merging.merged_weights import iter_merged_weights, save_merged
+
+# The names that are imported on first use, and the module that has each.
+_LAZY = {
+    "adapter_state_dict": "weights.adapters.adapter_saving",
+    "add_safe_globals": "compat.unpickling",
+    "from_pretrained": "weights.loading.pretrained",
+    "iter_merged_weights": "weights.merging.merged_weights",
+    "load_adapter": "weights.adapters.adapter_loading",
+    "load_checkpoint": "weights.checkpoint.checkpoints",
+    "patch": "hosts",
+    "save_adapter": "weights.adapters.adapter_saving",
+    "save_checkpoint": "weights.checkpoint.checkpoints",
+    "save_merged": "weights.merging.merged_weights",
+    "unpatch": "hosts",
+    "verify": "tools.verify",
+}
 
 __version__ = "0.1.0"
 
@@ -52,3 +74,15 @@ __all__ = [
     "unwrap",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "hosts":  # for `fsdpfix.hosts.verl` after a plain `import fsdpfix`
+        return importlib.import_module(".hosts", __name__)
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 
 import fsdpfix
 from fsdpfix.compat import fsdp2
-from fsdpfix.distributed import host_group
+from fsdpfix.distributed import cpu_group
 
 from . import device, stock
 
@@ -128,7 +128,7 @@ def assert_same(got, want, **tolerance):
 
 def giving_up_after(seconds):
     """A rank that waits for the others in a save acts as if the process group had this timeout."""
-    return mock.patch.object(host_group, "seconds_to_wait", lambda *args: seconds)
+    return mock.patch.object(cpu_group, "seconds_to_wait", lambda *args: seconds)
 
 
 def refusal(call, *args, **kwargs):

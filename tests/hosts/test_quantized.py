@@ -19,7 +19,7 @@ from quantization.training import RATE, assert_close, train, trained
 from transformers import Trainer, TrainingArguments
 
 import fsdpfix
-from fsdpfix.weights import fp8_loading
+from fsdpfix.weights.loading import fp8_loading
 
 from . import hf
 from .common import distance, let_accelerate_shard, make_accelerator, trainables, units

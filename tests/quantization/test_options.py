@@ -18,7 +18,7 @@ from harness.layouts import LAYOUTS, assert_same, batch, logits, peft_state, ref
 import fsdpfix
 from fsdpfix.compat import fsdp2, subclasses, tensors
 from fsdpfix.fsdp2 import apply
-from fsdpfix.weights import in_place
+from fsdpfix.weights.merging import in_place
 
 from .schemes import CONFIGS, Source, bits, each, llama, lora, mixtral
 from .training import assert_close, train

@@ -15,7 +15,8 @@ from harness.ranks import run_alone, run_ranks
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 import fsdpfix
-from fsdpfix.weights.formats import adapter_folder, checkpoint_folder
+from fsdpfix.weights.adapters import adapter_folder
+from fsdpfix.weights.checkpoint import checkpoint_folder
 
 from .format_1 import make
 

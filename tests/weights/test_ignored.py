@@ -8,9 +8,9 @@ from torch import nn
 
 import fsdpfix
 from fsdpfix.compat import tensors
-from fsdpfix.weights import host_models, host_optimizers
-from fsdpfix.weights.access.view import View
-from fsdpfix.weights.formats.accelerate_folder import Place
+from fsdpfix.hosts.accelerate import model_files, optimizer_files
+from fsdpfix.hosts.accelerate.accelerate_folder import Place
+from fsdpfix.weights.shards.view import View
 
 pytestmark = [needs_fsdp2, pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -44,16 +44,16 @@ def test_each_rank_keeps_its_own(tmp_path):
         fsdpfix.save_adapter(model, tmp_path / "adapter")  # the adapter is still the same on all
         train(model, optimizer, rank, [0, 1])
         place = Place(tmp_path / "host.bin", None)
-        assert "ignored_params" in refusal(host_models.save, View(model), place, True)
+        assert "ignored_params" in refusal(model_files.save, View(model), place, True)
         model.base_model.model.model.norm.table.mul_(1 + rank)  # only rank 1's changes
         fsdpfix.save_checkpoint(model, optimizer, path)
-        host_optimizers.save(View(model), optimizer, place)
+        optimizer_files.save(View(model), optimizer, place)
         want = train(model, optimizer, rank, [2])
 
         assert_same(train(*resumed(rank), rank, [2]), want)
         again, second = start(rank)
         fsdpfix.load_checkpoint(again, None, path)
-        host_optimizers.load(View(again), second, place)
+        optimizer_files.load(View(again), second, place)
         assert_same(train(again, second, rank, [2]), want)
 
         for call in (fsdpfix.save_adapter, fsdpfix.save_merged):

@@ -12,9 +12,11 @@ from torch import nn
 
 import fsdpfix
 from fsdpfix.compat import tensors
-from fsdpfix.weights import fingerprint, host_models, host_optimizers, host_saving, in_place
-from fsdpfix.weights.access.view import View
-from fsdpfix.weights.formats.accelerate_folder import Place
+from fsdpfix.hosts.accelerate import model_files, optimizer_files
+from fsdpfix.hosts.accelerate.accelerate_folder import Place
+from fsdpfix.weights import fingerprint, host_saving
+from fsdpfix.weights.merging import in_place
+from fsdpfix.weights.shards.view import View
 
 slow, extra = pytest.mark.slow, pytest.mark.extra
 pytestmark = [parallel.needs_transformers, pytest.mark.filterwarnings("ignore")]
@@ -221,11 +223,11 @@ def test_a_hosts_checkpoint_resumes_on_another_layout(tmp_path):
         train(model, optimizer, "tp2-ep2", [1])
         for root in (None, "state"):  # accelerate's two formats
             places = [Place(tmp_path / f"{each}-{root}", root) for each in ("model", "optimizer")]
-            host_models.save(View(model), places[0], peft_keys=True)
-            host_optimizers.save(View(model), optimizer, places[1])
+            model_files.save(View(model), places[0], peft_keys=True)
+            optimizer_files.save(View(model), optimizer, places[1])
             second = adamw(resumed := start(base, "ep4", config, seed=1))
-            host_models.load(View(resumed), places[0])
-            host_optimizers.load(View(resumed), second, places[1])
+            model_files.load(View(resumed), places[0])
+            optimizer_files.load(View(resumed), second, places[1])
             train(model, optimizer, "tp2-ep2", [2])
             train(resumed, second, "ep4", [2])
             assert_same(*map(fsdpfix.adapter_state_dict, (resumed, model)), **CLOSE)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common import methods
-from ..common.arguments import Arguments
-from ..common.forward_writes import Writes
 from ..compat import modules, tensors
+from ..engine import methods
+from ..engine.arguments import Arguments
+from ..engine.forward_writes import Writes
 from . import cache, recomputation
 from .cuda_graphs import CudaGraphs
 from .function import Compiler

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from ..common.arguments import Arguments
+from ..engine.arguments import Arguments
 from ..errors import FsdpFixError
 
 _NAMES = "cache", "past_key_values"  # of the argument and of the output, by version

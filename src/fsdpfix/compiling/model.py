@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common import methods
-from ..common.arguments import Arguments
-from ..common.forward_writes import Writes
 from ..compat import modules, subclasses, tensors
+from ..engine import methods
+from ..engine.arguments import Arguments
+from ..engine.forward_writes import Writes
 from ..planning import embeddings, tree
 from . import cache, cuda_graphs, dora, logits
 from .blocks import Blocks

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..common import ignored, optimizer_hook, replaced
 from ..compat import fsdp1, tensors
+from ..engine import ignored, optimizer_hook, replaced
 from ..errors import FsdpFixError
 from .ranks import Ranks, current_device
 

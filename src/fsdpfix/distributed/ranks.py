@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..errors import FsdpFixError
-from . import host_group
+from . import cpu_group
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Ranks:
     def host_groups(self) -> list[Any]:
         """Those of `groups` on which `maximum` goes around the accelerator."""
         groups = self.groups if self.size > 1 else ()
-        return [group for group in groups if host_group.beside(group, self.device)]
+        return [group for group in groups if cpu_group.beside(group, self.device)]
 
     def maximum(self, values: Sequence[int], *, long_timeout: bool = False) -> list[int]:
         """The largest of each value over the ranks.
@@ -86,13 +86,13 @@ class Ranks:
         """
         values = list(values)
         for group in self.groups if values and self.size > 1 else ():
-            values = host_group.maximum(values, group, self.device, long_timeout)
+            values = cpu_group.maximum(values, group, self.device, long_timeout)
         return values
 
     def host_barrier(self, *, long_timeout: bool = False) -> None:
         """A barrier, where there are host groups."""
         for group in self.host_groups:
-            host_group.maximum([0], group, self.device, long_timeout)
+            cpu_group.maximum([0], group, self.device, long_timeout)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Return the first rank's value of `tensor`, which is left as it is.
@@ -166,7 +166,7 @@ def device_type_for(model: Any, group: Any = None) -> str:
     if not ranks.maximum([bool(mine)])[0]:
         return default
     found = min(set().union(*ranks.gather(mine)))
-    if not host_group.carries(group, found):
+    if not cpu_group.carries(group, found):
         raise FsdpFixError(
             f"The model is on {found}, but the process group's backend, {dist.get_backend(group)}, "
             f"cannot send {found} tensors. Start the process group with that device's backend, or "

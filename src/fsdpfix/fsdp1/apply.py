@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..common import fsdp_flag, host_saves, replaced, start_values
 from ..compat import autograd, fsdp1, modules, subclasses, tensors
-from ..distributed import checks, clip, host_group, replication, summary
+from ..distributed import checks, clip, cpu_group, replication, summary
 from ..distributed.ranks import Ranks, current_device, device_type_for, require_process_group
+from ..engine import fsdp_flag, replaced, start_values
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
 from ..planning.backward import units_that_start_graph
@@ -29,24 +29,10 @@ _OURS = ("auto_wrap_policy", "param_init_fn", "sync_module_states")
 _IGNORED = ("ignored_modules", "ignored_states", "ignored_parameters")
 
 
-def apply_fsdp1(
-    model: nn.Module,
-    fsdp_kwargs: Mapping[str, Any] | None = None,
-    config: Any = None,
-    is_lora: bool | None = None,
+def shard(
+    model: nn.Module, fsdp_kwargs: Mapping[str, Any] | None, config: Any, is_lora: bool | None
 ) -> nn.Module:
-    """Shard `model` with FSDP1, and return the wrapper. Every rank must call this.
-
-    Args:
-        model: any module. Add its adapters first, and build the optimizer afterwards.
-        fsdp_kwargs: keywords of `FullyShardedDataParallel`. `use_orig_params` defaults to True
-            and `device_id` to the current device. Ranks always start from the first one's weights.
-        config: verl's FSDP config or its `wrap_policy`, or None.
-        is_lora: as for `plan_sharding`.
-
-    Raises:
-        FsdpFixError: on every rank, before anything is changed.
-    """
+    """Carry out `apply_fsdp1`, and return the root's wrapper."""
     require_process_group("apply_fsdp1")
     given = _read_kwargs(fsdp_kwargs)
     kwargs, ranks = _probe(model, given)
@@ -71,12 +57,11 @@ def apply_fsdp1(
     fsdp_flag.remove(unmarked)
     root = units[""].wrapper
     tracker.finish(root)
-    checks.warn_of_replaced(init.replaced, stacklevel=3)
+    checks.warn_of_replaced(init.replaced, stacklevel=4)
     schedule = Schedule(units, replicated, ranks)
     wrapping.lazy_init(root, schedule.flats)
     hooks.install(schedule, above_units, beside)
     clip.remember(root)
-    host_saves.install(root)
     start_values.record_if_frozen(root)
     if ranks.is_first:
         mesh = summary.mesh_of(ranks.size, ranks.size // ranks.shard_group.size())
@@ -121,7 +106,7 @@ def _probe(model: nn.Module, given: dict[str, Any]) -> tuple[dict[str, Any], Ran
         kind = getattr(mesh, "device_type", None) or device_type_for(model, group)
         kwargs["device_id"] = current_device(kind)
     groups, device = wrapping.probe(kwargs)
-    host_group.inherit_timeout(groups, device)
+    cpu_group.inherit_timeout(groups, device)
     if len(groups) > 1 and "device_mesh" not in kwargs:
         kwargs["process_group"] = groups[::-1]
     return kwargs, Ranks(groups, groups[-1], device, groups[0].rank() if len(groups) > 1 else 0)

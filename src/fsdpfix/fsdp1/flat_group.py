@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..common.arguments import Arguments
 from ..compat import fsdp1
+from ..engine.arguments import Arguments
 from .flat_param import FlatParam
 
 

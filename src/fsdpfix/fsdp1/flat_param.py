@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..common import copies, forward_writes, zero_grad
 from ..compat import fsdp1, tensors
+from ..engine import copies, forward_writes, zero_grad
 from ..errors import FsdpFixError
 
 

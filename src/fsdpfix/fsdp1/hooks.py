@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..common import attention, fsdp_flag, generating, methods, peft_calls
-from ..common.arguments import Arguments
 from ..compat import fsdp1, modules, wrappers
 from ..distributed import replication
 from ..distributed.order import refuse_sharded_draft
+from ..engine import attention, fsdp_flag, generating, methods, peft_calls
+from ..engine.arguments import Arguments
 from ..errors import USE_FSDP2, FsdpFixError
 from . import summoning
 from .schedule import Schedule

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..common import calls
 from ..compat import autograd
+from ..engine import calls
 from ..errors import USE_FSDP2, FsdpFixError
 
 _LINEAR = "Add Sub Rsub Neg Sum Stack Cat View UnsafeView Squeeze Unsqueeze Clone ToCopy"

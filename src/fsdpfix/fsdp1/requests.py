@@ -8,11 +8,11 @@ from weakref import WeakSet
 
 from torch import Tensor, nn
 
-from ..common import backward, copies, foreach, optimizer_hook
-from ..common.backward import Request
 from ..compat import autograd, fsdp1, tensors
 from ..distributed.optimizers import Kind
 from ..distributed.ranks import Ranks
+from ..engine import backward, copies, foreach, optimizer_hook
+from ..engine.backward import Request
 from ..errors import STEPS_IN_BACKWARD, USE_FSDP2, FsdpFixError
 from . import penalties
 from .flat_param import OrigParam

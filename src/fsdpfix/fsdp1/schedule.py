@@ -16,12 +16,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..common import backward, calls, start_values
-from ..common.arguments import Arguments
 from ..compat import autograd, fsdp1, modules, tensors
 from ..distributed import replication
 from ..distributed.order import Order
 from ..distributed.ranks import Ranks
+from ..engine import backward, calls, start_values
+from ..engine.arguments import Arguments
 from ..errors import FsdpFixError, refuse_backward
 from . import requests, wrapping
 from .flat_group import FlatGroup

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from ..common import fsdp_flag, optimizer_hook
 from ..compat import fsdp1, modules, purge_fsdp, wrappers
+from ..engine import fsdp_flag, optimizer_hook
 from ..errors import FsdpFixError, refuse_backward
 
 ROOT = "fsdpfix_root"  # set on the modules between apply_fsdp1's root and its other units

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common.arguments import Arguments
 from ..compat import fsdp1, modules, private_names, tensors
+from ..engine.arguments import Arguments
 from ..errors import FsdpFixError
 from ..quantization import bnb
 from .flat_param import FlatParam

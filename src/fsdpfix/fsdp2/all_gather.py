@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..compat import tensors
-from ..distributed import host_group
+from ..distributed import cpu_group
 from . import params as batched
 from .buffers import Buffer
 from .param import Output, Param
@@ -30,9 +30,7 @@ class Channel(NamedTuple):
     @classmethod
     def of(cls, group: Any, device: torch.device) -> "Channel":
         """gloo coalesces only tensors on the CPU."""
-        return cls(
-            group, device, device.type == "cpu" or not host_group.is_gloo(group, device.type)
-        )
+        return cls(group, device, device.type == "cpu" or not cpu_group.is_gloo(group, device.type))
 
 
 class AllGather:

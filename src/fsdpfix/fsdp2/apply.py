@@ -1,4 +1,4 @@
-"""`apply_fsdp2`."""
+"""The stages of `apply_fsdp2`."""
 
 from collections.abc import Collection, Mapping
 from itertools import pairwise
@@ -7,57 +7,24 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ..common import fsdp_flag, ignored, replaced, start_values
 from ..compat import compiler, fsdp2, modules, stock_units, tensors
 from ..distributed import checks, summary
 from ..distributed.ranks import require_process_group
+from ..engine import fsdp_flag, ignored, replaced, start_values
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding, planner
 from ..planning.config import read_config
 from ..planning.sizes import parse_budget, parse_compile, parse_replicate
 from ..quantization import packing, shards
-from . import cut_adapters, first_rank, hooks, own_bases, peft_hooks, takeover, units
-from . import layout as layouts
+from . import hooks, own_bases, peft_hooks, units
+from .model_parallel import cut_adapters, first_rank, takeover
+from .model_parallel import layout as layouts
 from .replicated import Replicated
 from .step import Step
 
 _M = TypeVar("_M", bound=nn.Module)
 _MOST_REPLICATED = 2**26  # elements: 1 GiB a rank in float32, with gradients and Adam's state
 _KEYWORDS = ("mesh", "mp_policy", "offload_policy", "reshard_after_forward", "shard_placement_fn")
-
-
-def apply_fsdp2(
-    model: _M,
-    fsdp_kwargs: Mapping[str, Any] | None = None,
-    config: Any = None,
-    is_lora: bool | None = None,
-    *,
-    resident: bool | int | str = False,
-    replicate_adapters: bool | None = None,
-    compile: bool | str = False,
-) -> _M:
-    """Shard `model` in place with FSDP2, and return it. Every rank must call this.
-
-    Args:
-        model: any module. Add its adapters first, and build the optimizer afterwards. It may
-            be sharded by transformers or plain `fully_shard`, or cut by `parallelize_module`.
-        fsdp_kwargs: `fully_shard`'s `mesh`, `mp_policy`, `offload_policy`,
-            `reshard_after_forward`, `shard_placement_fn` and `ignored_params`. None means the
-            default, or what the model is sharded with.
-        config: verl's FSDP config (`wrap_policy`, `forward_prefetch`), or None.
-        is_lora: as for `plan_sharding`.
-        resident: keep frozen weights unsharded between steps: True for all of them, or a budget
-            for each rank, in bytes or as "8GiB".
-        replicate_adapters: shard only the base. The adapters, and whatever is trained beside them,
-            stay the plain parameters that they are, whole on every rank. None means False, but
-            under `compile` True if they have at most 2**26 elements.
-        compile: compile each block, and compute a causal model's loss in chunks. With
-            "reduce-overhead", each block is a CUDA graph too.
-
-    Raises:
-        FsdpFixError: on every rank, before anything is changed.
-    """
-    return shard(model, fsdp_kwargs, config, is_lora, (), resident, replicate_adapters, compile)
 
 
 def shard(
@@ -118,12 +85,12 @@ def shard(
     ignored.mark(model, own, ranks)
     packing.prepare(model)
     cut_adapters.install(model, cuts)
-    checks.warn_of_replaced(first_rank.start_from(model, layout, own_tensors), stacklevel=4)
-    checks.warn_of_ignored(model, plan, own, stacklevel=4)
+    checks.warn_of_replaced(first_rank.start_from(model, layout, own_tensors), stacklevel=5)
+    checks.warn_of_ignored(model, plan, own, stacklevel=5)
     unmarked = fsdp_flag.modules_to_unmark(model, plan)
     adapters = set(plan.adapters).intersection(plan.replicated)
     replicated = Replicated(model, ranks, kwargs if replicate else {}, adapters)
-    checks.warn_of_quantization(model, set(plan.replicated).difference(kept_whole), stacklevel=4)
+    checks.warn_of_quantization(model, set(plan.replicated).difference(kept_whole), stacklevel=5)
     whole = set(map(model.get_parameter, plan.replicated))
     cut_adapters.cut_in_calls(model, cuts, whole.__contains__)
     shards.make_whole(model, lambda p: p in whole and tensors.is_dtensor(p), ranks.device)

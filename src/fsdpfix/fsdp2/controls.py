@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from ..common import methods
-from ..common.arguments import Arguments
 from ..compat import fsdp2, modules
+from ..engine import methods
+from ..engine.arguments import Arguments
 from .param import Param
 from .param_group import ParamGroup
 from .phases import Phase

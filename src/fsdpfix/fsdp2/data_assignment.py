@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..common import copies
-from ..common.process import Patch, replace
 from ..compat import tensors
+from ..engine import copies
+from ..engine.process import Patch, replace
 
 
 def _install() -> Callable[[], None]:

@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Iterable
 from operator import attrgetter, is_, setitem
 
-from ..common import forward_writes
 from ..compat import tensors, watching
+from ..engine import forward_writes
 from . import params as batched
 from .param import Param
 

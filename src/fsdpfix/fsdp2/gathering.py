@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from ..common import fsdp_flag
-from ..common.arguments import Arguments
 from ..compat import fsdp2, modules, tensors
+from ..engine import fsdp_flag
+from ..engine.arguments import Arguments
 from ..errors import FsdpFixError
 from . import cpu, write_back
 from .phases import Event

@@ -7,8 +7,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from ..common import fsdp_flag, generating
-from ..common.arguments import Arguments
+from ..engine import fsdp_flag, generating
+from ..engine.arguments import Arguments
 from .step import Step
 
 

@@ -17,10 +17,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..common import zero_grad
 from ..compat import tensors
-from ..distributed import drift, host_group, replication
+from ..distributed import cpu_group, drift, replication
 from ..distributed.ranks import Ranks
+from ..engine import zero_grad
 from ..errors import FsdpFixError
 from . import params as batched
 from .held import SetAside
@@ -284,7 +284,7 @@ def _with_graph(mean: Tensor, own: Tensor) -> Tensor:
 def _sums_when_asked_to_average(ranks: Ranks) -> bool:
     """gloo's reduce-scatter does, with no error, on torch 2.4 to 2.8."""
     group, device = ranks.shard_group, ranks.device
-    if group.size() == 1 or not host_group.is_gloo(group, device.type):
+    if group.size() == 1 or not cpu_group.is_gloo(group, device.type):
         return False
     result, ones = torch.zeros(1, device=device), torch.ones(group.size(), device=device)
     tensors.reduce_scatter(result, ones, dist.ReduceOp.AVG, group)

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common import backward, calls, generating, methods
-from ..common.arguments import Arguments
 from ..compat import autograd, modules, tensors
 from ..distributed.order import refuse_sharded_draft
+from ..engine import backward, calls, generating, methods
+from ..engine.arguments import Arguments
 from ..planning import Plan
 from . import gathering, generation
 from .param_group import ParamGroup

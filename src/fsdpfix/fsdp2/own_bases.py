@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..common import ignored
 from ..compat import modules, tensors, watching
 from ..distributed import consistency
 from ..distributed.ranks import Ranks
+from ..engine import ignored
 from ..errors import FsdpFixError
 from ..planning import tree
 from ..quantization import fp8

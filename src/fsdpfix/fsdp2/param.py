@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from ..common import copies, replaced
 from ..compat import fsdp2, subclasses, tensors, watching
+from ..engine import copies, replaced
 from ..errors import FsdpFixError
 from ..quantization import packing
 from .buffers import Buffer

@@ -22,9 +22,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..common import forward_writes
 from ..compat import tensors, watching
 from ..compat.fsdp2 import setting
+from ..engine import forward_writes
 from ..quantization import shards
 from . import frozen
 from . import params as batched

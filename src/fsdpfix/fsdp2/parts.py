@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from ..compat import modules, tensors, watching
-from ..distributed import meeting
+from ..distributed import barriers
 from . import params as batched
 from .param import Param
 from .param_group import ParamGroup
@@ -64,7 +64,7 @@ class Parts:
         if moved or not all(param.cached for param in part.params) or self._was_edited(part):
             # A rank that sees no edit sends nothing, so no collective could tell that it is absent.
             call = f"{type(module).__name__} after editing its weights"
-            meeting.require_all(step.ranks.shards(), call, _REMEDY)
+            barriers.require_all(step.ranks.shards(), call, _REMEDY)
             return None
         if any(param.resident for param in batched.trained(part.params)):
             for group in step.groups:

@@ -8,13 +8,14 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from ..common import attention, host_saves, ignored, methods, optimizer_hook, peft_calls
-from ..common.arguments import Arguments
 from ..compat import modules, subclasses, tensors
+from ..engine import attention, ignored, methods, optimizer_hook, peft_calls
+from ..engine.arguments import Arguments
 from ..errors import REPLICATE, FsdpFixError
 from ..planning.tree import adapter_ids, build, holds_adapters, is_adapter_layer
 from ..quantization import bnb, fp8, packing, shards
-from . import cut_adapters, own_bases, whole_layer
+from . import own_bases, whole_layer
+from .model_parallel import cut_adapters
 from .step import ATTRIBUTE, Step
 
 _SAVE_MERGED = "Use fsdpfix.save_merged(model, path) or fsdpfix.iter_merged_weights(model)"
@@ -35,7 +36,6 @@ def install(step: Step) -> None:
         elif hasattr(own, "save_config"):  # a diffusers pipeline writes both to its index
             made.__name__, made.__module__ = own.__name__, own.__module__
     _wrap_peft(step)
-    host_saves.install(step.model)
 
 
 def _wrap_peft(step: Step) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common import copies, forward_writes, ignored
 from ..compat import modules, tensors
 from ..distributed import replication
 from ..distributed.ranks import Ranks
+from ..engine import copies, forward_writes, ignored
 from . import own_bases
 
 _ALIGNMENT = 8  # elements, so 16 bytes or more, as kernels like

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..common import backward, calls, copies, foreach, optimizer_hook
-from ..common.backward import Request
-from ..common.process import Patch
 from ..compat import dtensor, tensors, watching
 from ..distributed.optimizers import Kind
+from ..engine import backward, calls, copies, foreach, optimizer_hook
+from ..engine.backward import Request
+from ..engine.process import Patch
 from ..errors import REPLICATE, FsdpFixError
 from .phases import Phase
 

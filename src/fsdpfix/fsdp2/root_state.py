@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..common import backward, calls
-from ..common.arguments import Arguments, converted
 from ..compat import fsdp2, tensors
+from ..engine import backward, calls
+from ..engine.arguments import Arguments, converted
 from ..errors import FsdpFixError
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..common import backward, calls
-from ..common.arguments import Arguments
 from ..compat import fsdp2, tensors
+from ..engine import backward, calls
+from ..engine.arguments import Arguments
 from .param_group import ParamGroup
 
 if TYPE_CHECKING:

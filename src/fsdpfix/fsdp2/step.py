@@ -15,23 +15,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common import backward, ignored, start_values
-from ..common.arguments import Arguments
-from ..common.calls import Calls, may_continue_graph
-from ..common.forward_writes import Writes
 from ..compat import fsdp2, modules, tensors
 from ..compiling.model import Compiled
 from ..distributed.order import Order
+from ..engine import backward, ignored, start_values
+from ..engine.arguments import Arguments
+from ..engine.calls import Calls, may_continue_graph
+from ..engine.forward_writes import Writes
 from ..planning import Plan
 from ..planning.backward import blocks_that_start_graph
 from ..planning.sizes import CUDA_GRAPHS
-from . import cut_adapters, data_assignment, phases
+from . import data_assignment, phases
 from . import params as batched
-from .agreement import Agreement
 from .buffers import TURNS, Buffer
 from .controls import Controls
 from .gradients import Gradients
-from .layout import Layout
+from .model_parallel import cut_adapters
+from .model_parallel.agreement import Agreement
+from .model_parallel.layout import Layout
 from .param import Param
 from .param_group import ParamGroup
 from .parts import Part, Parts

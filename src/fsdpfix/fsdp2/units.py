@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..common import replaced
 from ..compat import fsdp2, meshes, modules, subclasses, tensors
 from ..distributed.ranks import Ranks
+from ..engine import replaced
 from ..errors import FsdpFixError
 from ..planning import Plan
 from ..quantization import bnb, packing, shards
-from .cut_adapters import Cuts
-from .layout import Split
+from .model_parallel.cut_adapters import Cuts
+from .model_parallel.layout import Split
 from .param import Param
 
 

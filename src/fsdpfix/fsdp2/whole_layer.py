@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from ..common import ignored
 from ..compat import modules, tensors
 from ..distributed import consistency
 from ..distributed.ranks import Ranks
+from ..engine import ignored
 from ..errors import FsdpFixError
 from ..quantization import fp8, shards
 

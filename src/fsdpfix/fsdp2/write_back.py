@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..common import optimizer_hook, zero_grad
 from ..compat import tensors, watching
+from ..engine import optimizer_hook, zero_grad
 from ..errors import FsdpFixError, refuse_backward
 from ..quantization import shards
 from .param import Param

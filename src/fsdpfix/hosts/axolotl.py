@@ -5,12 +5,12 @@ They are replaced in axolotl's own module, so that what it assigns to accelerate
 
 from typing import Any
 
-from . import accelerate
+from .accelerate import host
 from .edits import Edit, Host
 
 
 def _edits(module: Any) -> list[Edit]:
-    return accelerate.sharding_edits()
+    return host.sharding_edits()
 
 
 HOST = Host(

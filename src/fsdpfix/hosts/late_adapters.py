@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..common import optimizer_hook
 from ..compat import tensors, watching
 from ..distributed.ranks import Ranks
+from ..engine import optimizer_hook
 from ..errors import FsdpFixError
 from . import presharded, stock_sharding
 

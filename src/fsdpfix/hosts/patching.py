@@ -14,20 +14,10 @@ from typing import Any
 from ..distributed import summary
 from ..errors import FsdpFixError
 from ..planning.sizes import parse_budget, parse_compile, parse_replicate
-from . import (
-    accelerate,
-    audiocraft,
-    axolotl,
-    late_adapters,
-    peft,
-    settings,
-    stock_sharding,
-    transformers,
-    trl,
-    trlx,
-    verl,
-)
+from . import audiocraft, axolotl, late_adapters, peft, settings, stock_sharding, trl, trlx, verl
+from .accelerate import host as accelerate
 from .edits import Edit, NotNeeded, Unrecognised
+from .transformers import host as transformers
 
 _HOSTS = {
     module.__name__.rpartition(".")[2]: module.HOST

@@ -8,9 +8,9 @@ from torch import nn
 
 from ..compat import fsdp1, fsdp_version, modules
 from ..errors import FsdpFixError
-from ..fsdp2 import takeover
+from ..fsdp2.model_parallel import takeover
 from ..weights import host_saving
-from ..weights.access.view import View
+from ..weights.shards.view import View
 from ..wrap import fsdp_auto_wrap_policy
 from . import late_adapters, wrapped
 from .edits import Edit, Host, Original

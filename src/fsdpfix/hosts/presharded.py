@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from ..common import replaced
+from .. import wrap
 from ..compat import modules, stock_units, tensors
-from ..fsdp2 import apply
+from ..engine import replaced
 from ..fsdp2.step import steps_in
 from ..unwrap import unwrap
 from . import settings, wrapped
@@ -37,6 +37,6 @@ def unowned(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def take_over(model: nn.Module, optimizers: Sequence[Any]) -> None:
     """`apply_fsdp2` with the model's own mesh and policies. The `optimizers` follow it."""
-    apply.apply_fsdp2(unwrap(model), **settings.for_model(model))
+    wrap.apply_fsdp2(unwrap(model), **settings.for_model(model))
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         group["params"] = replaced.current(group["params"], "The optimizer")

@@ -12,9 +12,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..common import optimizer_hook
 from ..compat import fsdp1, modules, stock_units
 from ..distributed import summary
+from ..engine import optimizer_hook
 from ..fsdp1.policy import Policy
 from ..unwrap import unwrap
 from . import edits, wrapped

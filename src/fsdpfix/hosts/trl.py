@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..compat.fsdp2 import setting
 from ..fsdp2.step import steps_in
-from ..weights.merging import merged_parameters
+from ..weights.merging.merged_weights import merged_parameters
 from . import wrapped
 from .edits import Edit, Host, NotNeeded, Original
-from .transformers import count_for_one_rank
+from .transformers.host import count_for_one_rank
 
 _BENEATH = ("transformers", "accelerate", "peft")
 _DIVIDE_BY_ALL_TOKENS = {"gkd": "GKDTrainer", "gold": "GOLDTrainer", "iw_opd": "IWOPDTrainer"}

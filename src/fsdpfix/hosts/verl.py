@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import weights, wrap
+from .. import wrap
 from ..compat import fsdp2, purge_fsdp, tensors
 from ..errors import FsdpFixError
-from ..runtime import clip_grad_norm_ as fsdp2_clip_grad_norm_
 from ..unwrap import has_attr, unwrap
-from ..weights import in_place
+from ..weights.adapters.adapter_saving import adapter_state_dict
+from ..weights.merging import in_place
+from ..weights.merging.merged_weights import iter_merged_weights
+from ..wrap import clip_grad_norm_ as fsdp2_clip_grad_norm_
 from . import settings
 from .edits import Edit, Host, Original, require
 
@@ -44,7 +46,7 @@ def get_fsdp_wrap_policy(module: nn.Module, config: Any = None, is_lora: bool = 
 
 def layered_summon_lora_params(fsdp_module: nn.Module) -> Weights:
     """The whole adapter on CPU, on every rank."""
-    return OrderedDict(weights.adapter_state_dict(fsdp_module))
+    return OrderedDict(adapter_state_dict(fsdp_module))
 
 
 def collect_lora_params(module: nn.Module, layered_summon: bool, base_sync_done: bool) -> Weights:
@@ -61,7 +63,7 @@ def collect_lora_params(module: nn.Module, layered_summon: bool, base_sync_done:
 
 def collect_merged_lora_params(module: nn.Module) -> Weights:
     """The base model's weights with the adapter merged in, on CPU."""
-    return OrderedDict((name, tensor.cpu()) for name, tensor in weights.iter_merged_weights(module))
+    return OrderedDict((name, tensor.cpu()) for name, tensor in iter_merged_weights(module))
 
 
 def fsdp_merge_unmerge(module: nn.Module, do_merge: bool) -> None:
@@ -115,7 +117,7 @@ def _engine(verl: Any) -> list[Edit]:
         if not getattr(engine, "_uses_fsdp2_cpu_offload_policy", False):
             verl.load_fsdp_model_to_gpu(model)
         try:
-            for name, tensor in weights.iter_merged_weights(model):
+            for name, tensor in iter_merged_weights(model):
                 keeps = name.rpartition(".")[2] in buffers or not tensor.is_floating_point()
                 sent = tensor.to(verl.get_device_id(), tensor.dtype if keeps else torch.bfloat16)
                 yield from verl.convert_weight_keys({name: sent}, unwrap(model)).items()

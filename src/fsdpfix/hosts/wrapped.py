@@ -9,7 +9,7 @@ from ..fsdp1 import summoning
 from ..planning import tree
 from ..unwrap import unwrap
 from ..weights import host_saving
-from ..weights.access.view import View
+from ..weights.shards.view import View
 
 # A module does not know the FSDP1 wrapper around it, and hosts often pass the module.
 _WRAPPERS: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = (

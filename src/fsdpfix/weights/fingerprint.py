@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..common.local_shards import LocalShard
 from ..compat import tensors
+from ..engine.local_shards import LocalShard
 from ..errors import FsdpFixError, listed
-from . import adalora
-from .access import base
-from .access.view import View
+from .adapters import adalora
+from .shards import base
+from .shards.view import View
 
 Fingerprint = dict[str, list[float]]  # a few values of some of the base's frozen weights
 Sum = tuple[str, list[int], int]  # a weight's dtype and shape, and the sum of its elements' bits

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from ..common.process import Patch
 from ..compat import fsdp_version, tensors
-from ..distributed import meeting
+from ..distributed import barriers
 from ..distributed.ranks import Ranks
+from ..engine.process import Patch
 from ..errors import FsdpFixError
 
 
@@ -43,7 +43,7 @@ def _refuse_shards(state: Mapping[str, Any]) -> None:
 def _await_others(state: Mapping[str, Any]) -> None:
     if found := _shards(state):
         ranks = Ranks.of_mesh(state[found[0]].device_mesh).shards()
-        meeting.require_all(ranks, "get_peft_model_state_dict()")
+        barriers.require_all(ranks, "get_peft_model_state_dict()")
 
 
 def _before(module: str, name: str, check: Callable[[Any], None]) -> Callable[[], bool | None]:

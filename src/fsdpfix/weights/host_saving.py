@@ -11,18 +11,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..common import host_saves
-from ..common.local_shards import LocalShard
 from ..compat import modules, tensors
-from ..distributed import meeting
+from ..distributed import barriers
 from ..distributed.consistency import ALONE, agreed
 from ..distributed.ranks import Ranks
+from ..engine.local_shards import LocalShard
 from ..errors import FsdpFixError
-from . import adapters, host_guards, ignored_state, trained
-from .access import transfer
-from .access.clone import UnshardedClone
-from .access.view import View
-from .formats import adapter_folder, commit
+from . import trained
+from .adapters import adapter_folder, adapter_saving
+from .checkpoint import ignored_state
+from .formats import commit
+from .shards import transfer
+from .shards.clone import UnshardedClone
+from .shards.view import View
 
 
 def is_peft_model(model: nn.Module) -> bool:
@@ -103,7 +104,7 @@ def save(
     elif view.is_fsdp1 and view.is_gathered and not view.ranks().is_first:
         result = None  # under `summon_full_params(rank0_only=True)`
     else:
-        meeting.require_all(ranks := view.ranks(), call)
+        barriers.require_all(ranks := view.ranks(), call)
         # One writer for a folder on each machine, or each rank would hold all of it in memory.
         place = (socket.gethostname(), str(folder)) if is_main else None
         first = ranks.gather(place).index(place)
@@ -131,7 +132,7 @@ def wanted(view: View, embeddings: bool | str = "auto", model: Any = None) -> li
     """The parameters that a save of adapters may read: all that is trained."""
     model = view.root if model is None else model
     configs = getattr(model, "peft_config", ())
-    keys = [adapters.cached_keys(view, model, name, embeddings) for name in configs]
+    keys = [adapter_saving.cached_keys(view, model, name, embeddings) for name in configs]
     prefix = _prefix(view, model)
     found = [*trained.required(view), *(name for each in keys for name in each.needed)]
     return [name for name in found if name.startswith(prefix)]
@@ -143,7 +144,7 @@ def gathered_clone(view: View, names: list[str], call: str | None) -> nn.Module:
         values = _on_cpu(view, whole, names)
     else:
         if call:
-            meeting.require_all(view.ranks(), call)
+            barriers.require_all(view.ranks(), call)
         values = _gather(view, names, keep=True)
     return UnshardedClone(view, view.root, values, copy_buffers=True).module
 
@@ -191,7 +192,7 @@ def _without_shards(
     """A state dict that the user gives, under plain names, and with the keys of `shards` whole."""
     state = {modules.plain_name(key): value for key, value in state.items()}
     if sharded := {key: s for key, s in shards.items() if tensors.is_dtensor(state.get(key))}:
-        meeting.require_all(view.ranks(), call)
+        barriers.require_all(view.ranks(), call)
         once = {shard: state[key] for key, shard in sharded.items()}  # tied weights stay tied
         whole = {shard: tensors.whole(value, transfer.CPU) for shard, value in once.items()}
         state |= {key: whole[shard] for key, shard in sharded.items()}
@@ -214,6 +215,3 @@ def _compact(value: Tensor) -> Tensor:
         if type(value) is Tensor and value.untyped_storage().nbytes() > size
         else value
     )
-
-
-host_saves.SAVERS.append(host_saves.Saver(save, host_guards.install))

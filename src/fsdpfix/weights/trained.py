@@ -4,15 +4,15 @@ from collections.abc import Collection, Iterable, Iterator
 
 from torch import Tensor, nn
 
-from ..common import start_values
-from ..common.local_shards import LocalShard
 from ..compat import modules, tensors
 from ..distributed.ranks import Ranks
+from ..engine import start_values
+from ..engine.local_shards import LocalShard
 from ..errors import FsdpFixError
 from ..planning import tree
-from .access import base
-from .access.clone import UnshardedClone
-from .access.view import View
+from .shards import base
+from .shards.clone import UnshardedClone
+from .shards.view import View
 
 _LARGE = 2**20  # elements
 

@@ -1,1 +1,1 @@
-"""PEFT's, transformers' and torch's files, written atomically."""
+"""The files and folders that several kinds of save share, and how a save is committed."""

@@ -17,10 +17,11 @@ from torch import Tensor
 from ...errors import FsdpFixError
 from ...planning.sizes import parse_budget
 from .. import fingerprint
-from ..access import base
-from ..access.clone import UnshardedClone, own_class
-from ..access.view import View
-from . import adapter_folder, folders
+from ..adapters import adapter_folder
+from ..shards import base
+from ..shards.clone import UnshardedClone, own_class
+from ..shards.view import View
+from . import folders
 from .tensor_files import DIFFUSERS, INDEX, MERGED, SINGLE, TRANSFORMERS, Files, indexed
 
 

@@ -1,0 +1,45 @@
+"""The `fsdpfix` command."""
+
+import importlib
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from .errors import FsdpFixError
+from .hosts import run
+from .tools import output
+from .tools.options import parser
+
+__all__ = ["main"]
+_LONGEST_MESSAGE = 700
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. Return 0, 1 if a check fails, or 2 for bad input. `run` does not return."""
+    try:
+        args = parser().parse_args(argv)
+        if args.command == "run":
+            return run.replace_process(args)
+        command = importlib.import_module(f".tools.{args.command}.command", __package__)
+        with warnings.catch_warnings(), output.stdout_to_stderr():
+            if not sys.warnoptions:
+                warnings.simplefilter("ignore")  # they concern weights, and these are made up
+            result, facts = command.examine(args)
+        if args.json:
+            print(json.dumps(facts, indent=2))
+        else:
+            command.show(result, facts)
+        sys.stdout.flush()
+    except FsdpFixError as error:
+        text = output.printable(error)
+        text = text if len(text) <= _LONGEST_MESSAGE else f"{text[:400]} ... {text[-250:]}"
+        print(f"fsdpfix: error: {text}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    return 0 if facts.get("ok", True) else 1

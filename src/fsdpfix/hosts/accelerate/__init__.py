@@ -1,0 +1,1 @@
+"""accelerate: its sharding and its checkpoints. `host.py` lists what is replaced."""

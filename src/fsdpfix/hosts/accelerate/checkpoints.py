@@ -1,0 +1,141 @@
+"""accelerate's FSDP checkpoints. Those of a model with adapters go through its local shards."""
+
+import functools
+import inspect
+from pathlib import Path
+from typing import Any
+
+from ...compat import fsdp_version, versions
+from ...distributed import barriers
+from ...distributed.ranks import Ranks
+from ...fsdp2.step import steps_in
+from ...weights import host_saving, trained
+from ...weights.shards.view import View
+from .. import wrapped
+from ..edits import Edit, Original
+from . import model_files, optimizer_files
+from .accelerate_folder import Place, replacing_state
+
+
+def _arguments(original: Original, args: Any, options: dict[str, Any]) -> dict[str, Any]:
+    call = inspect.signature(original).bind(*args, **options)
+    call.apply_defaults()
+    return call.arguments
+
+
+def _place(call: dict[str, Any], kind: str) -> Place | None:
+    """Where accelerate keeps the "model" or the "optimizer". None if each rank has its own file."""
+    folder = Path(call.get("output_dir") or call["input_dir"])
+    name, index = "pytorch_model_fsdp" if kind == "model" else kind, call[f"{kind}_index"]
+    layout = call["fsdp_plugin"].state_dict_type.name
+    if layout == "FULL_STATE_DICT":
+        return Place(folder / (f"{name}_{index}.bin" if index else f"{name}.bin"), None)
+    if layout != "SHARDED_STATE_DICT" or not call.get("use_dcp", True):
+        return None
+    is_itself = "input_dir" in call and folder.name == f"{name}_{index}"
+    return Place(folder if is_itself else folder / f"{name}_{index}", kind)
+
+
+def _is_adapters_alone(call: dict[str, Any], view: View) -> bool:
+    """Whether accelerate would leave out the base."""
+    return bool(call.get("adapter_only")) and host_saving.is_peft_model(view.root)
+
+
+def _is_whole_model(place: Place, view: View) -> bool:
+    """Whether torch would load it from one file, and lose track of shared weights."""
+    if place.root or view.is_fsdp1 or trained.with_extra_state(view):
+        return False
+    return len(view.peft_models()) == 1
+
+
+def _save_model(original: Original, *args: Any, **options: Any) -> Any:
+    call = _arguments(original, args, options)
+    if view := wrapped.adapted_view(call["model"]):
+        barriers.wait_for_all(view.ranks(), "save_state() or save_fsdp_model()")
+    if not (place := _place(call, "model")) or not view or not _is_adapters_alone(call, view):
+        return original(*args, **options)
+    own_keys = place.root is None and not view.is_fsdp1 and versions.accelerate_saves_own_keys()
+    return model_files.save(view, place, peft_keys=not own_keys)
+
+
+class _AsFirstRank:
+    process_index = 0
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._accelerator, name)
+
+
+def _load_model(host: Any, original: Original, *args: Any, **options: Any) -> Any:
+    call = _arguments(original, args, options)
+    place, view = _place(call, "model"), wrapped.adapted_view(call["model"])
+    if place and view and (_is_adapters_alone(call, view) or _is_whole_model(place, view)):
+        call["accelerator"].wait_for_everyone()
+        return model_files.load(view, place)
+    if place and not place.root and fsdp_version(call["model"]) == 1:
+        # Unless the model's class is FSDP itself, accelerate loads on rank 0 alone.
+        return original(**call | {"accelerator": _AsFirstRank(call["accelerator"])})
+    result = original(*args, **options)
+    if result is not None or call["accelerator"].is_main_process or not steps_in(call["model"]):
+        return result
+    # In accelerate 1.8 the other ranks return early, and rank 0 broadcasts to nobody.
+    sd_options = host._prepare_sd_options(call["fsdp_plugin"])  # noqa: SLF001
+    return host._set_model_state_dict(call["model"], {}, sd_options=sd_options)  # noqa: SLF001
+
+
+def _save_optimizer(original: Original, *args: Any, **options: Any) -> Any:
+    call = _arguments(original, args, options)
+    if (place := _place(call, "optimizer")) and (view := wrapped.adapted_view(call["model"])):
+        return optimizer_files.save(view, call["optimizer"], place)
+    return original(*args, **options)
+
+
+def _load_optimizer(original: Original, *args: Any, **options: Any) -> Any:
+    """From a folder, accelerate reads only the state that the fresh optimizer has: none."""
+    call = _arguments(original, args, options)
+    model, optimizer, place = call["model"], call["optimizer"], _place(call, "optimizer")
+    from_folder = fsdp_version(model) if place and place.root else 0
+    view = wrapped.sharded_view(model) if from_folder == 1 else wrapped.adapted_view(model)
+    if place and view:
+        call["accelerator"].wait_for_everyone()
+        return optimizer_files.load(view, optimizer, place)
+    if from_folder != 2 or versions.accelerate_loads_optimizer_state():
+        return original(*args, **options)
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    wanted = get_optimizer_state_dict(model, optimizer)
+    vars(optimizer)["state_dict"] = lambda: wanted
+    try:
+        return original(*args, **options)
+    finally:
+        del vars(optimizer)["state_dict"]
+
+
+def save_state(
+    original: Original, accelerator: Any, output_dir: Any = None, *args: Any, **options: Any
+) -> Any:
+    """accelerate overwrites an earlier save file by file, so a failure would leave a mix."""
+    views = map(wrapped.adapted_view, accelerator._models)  # noqa: SLF001
+    is_new = accelerator.project_configuration.automatic_checkpoint_naming
+    if is_new or output_dir is None or not any(views):
+        return original(accelerator, output_dir, *args, **options)
+    barriers.wait_for_all(ranks := Ranks.of_group(), "save_state()")
+    with replacing_state(Path(output_dir), ranks) as staging:
+        original(accelerator, str(staging), *args, **options)
+    return Path(output_dir)
+
+
+def edits(module: Any) -> list[Edit]:
+    if not hasattr(module, "_prepare_sd_options"):
+        return []  # it came with FSDP2's full checkpoints
+    load_model = functools.partial(_load_model, module)
+    model = "fsdp_plugin accelerator model {}_dir model_index ..."
+    optimizer = "fsdp_plugin accelerator optimizer model {}_dir optimizer_index ..."
+    return [
+        Edit("save_fsdp_model", model.format("output"), _save_model, around=True),
+        Edit("load_fsdp_model", model.format("input"), load_model, around=True),
+        Edit("save_fsdp_optimizer", optimizer.format("output"), _save_optimizer, around=True),
+        Edit("load_fsdp_optimizer", optimizer.format("input"), _load_optimizer, around=True),
+    ]

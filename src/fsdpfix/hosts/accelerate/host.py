@@ -1,0 +1,232 @@
+"""accelerate: `prepare`, activation checkpointing and clipping.
+
+Compiling and the remapping of the optimizer happen around `fsdp2_prepare_model`, so they stay
+accelerate's.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...compat import fsdp1, fsdp_version, stock_units
+from ...distributed import barriers, clip
+from ...distributed.optimizers import Kind
+from ...distributed.ranks import Ranks
+from ...engine import replaced
+from ...errors import FsdpFixError
+from ...fsdp1 import requests
+from ...fsdp2.step import steps_in
+from ...quantization import packing
+from .. import presharded, settings, stock_sharding, wrapped
+from ..edits import Edit, Host, NotNeeded, Original
+from . import checkpoints, on_cpu, sharding
+
+_BUILD_FIRST = (
+    "Build it first, and pass it to prepare() together with the model, which then keeps the "
+    "adapters whole."
+)
+
+
+def _uses_fsdp1(accelerator: Any) -> bool:
+    return accelerator.distributed_type == "FSDP" and not accelerator.is_fsdp2
+
+
+def _uses_tp(accelerator: Any) -> bool:
+    return getattr(getattr(accelerator, "parallelism_config", None), "tp_enabled", False)
+
+
+def _wraps(accelerator: Any) -> bool:
+    uses_ddp = accelerator.distributed_type.startswith("MULTI_") and not _uses_tp(accelerator)
+    return uses_ddp or _uses_fsdp1(accelerator)
+
+
+def _prepare(original: Original, accelerator: Any, *objects: Any, **options: Any) -> Any:
+    """Only here do a model and its optimizer come together."""
+    optimizers = [each for each in objects if isinstance(each, torch.optim.Optimizer)]
+    if accelerator.distributed_type != "FSDP" or not optimizers:
+        return original(accelerator, *objects, **options)
+    optimizers = [vars(each).get("optimizer", each) for each in optimizers]  # if it was prepared
+    for model in (each for each in objects if isinstance(each, nn.Module)):
+        for optimizer in optimizers:
+            settings.expect_optimizer(model, Kind.of(optimizer), 1 + accelerator.is_fsdp2)
+    prepared = original(accelerator, *objects, **options)
+    for optimizer in optimizers if _uses_fsdp1(accelerator) else ():
+        for group in optimizer.param_groups:  # `use_orig_params=False` replaces them
+            group["params"] = replaced.current(group["params"], "The optimizer")
+        optimizer.register_step_pre_hook(requests.accept_sharded_scaler)
+        trained = {id(p) for p in Kind.of(optimizer).params if p.requires_grad}
+        for model in filter(wrapped.has_adapters, _models(accelerator)):
+            if any(id(p) in trained and fsdp1.is_flattened(p) for p in model.parameters()):
+                requests.require_support(optimizer, model, Ranks.of_group(), _BUILD_FIRST)
+    return prepared
+
+
+def _prepare_fsdp2_model(original: Original, accelerator: Any, model: nn.Module) -> nn.Module:
+    if fsdp_version(model) and not presharded.is_presharded(model):
+        return original(accelerator, model)
+    # Whichever name was replaced, since axolotl may have assigned its own before the patch.
+    for_axolotl = str(getattr(original, "__module__", "")).startswith("axolotl.")
+    if (ours := sharding.with_fsdp2(accelerator, model, for_axolotl)) is not None:
+        return ours
+    if not for_axolotl:
+        return _left_to_accelerate(model, lambda: original(accelerator, model))
+    stock_sharding.accept(model := original(accelerator, model), "left to axolotl")
+    return model
+
+
+def _prepare_tp(original: Original, accelerator: Any, *objects: Any) -> Any:
+    """accelerate would make a DTensor of every parameter, which PEFT's layers do not expect."""
+    models = [each for each in objects if isinstance(each, nn.Module)]
+    optimizers = [each for each in objects if isinstance(each, torch.optim.Optimizer)]
+    for model in filter(presharded.needs_taking_over, models):
+        if accelerator.is_fsdp2:
+            return objects
+        if stock_units.units(model):  # nothing in accelerate would average the adapters
+            for optimizer in optimizers:
+                inner = vars(optimizer).get("optimizer", optimizer)
+                settings.expect_optimizer(model, Kind.of(inner), 2)
+            presharded.take_over(model, optimizers)
+    return objects if any(map(steps_in, models)) else original(accelerator, *objects)
+
+
+def _left_to_accelerate(model: nn.Module, shard: Callable[[], nn.Module]) -> nn.Module:
+    packing.prepare(model)
+    tracker = replaced.Tracker(model)
+    tracker.finish(sharded := shard())
+    wrapped.remember(sharded)
+    stock_sharding.accept(sharded, "left to accelerate")
+    return sharded
+
+
+def _prepare_model(
+    original: Original, accelerator: Any, model: nn.Module, *args: Any, **options: Any
+) -> nn.Module:
+    evaluates = args[1] if len(args) > 1 else options.get("evaluation_mode")
+    if not evaluates and _wraps(accelerator) and steps_in(model):
+        raise FsdpFixError(
+            "The model is already sharded with FSDP2, and accelerate would wrap it in DDP or "
+            "FSDP1. Turn FSDP on, with fsdp_version 2 in accelerate's config or version 2 in "
+            "Trainer's fsdp_config."
+        )
+    if not evaluates and accelerator.distributed_type != "FSDP":
+        on_cpu.say_if_unsharded(accelerator, model)
+    if not _uses_fsdp1(accelerator) or evaluates or fsdp1.units(model):
+        return original(accelerator, model, *args, **options)
+    if accelerator.state.fsdp_plugin.activation_checkpointing:
+        sharding.turn_cache_off(model)
+    if (ours := sharding.with_fsdp1(accelerator, model)) is not None:
+        return original(accelerator, ours, *args, **options)
+    return _left_to_accelerate(model, lambda: original(accelerator, model, *args, **options))
+
+
+def _keep_random_state(original: Original, accelerator: Any, model: nn.Module) -> nn.Module:
+    """accelerate recomputes with new random numbers, and so with other dropout masks."""
+    sharding.turn_cache_off(model)
+    model = original(accelerator, model)
+    for module in model.modules():
+        function = vars(module).get("checkpoint_fn")
+        if getattr(function, "keywords", {}).get("preserve_rng_state") is False:
+            vars(module)["checkpoint_fn"] = functools.partial(function, preserve_rng_state=True)
+    return model
+
+
+def _prepare_again(original: Original, accelerator: Any, *objects: Any) -> Any:
+    """Leave a model that is already sharded, and its optimizer, as they are.
+
+    accelerate 1.8 matches parameters by `data_ptr()`, which is 0 for every shard. A second
+    `Trainer.train()` would step one parameter in the place of all.
+    """
+    model = next((each for each in objects if isinstance(each, nn.Module)), None)
+    if model is None or not steps_in(model):
+        return original(accelerator, *objects)
+    optimizers = [each for each in objects if isinstance(each, torch.optim.Optimizer)]
+    stepped = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
+    if not stepped <= set(map(id, model.parameters())):
+        return original(accelerator, *objects)
+    if model not in _models(accelerator):
+        _models(accelerator).append(model)
+    others = iter(original(accelerator, *(each for each in objects if each is not model)))
+    return [each if each is model else next(others) for each in objects]
+
+
+def _models(accelerator: Any) -> list[nn.Module]:
+    return accelerator._models  # noqa: SLF001
+
+
+def _current(parameters: Any, user: str) -> list[Tensor]:
+    return replaced.current([parameters] if isinstance(parameters, Tensor) else parameters, user)
+
+
+def _clip(original: Original, accelerator: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    """Under FSDP1, accelerate takes each rank's own norm unless it is given a whole model's
+    parameters. Older accelerate does so under FSDP2 too, and fails on replicated parameters."""
+    models = _models(accelerator)
+    if accelerator.distributed_type != "FSDP" and not any(map(steps_in, models)):
+        return original(accelerator, parameters, *args, **kwargs)
+    params = _current(parameters, "clip_grad_norm_")
+    if not _uses_fsdp1(accelerator):
+        ours = any(map(steps_in, models))
+    else:
+        ids, stock = [*map(id, params)], (m for m in models if "fsdpfix" not in vars(m))
+        ours = not any(ids == [*map(id, model.parameters())] for model in stock)
+        for model in models if ours else ():
+            clip.remember(model)
+    if not ours:
+        return original(accelerator, params, *args, **kwargs)
+    accelerator.unscale_gradients()
+    return clip.clip_grad_norm_(params, *args, **kwargs)
+
+
+def _clip_values(
+    original: Original, accelerator: Any, parameters: Any, *args: Any, **kwargs: Any
+) -> Any:
+    return original(accelerator, _current(parameters, "clip_grad_value_"), *args, **kwargs)
+
+
+def _get_state_dict(
+    original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if accelerator.distributed_type == "FSDP" and (view := wrapped.adapted_view(model)):
+        barriers.wait_for_all(view.ranks(), "get_state_dict() or save_model()")
+    return original(accelerator, model, *args, **kwargs)
+
+
+def sharding_edits() -> list[Edit]:
+    edit = functools.partial(Edit, around=True)
+    return [
+        edit("fsdp2_prepare_model", "accelerator model", _prepare_fsdp2_model),
+        edit("fsdp2_apply_ac", "accelerator model", _keep_random_state, optional=True),
+    ]
+
+
+def _edits(module: Any) -> list[Edit]:
+    if hasattr(module, "Accelerator") and not hasattr(module.Accelerator, "is_fsdp2"):
+        raise NotNeeded("this version has no FSDP2")
+    edit = functools.partial(Edit, around=True)
+    return [
+        *sharding_edits(),
+        edit("AcceleratorState.__init__", "self ...", on_cpu.use_fsdp2),
+        edit("Accelerator.prepare", "self args ...", _prepare),
+        edit(
+            "Accelerator.prepare_model",
+            "self model device_placement evaluation_mode",
+            _prepare_model,
+        ),
+        edit("Accelerator._prepare_fsdp2", "self args", _prepare_again, optional=True),
+        edit("Accelerator._prepare_tp", "self args", _prepare_tp, optional=True),
+        edit("Accelerator.clip_grad_norm_", "self parameters max_norm ...", _clip),
+        edit("Accelerator.clip_grad_value_", "self parameters ...", _clip_values),
+        edit("Accelerator.get_state_dict", "self model ...", _get_state_dict),
+        edit("Accelerator.save_state", "self output_dir ...", checkpoints.save_state),
+    ]
+
+
+HOST = Host(
+    {
+        "accelerate.accelerator": _edits,
+        "accelerate.utils.fsdp_utils": checkpoints.edits,
+    }
+)

@@ -1,0 +1,115 @@
+"""An adapted model's part of a host's checkpoint.
+
+A host's code assumes plain modules in many places, and keeps only the active adapter. These read
+and write the same files through local shards.
+"""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ...compat import modules
+from ...distributed.consistency import agreed
+from ...engine.local_shards import LocalShard
+from ...errors import listed
+from ...weights import fingerprint, trained
+from ...weights.adapters import adapter_loading, adapter_saving
+from ...weights.adapters.adapter_folder import SavedAdapter
+from ...weights.checkpoint import ignored_state, module_state
+from ...weights.shards.view import View
+from . import accelerate_folder
+from .accelerate_folder import Place
+
+
+def save(view: View, place: Place, peft_keys: bool) -> None:
+    """With `peft_keys`, the active adapter has PEFT's keys. All else has the model's own."""
+    ranks, peft_model = view.ranks(), view.peft_model()
+    action = f"save to {place.path}"
+    required = agreed(
+        ranks, action, lambda: trained.required(view) + trained.changed_ignored(view), list
+    )
+    ignored_state.require_alike(view, (view.parts[name] for name in required), action)
+    shards = {view.parts[name] for name in (*required, *trained.changed(view, ranks))}
+    active, tree = adapter_saving.active(peft_model)[0], dict[str, Any]()
+    keys = adapter_saving.cached_keys(view, peft_model, active, "auto")
+    if peft_keys or not keys.complete:
+        tree = adapter_saving.export(view, active, "auto")[0]
+        # With several adapters, another may be active at the resume.
+        if keys.complete and len(peft_model.peft_config) == 1:
+            shards -= {view.parts[name] for name in keys.needed}
+    tree |= {
+        name: buffer.detach().cpu()
+        for name, buffer, _ in trained.buffers(view)
+        if buffer is not None
+    }
+    entries = {(name,): shard for name, shard in view.parts.items() if shard in shards}
+    accelerate_folder.write(place, tree, entries, ranks)
+
+
+@dataclass(frozen=True)
+class _Match:
+    """How the entries of a file fit the model."""
+
+    found: dict[LocalShard, Tensor]
+    for_peft: bool  # PEFT must convert some of them
+    unknown: list[str]
+
+
+def load(view: View, place: Place) -> None:
+    """It takes either kind of key, and so whatever any version of the host has written."""
+    ranks, peft_model, action = view.ranks(), view.peft_model(), f"resume from {place.path}"
+    stored, active = accelerate_folder.read(place, ranks), adapter_saving.active(peft_model)[0]
+    given = {modules.plain_name(key): value for key, value in stored.tree.items()}
+
+    def whole(keys: Iterable[str]) -> dict[str, Tensor]:
+        keys = list(keys)
+        return dict(zip(keys, stored.whole([given[key] for key in keys]), strict=True))
+
+    now = view.buffers()
+    saved = {
+        ("buffer", name): (value, False if value.shape == now[name].shape else None)
+        for name, value in whole(key for key in given if key in now).items()
+    }
+    with ranks.raise_on_all_ranks(action):
+        view.require_writable()
+        match, buffers = _match(view, given, active), module_state.new_buffers(view, saved)
+    if match.for_peft:
+        pefts = adapter_saving.export(view, active, False)[0].keys() | set(match.unknown)
+        weights = whole(key for key in given if key in pefts)
+        adapter = SavedAdapter(peft_model.peft_config[active], weights, None)
+        adapter_loading.load_weights(view, adapter, active, action)
+    large = [(value, shard) for shard, value in match.found.items() if value.is_meta]
+    values = [(shard.local, value) for shard, value in match.found.items() if not value.is_meta]
+    values += [(s.local, got.local) for (_, s), got in zip(large, stored.fetch(large), strict=True)]
+    view.write(values)
+    module_state.set_buffers(buffers)
+
+
+def _match(view: View, given: dict[str, Tensor], active: str) -> _Match:
+    peft_model, names = view.peft_model(), view.names()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PEFT's, about embeddings
+        keys, least = (
+            adapter_saving.find_keys(view, peft_model, active, each) for each in (True, False)
+        )
+    found = {view.parts[name]: given[key] for key, name in keys.direct.items() if key in given}
+    found |= {shard: given[name] for name, shard in view.parts.items() if name in given}
+    known = {*view.parts, *view.buffers(), *keys.direct}
+    # A quantised weight's scales come under its name.
+    unknown = [k for k in given if known.isdisjoint([k, "".join(k.partition(".weight")[:2])])]
+    missing = {name for s, name in names.items() if s.owner.requires_grad and s not in found}
+    # PEFT's entry for a prompt is only its encoder's output.
+    is_prompt = "num_virtual_tokens" in vars(peft_model.peft_config[active])
+    for_peft = bool(unknown) and not keys.complete and bool(missing or not is_prompt)
+    shapes = {names[shard]: value.shape for shard, value in found.items()}
+    remedy = "Build the model and its adapters as they were for the save."
+    needed = () if for_peft else missing.intersection(least.needed)
+    fingerprint.require_same_shapes(shapes, needed, view.parts, remedy)
+    if others := missing.difference(least.needed):
+        warnings.warn(f"The checkpoint lacks {listed(others)}, which start anew.", stacklevel=2)
+    if unknown and keys.complete:
+        warnings.warn(f"The model has no place for the saved {listed(unknown)}.", stacklevel=2)
+    return _Match(found, for_peft, unknown)

@@ -1,0 +1,1 @@
+"""transformers: Trainer and `save_pretrained`. `host.py` lists what is replaced."""

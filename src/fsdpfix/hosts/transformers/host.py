@@ -1,0 +1,246 @@
+"""transformers: Trainer's wrapping under FSDP1, its choice of optimizer, and saving.
+
+Under FSDP1 it must wrap once, with PEFT's policy, and always run the wrapper.
+"""
+
+import functools
+import inspect
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...compat import fsdp2, fsdp_version
+from ...distributed import barriers
+from ...distributed.optimizers import Kind
+from ...engine import methods
+from ...engine.arguments import Arguments
+from ...unwrap import call_method, unwrap
+from ...weights import host_saving
+from ...wrap import fsdp_auto_wrap_policy
+from .. import peft, presharded, settings, wrapped
+from ..edits import Edit, Host, Original, require
+from . import presharded_trainer, unloaded
+
+
+def _is_wrapped(model: nn.Module) -> bool:
+    return any(fsdp_version(module) == 1 for module in model.modules())
+
+
+def _uses_fsdp1(trainer: Any) -> bool:
+    plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    return (
+        trainer.is_fsdp_enabled
+        and getattr(plugin, "fsdp_version", 1) == 1
+        and trainer.accelerator.distributed_type == "FSDP"
+    )
+
+
+def _wrap_model(host: Any, original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Both `train` and `evaluate` start here, and run the model that it returns.
+
+    Left alone, `evaluate` wraps without PEFT's policy, and 4.53.0's `train` drops the wrapper.
+    """
+    _take_over(trainer)
+    model: nn.Module = original(trainer, *args, **kwargs)
+    if trainer.is_fsdp_enabled and (optimizer := _optimizer_kind(trainer)):
+        settings.expect_optimizer(model, optimizer, 1 if _uses_fsdp1(trainer) else 2)
+    if trainer.accelerator.distributed_type == "FSDP":
+        _load_as_trainer_does(host, trainer)
+    if model is not trainer.model or not _uses_fsdp1(trainer):
+        return model
+    if not _is_wrapped(model):
+        settings.expect_trainer(model, trainer.args)
+        _set_policy(host, trainer)
+        model = trainer.model = trainer.model_wrapped = trainer.accelerator.prepare(model)
+        if "fsdpfix" not in vars(model):  # `apply_fsdp1` has done it
+            methods.wrap(unwrap(model), "generate", functools.partial(_generate, model))
+    return model
+
+
+def _generate(wrapper: Any, model: nn.Module, method: Any, call: Arguments) -> Any:
+    """FSDP1 hands the call inward, and trainers unwrap the model, with the root still in shards."""
+    with fsdp2.setting(model, generate=method):
+        return call.run(functools.partial(call_method, wrapper, "generate"))
+
+
+def _load_as_trainer_does(host: Any, trainer: Any) -> None:
+    """A subclass whose loader takes no model, as sentence-transformers' does, knows no FSDP. It
+    would fail to resume, and log a failure to load the best model."""
+    if len(inspect.signature(trainer._load_from_checkpoint).parameters) > 1:  # noqa: SLF001
+        return
+    own_best = trainer._load_best_model  # noqa: SLF001
+
+    def load_best() -> None:
+        with fsdp2.setting(trainer, _load_from_checkpoint=id):
+            own_best()  # for what else it does
+        host.Trainer._load_best_model(trainer)  # noqa: SLF001
+
+    load = MethodType(host.Trainer._load_from_checkpoint, trainer)  # noqa: SLF001
+    vars(trainer).update(_load_from_checkpoint=load, _load_best_model=load_best)
+
+
+def _take_over(trainer: Any) -> None:
+    """Not in `__init__`, after which a subclass or the user may still change the model."""
+    if not presharded_trainer.needs_taking_over(trainer):
+        return
+    if optimizer := _optimizer_kind(trainer):
+        settings.expect_optimizer(trainer.model, optimizer, 2)
+    presharded.take_over(trainer.model, [] if trainer.optimizer is None else [trainer.optimizer])
+
+
+def _before_optimizer(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    _take_over(trainer)
+    return original(trainer, *args, **kwargs)
+
+
+def _optimizer_kind(trainer: Any) -> Kind | None:
+    """The model may be sharded before the optimizer is made."""
+    if trainer.optimizer is not None:
+        return Kind.of(vars(trainer.optimizer).get("optimizer", trainer.optimizer))
+    with suppress(Exception):  # it wants the model, which it would change; Trainer will ask again
+        given = getattr(trainer, "optimizer_cls_and_kwargs", None)
+        cls, options = given or trainer.get_optimizer_cls_and_kwargs(trainer.args)
+        return Kind(cls, options) if isinstance(cls, type) else None
+    return None
+
+
+def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Trainer gathers the whole base for an adapter, or with sharded state dicts saves nothing."""
+    view = wrapped.adapted_view(trainer.model) if trainer.is_fsdp_enabled else None
+    if view is None:
+        return original(trainer, *args, **kwargs)
+    accelerator, in_checkpoint = trainer.accelerator, any(args[1:]) or kwargs.get("_internal_call")
+    plugin, call = accelerator.state.fsdp_plugin, None if in_checkpoint else "save_model()"
+    # A subclass may read any weight from the state dict.
+    own_save = type(trainer)._save.__module__ != original.__module__  # noqa: SLF001
+    with ExitStack() as undo:
+        if adapters_alone := host_saving.saves_adapters_alone(view.root) and not own_save:
+            state = host_saving.gathered_clone(view, host_saving.wanted(view), call).state_dict()
+            vars(accelerator)["get_state_dict"] = lambda *args, **kwargs: state
+            undo.callback(vars(accelerator).pop, "get_state_dict")
+        elif call:
+            barriers.require_all(view.ranks(), call)
+        if adapters_alone or not in_checkpoint:
+            undo.callback(setattr, plugin, "state_dict_type", plugin.state_dict_type)
+            plugin.state_dict_type = type(plugin.state_dict_type).FULL_STATE_DICT
+        return original(trainer, *args, **kwargs)
+
+
+def _resume(
+    original: Original, trainer: Any, resume_from_checkpoint: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Trainer does not see the PEFT model in an FSDP1 wrapper, as after `save_only_model`."""
+    folder = resume_from_checkpoint
+    _take_over(trainer)
+    if presharded_trainer.is_ours(trainer):
+        return presharded_trainer.load_model(trainer, folder)
+    view = wrapped.adapted_view(trainer.model) if _uses_fsdp1(trainer) else None
+    if (
+        not view
+        or not host_saving.is_peft_model(view.root)
+        or any(Path(folder).glob("pytorch_model*"))
+    ):
+        return original(trainer, folder, *args, **kwargs)
+    return presharded_trainer.load_adapters(view, folder)
+
+
+def _evaluate(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Trainer counts a batch once for each tensor-parallel rank that shares it."""
+    accelerator = trainer.accelerator
+    share = getattr(getattr(accelerator, "parallelism_config", None), "tp_size", 1)
+    if share == 1 or not wrapped.has_adapters(trainer.model):
+        return original(trainer, *args, **kwargs)
+    from accelerate.utils import recursively_apply
+
+    gather, for_metrics = accelerator.gather, trainer.gather_function
+
+    def first_of_each(rows: Tensor) -> Tensor:
+        return torch.cat(rows.tensor_split(accelerator.num_processes)[::share])
+
+    def gather_once(data: Any) -> Any:
+        vars(accelerator)["gather"] = lambda data: recursively_apply(first_of_each, gather(data))
+        try:
+            return for_metrics(data)
+        finally:
+            del vars(accelerator)["gather"]
+
+    with fsdp2.setting(trainer, gather_function=gather_once):
+        return original(trainer, *args, **kwargs)
+
+
+def count_for_one_rank(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around a `compute_loss`, which is given the number of tokens on all the ranks.
+
+    Trainer multiplies the loss by the number of ranks, which is wrong if the model ignored that
+    count, as BERT and T5 do. GKD divides by it and does not multiply. With one rank's share of the
+    count and no multiplication, the mean over the ranks is right in each case.
+    """
+    count, accelerator = kwargs.get("num_items_in_batch"), trainer.accelerator
+    is_sharded = accelerator.distributed_type == "FSDP" or presharded_trainer.is_ours(trainer)
+    if count is None or not (is_sharded and trainer.args.average_tokens_across_devices):
+        return original(trainer, *args, **kwargs)
+    same_batch = getattr(trainer, "get_tp_size", lambda: 1)()
+    kwargs["num_items_in_batch"] = count / (accelerator.num_processes // same_batch)
+    with fsdp2.setting(trainer.args, average_tokens_across_devices=False):
+        return original(trainer, *args, **kwargs)
+
+
+def _unwrap_model(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    """Before version 5, `train` unwraps every unit of a wrapped model, leaving only shards."""
+    if kwargs.get("recursive") and _is_wrapped(model):
+        return model
+    return original(model, *args, **kwargs)
+
+
+def _set_policy(host: Any, trainer: Any) -> None:
+    """Trainer's own step that chooses PEFT's policy and QLoRA's dtype."""
+    plugin = trainer.accelerator.state.fsdp_plugin
+    if not plugin.use_orig_params and wrapped.has_adapters(trainer.model):
+        plugin.auto_wrap_policy = fsdp_auto_wrap_policy(trainer.model)  # it may be no PeftModel
+    if hasattr(host.Trainer, "_fsdp_qlora_plugin_updates"):
+        trainer._fsdp_qlora_plugin_updates()  # noqa: SLF001
+    elif host._is_peft_model(trainer.model):  # noqa: SLF001
+        host.update_fsdp_plugin_peft(trainer.model, trainer.accelerator)
+
+
+def _edits(module: Any) -> list[Edit]:
+    if not hasattr(getattr(module, "Trainer", None), "_fsdp_qlora_plugin_updates"):
+        require(module, "update_fsdp_plugin_peft _is_peft_model")
+    wrap_model = functools.partial(_wrap_model, module)
+    return [
+        Edit("Trainer._wrap_model", "self model ...", wrap_model, around=True),
+        Edit(
+            "Trainer._load_from_checkpoint", "self resume_from_checkpoint ...", _resume, around=True
+        ),
+        Edit(
+            "Trainer._prepare_for_training",
+            "self ...",
+            _before_optimizer,
+            around=True,
+            optional=True,
+        ),
+        Edit("Trainer.compute_loss", "self model inputs ...", count_for_one_rank, around=True),
+        Edit("Trainer.evaluation_loop", "self dataloader ...", _evaluate, around=True),
+        Edit("Trainer.save_model", "self output_dir _internal_call ...", _save_model, around=True),
+        Edit(
+            "unwrap_model", "model ...", _unwrap_model, around=True, optional=True, everywhere=False
+        ),
+        *presharded_trainer.edits(module),
+    ]
+
+
+def _model_edits(module: Any) -> list[Edit]:
+    # For a model that has adapters from transformers' own `add_adapter`.
+    name = "PreTrainedModel.save_pretrained"
+    saving = Edit(name, "self save_directory ...", peft.save_pretrained, around=True)
+    return [saving, *unloaded.edits(module)]
+
+
+HOST = Host(
+    {"transformers.trainer": _edits, "transformers.modeling_utils": _model_edits},
+    runs_on=("accelerate", "peft"),
+)

@@ -1,0 +1,1 @@
+"""`fsdpfix plan`, `fsdpfix check` and `verify`. The library never imports this package."""

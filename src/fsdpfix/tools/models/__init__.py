@@ -1,0 +1,1 @@
+"""Building a model from its config, without reading its weights."""

@@ -1,0 +1,1 @@
+"""`fsdpfix plan`: the units, memory and traffic of a job, before it runs."""

@@ -1,0 +1,161 @@
+"""`fsdpfix plan`."""
+
+import argparse
+from dataclasses import asdict, replace
+from typing import Any
+
+from ...compat import modules, tensors
+from ...errors import FsdpFixError, size
+from ...planning import Plan
+from ...quantization.notes import on_experts
+from .. import output
+from ..request import Request, describe, read_request
+from . import dominance, estimate
+from .costs import Costs, Job, StandIn, Traffic
+
+_KINDS = ("all_gather", "reduce_scatter", "all_reduce")
+_MEMORY = {
+    "weights": "weights",
+    "scales": "scales, whole on every rank",
+    "gradients": "gradients",
+    "optimizer": "optimizer state (AdamW)",
+    "resident": "resident weights",
+    "gathered": "units in use (an estimate)",
+    "total": "total",
+}
+
+
+def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
+    rates = estimate.read_rates(args)
+    request = read_request(args)
+    settings, world = request.settings, args.world_size
+    if settings.hybrid and not (args.fsdp_size or settings.fsdp_size):
+        raise FsdpFixError(
+            f"{args.config} asks for hybrid sharding, and has no num_processes and num_machines. "
+            "Give the ranks of one machine as --fsdp-size."
+        )
+    shards = args.fsdp_size or min(settings.fsdp_size or world, world)
+    if world % shards:
+        raise FsdpFixError(f"An FSDP size of {shards} does not divide the world size, {world}.")
+    model = request.on_meta()
+    plan = request.plan(model)
+    dtype, replicates = request.param_dtype, request.replicate_adapters
+    job = Job(world, shards, request.budget, settings.reshard, dtype, replicates)
+    costs = Costs(model, plan, job)
+    plan = _with_logical_counts(plan, model)
+    memory = costs.memory()
+    facts = request.facts(model)
+    notes = ["Activations are left out of the memory figures.", *request.recipe.notes]
+    if request.recipe.is_diffusers and not args.dtype:
+        notes.append("A diffusers config has no dtype. If you load it in 16 bits, give --dtype.")
+    notes += _on_quantization(request, model, facts["dtype"])
+    if plan.towers and 2 * plan.units[0].numel > sum(unit.numel for unit in plan.units):
+        notes.append(
+            "Most of the model is in the root, which is unsharded whole. If every rank runs those "
+            "blocks (LayerDrop is off, or each batch has an image), name their class in --config."
+        )
+    elif shards > 1 and settings.reshard:
+        notes += dominance.notes(model, plan, costs, settings.wrap)
+    return plan, {
+        "model": args.model,
+        **facts,
+        "param_dtype": args.param_dtype,
+        "world_size": world,
+        "fsdp_size": shards,
+        "trainable_numel": sum(p.numel() for p in model.parameters() if p.requires_grad),
+        "units": [
+            {**asdict(unit), "resident": costs.is_resident(unit.name)} for unit in plan.units
+        ],
+        "towers": plan.towers,
+        "replicated": plan.replicated,
+        "memory_per_rank": {**memory, "total": sum(memory.values())},
+        "step": {
+            "fsdpfix": _counts(costs.ours()),
+            "per_block": _counts(costs.stock(per_matrix=False)),
+            "per_matrix": _counts(costs.stock(per_matrix=True)),
+        },
+        "notes": notes,
+        **(
+            {"estimate": estimate.examine(request.recipe, model, plan, costs, rates)}
+            if rates
+            else {}
+        ),
+    }
+
+
+def _with_logical_counts(plan: Plan, model: Any) -> Plan:
+    """A quantised weight counts as the values that it stands for, and its scales as nothing."""
+    numel = {name: StandIn.of(param).numel for name, param in modules.named_parameters(model)}
+    units = (replace(unit, numel=sum(numel[n] for n in unit.parameters)) for unit in plan.units)
+    return replace(plan, units=tuple(units))
+
+
+def _on_quantization(request: Request, model: Any, dtype: str) -> list[str]:
+    if request.scheme is None:
+        why = request.why_unquantized
+        return [f"{why}. It is counted here in {dtype}, as if it were not."] if why else []
+    found = [on_experts(model, is_quantized=True)]
+    if not any(map(tensors.is_packed, model.parameters())):
+        found.append(f"{request.scheme.name} quantises none of this model's weights.")
+    elif request.scheme.name == "fp8" and not request.keeps_fp8(model):
+        found.append(
+            "These figures need a GPU with FP8 matrix products. On any other device the base stays "
+            "in FP8 only under plain LoRA on linear layers, and this adapter has it dequantised."
+        )
+    return list(filter(None, found))
+
+
+def _counts(traffic: Traffic) -> dict[str, Any]:
+    return {
+        "collectives": sum(traffic.calls.values()),
+        "bytes": sum(traffic.bytes.values()),
+        **{kind: {"calls": traffic.calls[kind], "bytes": traffic.bytes[kind]} for kind in _KINDS},
+    }
+
+
+def show(plan: Plan, facts: dict[str, Any]) -> None:
+    say = output.say
+    say(describe(facts), "bold")
+    say(f"Adapter: {facts['adapter']}")
+    say(f"Parameters: {facts['numel']:,}, of which {facts['trainable_numel']:,} are trained")
+    hybrid = f", in groups of {facts['fsdp_size']:,}" * (facts["fsdp_size"] < facts["world_size"])
+    policy = f", computing in {facts['param_dtype']}" * bool(facts["param_dtype"])
+    say(f"Ranks: {facts['world_size']:,}{hybrid}{policy}")
+
+    rows = [
+        (name, count, f"{unit.numel:,}", f"{unit.trainable_numel:,}", unit.reason)
+        for name, count, unit in plan.folded()
+    ]
+    output.table(("Unit", "Count", "Parameters each", "Trained", "Why"), rows, (1, 2, 3))
+    why = "as asked" if facts["replicate_adapters"] else "since FSDP cannot shard them"
+    exceptions = {
+        "In the root, since a rank may skip them": plan.towers,
+        f"Whole on every rank, {why}": plan.replicated,
+    }
+    for label, names in exceptions.items():
+        if names:
+            more = f" and {len(names) - 3} more" * (len(names) > 3)
+            say(f"{label}: {', '.join(names[:3])}{more}")
+    if resident := sum(unit["resident"] for unit in facts["units"]):
+        say(f"Resident: the frozen weights of {resident} of {len(plan.units)} units")
+
+    memory = facts["memory_per_rank"]
+    shown = (key for key in _MEMORY if memory[key] or key not in ("scales", "resident"))
+    sizes = [(_MEMORY[key], size(memory[key])) for key in shown]
+    output.table(("Memory per rank", "Size"), sizes, (1,))
+    for note in facts["notes"]:
+        say(note)
+
+    steps = [
+        (
+            layout.replace("_", "-"),
+            *(f"{counts[kind]['calls']:,}" for kind in _KINDS),
+            f"{counts['collectives']:,}",
+            size(counts["bytes"]),
+        )
+        for layout, counts in facts["step"].items()
+    ]
+    headers = "Layout", "All-gather", "Reduce-scatter", "All-reduce", "Collectives", "Bytes a step"
+    output.table(headers, steps, range(1, 6))
+    if "estimate" in facts:
+        estimate.show(facts["estimate"])

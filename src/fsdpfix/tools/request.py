@@ -1,0 +1,90 @@
+"""What both commands make of their shared flags."""
+
+import argparse
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import FsdpFixError
+from ..planning import Plan, plan_sharding
+from ..planning.sizes import parse_budget
+from ..quantization import fp8
+from .config_file import Settings, load_settings
+from .models import building, schemes, sources, stand_ins
+from .models.building import Recipe
+from .options import DEFAULT_RANK
+from .plan.costs import StandIn
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: Recipe
+    settings: Settings
+    budget: float
+    param_dtype: torch.dtype | None
+    replicate_adapters: bool
+    scheme: schemes.Scheme | None = None
+    why_unquantized: str | None = None  # if the checkpoint is quantised, and there is no scheme
+    compile: bool = False
+
+    def on_meta(self) -> Any:
+        return stand_ins.on_meta(self.recipe, self.scheme) if self.scheme else self.recipe.on_meta()
+
+    def keeps_fp8(self, model: Any) -> bool:
+        """Whether the adapter lets the base stay in FP8 where there is no FP8 matrix product."""
+        return fp8.is_plain_lora(self.recipe.adapter) and fp8.adapts_only_outputs(model)
+
+    def plan(self, model: Any) -> Plan:
+        return plan_sharding(model, self.settings.wrap, replicate_adapters=self.replicate_adapters)
+
+    def facts(self, model: Any) -> dict[str, Any]:
+        """What both commands report of the model that they built."""
+        return {
+            "architecture": type(model.get_base_model() if self.recipe.adapter else model).__name__,
+            "adapter": building.describe_adapter(self.recipe.adapter),
+            "replicate_adapters": self.replicate_adapters,
+            "dtype": str(self.recipe.dtype).removeprefix("torch."),
+            "quantization": self.scheme and self.scheme.name,
+            "numel": sum(StandIn.of(param).numel for param in model.parameters()),
+        }
+
+
+def describe(facts: dict[str, Any]) -> str:
+    scheme = f", quantised with {facts['quantization']}" if facts["quantization"] else ""
+    return f"{facts['model']}: {facts['architecture']} in {facts['dtype']}{scheme}"
+
+
+def read_request(args: argparse.Namespace, dtype: torch.dtype | None = None) -> Request:
+    """A flag outranks the config file. With no `dtype` from either, the model's own counts."""
+    if args.adapter is not None and (args.rank is not None or args.targets):
+        raise FsdpFixError("A saved adapter has its own rank and targets. Give it or them.")
+    if args.rank == 0 and args.targets:
+        raise FsdpFixError("--rank 0 means no adapter, so --targets has no use. Leave one out.")
+    budget = parse_budget(args.resident)
+    settings = load_settings(args.config)
+    config, saved = sources.load_config(args.model, args.subfolder, args.trust_remote_code)
+    if args.adapter is not None:
+        adapter = building.saved_adapter(args.adapter)
+    else:
+        ranks = args.rank, (settings.rank or None) if args.targets else settings.rank, DEFAULT_RANK
+        rank = next(rank for rank in ranks if rank is not None)
+        adapter = building.lora(rank, args.targets or settings.targets or building.ALL_LINEAR)
+    dtype = getattr(torch, args.dtype) if args.dtype else dtype or building.dtype_of(config)
+    recipe = Recipe(config, dtype, adapter, args.trust_remote_code)
+    if args.replicate_adapters and adapter is None:
+        raise FsdpFixError("There is no adapter for --replicate-adapters. Give a --rank above 0.")
+    param_dtype = args.param_dtype and getattr(torch, args.param_dtype)
+    four_bit = getattr(args, "load_in_4bit", False)
+    quantization = schemes.choose(args.quantize, four_bit, saved, adapter is not None)
+    scheme, why = quantization
+    if recipe.is_diffusers and scheme and scheme.library != "bitsandbytes":
+        if args.quantize:
+            raise FsdpFixError(
+                f"--quantize {args.quantize} is not supported for a diffusers model. Give nf4, "
+                "fp4 or int8."
+            )
+        why = f"The checkpoint is quantised with {scheme.name}, which this command does not "
+        scheme, why = None, f"{why}support for a diffusers model"
+    options = args.replicate_adapters, scheme, why, getattr(args, "compile", False)
+    return Request(recipe, settings, budget, param_dtype, *options)

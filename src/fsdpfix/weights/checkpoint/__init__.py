@@ -1,0 +1,1 @@
+"""`save_checkpoint` and `load_checkpoint`, with their file format."""

@@ -1,0 +1,166 @@
+"""Writing and reading a checkpoint's folder.
+
+It is a subfolder `fsdpfix-checkpoint-N` in `torch.distributed.checkpoint`'s format, which counts
+once it has its index. `docs/weights.md` lists its entries.
+"""
+
+import io
+import json
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...compat import dcp, unpickling
+from ...distributed.ranks import Ranks
+from ...engine.local_shards import LocalShard
+from ...errors import FsdpFixError
+from ..formats import commit, folders
+from . import dcp_shards
+
+FORMAT = 2
+_KIND, _CHECKSUMS = "checkpoint", "checksums.json"
+_NAME = re.compile(r"fsdpfix-checkpoint-(\d+)")
+
+
+@dataclass(frozen=True)
+class SavedCheckpoint:
+    folder: Path
+    entries: dcp_shards.Contents
+    notes: dict[str, Any]
+    checksum: int  # tells one save from another
+
+    def shards(self, wanted: Mapping[str, LocalShard]) -> dict[str, LocalShard]:
+        return dcp_shards.read(self.folder, self.entries, wanted)
+
+    def value(self, key: str) -> Any:
+        """An entry that `as_bytes` made."""
+        return from_bytes(_read_bytes(self.folder, self.entries, key))
+
+
+def as_bytes(value: Any) -> Tensor:
+    torch.save(value, raw := io.BytesIO())
+    return torch.frombuffer(bytearray(raw.getvalue()), dtype=torch.uint8)
+
+
+def from_bytes(raw: Tensor) -> Any:
+    return unpickling.load(raw.numpy().tobytes())
+
+
+def _read_bytes(save: Path, entries: dcp_shards.Contents, key: str) -> Tensor:
+    dcp.load({key: (raw := torch.empty(entries[key][0], dtype=torch.uint8))}, save)
+    return raw
+
+
+def _require_writable(folder: Path) -> None:
+    real = folder.resolve()
+    if _NAME.fullmatch(real.name) and (real / ".metadata").exists():
+        raise FsdpFixError(
+            f"{folder} is one save of {real.parent}, whose next save removes it. Pass that "
+            "folder, or another."
+        )
+
+
+def write(
+    shards: Mapping[str, LocalShard],
+    values: Mapping[str, Any],
+    notes: dict[str, Any],
+    folder: Path,
+    ranks: Ranks,
+) -> None:
+    """Each rank writes its own `values`, and the first its `notes`."""
+    action, state = f"save the checkpoint to {folder}", dcp_shards.to_write(shards, ranks)
+    with ranks.raise_on_all_ranks(action):
+        state |= {key: as_bytes(value) for key, value in values.items()}
+        if ranks.is_first:
+            _require_writable(folder)
+            notes = notes | {"format": FORMAT, "id": os.urandom(8).hex(), "has_checksums": True}
+            state["notes"] = as_bytes(notes)
+    with commit.saving(folder, _KIND, ranks, action, writes=True) as staging:
+        with ranks.raise_on_all_ranks(action):
+            if staging.is_mine != ranks.is_first:
+                raise FsdpFixError(
+                    f"This rank does not see what rank 0 wrote in {folder}. Pass the same folder "
+                    "on every rank, on a file system that they share."
+                )
+            previous = _saves(folder) if ranks.is_first else {}
+        new = (
+            staging.path / f"fsdpfix-checkpoint-{ranks.maximum([max(previous, default=0)])[0] + 1}"
+        )
+        with ranks.raise_on_all_ranks(action):
+            folders.make(new)
+        with ranks.raise_on_all_ranks(action):
+            mine = {f.name: dcp_shards.checksum(f) for f in dcp_shards.save(state, new, ranks)}
+        checksums = {name: each for theirs in ranks.gather(mine) for name, each in theirs.items()}
+        with ranks.raise_on_all_ranks(action):
+            if ranks.is_first:
+                if lost := shards.keys() - dcp_shards.contents(new).keys():
+                    raise FsdpFixError(f"torch did not write {min(lost)}. Upgrade torch.")
+                (new / _CHECKSUMS).write_text(json.dumps(checksums, indent=2))
+    with ranks.raise_on_all_ranks(action):
+        for old in previous.values():
+            _remove(old)
+
+
+def _saves(folder: Path) -> dict[int, Path]:
+    found = ((_NAME.fullmatch(each.name), each) for each in folder.iterdir())
+    return {int(match[1]): each for match, each in found if match and not each.is_file()}
+
+
+def _remove(save: Path) -> None:
+    if save.is_symlink():  # what it points to is another run's
+        return save.unlink()
+    for file in (save / ".metadata", save / _CHECKSUMS, *save.glob("__*.distcp")):
+        file.unlink(missing_ok=True)
+    if not any(save.iterdir()):
+        save.rmdir()
+
+
+def _newest(folder: Path) -> Path:
+    """A save in a subfolder is newer than the copy of one that `folder` itself may be."""
+    folders.require_no_file(folder)
+    saves = _saves(folder) if folder.is_dir() else {}
+    # A save that failed as it was committed leaves an empty folder.
+    saves = {n: each for n, each in saves.items() if not each.is_dir() or any(each.iterdir())}
+    if commit.is_unfinished(folder, _KIND):  # a killed save may have moved in some of its files
+        saves = {number: each for number, each in saves.items() if (each / ".metadata").exists()}
+    if saves:
+        return saves[max(saves)]
+    if not (folder / ".metadata").exists():
+        raise FsdpFixError(
+            f"{folder} holds no checkpoint. Pass the folder that save_checkpoint was given; every "
+            "rank must be able to read it."
+        )
+    return folder
+
+
+def _require_intact(save: Path, ranks: Ranks) -> None:
+    """The ranks share the files out, so that each is read once."""
+    with folders.reading(save / _CHECKSUMS):
+        checksums = sorted(json.loads((save / _CHECKSUMS).read_bytes()).items())
+    for name, wanted in checksums[ranks.position :: ranks.size]:
+        with folders.reading(save / name):
+            if dcp_shards.checksum(save / name) != wanted:
+                raise ValueError("it does not have the checksum that was saved with it")
+
+
+def open_newest(folder: Path, ranks: Ranks) -> SavedCheckpoint:
+    save = _newest(folder)
+    entries = dcp_shards.contents(save)
+    if "notes" not in entries:
+        raise FsdpFixError(f"save_checkpoint did not write {save}. Load it with the tool that did.")
+    if is_checked := (save / _CHECKSUMS).exists():
+        _require_intact(save, ranks)
+    notes = from_bytes(raw := _read_bytes(save, entries, "notes"))
+    if notes["format"] > FORMAT:
+        raise FsdpFixError(f"A later fsdpfix wrote {save}. Upgrade fsdpfix.")
+    if notes.get("has_checksums") and not is_checked:
+        raise FsdpFixError(f"{save / _CHECKSUMS} is missing. Restore it.")
+    checksum = zlib.crc32(raw.numpy().data, dcp_shards.checksum(save / ".metadata"))
+    return SavedCheckpoint(save, entries, notes, checksum)

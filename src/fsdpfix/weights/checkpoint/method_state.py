@@ -1,0 +1,62 @@
+"""What PEFT's methods need in order to resume, and keep in neither parameters nor buffers.
+
+That is a random mask, or what AdaLoRA and AdaMSS have learnt about which parts matter.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...planning import tree
+from ..adapters import adalora
+from ..shards.view import View
+
+_SCORES = ("ipt", "exp_avg_ipt", "exp_avg_unc")  # of AdaLoRA's `rankallocator`
+
+
+def _tables(view: View) -> dict[str, dict[str, Any]]:
+    """The live dicts, by name."""
+    tables: dict[str, dict[str, Any]] = {}
+    for prefix, module in view.modules.items():
+        tables |= {prefix + key: table for key, table in tree.tensor_tables(module).items()}
+        if allocator := vars(module).get("rankallocator"):
+            tables |= {f"{prefix}rankallocator.{key}": getattr(allocator, key) for key in _SCORES}
+    return tables
+
+
+def _prunable(view: View) -> dict[str, Tensor]:
+    """AdaMSS prunes a parameter by freezing it."""
+    return {name: shard.owner for name, shard in view.parts.items() if ".adamss_" in name}
+
+
+def _moved(value: Any, device: torch.device | str) -> Any:
+    if isinstance(value, list):
+        return [_moved(each, device) for each in value]
+    return value.detach().to(device) if isinstance(value, Tensor) else value
+
+
+def read(view: View) -> dict[str, Any]:
+    configs = {k: c for k, c in view.peft_configs().items() if adalora.is_adalora(c)}
+    return {
+        "tables": {
+            name: {key: _moved(value, "cpu") for key, value in table.items()}
+            for name, table in _tables(view).items()
+        },
+        "rank_patterns": {key: config.rank_pattern for key, config in configs.items()},
+        "requires_grad": {name: param.requires_grad for name, param in _prunable(view).items()},
+    }
+
+
+def restore(view: View, saved: dict[str, Any], device: torch.device) -> None:
+    """`device` is where the adapters are."""
+    for name, table in _tables(view).items():
+        if "rankallocator" in name:
+            table.clear()  # it may have scores from after the save
+        for key, value in saved["tables"].get(name, {}).items():
+            table[key] = _moved(value, getattr(table.get(key), "device", device))
+    for key, config in view.peft_configs().items():
+        if key in saved["rank_patterns"]:
+            config.rank_pattern = saved["rank_patterns"][key]
+    for name, param in {} if view.is_fsdp1 else _prunable(view).items():
+        param.requires_grad_(saved["requires_grad"].get(name, param.requires_grad))

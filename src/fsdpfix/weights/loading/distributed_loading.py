@@ -1,0 +1,125 @@
+"""Loading with transformers' `DistributedConfig`, under which transformers shards the model."""
+
+import importlib
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from ...compat import fsdp2, modules, tensors
+from ...distributed.ranks import Ranks
+from ...errors import PIPELINE, FsdpFixError, listed
+from ...quantization import fp8
+from ..checkpoint import random_state
+from ..shards import transfer
+from ..shards.clone import UnshardedClone
+from ..shards.view import View
+from . import quantized_loading
+
+_SIZES = "dp_replicate_size", "fsdp_size", "tp_size", "pp_size"  # experts reuse these ranks
+
+
+def has_sizes(given: Any) -> bool:
+    """Whether it asks for sharding. It never raises, as that would be on one rank alone."""
+    fields = given if isinstance(given, Mapping) else getattr(given, "__dict__", {})
+    return any(fields.get(key) not in (None, 1) for key in _SIZES)
+
+
+def read(given: Any, fsdp_kwargs: Any) -> Any:
+    """`given` as a `DistributedConfig`, or None if it asks for no sharding. No collective."""
+    if given is None:
+        return None
+    config = _as_config(given)
+    sizes = {key: getattr(config, key, None) or 1 for key in _SIZES}
+    if sizes["pp_size"] > 1:
+        raise FsdpFixError(f"distributed_config has pp_size={sizes['pp_size']}. {PIPELINE}")
+    if (needed := math.prod(sizes.values())) == 1:
+        return None
+    if isinstance(fsdp_kwargs, Mapping) and fsdp_kwargs.get("mesh") is not None:
+        raise FsdpFixError(
+            "transformers makes its own mesh from distributed_config. Leave out either that or "
+            "the mesh in fsdp_kwargs."
+        )
+    if needed != dist.get_world_size():
+        raise FsdpFixError(
+            f"distributed_config is for {needed} ranks, and there are {dist.get_world_size()}. "
+            "Make dp_replicate_size * fsdp_size * tp_size the number of ranks."
+        )
+    return config
+
+
+def _as_config(given: Any) -> Any:
+    import transformers
+
+    if not hasattr(transformers.PreTrainedModel, "is_distributed_loading_by_transformers"):
+        raise FsdpFixError(
+            f"transformers {transformers.__version__} is too old for distributed_config. Upgrade "
+            "it, or leave that out for plain FSDP."
+        )
+    cls = importlib.import_module("transformers.distributed").DistributedConfig
+    if not isinstance(given, cls | Mapping):
+        raise FsdpFixError(
+            f"distributed_config is a {type(given).__name__}. Pass transformers' "
+            "DistributedConfig, or a dict of its arguments."
+        )
+    if isinstance(given, cls):
+        return given
+    if unknown := given.keys() - vars(cls()).keys():  # transformers would drop them silently
+        raise FsdpFixError(f"DistributedConfig has no {listed(unknown)}. Correct the name.")
+    return cls(**given)
+
+
+def require_unquantized(method: str | None) -> None:
+    if method:
+        raise FsdpFixError(
+            f"The model is quantised with {method}, which distributed_config does not support. "
+            "Leave that out, and FSDP shards the quantised weights."
+        )
+
+
+def add_adapter(model: Any, config: Any, ranks: Ranks) -> Any:
+    """`get_peft_model` on a model that transformers has sharded. Every rank must call this."""
+    import peft
+
+    # Each rank keeps its part of a factor that it drew itself, so all must draw the same.
+    own = random_state.read(ranks.device)
+    first = ranks.gather(own if ranks.is_first else None)[0] or own  # or ranks are simulated
+    random_state.restore(first)
+    with ExitStack() as undo:
+        if not own["cpu"].equal(first["cpu"]):
+            undo.callback(random_state.restore, own)
+        # `modules_to_save` makes deep copies.
+        loaded = set(filter(tensors.is_dtensor, model.parameters()))
+        for each in (*loaded, *filter(_is_lone_layer, modules.walk(model))):
+            copy = partial(_whole_copy, ranks) if isinstance(each, nn.Module) else _shard_copy
+            vars(each)["__deepcopy__"] = partial(copy, each)
+            undo.callback(vars(each).pop, "__deepcopy__")
+        if fp8.is_plain_lora(config) and not quantized_loading.reads_embedding(config):
+            return peft.get_peft_model(model, config)
+        with quantized_loading.whole_layers(model, config, ranks, loaded.__contains__):
+            return peft.get_peft_model(model, config)
+
+
+def _is_lone_layer(module: nn.Module) -> bool:
+    """A unit such as the embedding or the head, which takes and gives whole tensors."""
+    is_leaf = fsdp2.is_unit(module) and not modules.own_children(module)
+    return is_leaf and all(param.ndim < 3 for param in module.parameters())
+
+
+def _shard_copy(shard: Any, memo: Any) -> nn.Parameter:
+    """torch cannot copy a DTensor whose local tensor begins in the middle of a storage."""
+    mine = tensors.local(shard).detach().clone()
+    return nn.Parameter(tensors.with_local(shard, mine), shard.requires_grad)
+
+
+def _whole_copy(ranks: Ranks, unit: nn.Module, memo: Any) -> nn.Module:
+    """torch refuses to copy a unit."""
+    view = View(unit)
+    values = transfer.all_gather(view.parts.values(), ranks)
+    clone = UnshardedClone(view, unit, values, copy_buffers=True).module
+    del vars(clone)["__deepcopy__"]
+    return clone

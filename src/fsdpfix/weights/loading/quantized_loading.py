@@ -1,0 +1,154 @@
+"""Loading a quantised model so that no rank ever holds all of it.
+
+transformers quantises one weight at a time, on the device, and sets it on its module. A hook cuts
+it there, so the module gets only this rank's shard. PEFT is shown one whole layer at a time.
+"""
+
+import importlib
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...compat import modules, subclasses, tensors, watching
+from ...compat.fsdp2 import setting
+from ...distributed import consistency
+from ...distributed.ranks import Ranks
+from ...engine import methods
+from ...engine.arguments import Arguments
+from ...errors import FsdpFixError, size
+from ...fsdp2 import whole_layer
+from ...planning import planner
+from ...quantization import fp8, packing, shards
+from .. import malloc
+
+_WARM_UP = "caching_allocator_warmup"
+_INJECT = "_create_and_replace"  # in which each of PEFT's tuners builds one layer's adapter
+
+
+@contextmanager
+def cutting(mesh: Any, home: torch.device) -> Iterator[list[str]]:
+    """Inside, a quantised parameter is cut as it arrives. Yields a line for each, to compare."""
+    lines: list[str] = []
+    marks: dict[tuple[nn.Module, str], dict[str, Any]] = {}  # the attributes of each shard
+
+    def on_parameter(module: nn.Module, name: str, param: Any) -> Any:
+        if param is None or param.is_meta or tensors.is_dtensor(param):
+            return None
+        malloc.trim()  # of what quantising it took
+        if _is_quantized(module, name, param):
+            lines.append(f"{name} {tuple(param.shape)} {watching.checksum(param)}")
+            if not planner.is_shardable(param):
+                return None
+            marks[module, name] = dict(vars(shard := shards.cut(param, mesh, home)))
+            return shard
+        if type(param) is nn.Parameter and name not in ("bias", *fp8.parameter_names(module)):
+            param.data = param.data.cpu()  # to be mapped from a file, as in any other load
+        return None
+
+    # transformers would reserve the whole model's memory on the device, to load faster.
+    loader = importlib.import_module("transformers.modeling_utils")
+    skipped = {key: lambda *_, **__: None for key in vars(loader).keys() & {_WARM_UP}}
+    with (
+        setting(loader, **skipped),
+        nn.modules.module.register_module_parameter_registration_hook(on_parameter),
+    ):
+        yield lines
+    for (module, name), own in marks.items():  # transformers 4 calls `to()`, which drops them
+        if tensors.is_dtensor(shard := getattr(module, name, None)):
+            vars(shard).update(own | vars(shard))
+
+
+def _is_quantized(module: nn.Module, name: str, param: nn.Parameter) -> bool:
+    is_fp8 = param.element_size() == 1 and name in fp8.scales_of_weights(module)
+    return is_fp8 or tensors.is_packed(param)
+
+
+def describe(method: str | None, adapter: Any, is_sharded: bool) -> list[str]:
+    """What decides the collectives of `add_adapter`."""
+    fields = vars(adapter).items() if (method or is_sharded) and adapter is not None else ()
+    return [f"the quantisation {method}"] + [
+        f"{key}={sorted(value) if isinstance(value, set) else value}"
+        for key, value in fields
+        if re.search("peft_type|modules|target|layer|^use_|init_lora", key)
+    ]
+
+
+def require_same_weights(lines: list[str], ranks: Ranks) -> None:
+    if not (ranks.simulated or consistency.same_everywhere(lines, ranks)):
+        raise FsdpFixError(
+            "The ranks' quantised weights differ, so their shards would not fit together. Give "
+            "every rank the same files and quantization_config, and devices of one kind."
+        )
+
+
+def warn_if_whole(model: nn.Module) -> None:
+    missed = [
+        param
+        for param in model.parameters()
+        if packing.of(param) and not shards.is_early(param) and planner.is_shardable(param)
+    ]
+    if missed:
+        warnings.warn(
+            f"Each rank held {size(sum(map(subclasses.nbytes, missed)))} of quantised weights "
+            "whole while it loaded them. From transformers 5 they are loaded in shards.",
+            stacklevel=4,
+        )
+
+
+def add_adapter(model: Any, config: Any, ranks: Ranks) -> Any:
+    """`get_peft_model`. Every rank must call this, if the model has shards from `cutting`."""
+    import peft
+
+    loaded = {param for param in model.parameters() if shards.is_early(param)}
+    if not loaded:
+        return peft.get_peft_model(model, config)
+    with whole_layers(model, config, ranks, shards.is_early):
+        model = peft.get_peft_model(model, config)
+    # `modules_to_save` makes deep copies.
+    shards.make_whole(model, lambda p: tensors.is_dtensor(p) and p not in loaded, ranks.device)
+    return model
+
+
+def reads_embedding(config: Any) -> bool:
+    keys = "is_prompt_learning", "trainable_token_indices"
+    return any(getattr(config, key, None) for key in keys)
+
+
+@contextmanager
+def whole_layers(
+    model: Any, config: Any, ranks: Ranks, wanted: Callable[[Tensor], bool]
+) -> Iterator[None]:
+    """Inside, PEFT sees the `wanted` shards of each layer of `model` whole while it adapts that."""
+
+    @contextmanager
+    def whole(layer: nn.Module) -> Iterator[None]:
+        unsharded = whole_layer.unsharded(layer, ranks, wanted)
+        with unsharded, ranks.raise_on_all_ranks("add the adapter"):
+            yield
+
+    def inject(tuner: nn.Module, method: Any, call: Arguments) -> Any:
+        malloc.trim()
+        with whole(call.get(2, "target")):
+            return call.run(method)
+
+    def on_child(parent: nn.Module, name: str, child: nn.Module) -> None:
+        # A tuner takes in the model, and injects before its constructor returns.
+        if parent not in tuners and methods.wrap(parent, _INJECT, inject):
+            tuners.append(parent)
+
+    tuners = [each for each in modules.walk(model) if methods.wrap(each, _INJECT, inject)]
+    # Prompt learning and trainable tokens read the embedding, outside any tuner's injection.
+    ends = [model.get_input_embeddings()] if reads_embedding(config) else []
+    ends += filter(None, [model.get_output_embeddings()] if ends else [])
+    try:
+        hook = nn.modules.module.register_module_module_registration_hook(on_child)
+        with hook, whole(nn.ModuleList(ends)) if ends else nullcontext():
+            yield
+    finally:
+        for tuner in tuners:
+            del vars(tuner)[_INJECT]

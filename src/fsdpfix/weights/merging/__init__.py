@@ -1,0 +1,1 @@
+"""`iter_merged_weights` and `save_merged`: the base with its adapters merged in."""

@@ -1,0 +1,244 @@
+"""`iter_merged_weights` and `save_merged`: the base model with the active adapters merged in."""
+
+import re
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...compat import modules
+from ...distributed import barriers
+from ...distributed.consistency import agreed
+from ...engine.local_shards import LocalShard
+from ...errors import FsdpFixError
+from ...quantization import foreign, fp8, schemes
+from .. import fingerprint, malloc
+from ..checkpoint import ignored_state
+from ..formats import commit, folders, model_folder, tensor_files
+from ..shards import base, transfer
+from ..shards.clone import UnshardedClone
+from ..shards.view import View, children
+
+_ACTION = "merge the adapters"
+_BATCH = 2**22  # bytes a collective, whose buffers take several times what it moves
+Block = dict[base.Layer, list[LocalShard]]  # layers that are unsharded together
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What a merge will give, worked out without moving any weight."""
+
+    blocks: list[Block]
+    shapes: dict[str, Tensor]  # on meta; names that stay tied hold the same object
+    untied: list[str]  # names that shared a weight, and no longer do
+    buffers: set[str]
+    names: dict[base.Layer, list[str]]  # of each layer's tensors
+
+
+def iter_merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield each (name, full tensor) of the base model, with the active adapters merged in.
+
+    Every rank must take the same number of items. One block is gathered at a time, onto the device
+    that the ranks compute on. The tensors are copies: `model` is never written to.
+    """
+    view = View(model)
+    yield from _merged(view, _agreed_manifest(view))
+
+
+def merged_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Those of `iter_merged_weights` that the merged model's `named_parameters` would give."""
+    view, seen = View(model), set()
+    manifest = _agreed_manifest(view)
+    for name, tensor in _merged(view, manifest):
+        if name not in manifest.buffers and manifest.shapes[name] not in seen:
+            seen.add(manifest.shapes[name])
+            yield name, tensor
+
+
+def _merged(view: View, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
+    configs = view.peft_configs().values()
+    if manifest.untied and not any(getattr(c, "ensure_weight_tying", False) for c in configs):
+        warnings.warn(
+            f"{' and '.join(manifest.untied[:3])} are tied in the base model, but the adapter "
+            "changes them differently. Load them into a model with tie_word_embeddings=False.",
+            stacklevel=3,
+        )
+    on_cpu = view.holders().device.type == "cpu"
+    for block in manifest.blocks:
+        merged = _merge_block(view, block)
+        for name in list(merged):
+            yield name, merged.pop(name)
+        if on_cpu:
+            malloc.trim()
+
+
+def save_merged(
+    model: nn.Module, path: folders.StrPath, *, max_shard_size: int | str | None = None
+) -> None:
+    """Write the base model with the active adapters merged in. Every rank must call this.
+
+    Rank 0 writes, one block at a time. `model` is not changed.
+
+    Args:
+        model: any module, sharded or wrapped in any way. A transformers or diffusers model gets
+            its config too.
+        path: a folder. A previous save there is replaced, and other files are left alone.
+        max_shard_size: bytes a file, or a size such as "5GB". By default, as in transformers.
+    """
+    view, action = View(model), f"save the merged model to {path}"
+    ranks = view.ranks()
+    barriers.wait_for_all(ranks, "save_merged()")
+    with ranks.raise_on_all_ranks(action):
+        folder = folders.as_path(path)
+        manifest = None if view.sharded else _agreed_manifest(view)
+    manifest = manifest or _agreed_manifest(view)
+    with ranks.raise_on_all_ranks(action):
+        adapted = fingerprint.sums_of_adapted(view)
+        if ranks.is_first:
+            model_folder.require_fit_for_merged(folder, view, adapted)
+    with commit.saving(folder, "model", ranks, action) as staging, ExitStack() as stack:
+        with ranks.raise_on_all_ranks(action):
+            if ranks.is_first:
+                untied, size = bool(manifest.untied), max_shard_size
+                names = (
+                    [n for each in block for n in manifest.names[each]] for block in manifest.blocks
+                )
+                writer = model_folder.Writer(
+                    view, manifest.shapes, names, untied, staging.path, size
+                )
+                stack.callback(writer.files.close)
+                staging.stale += tensor_files.of_model(folder, writer.stem)
+        for block in manifest.blocks:
+            with ranks.raise_on_all_ranks(action):
+                if ranks.is_first:
+                    writer.put(_merge_block(view, block))
+                elif view.sharded:
+                    _merge_block(view, block)  # for its collectives
+                malloc.trim()
+        with ranks.raise_on_all_ranks(action):
+            if ranks.is_first:
+                writer.files.finish()
+
+
+def _agreed_manifest(view: View) -> Manifest:
+    def describe(manifest: Manifest) -> list[str]:
+        names = view.names()
+        return [names[s] for block in manifest.blocks for shards in block.values() for s in shards]
+
+    manifest = agreed(view.holders(), _ACTION, lambda: _manifest(view), describe)
+    shards = (s for block in manifest.blocks for shards in block.values() for s in shards)
+    ignored_state.require_alike(view, shards, _ACTION)
+    return manifest
+
+
+def _manifest(view: View) -> Manifest:
+    _require_mergeable(view)
+    view.require_values(view.parts.values())
+    layers: Block = {}
+    shapes: dict[str, Tensor] = {}
+    own: dict[base.Layer, list[str]] = defaultdict(list)
+    # For each shard or buffer, its names, each with the PEFT layer that will change it.
+    users: dict[Any, dict[str, nn.Module | None]] = defaultdict(dict)
+    for layer in base.layers_of(view):
+        clone = UnshardedClone(view, layer.module, deep=layer.adapted)
+        sources: dict[Tensor, LocalShard] = {param: s for s, param in clone.params.items()}
+        for name, tensor in base.named_tensors(clone.module, layer.prefix):
+            layers[layer], shapes[name] = list(clone.params), tensor
+            own[layer].append(name)
+            users[sources.get(tensor, tensor)][name] = layer.module if layer.adapted else None
+    buffers = {name for name, tensor in shapes.items() if not isinstance(tensor, nn.Parameter)}
+    untied: list[str] = []
+    for names in users.values():
+        empty = torch.empty_like(shapes[next(iter(names))], device="meta")
+        apart = len(set(names.values())) > 1
+        shapes |= {name: empty.clone() if apart else empty for name in names}
+        untied += names if apart else ()
+    # `modules_to_save` unties by making a copy.
+    originals: dict[Any, list[str]] = defaultdict(list)
+    for layer in layers:
+        weight = view.own_shards[base.original(layer.module)].get("weight")
+        originals[weight or layer].append(f"{layer.prefix}weight")
+    for tied in originals.values():
+        if len({shapes.get(name) for name in tied}) > 1:
+            untied += [name for name in tied if name not in untied]
+    blocks = groupby(layers.items(), lambda item: _block_of(item[0].prefix))
+    return Manifest([dict(block) for _, block in blocks], shapes, untied, buffers, own)
+
+
+def _block_of(prefix: str) -> str:
+    match = re.search(r"(?<![^.])\d+\.", prefix)
+    return prefix[: match.end()] if match else prefix
+
+
+def _require_mergeable(view: View) -> None:
+    for config in view.peft_configs().values():
+        kind = str(getattr(config.peft_type, "value", config.peft_type))
+        if "num_virtual_tokens" in vars(config) or kind in ("ADAPTION_PROMPT", "XLORA"):
+            raise FsdpFixError(
+                f"A {kind} adapter is not a change of weights, so it cannot be merged. "
+                "Use save_adapter or adapter_state_dict."
+            )
+    is_plain = all(map(fp8.is_plain_lora, view.peft_configs().values()))
+    if fp8.adapted(view.root) and not (is_plain and fp8.adapts_only_outputs(view.root)):
+        raise FsdpFixError(
+            "Only plain LoRA on linear layers can be merged into an FP8 base: PEFT trains other "
+            "adapters against the weights without their scales. Use save_adapter."
+        )
+    if method := foreign.name(view.root):
+        raise FsdpFixError(
+            f"The base is quantised with {method}, and only {', '.join(schemes.SUPPORTED)} can be "
+            "decoded. Use save_adapter, and merge it into the unquantised base."
+        )
+
+
+def _merge_block(view: View, block: Block) -> dict[str, Tensor]:
+    ranks = view.holders()
+    uses = Counter(shard for shards in block.values() for shard in shards)
+    full: dict[LocalShard, Tensor] = {}
+    for batch in transfer.in_batches(dict(enumerate(uses)), _BATCH):
+        full |= transfer.all_gather(batch.values(), ranks)
+    merged: dict[str, Tensor] = {}
+    with ranks.raise_on_all_ranks(_ACTION), torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All adapters are already merged")
+        for layer, shards in block.items():
+            values = {}
+            for shard in shards:  # a merge writes in place, so a shared weight is copied
+                uses[shard] -= 1
+                values[shard] = full[shard].clone() if uses[shard] else full.pop(shard)
+            clone = UnshardedClone(
+                view, layer.module, values, copy_buffers=True, deep=layer.adapted
+            )
+            device = next((value.device for value in values.values()), ranks.device)
+            with torch.autocast(device.type, enabled=False):
+                plain = _merge_layer(clone.module, layer.prefix)
+            merged |= {k: v.detach() for k, v in base.named_tensors(plain, layer.prefix)}
+    return merged
+
+
+def _merge_layer(clone: Any, prefix: str) -> nn.Module:
+    """Do to one layer what `merge_and_unload` does to a model."""
+    while base.is_peft_layer(clone):
+        try:
+            if hasattr(type(clone), "unload_and_optionally_merge_module"):
+                plain = clone.unload_and_optionally_merge_module(True, False, None)
+            else:
+                if "modules_to_save" not in modules.own_children(clone):
+                    clone.merge()
+                plain = base.replacement(clone)
+        except Exception as error:
+            raise FsdpFixError(
+                f"PEFT cannot merge {prefix[:-1]} ({type(error).__name__}: {error}). "
+                "Use save_adapter or adapter_state_dict."
+            ) from error
+        if plain is None:
+            return clone
+        clone = plain
+    for key, child in list(children(clone)):
+        modules.own_children(clone)[key] = _merge_layer(child, f"{prefix}{key}.")
+    return clone

@@ -1,0 +1,210 @@
+"""A model's modules and local shards, under the names they had before sharding and wrapping."""
+
+import functools
+import zlib
+from collections.abc import Container, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ...compat import meshes, modules, purge_fsdp, tensors, wrappers
+from ...distributed.consistency import ALONE
+from ...distributed.ranks import Ranks
+from ...engine import ignored
+from ...engine.local_shards import LocalShard, Reader
+from ...errors import FsdpFixError, listed
+from ...fsdp2.step import ATTRIBUTE, steps_in
+from ...planning import tree
+from ...quantization import fp8
+from ...unwrap import unwrap
+
+
+class View:
+    """Valid until the model next runs or changes. Making one runs no collective."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise FsdpFixError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+        ignored.refresh()
+        self.model = model
+        self.parts: dict[str, LocalShard] = {}  # a shared parameter comes under each of its names
+        self.modules: dict[str, nn.Module] = {}  # by prefix: "" or "a.b."
+        self.own_shards: dict[nn.Module, dict[str, LocalShard]] = {}
+        self.renamed: dict[str, str] = {}  # names that format 1 has, with those in `parts`
+        self._steps = steps_in(model)
+        self._in_gathered = any(step.in_gathered for step in self._steps)
+        self._reader = Reader(self._in_gathered)
+        self._replicas: Any = None  # DDP's process group
+        self._read(model, "")
+        self.root = self.modules[""]
+        self.is_fsdp1 = bool(self._reader.flat_groups)
+        self.sharded = self.is_fsdp1 or any(
+            tensors.is_dtensor(s.owner) for s in self.parts.values()
+        )
+
+    def _read(self, outer: nn.Module, prefix: str) -> None:
+        for module in wrappers.layers(outer):
+            self._reader.note_units(module)
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                self._replicas = module.process_group
+        self.modules[prefix] = module
+        self.own_shards[module] = own = self._reader.table(module, prefix)
+        self.parts |= {prefix + key: shard for key, shard in own.items()}
+        for key, child in modules.children(module):
+            if not key.startswith(modules.HOLDER):
+                self._read(child, f"{prefix}{key}.")
+                continue
+            held = vars(unwrap(child))["old_keys"].items()
+            self.renamed |= {
+                f"{prefix}{key}.{new}": prefix + modules.plain_name(old) for old, new in held
+            }
+
+    def ranks(self) -> Ranks:
+        """The ranks that train this model; for an unwrapped one, all that there are."""
+        if self._steps:
+            return self._steps[0].ranks
+        if groups := self._reader.flat_groups:
+            return Ranks(tuple(groups), groups[-1], Ranks.of_group(groups[-1]).device)
+        if self.meshes:  # under tensor parallelism, only the layers that it cuts span all ranks
+            return Ranks.of_mesh(max(self.meshes, key=lambda mesh: mesh.mesh.numel()))
+        grouped = dist.is_available() and dist.is_initialized()
+        return Ranks.of_group(self._replicas) if grouped else ALONE
+
+    @functools.cached_property
+    def meshes(self) -> list[Any]:
+        owners = filter(tensors.is_dtensor, (shard.owner for shard in self.parts.values()))
+        return list({id(each.device_mesh): each.device_mesh for each in owners}.values())
+
+    def batch_peers(self) -> tuple[int, ...]:
+        """The other ranks that take this rank's batch, under tensor parallelism."""
+        if self._steps:
+            groups = getattr(self._steps[0].layout.same_batch, "groups", ())
+        else:
+            groups = [mesh.get_group("tp") for mesh in self.meshes if "tp" in meshes.names(mesh)]
+        found = {rank for group in groups for rank in dist.get_process_group_ranks(group)}
+        return tuple(rank for rank in sorted(found) if rank != dist.get_rank())
+
+    def holders(self) -> Ranks:
+        """The ranks that it takes to read the weights."""
+        return self.ranks() if self.sharded else ALONE
+
+    @functools.cached_property
+    def dtype(self) -> torch.dtype:
+        """That of the first weight that is neither quantised nor a scale: usually the embedding."""
+        for module, own in self.own_shards.items():
+            for key, shard in own.items():
+                if tensors.holds_values(shard.owner) and key not in fp8.parameter_names(module):
+                    return shard.local.dtype
+        return torch.get_default_dtype()
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {
+            prefix + key: buffer
+            for prefix, module in self.modules.items()
+            for key, buffer in modules.stored_buffers(module)
+        }
+
+    def names(self) -> dict[LocalShard, str]:
+        """The first name of each parameter."""
+        first: dict[LocalShard, str] = {}
+        for name, shard in self.parts.items():
+            first.setdefault(shard, name)
+        return first
+
+    def layout(self, skip: Container[LocalShard] = ()) -> int:
+        """The same wherever this rank has the same part of each parameter."""
+        cuts = [
+            (
+                *(name, shard.bounds, shard.dim, shard.span),
+                *((group.size(), group.rank(), *rest) for group, *rest in shard.divisions),
+            )
+            for shard, name in self.names().items()
+            if shard.group and shard not in skip
+        ]
+        return zlib.crc32(repr(cuts).encode())
+
+    def has_layout(self, saved: int | None) -> bool:
+        """An earlier release kept some integer weights whole, and dequantised some FP8 ones."""
+        new = {
+            shard
+            for module, own in self.own_shards.items()
+            for key, shard in own.items()
+            if hasattr(shard.owner, "SCB") or ("scale" in key and fp8.scales_of_weights(module))
+        }
+        integers = {shard for shard in self.names() if not shard.local.is_floating_point()}
+        return saved in (self.layout(), self.layout(new), self.layout(new | integers))
+
+    @property
+    def is_gathered(self) -> bool:
+        """Inside `gathered` or `summon_full_params`."""
+        return self._in_gathered or self._reader.summoned
+
+    def peft_models(self) -> dict[str, Any]:
+        """By prefix, the outermost modules that have a `peft_config`."""
+        found: dict[str, nn.Module] = {}
+        last = None
+        for prefix, module in self.modules.items():
+            if last is not None and prefix.startswith(last):
+                continue
+            if "peft_config" in vars(module) or hasattr(type(module), "peft_config"):
+                last = prefix
+                if module not in found.values():
+                    found[prefix] = module
+        return found
+
+    def peft_model(self) -> Any:
+        """The only one of `peft_models`."""
+        found = self.peft_models()
+        if not found:
+            raise FsdpFixError(
+                f"The {type(self.root).__name__} has no PEFT adapter. Add one before sharding, or "
+                "use save_checkpoint and load_checkpoint, which take whatever is trainable."
+            )
+        if len(found) > 1:
+            raise FsdpFixError(
+                f"The model holds several PEFT models ({listed(key[:-1] for key in found)}). "
+                "Pass the one that you mean."
+            )
+        return next(iter(found.values()))
+
+    def peft_configs(self) -> dict[str, Any]:
+        """Every adapter's config, under its PEFT model's prefix and its own name."""
+        models = self.peft_models().items()
+        return {at + name: config for at, m in models for name, config in m.peft_config.items()}
+
+    def require_values(self, shards: Iterable[LocalShard]) -> None:
+        if empty := [shard for shard in shards if shard.local.is_meta]:
+            raise FsdpFixError(
+                f"{self.names()[empty[0]]} is on the meta device, so it has no values. "
+                "Load the model's weights first."
+            )
+
+    def require_writable(self) -> None:
+        """Refuse if the model would not compute with what is written to the shards."""
+        if self.is_gathered:
+            raise FsdpFixError(
+                "The model's weights are gathered, and what is loaded now could be lost. "
+                "Load outside gathered() and summon_full_params()."
+            )
+        for prefix, module in self.modules.items():
+            if tree.holds_adapters(module) and getattr(module, "merged", False):
+                raise FsdpFixError(
+                    f"{prefix[:-1]} has an adapter merged into its weight, which would stay there. "
+                    "Call unmerge_adapter() first."
+                )
+
+    def write(self, values: list[tuple[Tensor, Tensor]]) -> None:
+        """Copy each (target, value), where a target is a shard's `local` or a buffer."""
+        # A model from apply_fsdp2 notices by itself, and keeps its resident weights.
+        if ATTRIBUTE not in vars(self.root):
+            purge_fsdp(self.model)
+        with torch.no_grad():
+            for target, value in values:
+                target.copy_(value)
+
+
+def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    found = modules.children(module)
+    return ((key, unwrap(child)) for key, child in found if not key.startswith(modules.HOLDER))
