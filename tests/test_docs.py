@@ -81,6 +81,6 @@ def test_the_reference_lists_every_public_name():
 
 
 def test_the_architecture_page_names_real_files():
-    text = (ROOT / "docs" / "architecture.md").read_text()
+    text = (ROOT / "docs" / "dev" / "architecture.md").read_text()
     files = re.findall(r"`([\w/]+\.py)`", text)
     assert files and [name for name in files if not (ROOT / "src/fsdpfix" / name).exists()] == []

@@ -164,7 +164,9 @@ def test_fsdp2(ours):
         model = compiled(inner)
         assert unwrap(model) is inner and fsdpfix.fsdp_version(model) == 2
         call_method(model, "forward_hydra", ids).sum().backward()
-        torch.testing.assert_close(tensors.whole(inner.module.weight.grad).cpu(), _mean_gradient())
+        torch.testing.assert_close(
+            tensors.full_tensor(inner.module.weight.grad).cpu(), _mean_gradient()
+        )
         torch.testing.assert_close(call_method(model, "total").cpu(), Hydra().total())
 
     run_ranks(rank)

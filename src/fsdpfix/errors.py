@@ -1,5 +1,7 @@
 """The one exception that fsdpfix raises."""
 
+import inspect
+import warnings
 from collections.abc import Iterable
 from typing import NoReturn
 
@@ -26,6 +28,14 @@ PIPELINE = (
     "Pipeline parallelism is not supported. Use FSDP, with tensor or expert parallelism if needed."
 )
 USE_FSDP2 = "Use apply_fsdp2(model, replicate_adapters=True)."
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called into fsdpfix, however deep inside it this call is."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def refuse_backward(*unused: object) -> NoReturn:

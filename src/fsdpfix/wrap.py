@@ -22,7 +22,7 @@ from .fsdp1.apply import shard as shard_with_fsdp1
 from .fsdp1.policy import fsdp_auto_wrap_policy, get_fsdp_wrap_policy
 from .fsdp2 import gathering
 from .fsdp2.apply import shard as shard_with_fsdp2
-from .fsdp2.step import steps_in
+from .fsdp2.runtime import runtimes_in
 from .weights import save_hooks
 
 __all__ = [
@@ -75,14 +75,14 @@ def shard(
     fsdp_kwargs: Mapping[str, Any] | None,
     config: Any,
     is_lora: bool | None,
-    kept_whole: Collection[str],
+    also_replicated: Collection[str],
     resident: bool | int | str,
     replicate_adapters: bool | None,
     compile: bool | str,
 ) -> _M:
-    """`apply_fsdp2`, which also replicates the parameters that a host wants `kept_whole`."""
+    """`apply_fsdp2`, which also replicates the parameters that a host wants `also_replicated`."""
     shard_with_fsdp2(
-        model, fsdp_kwargs, config, is_lora, kept_whole, resident, replicate_adapters, compile
+        model, fsdp_kwargs, config, is_lora, also_replicated, resident, replicate_adapters, compile
     )
     save_hooks.install(model)
     return model
@@ -120,7 +120,7 @@ def gathered(model: _M) -> Iterator[_M]:
     """
     with ExitStack() as stack:
         gathering.require_reachable(model)
-        for step in steps_in(model):
+        for step in runtimes_in(model):
             stack.enter_context(gathering.gathered(step))
         stack.enter_context(summoning.summoned(model))
         yield model

@@ -75,13 +75,13 @@ def test_gathered_marks_no_weight_and_keeps_every_edit(name):
                 assert not any(torch._C._is_cow_tensor(p) for p in model.parameters())
                 edit(head(model))
             edit(head(whole))
-            assert torch.equal(tensors.whole(head(model)).cpu(), head(whole))
+            assert torch.equal(tensors.full_tensor(head(model)).cpu(), head(whole))
         with fsdpfix.gathered(model):  # the copy has the old values, which must not be put back
             tensors.local(shard).data.add_(1)
         marked = [torch._C._is_cow_tensor(tensors.local(p)) for p in model.parameters()]
         assert any(marked) == (name == "resident")
         head(whole).data.add_(1)
-        assert torch.equal(tensors.whole(head(model)).cpu(), head(whole))
+        assert torch.equal(tensors.full_tensor(head(model)).cpu(), head(whole))
         assert loss(model) == pytest.approx(loss(whole.to(device())), rel=1e-5)
 
     run_ranks(case, backend="sim")
@@ -96,6 +96,6 @@ def test_a_nan_in_a_cast_weight_is_no_edit():
         fsdpfix.apply_fsdp2(model, {"mp_policy": fsdp2.api().MixedPrecisionPolicy(torch.bfloat16)})
         with fsdpfix.gathered(model):
             pass
-        torch.testing.assert_close(tensors.whole(head(model)).cpu(), before, equal_nan=True)
+        torch.testing.assert_close(tensors.full_tensor(head(model)).cpu(), before, equal_nan=True)
 
     run_ranks(case, backend="sim")

@@ -44,7 +44,7 @@ def pair(build=lora_llama, **options):
 
 def assert_same_gradients(model, plain):
     for (name, got), want in zip(model.named_parameters(), plain.parameters(), strict=True):
-        grad = tensors.whole(got.grad) if tensors.is_dtensor(got.grad) else got.grad
+        grad = tensors.full_tensor(got.grad) if tensors.is_dtensor(got.grad) else got.grad
         torch.testing.assert_close({name: grad}, {name: want.grad}, rtol=1e-3, atol=1e-5)
 
 

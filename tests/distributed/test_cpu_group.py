@@ -207,7 +207,7 @@ def test_a_rank_that_never_comes_is_waited_for_only_as_long_as_usual():
     def case(rank):
         dist.barrier()
         ranks = Ranks.of_group(dist.new_group(timeout=timedelta(seconds=3)))
-        assert ranks.host_groups
+        assert ranks.cpu_groups
         if rank == 0:
             with pytest.raises(RuntimeError, match="Timed out"), ranks.raise_on_all_ranks("save"):
                 pass

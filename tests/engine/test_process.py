@@ -128,7 +128,9 @@ def test_an_optimizer_takes_sharded_and_replicated_parameters_and_keeps_its_sett
         optimizer.step(closure)
         with pytest.raises(ZeroDivisionError):
             optimizer.step(lambda: 1 / 0)
-        values = [tensors.whole(p) if tensors.is_dtensor(p) else p for p in model.parameters()]
+        values = [
+            tensors.full_tensor(p) if tensors.is_dtensor(p) else p for p in model.parameters()
+        ]
         return values, (optimizer.state_dict()["param_groups"], vars(optimizer).get("steps"))
 
     def rank(_):
@@ -175,7 +177,7 @@ def test_a_loss_scaler_takes_sharded_and_replicated_parameters_and_skips_on_ever
                 tensors.local(model.weight.grad)[0, 0] = torch.inf
             scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
         assert scaler.get_scale() == 128
-        return [tensors.whole(p) if tensors.is_dtensor(p) else p for p in model.parameters()]
+        return [tensors.full_tensor(p) if tensors.is_dtensor(p) else p for p in model.parameters()]
 
     def rank(r):
         torch.testing.assert_close(train(fsdpfix.apply_fsdp2, r), train(lambda model: model, 1))

@@ -170,7 +170,7 @@ def test_a_hook_on_one_rank_sees_the_whole_gradient_and_may_not_change_it(engine
             expected[-1] = expected[-1].clone()
         torch.testing.assert_close(seen, [] if r else expected)
         grad = trained(model)[1].grad
-        whole = tensors.whole(grad) if tensors.is_dtensor(grad) else grad
+        whole = tensors.full_tensor(grad) if tensors.is_dtensor(grad) else grad
         torch.testing.assert_close(whole, trained(twin)[1].grad)
         if r == 0:
             trained(model)[2].register_hook(torch.sign)

@@ -17,7 +17,7 @@ def adapted(base, config, seed=1):
 
 
 def whole(tensor):
-    return (tensors.whole(tensor) if tensors.is_dtensor(tensor) else tensor).detach().cpu()
+    return (tensors.full_tensor(tensor) if tensors.is_dtensor(tensor) else tensor).detach().cpu()
 
 
 def trained(model):

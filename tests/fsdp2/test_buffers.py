@@ -133,7 +133,7 @@ def test_blocks_that_return_their_input_on_one_rank(is_lora):
 def test_a_model_that_is_only_evaluated_prefetches_from_its_second_pass():
     def rank(_):
         model, ahead = fsdpfix.apply_fsdp2(seeded(m.llama).requires_grad_(False)), []
-        (runtime,) = fsdpfix.fsdp2.step.steps_in(model)
+        (runtime,) = fsdpfix.fsdp2.runtime.runtimes_in(model)
         first, second, _ = runtime.by_kind["block"]
         first.module.mlp.register_forward_hook(lambda *_: ahead.append(bool(second._gathering)))
         with torch.no_grad():

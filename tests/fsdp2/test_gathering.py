@@ -52,7 +52,7 @@ def test_gathered_restores_after_an_exception_and_refuses_backward():
         reference(input_ids=ids(), labels=ids()).loss.backward()
         for param, expected in zip(model.parameters(), reference.parameters(), strict=True):
             if expected.requires_grad:
-                assert torch.allclose(tensors.whole(param.grad), expected.grad, atol=1e-6)
+                assert torch.allclose(tensors.full_tensor(param.grad), expected.grad, atol=1e-6)
 
     run_ranks(rank)
 
@@ -87,7 +87,7 @@ def test_weights_assigned_from_one_vector_are_kept():
             assign(model)
         assign(reference)
         for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
-            assert torch.equal(tensors.whole(ours).cpu(), theirs.cpu())
+            assert torch.equal(tensors.full_tensor(ours).cpu(), theirs.cpu())
 
     run_ranks(rank)
 
@@ -120,7 +120,7 @@ def check_large(model, dtype=torch.float32):
     reference(input_ids=ids(), labels=ids()).loss.backward()
     for got, want in zip(model.parameters(), reference.parameters(), strict=True):
         if want.requires_grad:
-            torch.testing.assert_close(tensors.whole(got.grad).to(want), want.grad)
+            torch.testing.assert_close(tensors.full_tensor(got.grad).to(want), want.grad)
     return counts.bytes["allgather"] / sum(
         p.numel() * p.element_size() for p in reference.parameters()
     )

@@ -11,7 +11,7 @@ from torch import nn
 
 import fsdpfix
 from fsdpfix.compat import fsdp2
-from fsdpfix.fsdp2 import own_bases
+from fsdpfix.fsdp2 import rank_local_bases
 from fsdpfix.planning import tree
 
 from .alike import TOLERANCE, whole
@@ -220,6 +220,6 @@ def test_every_method_that_starts_from_the_base_is_known(tmp_path):
     def check():
         for name, method in METHODS.items():
             (config, one), (_, other) = start(method, 0), start(method, 0.1)
-            assert own_bases.reads_base(config) or all(map(torch.equal, one, other)), name
+            assert rank_local_bases.reads_base(config) or all(map(torch.equal, one, other)), name
 
     run_alone(check)

@@ -10,11 +10,11 @@ from scenarios import models as m
 
 from fsdpfix import FsdpFixError, apply_fsdp2, gathered
 from fsdpfix.fsdp2.phases import TRANSITIONS, Phase
-from fsdpfix.fsdp2.step import steps_in
+from fsdpfix.fsdp2.runtime import runtimes_in
 
 
 def test_the_architecture_page_has_the_same_table():
-    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "dev" / "architecture.md").read_text()
     rows = re.findall(r"^\| ([A-Z_, ]+) \| ([A-Z_]+) \| (\w+) \|", page, re.MULTILINE)
     documented = {(each, event): to for phases, event, to in rows for each in phases.split(", ")}
     assert documented == {
@@ -28,7 +28,7 @@ def test_the_architecture_page_has_the_same_table():
 def test_a_model_goes_through_the_phases():
     def rank(_):
         model = apply_fsdp2(m.lora(m.Plain(), ["up"]))
-        (step,), seen = steps_in(model), []
+        (step,), seen = runtimes_in(model), []
         ids = torch.ones(1, 4, dtype=torch.long, device=device())
 
         def note(*unused):

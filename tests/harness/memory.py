@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
 from fsdpfix.compat import tensors
-from fsdpfix.fsdp2.step import steps_in
+from fsdpfix.fsdp2.runtime import runtimes_in
 
 
 class track_memory(TorchDispatchMode):
@@ -77,7 +77,7 @@ class track_memory(TorchDispatchMode):
 
 def shared_buffer_bytes(model):
     """Of the buffers that the blocks take in turn, which stay from step to step."""
-    buffers = {group._buffer for step in steps_in(model) for group in step.by_kind["block"]}
+    buffers = {group._buffer for step in runtimes_in(model) for group in step.by_kind["block"]}
     return sum(each._memory.nbytes() for each in buffers if each._memory is not None)
 
 

@@ -74,7 +74,7 @@ class Engine:
         return {name: self.whole(param) for name, param in model.named_parameters()}
 
     def whole(self, param):
-        full = tensors.whole(param) if tensors.is_dtensor(param) else param.data.clone()
+        full = tensors.full_tensor(param) if tensors.is_dtensor(param) else param.data.clone()
         full = full.as_subclass(torch.Tensor).cpu()
         return full.view(torch.uint8) if tensors.is_packed(param) else full
 

@@ -31,7 +31,9 @@ def trainables(model):
         with model.summon_full_params(model, writeback=False):
             return trainables(model.module)
     return {
-        _clean(name): tensors.whole(param) if tensors.is_dtensor(param) else param.detach().clone()
+        _clean(name): tensors.full_tensor(param)
+        if tensors.is_dtensor(param)
+        else param.detach().clone()
         for name, param in model.named_parameters()
         if any(part in name for part in ("lora_", "modules_to_save", "prompt_encoder"))
     }

@@ -19,7 +19,7 @@ from harness.oracle import adamw
 from scenarios import models
 
 import fsdpfix
-from fsdpfix.fsdp2.step import steps_in
+from fsdpfix.fsdp2.runtime import runtimes_in
 
 from .common import (
     distance,
@@ -160,7 +160,7 @@ def test_a_model_that_was_right_stays_right_with_fewer_collectives():
 
 def test_a_model_without_adapters_is_left_to_accelerate():
     fsdpfix.patch("accelerate")
-    assert run_ranks(lambda rank: len(steps_in(prepare(models.llama)[1]))) == [0, 0]
+    assert run_ranks(lambda rank: len(runtimes_in(prepare(models.llama)[1]))) == [0, 0]
 
 
 def test_frozen_ignored_modules_stay_each_ranks_own():
@@ -174,7 +174,7 @@ def test_frozen_ignored_modules_stay_each_ranks_own():
         norm(model).weight.data.fill_(1 + rank)
         accelerator.state.fsdp_plugin.ignored_modules = [norm(model)]
         model, optimizer = accelerator.prepare(model, adamw(model.parameters()))
-        assert steps_in(model)
+        assert runtimes_in(model)
         return train(accelerator, model, optimizer)
 
     def build():
@@ -205,7 +205,7 @@ def test_activation_checkpointing():
         mlp.register_forward_pre_hook(lambda *args: calls.append(1))
         model.config.use_cache = False
         weights = train(accelerator, model, optimizer)
-        assert len(calls) == 6 and steps_in(model)
+        assert len(calls) == 6 and runtimes_in(model)
         return weights
 
     fsdpfix.patch("accelerate")

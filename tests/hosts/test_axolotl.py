@@ -23,7 +23,7 @@ from safetensors.torch import load_file
 from scenarios import models
 
 import fsdpfix
-from fsdpfix.fsdp2.step import steps_in
+from fsdpfix.fsdp2.runtime import runtimes_in
 
 from .common import distance, run_example, trainables
 from .test_accelerate import llama, oracle, prepare, train
@@ -52,7 +52,7 @@ def assert_trains_as_one_process(build, ours_first=True, **options):
     def run(rank):
         patch_both(ours_first)
         accelerator, model, optimizer = prepare(build, **options)
-        assert steps_in(model)
+        assert runtimes_in(model)
         return train(accelerator, model, optimizer)
 
     assert distance(run_ranks(run)[1], *oracle(build)) < 1e-3
@@ -156,7 +156,7 @@ def test_a_feature_of_its_own_sharding_leaves_the_model_to_it(ours_first):
         patch_both(ours_first)
         with pytest.warns(UserWarning, match="to axolotl's own sharding.*lora_fp32_gradients"):
             accelerator, model, optimizer = prepare(build)
-        assert not steps_in(model)
+        assert not runtimes_in(model)
         return train(accelerator, model, optimizer)
 
     assert distance(run_ranks(run)[0], *oracle(build)) < 1e-3

@@ -13,7 +13,7 @@ from scenarios import models
 from transformers import Trainer, TrainingArguments
 
 import fsdpfix
-from fsdpfix.fsdp2.step import steps_in
+from fsdpfix.fsdp2.runtime import runtimes_in
 
 from . import hf
 from .common import distance, trainables
@@ -54,7 +54,7 @@ def train(folder, sizes=None, resume=None):
     start = trainables(model)
     trainer = Trainer(model, args, train_dataset=hf.rows(24), eval_dataset=hf.rows(4))
     trainer.train(resume_from_checkpoint=resume)
-    assert not sizes or steps_in(model)[0].ranks.size == dist.get_world_size()
+    assert not sizes or runtimes_in(model)[0].ranks.size == dist.get_world_size()
     return trainables(model), start, [*hf.grad_norms(trainer), trainer.evaluate()["eval_loss"]]
 
 

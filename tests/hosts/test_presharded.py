@@ -21,7 +21,7 @@ from transformers.distributed import DistributedConfig
 
 import fsdpfix
 from fsdpfix import FsdpFixError
-from fsdpfix.fsdp2.step import steps_in
+from fsdpfix.fsdp2.runtime import runtimes_in
 
 from . import hf
 from .common import distance, let_accelerate_shard, trainables
@@ -251,7 +251,7 @@ def test_accelerate_prepares_it(source, layout, has_plugin, fault, llama, moe):
             torch.manual_seed(1 + rank * (layout == "fsdp"))
             model = peft.get_peft_model(model, config_for(base))
         model, optimizer = accelerator.prepare(model, optimizer_for(model))
-        assert bool(steps_in(model)) == patched
+        assert bool(runtimes_in(model)) == patched
         start = trainables(model)
         return loop(model, optimizer, [rank * count // 4], accelerator.clip_grad_norm_), start
 

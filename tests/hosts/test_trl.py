@@ -26,7 +26,7 @@ from trl.experimental.gkd import GKDConfig, GKDTrainer
 from trl.generation.vllm_generation import VLLMGeneration
 
 import fsdpfix
-from fsdpfix.fsdp2.step import steps_in
+from fsdpfix.fsdp2.runtime import runtimes_in
 
 from . import combinations, hf, test_presharded, test_quantized
 from .combinations import Options
@@ -114,7 +114,7 @@ def train(method, folder, fsdp, fsdp_config=None, adapted=False, kept=None, **mo
     trainer.save_model()
     if torch.distributed.is_initialized():
         assert {fsdpfix.fsdp_version(unit) for unit in units(trainer.model)} == {fsdp}
-        assert bool(steps_in(trainer.model)) == (fsdp == 2)
+        assert bool(runtimes_in(trainer.model)) == (fsdp == 2)
     return trainables(trainer.model), start, hf.grad_norms(trainer)
 
 

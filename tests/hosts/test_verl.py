@@ -26,7 +26,7 @@ from verl.workers.engine.fsdp import transformer_impl
 import fsdpfix
 import fsdpfix.hosts.verl as ours
 from fsdpfix.compat import tensors
-from fsdpfix.fsdp2.step import steps_in
+from fsdpfix.fsdp2.runtime import runtimes_in
 
 from .common import distance, run_example, trainables, version
 from .verl_on_cpu import build_engine, train_step
@@ -171,7 +171,7 @@ def test_ignored_params_are_passed_on():
         own = model.base_model.model.model.norm.weight
         own.data.fill_(rank)
         fsdp_utils.apply_fsdp2(model, {"ignored_params": {own}}, {})
-        assert model.base_model.model.model.norm.weight is own and steps_in(model)
+        assert model.base_model.model.model.norm.weight is own and runtimes_in(model)
         return own.mean().item()
 
     fsdpfix.patch("verl")
@@ -224,7 +224,9 @@ def test_merged_sync(strategy, path):
         norms += train(engine, [1, 2])
         with fsdp_utils.merged_lora_context(engine.module, backup_adapters=True):
             state = fsdp_utils.normalize_peft_param_name(engine.module.state_dict())
-        whole = {name: tensors.whole(value) for name, value in state.items()}  # as late as 0.7.1
+        whole = {
+            name: tensors.full_tensor(value) for name, value in state.items()
+        }  # as late as 0.7.1
         collected = ours.collect_merged_lora_params(engine.module)
         return (trainables(engine.module), start, norms), synced(engine), whole, collected
 

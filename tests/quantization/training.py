@@ -11,7 +11,8 @@ RATE = 0.02  # a larger one amplifies rounding
 def trained(model):
     found = {modules.plain_name(name): p for name, p in model.named_parameters() if p.requires_grad}
     whole = (
-        tensors.whole(p) if tensors.is_dtensor(p) else p.detach().clone() for p in found.values()
+        tensors.full_tensor(p) if tensors.is_dtensor(p) else p.detach().clone()
+        for p in found.values()
     )
     return {name: value.cpu() for name, value in zip(found, whole, strict=True)}
 

@@ -7,7 +7,7 @@ import transformers as hf
 from harness import parallel
 
 from fsdpfix.errors import PIPELINE
-from fsdpfix.fsdp2.model_parallel.layout import Layout
+from fsdpfix.fsdp2.model_parallel.mesh_info import MeshInfo
 from fsdpfix.tools.check import shrinking
 from fsdpfix.tools.config_file import load_settings
 
@@ -110,7 +110,7 @@ def test_both_together(cli):
 @pytest.mark.extra
 @parallel.needs_transformers
 def test_it_catches_experts_whose_gradients_have_the_wrong_scale(cli, monkeypatch):
-    monkeypatch.setattr(Layout, "scale", lambda self, split: 1.0)
+    monkeypatch.setattr(MeshInfo, "scale", lambda self, split: 1.0)
     write("model/config.json", json.dumps(MOE))
     status, out, _ = cli("check", "model", "--ep", "2", "--steps", "1")
     assert status == 1 and "experts" in out.splitlines()[-1]

@@ -88,6 +88,8 @@ def _on_whole(orthogonalise: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def run(update: Any, *args: Any, **kwargs: Any) -> Tensor:
         if not tensors.is_dtensor(update) or any(p.is_partial() for p in update.placements):
             return orthogonalise(update, *args, **kwargs)
-        return tensors.shard_like(orthogonalise(tensors.whole(update), *args, **kwargs), update)
+        return tensors.shard_like(
+            orthogonalise(tensors.full_tensor(update), *args, **kwargs), update
+        )
 
     return run

@@ -10,7 +10,6 @@ import inspect
 import pkgutil
 import re
 import sys
-import warnings
 from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -18,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import FsdpFixError
+from ..errors import FsdpFixError, warn
 
 NEWEST_TESTED = (2, 16)
 
@@ -164,10 +163,9 @@ def _require_global(version: str) -> None:
         if path.startswith("torch"):
             _require(path, pkgutil.resolve_name(path))
     if _release(version) > NEWEST_TESTED:
-        warnings.warn(
+        warn(
             f"torch {version} is newer than {'.'.join(map(str, NEWEST_TESTED))}, the newest that "
-            "this fsdpfix was tested with. Upgrade fsdpfix, or run `fsdpfix check` on your model.",
-            stacklevel=2,
+            "this fsdpfix was tested with. Upgrade fsdpfix, or run `fsdpfix check` on your model."
         )
 
 

@@ -44,20 +44,20 @@ def moved(tensor: Any, device: torch.device, *, copy: bool = False) -> Tensor:
 
 def mapped(tensor: Any, function: Callable[[Tensor], Tensor]) -> Tensor:
     found = (function(leaf.detach()) for leaf in leaves(tensor))
-    return Layout.of(tensor).build(found) if is_wrapper(tensor) else next(found)
+    return ByteLayout.of(tensor).build(found) if is_wrapper(tensor) else next(found)
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class ByteLayout:
     """All of a wrapper but the values of its leaves."""
 
     cls: Any
     context: Any
     like: Tensor  # on meta, with the wrapper's shape, strides and dtype
-    inner: dict[str, "Layout | Tensor"]  # a leaf is on meta
+    inner: dict[str, "ByteLayout | Tensor"]  # a leaf is on meta
 
     @classmethod
-    def of(cls, wrapper: Any) -> "Layout":
+    def of(cls, wrapper: Any) -> "ByteLayout":
         names, context = wrapper.__tensor_flatten__()
         inner = {
             name: cls.of(each) if is_wrapper(each) else torch.empty_like(each, device="meta")
@@ -69,12 +69,12 @@ class Layout:
 
     def leaves(self) -> Iterator[Tensor]:
         for each in self.inner.values():
-            yield from each.leaves() if isinstance(each, Layout) else [each]
+            yield from each.leaves() if isinstance(each, ByteLayout) else [each]
 
     def build(self, values: Iterator[Tensor]) -> Tensor:
         """A wrapper around the next `values`, which it shares."""
         inner = {
-            name: each.build(values) if isinstance(each, Layout) else next(values)
+            name: each.build(values) if isinstance(each, ByteLayout) else next(values)
             for name, each in self.inner.items()
         }
         made = self.cls.__tensor_unflatten__(
@@ -106,7 +106,7 @@ def _padded(leaf: Tensor) -> int:
 
 def as_bytes(wrapper: Tensor) -> Tensor:
     """A copy of the leaves, laid end to end."""
-    layout, found = Layout.of(wrapper), leaves(wrapper)
+    layout, found = ByteLayout.of(wrapper), leaves(wrapper)
     data = torch.zeros(layout.nbytes, dtype=torch.uint8, device=found[0].device)
     for place, leaf in zip(layout.views(data), found, strict=True):
         place.copy_(leaf.detach())

@@ -41,14 +41,14 @@ def local(tensor: Any) -> Tensor:
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
-def layout_and_local(tensor: Any) -> tuple[Hashable, Tensor]:
+def placement_and_local(tensor: Any) -> tuple[Hashable, Tensor]:
     """`local`, after a key that is equal only for tensors that the same ranks share."""
     if (spec := getattr(tensor, "_spec", None)) is None:
         return tensor.device, tensor
     return (id(spec.mesh), *map(type, spec.placements)), tensor._local_tensor
 
 
-def are_cut_alike(one: Any, other: Any) -> bool:
+def have_same_placements(one: Any, other: Any) -> bool:
     """Whether each rank has the same part of both DTensors."""
     same_ranks = one.device_mesh.mesh.tolist() == other.device_mesh.mesh.tolist()
     return same_ranks and one.placements == other.placements
@@ -122,7 +122,7 @@ def holds_values(param: Tensor) -> bool:
     return param.is_floating_point() and param.element_size() > 1 and not is_packed(param)
 
 
-def lasting_tensors() -> AbstractContextManager[Any]:
+def outside_inference_mode() -> AbstractContextManager[Any]:
     """Tensors made here can be used in training, even if the caller is in inference mode."""
     if torch.is_inference_mode_enabled():
         return _outside_inference_mode()
@@ -230,7 +230,7 @@ def profiled(label: str) -> AbstractContextManager[Any]:
     return torch.profiler.record_function(label) if _is_profiling() else _NOTHING
 
 
-def whole(shard: Any, device: torch.device | None = None) -> Tensor:
+def full_tensor(shard: Any, device: torch.device | None = None) -> Tensor:
     """A full copy of a DTensor, on `device` or that of its shard, even if that is offloaded."""
     mine = subclasses.moved(local(shard), shard.device_mesh.device_type)
     if subclasses.is_wrapper(mine) or any(each.is_partial() for each in shard.placements):

@@ -2,14 +2,13 @@
 
 import difflib
 import os
-import warnings
 from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
 from ..compat import fsdp2, fsdp_version, modules, tensors, wrappers
-from ..errors import FsdpFixError, listed
+from ..errors import FsdpFixError, listed, warn
 from ..planning import Plan, tree
 from ..quantization import foreign, notes, shards
 from . import consistency
@@ -65,11 +64,11 @@ def require_shardable(model: nn.Module, *, takes_over: bool = False) -> None:
     )
 
 
-def warn_of_quantization(model: nn.Module, replicated: Container[str], stacklevel: int) -> None:
-    whole = notes.on_whole_weights(model, replicated)
+def warn_of_quantization(model: nn.Module, replicated: Container[str]) -> None:
+    whole = notes.on_full_weights(model, replicated)
     others = notes.on_foreign_layers, notes.on_experts, notes.on_fp8_adapters
     for note in filter(None, [whole, *(find(model) for find in others)]):
-        warnings.warn(note, stacklevel=stacklevel)
+        warn(note)
 
 
 def frozen_base(model: nn.Module) -> dict[str, Tensor]:
@@ -83,25 +82,23 @@ def frozen_base(model: nn.Module) -> dict[str, Tensor]:
     return {name: each for name, each in named if not (each.requires_grad or id(each) in adapters)}
 
 
-def warn_of_replaced(names: Collection[str], stacklevel: int) -> None:
+def warn_of_replaced(names: Collection[str]) -> None:
     # With this set, transformers loads the weights on the first rank alone.
     if names and os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() not in ("1", "true"):
-        warnings.warn(
+        warn(
             f"{listed(names)}: frozen, but not the same on every rank. All now have the first "
             "rank's values. If each rank is to keep its own, give them to apply_fsdp2 as "
-            "ignored_params.",
-            stacklevel=stacklevel,
+            "ignored_params."
         )
 
 
-def warn_of_ignored(model: nn.Module, plan: Plan, own: set[nn.Parameter], stacklevel: int) -> None:
+def warn_of_rank_local(model: nn.Module, plan: Plan, own: set[nn.Parameter]) -> None:
     adapters = set(plan.adapters) if any(param.requires_grad for param in own) else ()
     named = modules.named_parameters(model)
     if names := [name for name, p in named if name in adapters and p.requires_grad and p in own]:
-        warnings.warn(
+        warn(
             f"{listed(names)}: in ignored_params, so each rank trains its own. For one adapter "
-            "that is whole on every rank, pass replicate_adapters=True instead.",
-            stacklevel=stacklevel,
+            "that is whole on every rank, pass replicate_adapters=True instead."
         )
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..compat import fsdp1, tensors
-from ..engine import ignored, optimizer_hook, replaced
+from ..engine import optimizer_hook, rank_local, replaced
 from ..errors import FsdpFixError
 from .ranks import Ranks, current_device
 
@@ -59,13 +59,13 @@ def clip_grad_norm_(
     by_layout: dict[Any, list[Tensor]] = {}  # asking a mesh for its groups is slow
     own: dict[Any, list[Tensor]] = defaultdict(list)  # ignored parameters, by their model's ranks
     for param in params:
-        if ignored.is_ignored(param) and not tensors.is_dtensor(param):
-            own[ignored.ranks_of(param)] += [param] if param.requires_grad else []
+        if rank_local.is_rank_local(param) and not tensors.is_dtensor(param):
+            own[rank_local.ranks_of(param)] += [param] if param.requires_grad else []
         elif fsdp1.is_flattened(param):
             # A rank that holds no part of any gradient must still join the others.
             by_sharding[_flat_sharding(param)] += [] if param.grad is None else [param.grad]
         elif (grad := param.grad) is not None:
-            layout, local = tensors.layout_and_local(grad)
+            layout, local = tensors.placement_and_local(grad)
             if layout not in by_layout:
                 by_layout[layout] = by_sharding[_sharding_of(grad)]
             by_layout[layout].append(local)

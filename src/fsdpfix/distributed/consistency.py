@@ -95,13 +95,13 @@ def agreed(
 
     This keeps ranks that were asked for different things from hanging. `compute` may be slow.
     """
-    ranks.host_barrier()
+    ranks.cpu_barrier()
     try:
         try:
             result = compute()
             lines = describe(result)
         finally:
-            ranks.host_barrier(long_timeout=True)
+            ranks.cpu_barrier(long_timeout=True)
     except Exception:
         ranks.maximum([2**32, 2**32])
         with ranks.raise_on_all_ranks(action):

@@ -6,7 +6,6 @@ These groups are made without `new_group`, which the ranks outside a sub-mesh wo
 
 import os
 import secrets
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,6 +15,8 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from ..errors import warn
 
 _TRIAL = timedelta(seconds=10)
 _LONG = timedelta(hours=24)
@@ -116,11 +117,10 @@ def _short_of_sockets(ranks: int) -> bool:
 
 
 def _warn(cause: str, remedy: str) -> None:
-    warnings.warn(
+    warn(
         f"gloo cannot connect the ranks ({cause}). Training is right without it, but each step "
         "waits for the device, and a slow load or save must end within the process group's "
-        f"timeout. {remedy}",
-        stacklevel=2,
+        f"timeout. {remedy}"
     )
 
 

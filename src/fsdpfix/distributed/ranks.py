@@ -73,7 +73,7 @@ class Ranks:
             dist.all_reduce(tensor, op, group)
 
     @property
-    def host_groups(self) -> list[Any]:
+    def cpu_groups(self) -> list[Any]:
         """Those of `groups` on which `maximum` goes around the accelerator."""
         groups = self.groups if self.size > 1 else ()
         return [group for group in groups if cpu_group.beside(group, self.device)]
@@ -89,9 +89,9 @@ class Ranks:
             values = cpu_group.maximum(values, group, self.device, long_timeout)
         return values
 
-    def host_barrier(self, *, long_timeout: bool = False) -> None:
+    def cpu_barrier(self, *, long_timeout: bool = False) -> None:
         """A barrier, where there are host groups."""
-        for group in self.host_groups:
+        for group in self.cpu_groups:
             cpu_group.maximum([0], group, self.device, long_timeout)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
@@ -125,7 +125,7 @@ class Ranks:
         The body may be slow. It must run no collective after a point where only some ranks can
         fail.
         """
-        self.host_barrier()  # a rank that never comes gets only the usual timeout
+        self.cpu_barrier()  # a rank that never comes gets only the usual timeout
         failure: Exception | None = None
         try:
             yield

@@ -26,7 +26,7 @@ _PARAMETERS = (
 
 
 @dataclasses.dataclass
-class Request:
+class BackwardCall:
     """One call of `backward` or `autograd.grad`. A listener may add inputs and replace results."""
 
     roots: Sequence[Any]
@@ -47,7 +47,7 @@ class Listener(Protocol):
 
     calls: calls.Calls
 
-    def around_backward(self, request: Request) -> AbstractContextManager[None]: ...
+    def around_backward(self, request: BackwardCall) -> AbstractContextManager[None]: ...
 
 
 class _Engine(torch._C._ImperativeEngine):
@@ -66,7 +66,7 @@ class _Engine(torch._C._ImperativeEngine):
             return self._run(*args, **kwargs)
         inputs = list(given.get("inputs") or ())
         accumulates = given.get("accumulate_grad", False)
-        request = Request(given["tensors"], given["create_graph"], accumulates, list(inputs))
+        request = BackwardCall(given["tensors"], given["create_graph"], accumulates, list(inputs))
         frees_graph = not (given["keep_graph"] or request.creates_graph or inputs)
         with ExitStack() as stack:
             listener: Listener

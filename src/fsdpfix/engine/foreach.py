@@ -21,7 +21,7 @@ def _call(kernel: Any, batch: Sequence[Tensor], *args: Any, **kwargs: Any) -> No
     """DTensor fails on a list with a plain tensor or a second mesh in it."""
     by_layout = defaultdict(list)
     for each in batch:
-        by_layout[tensors.is_dtensor(each) and tensors.layout_and_local(each)[0]].append(each)
+        by_layout[tensors.is_dtensor(each) and tensors.placement_and_local(each)[0]].append(each)
     for layout in sorted(by_layout, key=bool):  # the DTensors' call shares `found_inf` among ranks
         kernel(by_layout[layout], *args, **kwargs)
     for each in batch:

@@ -4,13 +4,13 @@ Seeing it, `generate` keeps ranks in step at one collective a token, and audio m
 LayerDrop off.
 """
 
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from torch import nn
 
 from ..compat import modules
+from ..errors import warn
 from ..planning import Plan, towers, tree
 
 _FLAG = "_is_fsdp_managed_module"
@@ -43,10 +43,9 @@ def modules_to_unmark(model: nn.Module, plan: Plan) -> list[nn.Module]:
     owners = [s.parent for s in stacks if s and s.parent and isinstance(s.core, tree.LISTS)]
     named = [owner for owner in owners if towers.drops_layers(owner)]
     if named:
-        warnings.warn(
+        warn(
             f"The config makes units of the layers of {named[0].name or 'the model'}, which has "
             "LayerDrop on. Ranks that drop different layers will stop or hang. Set layerdrop to 0, "
-            "seed all ranks alike, or leave the class out of the config.",
-            stacklevel=3,
+            "seed all ranks alike, or leave the class out of the config."
         )
     return [*modules.around(model, plan.towers), *(owner.core for owner in named)]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..compat import fsdp1, fsdp2, meshes, modules, subclasses, tensors, wrappers
 from ..errors import FsdpFixError
-from . import ignored
+from . import rank_local
 
 Place = tuple[nn.Module, str]
 
@@ -53,9 +53,9 @@ class LocalShard:
         return () if self.group is None else (self.group,)
 
     @property
-    def is_ignored(self) -> bool:
+    def is_rank_local(self) -> bool:
         """Whether other ranks may hold something else under its name. A DTensor says what."""
-        return ignored.is_ignored(self.owner) and not tensors.is_dtensor(self.owner)
+        return rank_local.is_rank_local(self.owner) and not tensors.is_dtensor(self.owner)
 
     @property
     def nbytes(self) -> int:

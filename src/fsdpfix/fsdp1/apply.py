@@ -57,7 +57,7 @@ def shard(
     fsdp_flag.remove(unmarked)
     root = units[""].wrapper
     tracker.finish(root)
-    checks.warn_of_replaced(init.replaced, stacklevel=4)
+    checks.warn_of_replaced(init.replaced)
     schedule = Schedule(units, replicated, ranks)
     wrapping.lazy_init(root, schedule.flats)
     hooks.install(schedule, above_units, beside)
@@ -152,7 +152,7 @@ def _wrap(
     whole = {*plan.replicated, *ignored}
     scaled = set(map(id, packing.scaled_parameters(model)))  # FP8 weights and their scales
     whole |= {name for name, p in named.items() if id(p) in scaled or not _can_flatten(p)}
-    checks.warn_of_quantization(model, whole - ignored, stacklevel=4)
+    checks.warn_of_quantization(model, whole - ignored)
     may_train = units_that_start_graph(model, plan)
     names = [name for name in named if name in whole]
     del named  # it would keep the unsharded weights alive

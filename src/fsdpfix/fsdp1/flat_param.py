@@ -175,7 +175,7 @@ class FlatParam:
     def all_gather(self) -> None:
         """Start the all-gather. `unshard` waits for it."""
         self.wait()
-        with tensors.lasting_tensors():
+        with tensors.outside_inference_mode():
             self.reset_sharded_params()
             policy = self._unit.mixed_precision.param_dtype if self._casts else None
             shard = self.param.data.to(self._unit.compute_device, policy, non_blocking=True)

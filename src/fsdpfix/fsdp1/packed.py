@@ -1,7 +1,6 @@
 """Quantised weights under plain FSDP1, which flattens only floats, and casts them all."""
 
 import functools
-import warnings
 from collections.abc import Container
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 from ..compat import modules, subclasses
-from ..errors import FsdpFixError
+from ..errors import FsdpFixError, warn
 from ..quantization import foreign
 
 
@@ -27,10 +26,9 @@ def limit(model: nn.Module, ignored: Container[int], param_dtype: torch.dtype | 
 def guard(model: nn.Module) -> None:
     """For a policy, which sees neither `ignored_states` nor `mixed_precision`."""
     if name := _unflattenable(model, ()):
-        warnings.warn(
+        warn(
             f"FSDP1 cannot flatten {name}, so it will fail unless such weights are in "
-            "ignored_states. fsdpfix.apply_fsdp1 keeps them whole, and apply_fsdp2 shards them.",
-            stacklevel=2,
+            "ignored_states. fsdpfix.apply_fsdp1 keeps them whole, and apply_fsdp2 shards them."
         )
     for module in modules.walk(model):
         if dtypes := {key: param.dtype for key, param in _floats(module).items()}:

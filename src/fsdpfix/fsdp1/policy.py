@@ -1,6 +1,5 @@
 """Auto-wrap policies for FSDP1."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from torch import nn
 
 from ..compat import fsdp1, modules, tensors
-from ..errors import FsdpFixError
+from ..errors import FsdpFixError, warn
 from ..planning import Plan, embeddings, plan_sharding, tree
 from ..planning.config import WrapConfig, read_config
 from ..planning.tree import Node
@@ -185,11 +184,10 @@ class _Layout:
     def install(self) -> list[nn.Module]:
         """Attach the uncalled units to their callers, and return those units."""
         if self.skippable:
-            warnings.warn(
+            warn(
                 f"{self.skippable[0]} becomes an FSDP1 unit inside an expert or a tower. If some "
                 "rank skips it, training hangs or mixes up gradients. fsdpfix.apply_fsdp1 has no "
-                "such limit.",
-                stacklevel=2,
+                "such limit."
             )
         for caller, node in self._attached:
             assert node.parent is not None

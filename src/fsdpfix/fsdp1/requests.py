@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..compat import autograd, fsdp1, tensors
 from ..distributed.optimizers import Kind
 from ..distributed.ranks import Ranks
-from ..engine import backward, copies, foreach, optimizer_hook
-from ..engine.backward import Request
+from ..engine import process_changes
+from ..engine.backward import BackwardCall
 from ..errors import STEPS_IN_BACKWARD, USE_FSDP2, FsdpFixError
 from . import penalties
 from .flat_param import OrigParam
@@ -27,8 +27,7 @@ class Requests:
     def __init__(self, schedule: "Schedule") -> None:
         self._schedule, self.calls = schedule, schedule.calls
         self._approved: WeakSet[Any] = WeakSet()
-        for patch in backward.ENGINE, optimizer_hook.HOOK, copies.ATTRIBUTES, foreach.KERNELS:
-            patch.keep_for(self)
+        process_changes.keep_for(self, dtensors=False)
 
     def _origs(self, params: Sequence[Any]) -> list[OrigParam]:
         """The trained parameters that are among `params`, or in a flat one that is."""
@@ -37,7 +36,7 @@ class Requests:
         return [orig for orig in every if id(orig.source) in given and orig.source.requires_grad]
 
     @contextmanager
-    def around_backward(self, request: Request) -> Iterator[None]:
+    def around_backward(self, request: BackwardCall) -> Iterator[None]:
         schedule = self._schedule
         if asked := self._origs(request.inputs):
             if not request.accumulates:

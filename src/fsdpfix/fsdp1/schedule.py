@@ -206,7 +206,7 @@ class Schedule:
                 flat.reset_sharded_params()
             found = {key: param for key, param in found.items() if not fsdp1.is_flattened(param)}
         if new := [param for key, param in found.items() if key not in self._replicated]:
-            with tensors.lasting_tensors():
+            with tensors.outside_inference_mode():
                 replication.sync_replicated(model, new, self.ranks)
         self._replicated = found
 

@@ -55,7 +55,7 @@ class AllGather:
             is_staged = param.dim or param.is_adapter or not channel.coalesces
             (self._staged if is_staged else in_place).append(param)
         overwrites = self._allocate(in_place, buffer)
-        with tensors.on_stream(stream), tensors.lasting_tensors():
+        with tensors.on_stream(stream), tensors.outside_inference_mode():
             shards, dtype = batched.all_gather_inputs([*in_place, *self._staged], channel.device)
             inputs = [s if s.dtype is dtype else s.to(dtype) for s in shards[: len(in_place)]]
             outputs = batched.all_gather_outputs(in_place, dtype)
@@ -111,7 +111,7 @@ class AllGather:
                 self._stream.wait_stream(tensors.current_stream(self._device))
 
     def _copy_out(self) -> None:
-        with tensors.lasting_tensors():
+        with tensors.outside_inference_mode():
             outputs = [param.allocate() for param in self._staged]
             # A parameter that is cut along another dimension arrives in the wrong order.
             rows = [

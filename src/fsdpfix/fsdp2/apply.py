@@ -10,17 +10,17 @@ from torch import nn
 from ..compat import compiler, fsdp2, modules, stock_units, tensors
 from ..distributed import checks, summary
 from ..distributed.ranks import require_process_group
-from ..engine import fsdp_flag, ignored, replaced, start_values
+from ..engine import fsdp_flag, rank_local, replaced, start_values
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding, planner
 from ..planning.config import read_config
 from ..planning.sizes import parse_budget, parse_compile, parse_replicate
 from ..quantization import packing, shards
-from . import hooks, own_bases, peft_hooks, units
-from .model_parallel import cut_adapters, first_rank, takeover
-from .model_parallel import layout as layouts
+from . import hooks, peft_hooks, rank_local_bases, units
+from .model_parallel import first_rank, parallel_adapters, takeover
+from .model_parallel import mesh_info as layouts
 from .replicated import Replicated
-from .step import Step
+from .runtime import Runtime
 
 _M = TypeVar("_M", bound=nn.Module)
 _MOST_REPLICATED = 2**26  # elements: 1 GiB a rank in float32, with gradients and Adam's state
@@ -32,19 +32,19 @@ def shard(
     fsdp_kwargs: Mapping[str, Any] | None,
     config: Any,
     is_lora: bool | None,
-    kept_whole: Collection[str],
+    also_replicated: Collection[str],
     resident: bool | int | str,
     replicate_adapters: bool | None,
     compile: bool | str,
 ) -> _M:
-    """`apply_fsdp2`, which also replicates the parameters that a host wants `kept_whole`."""
+    """`apply_fsdp2`, which also replicates the parameters that a host wants `also_replicated`."""
     supported = fsdp2.keywords()
     require_process_group("apply_fsdp2")
     own: set[nn.Parameter] = set()
     left_out: dict[str, nn.Parameter] = {}
     if isinstance(model, nn.Module) and isinstance(fsdp_kwargs, Mapping | None):
         takeover.reshard(model)
-        own = ignored.read(model, (fsdp_kwargs or {}).get("ignored_params"))
+        own = rank_local.read(model, (fsdp_kwargs or {}).get("ignored_params"))
         left_out = takeover.left_out(model)
         own |= {param for param in left_out.values() if not param.requires_grad}
     layout = layouts.find(model, fsdp_kwargs, own)
@@ -61,9 +61,9 @@ def shard(
         kwargs = _read_kwargs(given, supported, layout.mesh)
         _check_model(model, kwargs)
         takeover.require_plain_values(model, own)
-        cuts = cut_adapters.find(model, layout, own.__contains__)
+        cuts = parallel_adapters.find(model, layout, own.__contains__)
         units.probe(cuts)
-        plan = _adjust(plan, model, kept_whole, own, cuts)
+        plan = _adjust(plan, model, also_replicated, own, cuts)
     policy, reshard = kwargs.get("mp_policy"), kwargs.get("reshard_after_forward", True)
     prefetch = read_config(config).forward_prefetch
     settings = (
@@ -71,36 +71,36 @@ def shard(
         f"forward_prefetch={prefetch}, resident={budget}, replicate_adapters={replicate}, "
         f"compile={mode}"
     )
-    own_tensors = ignored.with_buffers(model, own)
+    own_tensors = rank_local.with_buffers(model, own)
     parts = {name: p for name, p in modules.named_parameters(model) if p in cuts.shapes}
     checks.require_same_everywhere(
         model, planner.without(plan, parts), settings, ranks, {*own_tensors, *parts.values()}
     )
-    own_bases.check(model, own.__contains__, ranks)
+    rank_local_bases.check(model, own.__contains__, ranks)
     takeover.warn_of_trained([name for name, param in left_out.items() if param not in own])
     left_out.clear()  # or they would stay in memory while they are sharded
 
     tracker = replaced.Tracker(model)
     stock_units.undo(model)
-    ignored.mark(model, own, ranks)
+    rank_local.mark(model, own, ranks)
     packing.prepare(model)
-    cut_adapters.install(model, cuts)
-    checks.warn_of_replaced(first_rank.start_from(model, layout, own_tensors), stacklevel=5)
-    checks.warn_of_ignored(model, plan, own, stacklevel=5)
+    parallel_adapters.install(model, cuts)
+    checks.warn_of_replaced(first_rank.start_from(model, layout, own_tensors))
+    checks.warn_of_rank_local(model, plan, own)
     unmarked = fsdp_flag.modules_to_unmark(model, plan)
     adapters = set(plan.adapters).intersection(plan.replicated)
     replicated = Replicated(model, ranks, kwargs if replicate else {}, adapters)
-    checks.warn_of_quantization(model, set(plan.replicated).difference(kept_whole), stacklevel=5)
+    checks.warn_of_quantization(model, set(plan.replicated).difference(also_replicated))
     whole = set(map(model.get_parameter, plan.replicated))
-    cut_adapters.cut_in_calls(model, cuts, whole.__contains__)
-    shards.make_whole(model, lambda p: p in whole and tensors.is_dtensor(p), ranks.device)
+    parallel_adapters.cut_in_calls(model, cuts, whole.__contains__)
+    shards.make_full(model, lambda p: p in whole and tensors.is_dtensor(p), ranks.device)
     replicated.move([model.get_parameter(name) for name in plan.replicated])
     units.make(model, plan, kwargs, cuts)
     tracker.finish(model)
     start_values.record_if_frozen(model)
-    ranks.host_barrier(long_timeout=True)  # reading the weights may take one rank much longer
+    ranks.cpu_barrier(long_timeout=True)  # reading the weights may take one rank much longer
     fsdp_flag.remove(unmarked)
-    step = Step(model, plan, layout, budget, replicated, mode)
+    step = Runtime(model, plan, layout, budget, replicated, mode)
     hooks.install(step, plan, reshards=reshard is not False)
     peft_hooks.install(step)
     for block, following in pairwise(step.block_numbers if prefetch else ()):
@@ -119,7 +119,9 @@ def _has_small_adapters(model: nn.Module, config: Any, is_lora: bool | None) -> 
     return sum(model.get_parameter(name).numel() for name in whole) <= _MOST_REPLICATED
 
 
-def _log(model: nn.Module, plan: Plan, layout: layouts.Layout, budget: float, policy: Any) -> None:
+def _log(
+    model: nn.Module, plan: Plan, layout: layouts.MeshInfo, budget: float, policy: Any
+) -> None:
     replicas = layout.mesh.size() // layout.mesh.size(-1)
     mesh = summary.mesh_of(layout.ranks.size, replicas, layout.beside)
     base = summary.base_bytes(model, plan, getattr(policy, "param_dtype", None)) if budget else 0
@@ -129,12 +131,14 @@ def _log(model: nn.Module, plan: Plan, layout: layouts.Layout, budget: float, po
 def _adjust(
     plan: Plan,
     model: nn.Module,
-    kept_whole: Collection[str],
+    also_replicated: Collection[str],
     own: set[nn.Parameter],
-    cuts: cut_adapters.Cuts,
+    cuts: parallel_adapters.Cuts,
 ) -> Plan:
     named, layout = dict(modules.named_parameters(model)), cuts.layout
-    plan = planner.with_replicated(plan, {name: model.get_parameter(name) for name in kept_whole})
+    plan = planner.with_replicated(
+        plan, {name: model.get_parameter(name) for name in also_replicated}
+    )
     plan = planner.without(plan, {name: param for name, param in named.items() if param in own})
     sharded = ((name, named[name]) for unit in plan.units for name in unit.parameters)
     experts = {n: p for n, p in sharded if layout.mesh_for(cuts.splits.get(p)) is not layout.mesh}

@@ -21,7 +21,7 @@ from .param_group import ParamGroup
 from .phases import Phase
 
 if TYPE_CHECKING:
-    from .step import Step
+    from .runtime import Runtime
 
 # How gradients are reduced, with the name of the argument that replicated parameters need.
 _REDUCTION = {
@@ -38,7 +38,7 @@ _OTHER_SETTERS = """set_custom_all_gather set_allocate_memory_from_process_group
 
 
 class Controls:
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: "Runtime") -> None:
         self._step = step
         self._ends = [*step.by_kind["embedding"], *step.by_kind["head"]]
         self._called: set[tuple[nn.Module, str]] = set()

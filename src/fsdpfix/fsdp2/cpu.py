@@ -8,13 +8,13 @@ from torch import Tensor
 from ..compat import tensors
 
 if TYPE_CHECKING:
-    from .step import Step
+    from .runtime import Runtime
 
 _LARGE = 2**17  # bytes of a shard that is worth a message of its own
 _TAG = 0x46534450  # keeps our messages apart from the user's
 
 
-def all_gather_large(step: "Step") -> None:
+def all_gather_large(step: "Runtime") -> None:
     """Send each large shard straight into the other ranks' unsharded parameters.
 
     gloo passes an all-gather through a buffer of its own, and that copy takes longer than the
@@ -23,7 +23,7 @@ def all_gather_large(step: "Step") -> None:
     if step.ranks.device.type != "cpu" or step.ranks.simulated:
         return
     in_flight: list[Any] = []
-    with tensors.lasting_tensors():
+    with tensors.outside_inference_mode():
         for group in step.groups:
             least = _LARGE * group.shard_group.size()
             large = [p for p in group.params if p.unsharded_bytes >= least and p.is_plain]

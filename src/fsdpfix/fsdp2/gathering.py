@@ -13,13 +13,13 @@ from ..engine.arguments import Arguments
 from ..errors import FsdpFixError
 from . import cpu, write_back
 from .phases import Event
-from .step import ATTRIBUTE, Step
+from .runtime import ATTRIBUTE, Runtime
 
 _thread = threading.local()
 
 
 def require_reachable(module: nn.Module) -> None:
-    """Refuse FSDP2's shards outside the models that `steps_in` finds."""
+    """Refuse FSDP2's shards outside the models that `runtimes_in` finds."""
     if ATTRIBUTE in vars(module):
         return
     if any(map(tensors.is_our_shard, modules.own_parameters(module).values())):
@@ -37,7 +37,7 @@ def require_reachable(module: nn.Module) -> None:
 
 
 @contextmanager
-def gathered(step: Step) -> Iterator[None]:
+def gathered(step: Runtime) -> Iterator[None]:
     if step.in_gathered:
         yield
         return
@@ -66,7 +66,7 @@ def gathered(step: Step) -> Iterator[None]:
             yield
 
 
-def run(step: Step, method: Callable[..., Any], call: Arguments) -> Any:
+def run(step: Runtime, method: Callable[..., Any], call: Arguments) -> Any:
     """Call a method of the model inside the block."""
     running = getattr(_thread, "running", ())
     if step in running:

@@ -9,11 +9,11 @@ from torch import nn
 
 from ..engine import fsdp_flag, generating
 from ..engine.arguments import Arguments
-from .step import Step
+from .runtime import Runtime
 
 
 def in_step(
-    step: Step, module: nn.Module, name: str, call: Arguments, is_root: bool
+    step: Runtime, module: nn.Module, name: str, call: Arguments, is_root: bool
 ) -> AbstractContextManager[Any]:
     """The context for one call, which may be the forward root. This may add to `call`."""
     if name == generating.IN_THREAD:
@@ -28,7 +28,7 @@ def _home(module: nn.Module) -> str:
     return next((cls.__module__ for cls in type(module).__mro__ if "generate" in vars(cls)), "")
 
 
-def sync_ranks(step: Step, module: nn.Module, kwargs: dict[str, Any]) -> bool:
+def sync_ranks(step: Runtime, module: nn.Module, kwargs: dict[str, Any]) -> bool:
     """transformers can run a finished rank on, at one collective a token, but only for the world.
 
     Ask for that if possible, and return whether it will.
@@ -41,7 +41,7 @@ def sync_ranks(step: Step, module: nn.Module, kwargs: dict[str, Any]) -> bool:
 
 
 @contextmanager
-def _joining(step: Step, is_root: bool) -> Iterator[None]:
+def _joining(step: Runtime, is_root: bool) -> Iterator[None]:
     units = [group for groups in step.by_kind.values() for group in groups]
     needed = [group for group in units if not (group.is_sharded or is_root)]
     for group in units:

@@ -29,13 +29,13 @@ from .param import Param
 from .param_group import ParamGroup
 
 if TYPE_CHECKING:
-    from .step import Step
+    from .runtime import Runtime
 
 
 class Gradients:
     """The gradient bookkeeping of one model."""
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: "Runtime") -> None:
         self._step, self._root, self._groups = step, step.root, step.groups
         self._replicated, self._ranks, self._order = step.replicated, step.ranks, step.order
         self._others = [group for group in step.groups if group is not step.root]

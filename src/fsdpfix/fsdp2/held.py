@@ -97,7 +97,7 @@ class SetAside:
     def _hooked(self, param: Tensor, grad: Any) -> Tensor:
         if not tensors.is_dtensor(param):
             return self.through_hooks(param, grad)
-        return tensors.shard_like(self.through_hooks(param, tensors.whole(grad)), grad)
+        return tensors.shard_like(self.through_hooks(param, tensors.full_tensor(grad)), grad)
 
     @torch.no_grad()
     def _show_to_uneven_hooks(self, new: dict[Tensor, Tensor]) -> None:
@@ -107,7 +107,7 @@ class SetAside:
             if param.grad is None:
                 continue
             grad = new.get(param, param.grad)
-            whole = tensors.whole(grad) if tensors.is_dtensor(grad) else grad
+            whole = tensors.full_tensor(grad) if tensors.is_dtensor(grad) else grad
             if param in new and self._hooks.get(param):
                 changes.append(watching.differ(self.through_hooks(param, whole.clone()), whole))
         if self._ranks.maximum([any(watching.read(changes))])[0]:

@@ -24,12 +24,12 @@ from . import gathering, generation
 from .param_group import ParamGroup
 from .phases import Phase
 from .requests import MADE_TO_REQUIRE_GRAD
-from .step import ATTRIBUTE, Step
+from .runtime import ATTRIBUTE, Runtime
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def install(step: Step, plan: Plan, *, reshards: bool) -> None:
+def install(step: Runtime, plan: Plan, *, reshards: bool) -> None:
     model = step.model
     above, beside = modules.above_and_beside(model, [unit.name for unit in plan.units[1:]])
     ends = _EmbeddingAndHead(step, plan, reshards)
@@ -55,7 +55,7 @@ class _EmbeddingAndHead:
     the embedding more often on some inputs than on others.
     """
 
-    def __init__(self, step: Step, plan: Plan, reshards: bool) -> None:
+    def __init__(self, step: Runtime, plan: Plan, reshards: bool) -> None:
         self._step, self._reshards = step, reshards
         kinds = [unit.kind for unit in plan.units]
         before_blocks = kinds[: kinds.index("block")] if "block" in kinds else []
@@ -111,7 +111,9 @@ class _EmbeddingAndHead:
 class _ForwardHooks:
     """A pair of hooks on one module, which run FSDP2's own if the module is a unit."""
 
-    def __init__(self, step: Step, ends: _EmbeddingAndHead, module: nn.Module, above: bool) -> None:
+    def __init__(
+        self, step: Runtime, ends: _EmbeddingAndHead, module: nn.Module, above: bool
+    ) -> None:
         self._step, self._ends, self._above_units = step, ends, above
         self._group = None if module is step.model else step.by_module.get(module)
         self._block = step.block_numbers.get(module)
@@ -127,7 +129,7 @@ class _ForwardHooks:
             step.root_state.around_forward_methods(module, self._before_method, after)
 
     def __deepcopy__(self, memo: Any) -> "_ForwardHooks":
-        return self  # as `Step` does
+        return self  # as `Runtime` does
 
     # torch.compile traces these two, so a call that they leave alone is no graph break.
 
@@ -257,7 +259,7 @@ def _require_input_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs
 
 
 def _call_method(
-    step: Step,
+    step: Runtime,
     ends: _EmbeddingAndHead,
     name: str,
     module: nn.Module,
@@ -285,7 +287,7 @@ def _call_method(
 
 
 def _begin_forward(
-    step: Step, ends: _EmbeddingAndHead, module: nn.Module, call: Arguments, generates: bool
+    step: Runtime, ends: _EmbeddingAndHead, module: nn.Module, call: Arguments, generates: bool
 ) -> None:
     step.begin_forward(call, call, trains=not generates)
     ends.begin_forward(step.model if generates else module)

@@ -150,7 +150,7 @@ class Param:
         """
         inner = self.inner
         home = "cpu" if inner.offload_to_cpu else inner.device
-        if tensors.is_dtensor(whole) and tensors.are_cut_alike(whole, self.shard):
+        if tensors.is_dtensor(whole) and tensors.have_same_placements(whole, self.shard):
             mine = tensors.local(whole).detach().reshape(inner.sharded_size)
             mine = mine.to(home, copy=mine.storage_offset() > 0)  # torch could not deep-copy it
         else:
@@ -166,7 +166,7 @@ class Param:
         """What this rank's shard has of a value for the parameter, however that is laid out."""
         if self.is_cut and getattr(value, "device_mesh", None) == fsdp2.model_mesh(self.inner):
             return self.own_part(value)
-        whole = tensors.whole(value) if tensors.is_dtensor(value) else value
+        whole = tensors.full_tensor(value) if tensors.is_dtensor(value) else value
         return tensors.local_slice(whole, self.shard)
 
     def _init_unsharded_param(self) -> None:
@@ -191,7 +191,7 @@ class Param:
         keeps_memory = allocated or self.allocated
         inner, count, dim = self.inner, self.count, self.dim
         self.permit_reads()
-        with tensors.lasting_tensors():
+        with tensors.outside_inference_mode():
             self._init_output(inner._sharded_param_data.numel(), self.unsharded_dtype)
             inner.alloc_all_gather_outputs()
             inner.init_unsharded_param()

@@ -35,7 +35,7 @@ from .phases import Phase
 from .reduction import Reduction
 
 if TYPE_CHECKING:
-    from .step import Step
+    from .runtime import Runtime
 
 # What the user may change about a unit's all-gathers, in one version or another.
 _ALL_GATHER_SETTINGS = (
@@ -54,7 +54,7 @@ def _number(params: Sequence[Param], at: int) -> int:
 class ParamGroup:
     """Wraps torch's `FSDPParamGroup`, which is `inner`."""
 
-    def __init__(self, step: "Step", name: str, module: nn.Module, inner: Any) -> None:
+    def __init__(self, step: "Runtime", name: str, module: nn.Module, inner: Any) -> None:
         self.module, self.inner, self._step = module, inner, step
         self.params = [Param(each, at) for at, each in enumerate(inner.fsdp_params)]
         self.shard_group = inner.mesh_info.shard_process_group  # the experts have their own
@@ -286,7 +286,10 @@ class ParamGroup:
 
     @contextmanager
     def _narrowed_to(self, params: Sequence[Param]) -> Iterator[None]:
-        with setting(self.inner, fsdp_params=[p.inner for p in params]), tensors.lasting_tensors():
+        with (
+            setting(self.inner, fsdp_params=[p.inner for p in params]),
+            tensors.outside_inference_mode(),
+        ):
             yield
 
     def _on_all_gather_streams(self) -> AbstractContextManager[Any]:

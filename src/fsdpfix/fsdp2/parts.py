@@ -17,7 +17,7 @@ from .param import Param
 from .param_group import ParamGroup
 
 if TYPE_CHECKING:
-    from .step import Step
+    from .runtime import Runtime
 
 _REMEDY = (
     "Between calls of one module that share a backward pass, make the same edit of its weights on "
@@ -39,7 +39,7 @@ class Part:
 
 
 class Parts:
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: "Runtime") -> None:
         self._step = step
         self._cached: dict[ParamGroup | None, Part] = {}
 
@@ -89,7 +89,7 @@ class Parts:
         """Call it when the pass has ended."""
         if part.unit in self._cached or not all(param.cached for param in part.params):
             return
-        with tensors.lasting_tensors():
+        with tensors.outside_inference_mode():
             for param in part.params:
                 if not param.resident:
                     param.watch_shard()

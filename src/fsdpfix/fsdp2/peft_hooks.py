@@ -9,20 +9,20 @@ import torch
 from torch import nn
 
 from ..compat import modules, subclasses, tensors
-from ..engine import attention, ignored, methods, optimizer_hook, peft_calls
+from ..engine import attention, methods, optimizer_hook, peft_calls, rank_local
 from ..engine.arguments import Arguments
 from ..errors import REPLICATE, FsdpFixError
 from ..planning.tree import adapter_ids, build, holds_adapters, is_adapter_layer
 from ..quantization import bnb, fp8, packing, shards
-from . import own_bases, whole_layer
-from .model_parallel import cut_adapters
-from .step import ATTRIBUTE, Step
+from . import full_layer, rank_local_bases
+from .model_parallel import parallel_adapters
+from .runtime import ATTRIBUTE, Runtime
 
 _SAVE_MERGED = "Use fsdpfix.save_merged(model, path) or fsdpfix.iter_merged_weights(model)"
 _HOSTS_ADD = "add_adapter", "load_adapter", "load_lora_adapter"  # of transformers and diffusers
 
 
-def install(step: Step) -> None:
+def install(step: Runtime) -> None:
     for module in step.model.modules():
         if ATTRIBUTE in vars(module):
             modules.before_load(module, _fit_to_shards)
@@ -38,7 +38,7 @@ def install(step: Step) -> None:
     _wrap_peft(step)
 
 
-def _wrap_peft(step: Step) -> None:
+def _wrap_peft(step: Runtime) -> None:
     """Wrap the PEFT layers that the model has now. Calling it again takes in new ones."""
     attention.install(step.model)
     peft_calls.refuse_on_shards(step.model, _has_sharded_adapters, REPLICATE)
@@ -109,7 +109,7 @@ def _resize(model: Any, method: Any, call: Arguments) -> Any:
     return embedding
 
 
-def _create(step: Step, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
+def _create(step: Runtime, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
     """A new adapter takes its shape from the base weight, and DoRA and PiSSA their values too."""
     target = call.get(2, "target")
     if any(fp8.COMPUTES_IN in vars(each) for each in modules.walk(target)) and (
@@ -123,37 +123,37 @@ def _create(step: Step, name: str, tuner: nn.Module, method: Any, call: Argument
         and target in step.by_module
         and not is_adapter_layer(target)
     ):
-        raise FsdpFixError(cut_adapters.TOO_LATE)
+        raise FsdpFixError(parallel_adapters.TOO_LATE)
     with _unsharded(target, step):
         return call.run(method)
 
 
-def _combine(step: Step, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
+def _combine(step: Runtime, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
     step.find_params()
     with _unsharded(tuner, step, only=adapter_ids(build(tuner))):
         return call.run(method)
 
 
-def _add(step: Step, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:
+def _add(step: Runtime, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:
     if step.in_gathered:
         raise FsdpFixError(f"{name}() was called inside gathered(). Call it outside the block.")
     for config in (*call.args, *call.kwargs.values()):
         if hasattr(type(config), "peft_type"):
-            own_bases.check_config(module, config, step.ranks)
+            rank_local_bases.check_config(module, config, step.ranks)
     result = call.run(method)
     # `modules_to_save` makes deep copies, which are shards that no unit owns.
     owned = step.shard_ids()
-    ignored.refresh()
+    rank_local.refresh()
     _wrap_peft(step)
-    cut_adapters.adopt(step.model, step.layout, owned)
-    shards.make_whole(
+    parallel_adapters.adopt(step.model, step.layout, owned)
+    shards.make_full(
         step.model,
-        lambda p: tensors.is_dtensor(p) and not (id(p) in owned or ignored.is_ignored(p)),
+        lambda p: tensors.is_dtensor(p) and not (id(p) in owned or rank_local.is_rank_local(p)),
     )
     return result
 
 
-def _add_by_host(step: Step, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:
+def _add_by_host(step: Runtime, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:
     """These make a tuner for the one call, which has none of the hooks."""
     base = None
     with suppress(ImportError):
@@ -173,12 +173,12 @@ def _add_by_host(step: Step, name: str, module: nn.Module, method: Any, call: Ar
         base.inject_adapter = original
 
 
-def _delete(step: Step, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:
+def _delete(step: Runtime, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:
     step.deleted_adapter = True
     return call.run(method)
 
 
-def _resize_ranks(step: Step, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
+def _resize_ranks(step: Runtime, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
     """PEFT's own loader calls it for a pruned AdaLoRA adapter."""
     adapter = call.get(1, "adapter_name")
     if any(key == adapter and tensors.is_dtensor(p) for _, key, p in modules.places(tuner)):
@@ -189,14 +189,14 @@ def _resize_ranks(step: Step, name: str, tuner: nn.Module, method: Any, call: Ar
     return call.run(method)
 
 
-def _refuse_unload(step: Step, name: str, *unused: Any) -> NoReturn:
+def _refuse_unload(step: Runtime, name: str, *unused: Any) -> NoReturn:
     raise FsdpFixError(
         f"{name}() would take FSDP's units out of the sharded model. {_SAVE_MERGED}; to go on with "
         "this model, use merge_adapter() or disable_adapter()."
     )
 
 
-def _merge(step: Step, name: str, layer: nn.Module, method: Any, call: Arguments) -> Any:
+def _merge(step: Runtime, name: str, layer: nn.Module, method: Any, call: Arguments) -> Any:
     if attention.runs_on_copies(layer):
         return call.run(method)
     if step.in_pass:
@@ -230,9 +230,9 @@ _MODEL_HOOKS: dict[str, Any] = {
 _LAYER_HOOKS = _MODEL_HOOKS | {"merge": _merge, "unmerge": _merge}
 
 
-def _unsharded(layer: nn.Module, step: Step, only: set[int] | None = None) -> Any:
+def _unsharded(layer: nn.Module, step: Runtime, only: set[int] | None = None) -> Any:
     def wanted(param: torch.Tensor) -> bool:
         is_away = tensors.is_dtensor(param) or step.replicated.is_offloaded(param)
         return is_away and (only is None or id(param) in only)
 
-    return whole_layer.unsharded(layer, step.ranks, wanted)
+    return full_layer.unsharded(layer, step.ranks, wanted)

@@ -14,11 +14,11 @@ from .param import Param
 
 if TYPE_CHECKING:
     from .param_group import ParamGroup
-    from .step import Step
+    from .runtime import Runtime
 
 
 class Reduction:
-    def __init__(self, step: "Step", group: "ParamGroup") -> None:
+    def __init__(self, step: "Runtime", group: "ParamGroup") -> None:
         self._step, self._group, self._inner = step, group, group.inner
         self._hybrid = self._inner.mesh_info.mesh.ndim > 1
         self._scale = step.layout.scale(step.layout.split(group.params[0].shard))

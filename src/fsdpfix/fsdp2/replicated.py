@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from ..compat import modules, tensors
 from ..distributed import replication
 from ..distributed.ranks import Ranks
-from ..engine import copies, forward_writes, ignored
-from . import own_bases
+from ..engine import copies, forward_writes, rank_local
+from . import rank_local_bases
 
 _ALIGNMENT = 8  # elements, so 16 bytes or more, as kernels like
 
@@ -65,7 +65,9 @@ class Replicated:
         """Take these as the model's replicated parameters. New ones start from the first rank's."""
         found = list(dict.fromkeys(params))
         if new := [param for param in found if id(param) not in self._ids]:
-            own_bases.check(self._model, ignored.is_ignored, self._ranks, set(map(id, new)))
+            rank_local_bases.check(
+                self._model, rank_local.is_rank_local, self._ranks, set(map(id, new))
+            )
             replication.sync_replicated(self._model, new, self._ranks, self.move)
         self.params, self._ids, self._layout = found, set(map(id, found)), None
         named = modules.named_parameters(self._model) if self._adapter_names else ()
@@ -120,7 +122,7 @@ class Replicated:
             if fresh:  # through `.data`, so that a pending backward pass sees no change
                 casts = list(self.casts.values())
                 homes = [cast.data for cast in casts]
-                with tensors.lasting_tensors():
+                with tensors.outside_inference_mode():
                     tensors.copy_each(homes, list(self.casts))
                 self.writes = forward_writes.Writes(casts, homes)
 

@@ -9,34 +9,30 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from ..compat import dtensor, tensors, watching
+from ..compat import tensors, watching
 from ..distributed.optimizers import Kind
-from ..engine import backward, calls, copies, foreach, optimizer_hook
-from ..engine.backward import Request
-from ..engine.process import Patch
+from ..engine import calls, process_changes
+from ..engine.backward import BackwardCall
 from ..errors import REPLICATE, FsdpFixError
 from .phases import Phase
 
 if TYPE_CHECKING:
-    from .step import Step
+    from .runtime import Runtime
 
 MADE_TO_REQUIRE_GRAD = "_fsdpfix_input"  # on the leaf that makes backward reach a block
-_DTENSOR = Patch(dtensor.fill_gaps)
 
 
 class Requests:
     """One model's listener to autograd's engine and to optimizers."""
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: "Runtime") -> None:
         self._step, self.calls = step, step.calls
         self._approved: set[type] = set()  # classes of optimizers
         self._awaits_training = _is_trainable(step.model)  # and has had no backward pass
-        shared = backward.ENGINE, optimizer_hook.HOOK, copies.ATTRIBUTES, foreach.KERNELS
-        for patch in *shared, _DTENSOR:
-            patch.keep_for(self)
+        process_changes.keep_for(self, dtensors=True)
 
     @contextmanager
-    def around_backward(self, request: Request) -> Iterator[None]:
+    def around_backward(self, request: BackwardCall) -> Iterator[None]:
         step = self._step
         in_forward, passes = step.in_pass, step.backward_passes
         asked = {} if in_forward or step.in_gathered else self._add_leaves(request)
@@ -62,7 +58,7 @@ class Requests:
         finally:
             step.creates_graph = False
 
-    def _refuse_idle_training(self, request: Request) -> None:
+    def _refuse_idle_training(self, request: BackwardCall) -> None:
         """With nothing to train, backward fails, unless transformers' checkpointing has made the
         embeddings require grad."""
         model = self._step.model
@@ -89,7 +85,7 @@ class Requests:
                 f"outside the forward pass, and backward cannot mix the two. {REPLICATE}"
             )
 
-    def _add_leaves(self, request: Request) -> dict[int, int | None]:
+    def _add_leaves(self, request: BackwardCall) -> dict[int, int | None]:
         """Beside each of the model's parameters among the inputs, ask for what stands for it in the
         graph. Return the positions of the two."""
         if not request.inputs:
@@ -108,7 +104,7 @@ class Requests:
                 request.inputs.append(leaf)
         return asked
 
-    def _finish_results(self, request: Request, asked: dict[int, int | None]) -> None:
+    def _finish_results(self, request: BackwardCall, asked: dict[int, int | None]) -> None:
         """Turn this rank's results of `autograd.grad` into those of one process."""
         gradients, results = self._step.gradients, request.results
         own: dict[int, Any] = {}
@@ -125,7 +121,7 @@ class Requests:
         used = list(compress(own, self._step.ranks.maximum([g is not None for g in own.values()])))
         layout = self._step.layout
         for at in filter(lambda at: tensors.is_dtensor(own[at]), used):  # model parallelism cuts it
-            own[at] = tensors.whole(own[at]) * layout.scale(layout.split(own[at]))
+            own[at] = tensors.full_tensor(own[at]) * layout.scale(layout.split(own[at]))
         means = gradients.average([request.inputs[at] for at in used], [own[at] for at in used])
         for at, mean in zip(used, means, strict=True):
             param = request.inputs[at]

@@ -15,13 +15,13 @@ from .param import Param
 from .param_group import ParamGroup
 
 if TYPE_CHECKING:
-    from .step import Step
+    from .runtime import Runtime
 
 
 class Residency:
     """All-gathers the resident parameters, and a unit's again if any rank changed a shard."""
 
-    def __init__(self, step: "Step", budget: float) -> None:
+    def __init__(self, step: "Runtime", budget: float) -> None:
         self._root, self._blocks, self._budget = step.root, step.by_kind["block"], budget
         self._ranks, self._filled = step.ranks.shards(), not budget
         self._step, self._groups, self._order = step, step.groups, step.order
@@ -78,7 +78,7 @@ class Residency:
 
     def _any_rank(self, flag: bool, gathers_root: bool) -> bool:
         root, ranks = self._root, self._ranks
-        on_host = ranks.size == 1 or ranks.host_groups or ranks.is_model_parallel
+        on_host = ranks.size == 1 or ranks.cpu_groups or ranks.is_model_parallel
         others = root.not_resident() if root and gathers_root and not on_host else []
         if root is None or not any(param.can_carry_flag for param in others):
             return bool(self._ranks.maximum([flag])[0])

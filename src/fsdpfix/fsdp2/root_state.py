@@ -14,13 +14,13 @@ from ..engine.arguments import Arguments, converted
 from ..errors import FsdpFixError
 
 if TYPE_CHECKING:
-    from .step import Step
+    from .runtime import Runtime
 
 
 class RootState:
     """Wraps the root's `FSDPState`, and those of the units under it."""
 
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: "Runtime") -> None:
         self._step, self._model = step, step.model
         self._states = {unit: fsdp2.state_of(unit) for unit in (step.model, *step.by_module)}
         self._state = self._states[step.model]

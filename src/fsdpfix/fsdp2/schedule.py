@@ -18,7 +18,7 @@ from ..engine.arguments import Arguments
 from .param_group import ParamGroup
 
 if TYPE_CHECKING:
-    from .step import Step
+    from .runtime import Runtime
 
 
 class _LeavesUnit(torch.autograd.Function):
@@ -47,7 +47,7 @@ def _hook_inputs(group: ParamGroup, inputs: list[Tensor]) -> list[Tensor]:
 
 
 class Schedule:
-    def __init__(self, step: "Step") -> None:
+    def __init__(self, step: "Runtime") -> None:
         self._step = step
         self._blocks = step.by_kind["block"]
         self._numbers = {group: at for at, group in enumerate(self._blocks)}

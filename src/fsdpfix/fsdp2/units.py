@@ -12,8 +12,8 @@ from ..engine import replaced
 from ..errors import FsdpFixError
 from ..planning import Plan
 from ..quantization import bnb, packing, shards
-from .model_parallel.cut_adapters import Cuts
-from .model_parallel.layout import Split
+from .model_parallel.mesh_info import Split
+from .model_parallel.parallel_adapters import Cuts
 from .param import Param
 
 
@@ -112,7 +112,7 @@ def _stand_in(param: nn.Parameter, ranks: Ranks, split: Split | None) -> nn.Para
     if packing.cuts_itself(param, ranks.shard_group.size()):
         moved = param if param.is_meta else subclasses.moved(param, ranks.device)
         return nn.Parameter(moved, param.requires_grad)
-    size = subclasses.Layout.of(param).nbytes
+    size = subclasses.ByteLayout.of(param).nbytes
     return fsdp2.on_meta(param, torch.empty(size, dtype=torch.uint8, device="meta"))
 
 

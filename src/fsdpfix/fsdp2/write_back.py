@@ -15,7 +15,7 @@ from ..quantization import shards
 from .param import Param
 
 if TYPE_CHECKING:
-    from .step import Step
+    from .runtime import Runtime
 
 
 class WriteBack:
@@ -132,9 +132,9 @@ class Opaque(WriteBack):
 
 
 @contextmanager
-def on_exit(step: "Step") -> Iterator[None]:
+def on_exit(step: "Runtime") -> Iterator[None]:
     """Enter it with every unit unsharded. The block's own exception comes before a refusal."""
-    with tensors.lasting_tensors():
+    with tensors.outside_inference_mode():
         params = (param for group in step.groups for param in group.params)
         step.write_backs = [(Opaque if p.is_opaque else WriteBack)(p) for p in params]
     try:
@@ -146,7 +146,7 @@ def on_exit(step: "Step") -> Iterator[None]:
         raise FsdpFixError(problems[0])
 
 
-def _write_all(step: "Step", write_backs: list[WriteBack]) -> Iterator[str]:
+def _write_all(step: "Runtime", write_backs: list[WriteBack]) -> Iterator[str]:
     """Yield what was refused."""
     present = {at: each for at, each in enumerate(write_backs) if each.param.registered is not None}
     touched = watching.read([each.touched() for each in present.values()])
@@ -163,7 +163,7 @@ def _write_all(step: "Step", write_backs: list[WriteBack]) -> Iterator[str]:
         each.unwatch()
 
 
-def refuse_edited_shards(step: "Step") -> None:
+def refuse_edited_shards(step: "Runtime") -> None:
     if tensors.is_capturing(step.ranks.device):
         return  # leaving the block checks too
     present = (each for each in step.write_backs if each.param.registered is not None)
@@ -173,7 +173,7 @@ def refuse_edited_shards(step: "Step") -> None:
             raise FsdpFixError(_shard_edited(step, each.param))
 
 
-def _shard_edited(step: "Step", param: Param) -> str:
+def _shard_edited(step: "Runtime", param: Param) -> str:
     return (
         f"The shard of {_name(step, param)} was edited inside gathered(), where the model computes "
         "with an unsharded copy that has the old values. Swap weights in and step the optimizer "
@@ -181,5 +181,5 @@ def _shard_edited(step: "Step", param: Param) -> str:
     )
 
 
-def _name(step: "Step", param: Param) -> str:
+def _name(step: "Runtime", param: Param) -> str:
     return next(name for name, each in step.model.named_parameters() if each is param.registered)

@@ -4,7 +4,6 @@ import difflib
 import functools
 import logging
 import sys
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from ..distributed import summary
-from ..errors import FsdpFixError
+from ..errors import FsdpFixError, warn
 from ..planning.sizes import parse_budget, parse_compile, parse_replicate
 from . import audiocraft, axolotl, late_adapters, peft, settings, stock_sharding, trl, trlx, verl
 from .accelerate import host as accelerate
@@ -20,8 +19,14 @@ from .edits import Edit, NotNeeded, Unrecognised
 from .transformers import host as transformers
 
 _HOSTS = {
-    module.__name__.rpartition(".")[2]: module.HOST
-    for module in (verl, transformers, accelerate, peft, trl, trlx, audiocraft, axolotl)
+    "verl": verl.HOST,
+    "transformers": transformers.HOST,
+    "accelerate": accelerate.HOST,
+    "peft": peft.HOST,
+    "trl": trl.HOST,
+    "trlx": trlx.HOST,
+    "audiocraft": audiocraft.HOST,
+    "axolotl": axolotl.HOST,
 }
 _TORCH = "torch"  # only watched, so it is in no report
 _EDITED = _HOSTS | {_TORCH: stock_sharding.HOST}
@@ -171,10 +176,9 @@ def _edit(name: str, path: str, module: ModuleType) -> bool:
     except Unrecognised as reason:
         state.undo.close()  # its other modules too: the replacements only work together
         state.failure = str(reason)
-        warnings.warn(
+        warn(
             f"fsdpfix left {name} unpatched, as its code is not as expected: {reason}. "
-            f"Upgrade fsdpfix, or use a version of {name} that fsdpfix's docs list.",
-            stacklevel=3,
+            f"Upgrade fsdpfix, or use a version of {name} that fsdpfix's docs list."
         )
     return True
 

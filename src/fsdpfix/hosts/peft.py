@@ -32,7 +32,7 @@ class _WithPlainNames:
     def state_dict(self) -> dict[str, torch.Tensor]:
         """PEFT reads only keys and shapes. The real one may be empty on all ranks but the first."""
         view = View(self._model)
-        empty = {name: torch.empty(part.shape, device="meta") for name, part in view.parts.items()}
+        empty = {name: torch.empty(part.shape, device="meta") for name, part in view.shards.items()}
         return empty | view.buffers()
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from .. import wrap
 from ..compat import modules, stock_units, tensors
 from ..engine import replaced
-from ..fsdp2.step import steps_in
+from ..fsdp2.runtime import runtimes_in
 from ..unwrap import unwrap
 from . import settings, wrapped
 
@@ -17,7 +17,7 @@ BY_TRANSFORMERS = "is_distributed_loading_by_transformers"
 
 def is_presharded(model: nn.Module) -> bool:
     """A unit that a forward pass has left unsharded has no DTensors, nor has a pipeline's stage."""
-    return not steps_in(model) and (
+    return not runtimes_in(model) and (
         any(map(tensors.is_dtensor, model.parameters()))
         or bool(stock_units.units(model))
         or any(vars(module).get(f"_{BY_TRANSFORMERS}") for module in modules.walk(model))

@@ -11,7 +11,7 @@ from torch import nn
 from ..compat import fsdp1, meshes, tensors
 from ..distributed.optimizers import Kind
 from ..distributed.ranks import Ranks
-from ..fsdp2.step import steps_in
+from ..fsdp2.runtime import runtimes_in
 from ..planning import tree
 from ..planning.sizes import parse_replicate
 from ..unwrap import unwrap
@@ -47,7 +47,7 @@ def for_model(model: nn.Module) -> dict[str, Any]:
 def expect_optimizer(model: nn.Module, optimizer: Kind, generation: int) -> None:
     """Note what will step `model`, before it is sharded. Every rank must call this."""
     model = unwrap(model)
-    if steps_in(model) or fsdp1.units(model) or not tree.adapter_ids(tree.build(model)):
+    if runtimes_in(model) or fsdp1.units(model) or not tree.adapter_ids(tree.build(model)):
         return
     reason, ranks, like = optimizer.known_objection(flat=False), Ranks.of_group(), None
     if generation == 2:

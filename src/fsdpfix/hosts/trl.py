@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from ..compat.fsdp2 import setting
-from ..fsdp2.step import steps_in
+from ..fsdp2.runtime import runtimes_in
 from ..weights.merging.merged_weights import merged_parameters
 from . import wrapped
 from .edits import Edit, Host, NotNeeded, Original
@@ -31,7 +31,7 @@ def _merged(original: Original, generation: Any, *args: Any) -> Iterator[tuple[s
 def _as_under_fsdp(original: Original, generation: Any) -> Iterator[tuple[str, Tensor]]:
     """TRL knows only of accelerate's FSDP, and not of a model that transformers has sharded."""
     backend = generation._dist  # noqa: SLF001
-    version = 2 if steps_in(generation.model) else backend.fsdp_version
+    version = 2 if runtimes_in(generation.model) else backend.fsdp_version
     with setting(backend, fsdp_version=version):
         for name, value in original(generation):  # under FSDP1, a buffer keeps PEFT's prefix
             yield name.removeprefix("base_model.model."), value

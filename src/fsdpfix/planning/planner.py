@@ -1,7 +1,6 @@
 """Giving every parameter one owner."""
 
 import dataclasses
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from operator import itemgetter
@@ -10,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ..compat import subclasses, tensors
-from ..errors import FsdpFixError
+from ..errors import FsdpFixError, warn
 from ..quantization import foreign
 from . import embeddings, tree
 from .blocks import find_blocks
@@ -162,10 +161,9 @@ def _adapters(root: Node, params: list[nn.Parameter], is_lora: bool | None) -> s
     if found or not is_lora:
         return found
     if params and all(param.requires_grad for param in params):
-        warnings.warn(
+        warn(
             "is_lora=True or replicate_adapters=True, but the model has no PEFT layers and "
-            "nothing is frozen. It is sharded block by block, as for full fine-tuning.",
-            stacklevel=3,
+            "nothing is frozen. It is sharded block by block, as for full fine-tuning."
         )
         return set()
     return {id(param) for param in params if param.requires_grad}

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..compat import subclasses
-from ..errors import FsdpFixError, size
+from ..errors import FsdpFixError, size, warn
 from . import foreign, schemes
 
 
@@ -71,9 +71,8 @@ def warn_if_dequantized(model: nn.Module, method: str | None, options: Mapping[s
     left = schemes.config_of(model.config)
     if left is None or _dequantizes(left):
         total = sum(map(subclasses.nbytes, model.parameters()))
-        warnings.warn(
+        warn(
             f"The checkpoint is quantised with {method}, which has no kernels here, so "
             f"transformers dequantised it. The base takes {size(total)}, and is sharded and sent "
-            "at that size.",
-            stacklevel=4,
+            "at that size."
         )

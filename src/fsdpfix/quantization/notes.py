@@ -11,7 +11,7 @@ from . import bnb, foreign, fp8
 _LARGE = 10**6  # elements of an integer tensor that is a weight, and no index
 
 
-def on_whole_weights(model: nn.Module, replicated: Container[str]) -> str | None:
+def on_full_weights(model: nn.Module, replicated: Container[str]) -> str | None:
     named = set(map(id, foreign.unshardable(model)))
     whole = [
         param

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import modules, subclasses, tensors
-from ..compat.subclasses import Layout
+from ..compat.subclasses import ByteLayout
 from . import bnb, foreign, fp8
 
 
@@ -24,7 +24,7 @@ class Packing:
 
     cls: Any = None  # bitsandbytes' class of parameter
     attributes: dict[str, Any] = field(default_factory=dict)  # its own, such as the scales
-    layout: Layout | None = None
+    layout: ByteLayout | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -56,7 +56,7 @@ def of(param: Any) -> Packing | None:
     if tensors.is_dtensor(param) or not tensors.is_packed(param):
         return None
     if subclasses.is_wrapper(param):
-        return Packing(layout=Layout.of(param))
+        return Packing(layout=ByteLayout.of(param))
     own = {key: value for key, value in vars(param).items() if key[0] != "_"}
     return Packing(type(param), own | {"CB": None} if "CB" in own else own)  # CB is the weight
 

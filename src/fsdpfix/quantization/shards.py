@@ -33,16 +33,16 @@ def is_early(param: Tensor) -> bool:
     return _EARLY in vars(param)
 
 
-def whole(shard: Any, device: torch.device) -> nn.Parameter:
+def full_parameter(shard: Any, device: torch.device) -> nn.Parameter:
     """A new, unsharded parameter, of the class that its layer computes with. It all-gathers."""
     how = packing.of(shard)
-    value = tensors.whole(shard, device)
+    value = tensors.full_tensor(shard, device)
     if how is not None and not how.is_plain:
         return how.restore(value)
     return nn.Parameter(value, shard.requires_grad)
 
 
-def make_whole(
+def make_full(
     model: nn.Module, wanted: Callable[[Any], bool], device: torch.device | None = None
 ) -> None:
     """Replace the `wanted` shards with whole parameters, for good. Ties are kept."""
@@ -50,7 +50,7 @@ def make_whole(
     for table, name, param in modules.places(model):
         if wanted(param):
             if param not in wholes:
-                wholes[param] = whole(param, device or param.device)
+                wholes[param] = full_parameter(param, device or param.device)
             table[name] = wholes[param]
 
 

@@ -18,7 +18,7 @@ from .plan.costs import StandIn
 
 
 @dataclass(frozen=True)
-class Request:
+class CliOptions:
     recipe: Recipe
     settings: Settings
     budget: float
@@ -55,7 +55,7 @@ def describe(facts: dict[str, Any]) -> str:
     return f"{facts['model']}: {facts['architecture']} in {facts['dtype']}{scheme}"
 
 
-def read_request(args: argparse.Namespace, dtype: torch.dtype | None = None) -> Request:
+def read_request(args: argparse.Namespace, dtype: torch.dtype | None = None) -> CliOptions:
     """A flag outranks the config file. With no `dtype` from either, the model's own counts."""
     if args.adapter is not None and (args.rank is not None or args.targets):
         raise FsdpFixError("A saved adapter has its own rank and targets. Give it or them.")
@@ -87,4 +87,4 @@ def read_request(args: argparse.Namespace, dtype: torch.dtype | None = None) -> 
         why = f"The checkpoint is quantised with {scheme.name}, which this command does not "
         scheme, why = None, f"{why}support for a diffusers model"
     options = args.replicate_adapters, scheme, why, getattr(args, "compile", False)
-    return Request(recipe, settings, budget, param_dtype, *options)
+    return CliOptions(recipe, settings, budget, param_dtype, *options)

@@ -41,7 +41,7 @@ def _frozen_weights(view: View, skip: Container[LocalShard] = ()) -> dict[str, L
                 frozen
                 and shard.nbytes
                 and tensors.holds_values(shard.owner)
-                and not shard.is_ignored
+                and not shard.is_rank_local
             ):
                 found[layer.prefix + key] = shard
     return found

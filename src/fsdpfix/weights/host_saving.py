@@ -3,7 +3,6 @@
 import inspect
 import shutil
 import socket
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,10 +15,10 @@ from ..distributed import barriers
 from ..distributed.consistency import ALONE, agreed
 from ..distributed.ranks import Ranks
 from ..engine.local_shards import LocalShard
-from ..errors import FsdpFixError
+from ..errors import FsdpFixError, warn
 from . import trained
 from .adapters import adapter_folder, adapter_saving
-from .checkpoint import ignored_state
+from .checkpoint import rank_local_state
 from .formats import commit
 from .shards import transfer
 from .shards.clone import UnshardedClone
@@ -60,8 +59,8 @@ def save(
     if alone and given.get("path_initial_model_for_weight_conversion") is None:
         names = wanted(view, given.get("save_embedding_layers", "auto"), model)
     else:
-        names = [name for name in view.parts if name.startswith(prefix)]
-    if not alone and (packed := [n for n in names if tensors.is_packed(view.parts[n].owner)]):
+        names = [name for name in view.shards if name.startswith(prefix)]
+    if not alone and (packed := [n for n in names if tensors.is_packed(view.shards[n].owner)]):
         raise FsdpFixError(
             f"{call} cannot write {packed[0]}, which is quantised, from a sharded model. Use "
             "fsdpfix.save_adapter, or fsdpfix.save_merged for dequantised weights."
@@ -93,7 +92,7 @@ def save(
     if state is not None and not state and not view.ranks().is_first:
         result = None  # only the first rank has gathered it, and this one would empty the file
     elif state is not None:
-        shards = {name.removeprefix(prefix): view.parts[name] for name in names}
+        shards = {name.removeprefix(prefix): view.shards[name] for name in names}
         state = _without_shards(view, state, shards, call)
         arguments = bound.arguments
         (arguments if "state_dict" in arguments else arguments["kwargs"])["state_dict"] = state
@@ -151,8 +150,8 @@ def gathered_clone(view: View, names: list[str], call: str | None) -> nn.Module:
 
 def _gather(view: View, names: list[str], *, keep: bool) -> dict[LocalShard, Tensor]:
     agreed(view.ranks(), "save", lambda: names, list)
-    shards = dict.fromkeys(view.parts[name] for name in names)
-    ignored_state.require_alike(view, shards, "save")
+    shards = dict.fromkeys(view.shards[name] for name in names)
+    rank_local_state.require_alike(view, shards, "save")
     full: dict[LocalShard, Tensor] = {}
     for batch in transfer.in_batches(dict(enumerate(shards)), transfer.BATCH):
         found = transfer.all_gather(batch.values(), view.ranks(), transfer.CPU if keep else None)
@@ -166,7 +165,7 @@ def _at_hand(view: View) -> dict[str, Tensor]:
     found = {}
     for prefix, module in view.modules.items():
         for key, shard in view.own_shards[module].items():
-            if shard.is_ignored:  # it takes every rank to tell whether they agree
+            if shard.is_rank_local:  # it takes every rank to tell whether they agree
                 continue
             if shard.group is None:
                 is_flat = shard.local.shape != shard.shape
@@ -178,12 +177,12 @@ def _at_hand(view: View) -> dict[str, Tensor]:
 
 def _warn_of_casts(view: View, whole: Mapping[str, Tensor], names: list[str], call: str) -> None:
     for name in names:
-        if tensors.holds_values(whole[name]) and whole[name].dtype != view.parts[name].local.dtype:
+        if tensors.holds_values(whole[name]) and whole[name].dtype != view.shards[name].local.dtype:
             message = (
                 f"Inside gathered(), {call} writes {name} in the mixed-precision policy's "
                 f"{whole[name].dtype}. For the exact weights, call it outside, on every rank."
             )
-            return warnings.warn(message, stacklevel=2)
+            return warn(message)
 
 
 def _without_shards(
@@ -194,7 +193,7 @@ def _without_shards(
     if sharded := {key: s for key, s in shards.items() if tensors.is_dtensor(state.get(key))}:
         barriers.require_all(view.ranks(), call)
         once = {shard: state[key] for key, shard in sharded.items()}  # tied weights stay tied
-        whole = {shard: tensors.whole(value, transfer.CPU) for shard, value in once.items()}
+        whole = {shard: tensors.full_tensor(value, transfer.CPU) for shard, value in once.items()}
         state |= {key: whole[shard] for key, shard in sharded.items()}
     return state
 
@@ -202,7 +201,7 @@ def _without_shards(
 def _on_cpu(
     view: View, state: Mapping[str, Tensor], names: Iterable[str]
 ) -> dict[LocalShard, Tensor]:
-    found = {view.parts[name]: state[name] for name in names if name in state}
+    found = {view.shards[name]: state[name] for name in names if name in state}
     return {s: _compact(v) for s, v in found.items() if v.shape == s.shape and not v.is_meta}
 
 

@@ -55,7 +55,7 @@ def require_unmerged(view: View) -> None:
 
 def changed(view: View, ranks: Ranks) -> list[str]:
     """The weights, other than ignored ones, known to have changed. Every rank must call this."""
-    names = {shard: name for shard, name in view.names().items() if not shard.is_ignored}
+    names = {shard: name for shard, name in view.names().items() if not shard.is_rank_local}
     merged = base.adapted_shards(view, merged=True)
     places = [place for place in _places(view) if place[2] not in merged]
     found = {s for module, key, s in places if start_values.changed(module, key, s.local)}
@@ -74,16 +74,16 @@ def now_or_before(view: View) -> set[LocalShard]:
     }
 
 
-def changed_ignored(view: View) -> list[str]:
+def changed_rank_local(view: View) -> list[str]:
     """Those in `ignored_params` that have changed on this rank."""
     names, merged = view.names(), base.adapted_shards(view, merged=True)
-    places = (place for place in _places(view) if place[2].is_ignored and place[2] not in merged)
+    places = (place for place in _places(view) if place[2].is_rank_local and place[2] not in merged)
     return [names[s] for module, key, s in places if start_values.changed(module, key, s.local)]
 
 
 def remember(view: View, names: Collection[str]) -> None:
     """Keep these in later saves, even if they are frozen by then."""
-    shards = {view.parts[name] for name in names}
+    shards = {view.shards[name] for name in names}
     for module, key, shard in _places(view):
         if shard in shards:
             start_values.mark_changed(module, key)

@@ -107,7 +107,7 @@ def test_extra_is_the_first_ranks_unless_its_tensors_differ(tmp_path):
         assert through({"loss": torch.tensor(rank)})["loss"] == rank
         shard = trainable(model)[1].detach()
         unlike = [shard[:, :1] * 2, shard.sum()]  # laid out like no parameter
-        assert_equal(map(tensors.whole, through(unlike)), map(tensors.whole, unlike))
+        assert_equal(map(tensors.full_tensor, through(unlike)), map(tensors.full_tensor, unlike))
         assert "a DTensor" in refusal(through, None if rank else shard)
 
     run_ranks(on_rank)

@@ -41,8 +41,8 @@ def _every_layout(rank):
     model, whole = _placed()
     view = View(model)
     assert view.ranks().size == 4
-    full = transfer.all_gather(view.parts.values(), view.ranks())
-    for name, shard in view.parts.items():
+    full = transfer.all_gather(view.shards.values(), view.ranks())
+    for name, shard in view.shards.items():
         assert full[shard].equal(whole[name]), name
         assert shard.cut(whole[name]).equal(shard.local), name
 

@@ -176,7 +176,7 @@ def test_from_pretrained_equals_transformers_and_peft(dtype, tmp_path):
         plain = hf.LlamaForCausalLM.from_pretrained(source, torch_dtype=dtype)
         plain = placed(peft.get_peft_model(plain, config))
         assert_same(
-            {k: tensors.whole(v) for k, v in model.named_parameters()},
+            {k: tensors.full_tensor(v) for k, v in model.named_parameters()},
             dict(plain.named_parameters()),
         )
         assert_same(dict(model.named_buffers()), dict(plain.named_buffers()))

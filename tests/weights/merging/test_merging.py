@@ -122,7 +122,7 @@ def test_export_takes_two_collectives_and_moves_only_the_adapter():
         with count_collectives() as ours:
             state = fsdpfix.adapter_state_dict(model)
         with count_collectives() as usual:
-            [tensors.whole(param) for param in model.parameters() if param.requires_grad]
+            [tensors.full_tensor(param) for param in model.parameters() if param.requires_grad]
         # Beside an accelerator, the ranks agree on a gloo group that is not counted.
         assert (ours.total, usual.total) == (2 if device().type == "cpu" else 1, len(state))
         assert sum(ours.bytes.values()) < 1.4 * sum(4 * value.numel() for value in state.values())

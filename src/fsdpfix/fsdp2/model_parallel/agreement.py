@@ -5,7 +5,6 @@ gradient for a weight that they do not cut. Those that exchange tokens need the 
 """
 
 import math
-import warnings
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,8 +16,8 @@ from torch import Tensor, nn
 from ...compat import autograd, modules, tensors, watching
 from ...distributed.ranks import Ranks
 from ...engine.arguments import Arguments
-from ...errors import FsdpFixError
-from .layout import Layout
+from ...errors import FsdpFixError, warn
+from .mesh_info import MeshInfo
 
 _EARLY = 4  # how often values on a device are compared, which waits for it
 _SAMPLES = 1024
@@ -35,7 +34,7 @@ _PARTIAL = (
 class Agreement:
     """`experts` are the units that have a mesh of their own."""
 
-    def __init__(self, model: nn.Module, layout: Layout, experts: Sequence[nn.Module]) -> None:
+    def __init__(self, model: nn.Module, layout: MeshInfo, experts: Sequence[nn.Module]) -> None:
         self._model, self._layout, self._counts = model, layout, Counter[str]()
         self._peers = None if layout.ranks.simulated else layout.same_batch
         self._experts = experts if layout.exchanges_tokens else ()
@@ -103,7 +102,7 @@ class Agreement:
                 None if autograd.has_hooks(p) else g for p, g in zip(params, grads, strict=True)
             ]
             if name := self._first_that_differs(params, plain):
-                warnings.warn(_PARTIAL.format(name), stacklevel=1)
+                warn(_PARTIAL.format(name))
 
     def _first_that_differs(self, params: Sequence[Tensor], grads: Sequence[Any]) -> str | None:
         """A gradient that is tiny beside the others is mostly rounding."""

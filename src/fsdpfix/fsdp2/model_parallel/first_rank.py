@@ -10,10 +10,10 @@ from ...compat import meshes, tensors
 from ...distributed import checks, consistency
 from ...distributed.ranks import Ranks
 from ...quantization import shards
-from .layout import Layout
+from .mesh_info import MeshInfo
 
 
-def start_from(model: nn.Module, layout: Layout, own: Container[Tensor]) -> list[str]:
+def start_from(model: nn.Module, layout: MeshInfo, own: Container[Tensor]) -> list[str]:
     """Make all ranks that hold the same part of a tensor agree. Name the frozen that did not."""
     ranks, buffers = layout.ranks, set(map(id, model.buffers()))
     batches: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
@@ -39,7 +39,7 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor if shards.is_early(tensor) else tensors.local(tensor)
 
 
-def _holders(tensor: Any, layout: Layout) -> tuple[Any, ...]:
+def _holders(tensor: Any, layout: MeshInfo) -> tuple[Any, ...]:
     mesh, split = tensor.device_mesh, layout.split(tensor)
     axes = set(range(mesh.ndim)) - {cut.axis for cut in meshes.cuts(tensor)}
     groups = tuple(map(mesh.get_group, sorted(axes)))

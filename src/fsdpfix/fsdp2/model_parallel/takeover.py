@@ -3,17 +3,16 @@
 Its units are undone and made anew, around the same memory wherever a shard is cut as before.
 """
 
-import warnings
 from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 from torch import nn
 
 from ...compat import modules, stock_units, subclasses, tensors
-from ...errors import FsdpFixError, listed
+from ...errors import FsdpFixError, listed, warn
 from ...planning import tree
 from ...quantization import shards
-from .layout import Layout
+from .mesh_info import MeshInfo
 
 
 def reshard(model: nn.Module) -> None:
@@ -31,10 +30,9 @@ def reshard(model: nn.Module) -> None:
     missed = {p.shard for p in ran if p.shard.requires_grad and not p.gathered.requires_grad}
     if missed and any(p.gathered.requires_grad and not p.shard.requires_grad for p in ran):
         names = [name for name, param in model.named_parameters() if param in missed]
-        warnings.warn(
+        warn(
             f"{listed(names)}: frozen while unsharded, which left the shards trainable. They are "
-            "frozen now. To train them, call requires_grad_() after apply_fsdp2.",
-            stacklevel=4,
+            "frozen now. To train them, call requires_grad_() after apply_fsdp2."
         )
         for shard in missed:
             shard.requires_grad_(False)
@@ -53,15 +51,14 @@ def left_out(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def warn_of_trained(names: Collection[str]) -> None:
     if names:
-        warnings.warn(
+        warn(
             f"{listed(names)}: trainable, but not sharded by the model's own units. They now start "
             "from the first rank's values, and their gradients are averaged. If each rank is to "
-            "keep its own, pass them as ignored_params.",
-            stacklevel=4,
+            "keep its own, pass them as ignored_params."
         )
 
 
-def settings(model: nn.Module, layout: Layout, given: Mapping[str, Any]) -> dict[str, Any]:
+def settings(model: nn.Module, layout: MeshInfo, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, and for each that it lacks, what the model's units have."""
     params = stock_units.params(model)
     experts = {p.group for p in params if layout.mesh_for(layout.split(p.shard)) is not layout.mesh}

@@ -8,7 +8,7 @@ from typing import Any
 from ...compat import fsdp_version, versions
 from ...distributed import barriers
 from ...distributed.ranks import Ranks
-from ...fsdp2.step import steps_in
+from ...fsdp2.runtime import runtimes_in
 from ...weights import host_saving, trained
 from ...weights.shards.view import View
 from .. import wrapped
@@ -78,7 +78,7 @@ def _load_model(host: Any, original: Original, *args: Any, **options: Any) -> An
         # Unless the model's class is FSDP itself, accelerate loads on rank 0 alone.
         return original(**call | {"accelerator": _AsFirstRank(call["accelerator"])})
     result = original(*args, **options)
-    if result is not None or call["accelerator"].is_main_process or not steps_in(call["model"]):
+    if result is not None or call["accelerator"].is_main_process or not runtimes_in(call["model"]):
         return result
     # In accelerate 1.8 the other ranks return early, and rank 0 broadcasts to nobody.
     sd_options = host._prepare_sd_options(call["fsdp_plugin"])  # noqa: SLF001

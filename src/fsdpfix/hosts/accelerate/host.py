@@ -18,7 +18,7 @@ from ...distributed.ranks import Ranks
 from ...engine import replaced
 from ...errors import FsdpFixError
 from ...fsdp1 import requests
-from ...fsdp2.step import steps_in
+from ...fsdp2.runtime import runtimes_in
 from ...quantization import packing
 from .. import presharded, settings, stock_sharding, wrapped
 from ..edits import Edit, Host, NotNeeded, Original
@@ -89,7 +89,7 @@ def _prepare_tp(original: Original, accelerator: Any, *objects: Any) -> Any:
                 inner = vars(optimizer).get("optimizer", optimizer)
                 settings.expect_optimizer(model, Kind.of(inner), 2)
             presharded.take_over(model, optimizers)
-    return objects if any(map(steps_in, models)) else original(accelerator, *objects)
+    return objects if any(map(runtimes_in, models)) else original(accelerator, *objects)
 
 
 def _left_to_accelerate(model: nn.Module, shard: Callable[[], nn.Module]) -> nn.Module:
@@ -105,7 +105,7 @@ def _prepare_model(
     original: Original, accelerator: Any, model: nn.Module, *args: Any, **options: Any
 ) -> nn.Module:
     evaluates = args[1] if len(args) > 1 else options.get("evaluation_mode")
-    if not evaluates and _wraps(accelerator) and steps_in(model):
+    if not evaluates and _wraps(accelerator) and runtimes_in(model):
         raise FsdpFixError(
             "The model is already sharded with FSDP2, and accelerate would wrap it in DDP or "
             "FSDP1. Turn FSDP on, with fsdp_version 2 in accelerate's config or version 2 in "
@@ -140,7 +140,7 @@ def _prepare_again(original: Original, accelerator: Any, *objects: Any) -> Any:
     `Trainer.train()` would step one parameter in the place of all.
     """
     model = next((each for each in objects if isinstance(each, nn.Module)), None)
-    if model is None or not steps_in(model):
+    if model is None or not runtimes_in(model):
         return original(accelerator, *objects)
     optimizers = [each for each in objects if isinstance(each, torch.optim.Optimizer)]
     stepped = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
@@ -164,11 +164,11 @@ def _clip(original: Original, accelerator: Any, parameters: Any, *args: Any, **k
     """Under FSDP1, accelerate takes each rank's own norm unless it is given a whole model's
     parameters. Older accelerate does so under FSDP2 too, and fails on replicated parameters."""
     models = _models(accelerator)
-    if accelerator.distributed_type != "FSDP" and not any(map(steps_in, models)):
+    if accelerator.distributed_type != "FSDP" and not any(map(runtimes_in, models)):
         return original(accelerator, parameters, *args, **kwargs)
     params = _current(parameters, "clip_grad_norm_")
     if not _uses_fsdp1(accelerator):
-        ours = any(map(steps_in, models))
+        ours = any(map(runtimes_in, models))
     else:
         ids, stock = [*map(id, params)], (m for m in models if "fsdpfix" not in vars(m))
         ours = not any(ids == [*map(id, model.parameters())] for model in stock)

@@ -14,11 +14,11 @@ from torch import Tensor
 from ...compat import modules
 from ...distributed.consistency import agreed
 from ...engine.local_shards import LocalShard
-from ...errors import listed
+from ...errors import listed, warn
 from ...weights import fingerprint, trained
 from ...weights.adapters import adapter_loading, adapter_saving
 from ...weights.adapters.adapter_folder import SavedAdapter
-from ...weights.checkpoint import ignored_state, module_state
+from ...weights.checkpoint import module_state, rank_local_state
 from ...weights.shards.view import View
 from . import accelerate_folder
 from .accelerate_folder import Place
@@ -29,23 +29,23 @@ def save(view: View, place: Place, peft_keys: bool) -> None:
     ranks, peft_model = view.ranks(), view.peft_model()
     action = f"save to {place.path}"
     required = agreed(
-        ranks, action, lambda: trained.required(view) + trained.changed_ignored(view), list
+        ranks, action, lambda: trained.required(view) + trained.changed_rank_local(view), list
     )
-    ignored_state.require_alike(view, (view.parts[name] for name in required), action)
-    shards = {view.parts[name] for name in (*required, *trained.changed(view, ranks))}
+    rank_local_state.require_alike(view, (view.shards[name] for name in required), action)
+    shards = {view.shards[name] for name in (*required, *trained.changed(view, ranks))}
     active, tree = adapter_saving.active(peft_model)[0], dict[str, Any]()
     keys = adapter_saving.cached_keys(view, peft_model, active, "auto")
     if peft_keys or not keys.complete:
         tree = adapter_saving.export(view, active, "auto")[0]
         # With several adapters, another may be active at the resume.
         if keys.complete and len(peft_model.peft_config) == 1:
-            shards -= {view.parts[name] for name in keys.needed}
+            shards -= {view.shards[name] for name in keys.needed}
     tree |= {
         name: buffer.detach().cpu()
         for name, buffer, _ in trained.buffers(view)
         if buffer is not None
     }
-    entries = {(name,): shard for name, shard in view.parts.items() if shard in shards}
+    entries = {(name,): shard for name, shard in view.shards.items() if shard in shards}
     accelerate_folder.write(place, tree, entries, ranks)
 
 
@@ -95,9 +95,9 @@ def _match(view: View, given: dict[str, Tensor], active: str) -> _Match:
         keys, least = (
             adapter_saving.find_keys(view, peft_model, active, each) for each in (True, False)
         )
-    found = {view.parts[name]: given[key] for key, name in keys.direct.items() if key in given}
-    found |= {shard: given[name] for name, shard in view.parts.items() if name in given}
-    known = {*view.parts, *view.buffers(), *keys.direct}
+    found = {view.shards[name]: given[key] for key, name in keys.direct.items() if key in given}
+    found |= {shard: given[name] for name, shard in view.shards.items() if name in given}
+    known = {*view.shards, *view.buffers(), *keys.direct}
     # A quantised weight's scales come under its name.
     unknown = [k for k in given if known.isdisjoint([k, "".join(k.partition(".weight")[:2])])]
     missing = {name for s, name in names.items() if s.owner.requires_grad and s not in found}
@@ -107,9 +107,9 @@ def _match(view: View, given: dict[str, Tensor], active: str) -> _Match:
     shapes = {names[shard]: value.shape for shard, value in found.items()}
     remedy = "Build the model and its adapters as they were for the save."
     needed = () if for_peft else missing.intersection(least.needed)
-    fingerprint.require_same_shapes(shapes, needed, view.parts, remedy)
+    fingerprint.require_same_shapes(shapes, needed, view.shards, remedy)
     if others := missing.difference(least.needed):
-        warnings.warn(f"The checkpoint lacks {listed(others)}, which start anew.", stacklevel=2)
+        warn(f"The checkpoint lacks {listed(others)}, which start anew.")
     if unknown and keys.complete:
-        warnings.warn(f"The model has no place for the saved {listed(unknown)}.", stacklevel=2)
+        warn(f"The model has no place for the saved {listed(unknown)}.")
     return _Match(found, for_peft, unknown)

@@ -46,7 +46,7 @@ def load(view: View, optimizer: Any, place: Place) -> None:
             state_dict = _read_own(view, file)
     else:
         stored = accelerate_folder.read(place, ranks)
-        with tensors.lasting_tensors():
+        with tensors.outside_inference_mode():
             state = _read(stored, view, optimizer, action)
             with ranks.raise_on_all_ranks(action):
                 state_dict = optimizer_state.state_dict(optimizer, view.names(), state)
@@ -73,7 +73,7 @@ def _read(stored: Stored, view: View, optimizer: Any, action: str) -> State:
 
     def ours(name: Any) -> Any:
         """A tied parameter may have been saved under any of its names."""
-        shard = view.parts.get(modules.plain_name(str(name)))
+        shard = view.shards.get(modules.plain_name(str(name)))
         return name if shard is None else names[shard]
 
     with view.ranks().raise_on_all_ranks(action):
@@ -82,11 +82,11 @@ def _read(stored: Stored, view: View, optimizer: Any, action: str) -> State:
         ]
         groups = _matching_groups(optimizer_state.read_groups(optimizer, names), saved, view)
         _require_whole_state(
-            stored.tree.get("state", {}), optimizer, lambda n: view.parts.get(ours(n))
+            stored.tree.get("state", {}), optimizer, lambda n: view.shards.get(ours(n))
         )
     wanted, others = {}, dict[str, dict[str, Any]]()
     for name, entry in stored.tree.get("state", {}).items():
-        shard = view.parts.get(name := ours(name))
+        shard = view.shards.get(name := ours(name))
         for key, value in entry.items():
             large = isinstance(value, Tensor) and value.is_meta
             if (
@@ -101,7 +101,7 @@ def _read(stored: Stored, view: View, optimizer: Any, action: str) -> State:
     sharded = dict(zip(wanted, stored.fetch(list(wanted.values())), strict=True))
     rest, inside = pickling.split(others)
     others = pickling.join(rest, stored.whole(inside))
-    by_name = {name: others.pop(name) for name in list(others) if name not in view.parts}
+    by_name = {name: others.pop(name) for name in list(others) if name not in view.shards}
     return State(type(optimizer).__name__, groups, others, sharded, by_name)
 
 
@@ -123,7 +123,7 @@ def _matching_groups(ours: list[Any], saved: list[Any], view: View) -> list[Any]
     """As in torch, a group takes the settings that its parameters had."""
     had = {name: group for group in saved for name in group["params"]}
     new = [name for group in ours for name in group["params"] if name not in had]
-    if new := [name for name in new if view.parts[name].owner.requires_grad]:
+    if new := [name for name in new if view.shards[name].owner.requires_grad]:
         raise FsdpFixError(f"Its optimizer lacks {listed(new)}. Build the optimizer as it was.")
     by_position = saved if len(saved) == len(ours) else ours
     return [

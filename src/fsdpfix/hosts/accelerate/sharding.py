@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -14,7 +13,7 @@ from torch import nn
 from ...compat import fsdp2, modules, stock_units, tensors, watching
 from ...distributed import consistency
 from ...distributed.ranks import Ranks
-from ...errors import FsdpFixError
+from ...errors import FsdpFixError, warn
 from ...fsdp1 import packed
 from ...fsdp1.policy import Policy
 from ...planning import plan_sharding, tree
@@ -73,9 +72,7 @@ def with_fsdp2(accelerator: Any, model: nn.Module, for_axolotl: bool = False) ->
 
 
 def _leave(host: str, reason: str) -> Any:
-    warnings.warn(
-        f"fsdpfix leaves this model to {host}'s own sharding, because {reason}.", stacklevel=3
-    )
+    warn(f"fsdpfix leaves this model to {host}'s own sharding, because {reason}.")
 
 
 def _fsdp2_kwargs(accelerator: Any, model: nn.Module) -> dict[str, Any]:

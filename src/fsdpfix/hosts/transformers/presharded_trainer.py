@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ...compat import fsdp2, modules, tensors
-from ...fsdp2.step import steps_in
+from ...fsdp2.runtime import runtimes_in
 from ...weights.adapters.adapter_loading import load_adapter
 from ...weights.shards.view import View
 from .. import presharded, wrapped
@@ -28,7 +28,7 @@ _MODEL, _OPTIMIZER, _SCHEDULER = "pytorch_model_fsdp", "optimizer", "scheduler.p
 
 def is_ours(trainer: Any) -> bool:
     model = trainer.model
-    return bool(vars(trainer).get(_FLAG) and steps_in(model)) and wrapped.has_adapters(model)
+    return bool(vars(trainer).get(_FLAG) and runtimes_in(model)) and wrapped.has_adapters(model)
 
 
 def needs_taking_over(trainer: Any) -> bool:
@@ -53,13 +53,13 @@ def _init(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _sync(original: Original, trainer: Any, model: nn.Module) -> None:
-    if not steps_in(model):
+    if not runtimes_in(model):
         original(trainer, model)
 
 
 def _has_mixed_meshes(original: Original, trainer: Any, model: nn.Module) -> bool:
     """fsdpfix's clipping takes them, and unlike Trainer's it unscales fp16's gradients."""
-    return not steps_in(model) and original(trainer, model)
+    return not runtimes_in(model) and original(trainer, model)
 
 
 def _splits_groups(original: Original, given: Iterable[Tensor]) -> bool:

@@ -21,7 +21,7 @@ from ...quantization.notes import on_experts
 from .. import output
 from ..models import sources
 from ..models.building import Recipe, with_adapter
-from ..request import Request, describe, read_request
+from ..request import CliOptions, describe, read_request
 from ..verify import Report, verify
 from ..verify.launch import choose_launcher
 from ..verify.training import Trial, adamw
@@ -101,7 +101,7 @@ def _generation(args: argparse.Namespace) -> int:
     return generation
 
 
-def _on_shrunken(full: Request, recipe: Recipe) -> tuple[Request, list[str]]:
+def _on_shrunken(full: CliOptions, recipe: Recipe) -> tuple[CliOptions, list[str]]:
     """The request for the shrunken model, and how its quantisation differs from the real one."""
     request, why = dataclasses.replace(full, recipe=recipe), full.why_unquantized
     if full.scheme and full.scheme.library == "torchao":
@@ -124,7 +124,7 @@ def _on_shrunken(full: Request, recipe: Recipe) -> tuple[Request, list[str]]:
     return dataclasses.replace(request, scheme=scheme), notes
 
 
-def _build(request: Request, device: str) -> nn.Module:
+def _build(request: CliOptions, device: str) -> nn.Module:
     base = request.recipe.base()
     adapter = request.recipe.adapter_for(base)
     if request.scheme:
@@ -141,7 +141,7 @@ def _without_zeros(model: nn.Module) -> nn.Module:
     return model
 
 
-def _shard(generation: int, request: Request, model: nn.Module) -> nn.Module:
+def _shard(generation: int, request: CliOptions, model: nn.Module) -> nn.Module:
     dtype, settings = request.param_dtype, request.settings
     if generation == 1:
         fsdp = torch.distributed.fsdp
@@ -151,7 +151,7 @@ def _shard(generation: int, request: Request, model: nn.Module) -> nn.Module:
     return wrap.apply_fsdp2(model, **_fsdp2_arguments(request))
 
 
-def _fsdp2_arguments(request: Request) -> dict[str, Any]:
+def _fsdp2_arguments(request: CliOptions) -> dict[str, Any]:
     dtype, settings = request.param_dtype, request.settings
     return {
         "fsdp_kwargs": {
@@ -166,7 +166,7 @@ def _fsdp2_arguments(request: Request) -> dict[str, Any]:
 
 
 def _verify_cut(
-    args: argparse.Namespace, request: Request, batches: samples.Batches, sizes: parallel.Sizes
+    args: argparse.Namespace, request: CliOptions, batches: samples.Batches, sizes: parallel.Sizes
 ) -> Report:
     """As `verify`, but the ranks load the model, and those that cut a layer share a batch."""
     launcher, numbers = choose_launcher(sizes.ranks, args.device, None), sizes.ranks // sizes.tp
@@ -193,7 +193,7 @@ def _saved(recipe: Recipe, folder: Path) -> tuple[parallel.Saved, nn.Module]:
 
 
 def _load_cut(
-    saved: parallel.Saved, request: Request, sizes: parallel.Sizes
+    saved: parallel.Saved, request: CliOptions, sizes: parallel.Sizes
 ) -> tuple[nn.Module, nn.Module]:
     model = saved.cut(sizes, **_fsdp2_arguments(request))
     return model, model

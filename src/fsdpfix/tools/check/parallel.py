@@ -20,7 +20,7 @@ from ...errors import PIPELINE, FsdpFixError
 from ...weights.loading.pretrained import from_pretrained
 from ..models import sources
 from ..models.building import ALL_LINEAR, Recipe
-from ..request import Request
+from ..request import CliOptions
 from ..verify.verification import MOST_RANKS
 from .shrinking import parts_of
 
@@ -66,7 +66,7 @@ def read_sizes(args: argparse.Namespace) -> Sizes:
     return sizes
 
 
-def fitted(request: Request, sizes: Sizes) -> tuple[Request, list[str]]:
+def fitted(request: CliOptions, sizes: Sizes) -> tuple[CliOptions, list[str]]:
     """The request as it is checked, and notes on that. Refuse what the real job could not cut."""
     recipe = request.recipe
     asked = getattr(recipe.config, "distributed_config", None)

@@ -9,7 +9,7 @@ from ...errors import FsdpFixError, size
 from ...planning import Plan
 from ...quantization.notes import on_experts
 from .. import output
-from ..request import Request, describe, read_request
+from ..request import CliOptions, describe, read_request
 from . import dominance, estimate
 from .costs import Costs, Job, StandIn, Traffic
 
@@ -90,7 +90,7 @@ def _with_logical_counts(plan: Plan, model: Any) -> Plan:
     return replace(plan, units=tuple(units))
 
 
-def _on_quantization(request: Request, model: Any, dtype: str) -> list[str]:
+def _on_quantization(request: CliOptions, model: Any, dtype: str) -> list[str]:
     if request.scheme is None:
         why = request.why_unquantized
         return [f"{why}. It is counted here in {dtype}, as if it were not."] if why else []

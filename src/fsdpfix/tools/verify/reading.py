@@ -40,7 +40,7 @@ def _summoned(model: nn.Module, with_grads: bool) -> AbstractContextManager[Any]
 def _whole(value: Tensor) -> Tensor:
     """What is quantised comes as its bytes."""
     how = packing.of(value)
-    full = tensors.whole(value) if tensors.is_dtensor(value) else value
+    full = tensors.full_tensor(value) if tensors.is_dtensor(value) else value
     is_wrapped = tensors.is_packed(value) and subclasses.is_wrapper(full)
     full = subclasses.as_bytes(full) if is_wrapped else full.data.clone()
     full = full.as_subclass(Tensor).cpu()

@@ -17,7 +17,7 @@ from ...fsdp1 import summoning
 from ...planning import tree
 from ...quantization import fp8
 from .. import fingerprint
-from ..checkpoint import ignored_state
+from ..checkpoint import rank_local_state
 from ..formats import folders
 from ..loading.quantized_loading import whole_layers
 from ..shards import base, transfer
@@ -231,13 +231,13 @@ def load_weights(view: View, saved: SavedAdapter, name: str, action: str) -> Non
         prefix = adapter_saving.missing_prefix(peft_model)
         in_file = {source for key, source in keys.direct.items() if prefix + key in saved.weights}
         chosen = [each for each in keys.needed if each in small or each in in_file]
-        view.require_values(view.parts[each] for each in chosen)
+        view.require_values(view.shards[each] for each in chosen)
         return chosen
 
-    shards = [view.parts[each] for each in agreed(ranks, action, choose, list)]
-    ignored_state.require_alike(view, shards, action)
+    shards = [view.shards[each] for each in agreed(ranks, action, choose, list)]
+    rank_local_state.require_alike(view, shards, action)
     full = transfer.all_gather(shards, view.holders(), transfer.CPU)
-    with ranks.raise_on_all_ranks(action), tensors.lasting_tensors():
+    with ranks.raise_on_all_ranks(action), tensors.outside_inference_mode():
         clone = UnshardedClone(view, peft_model, full, copy_buffers=True)
         params, buffers = clone.params, clone.buffers
         versions = {each: tensors.version(each) for each in (*params.values(), *buffers.values())}

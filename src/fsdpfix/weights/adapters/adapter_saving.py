@@ -1,7 +1,6 @@
 """`adapter_state_dict` and `save_adapter`: an adapter's full weights under PEFT's keys."""
 
 import copy
-import warnings
 import weakref
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -15,9 +14,9 @@ from torch import Tensor, nn
 from ...distributed import barriers
 from ...distributed.consistency import agreed
 from ...distributed.ranks import Ranks
-from ...errors import FsdpFixError, listed
+from ...errors import FsdpFixError, listed, warn
 from .. import fingerprint, trained
-from ..checkpoint import ignored_state
+from ..checkpoint import rank_local_state
 from ..formats import commit, folders, model_folder
 from ..shards import base, transfer
 from ..shards.clone import UnshardedClone, own_class
@@ -130,7 +129,7 @@ def _gathered(
     with nullcontext() if view.sharded else ranks.raise_on_all_ranks(action):
         state, keys = export(view, name, embeddings)
     with ranks.raise_on_all_ranks(action):
-        of_base = fingerprint.compute(view, skip={view.parts[each] for each in keys.needed})
+        of_base = fingerprint.compute(view, skip={view.shards[each] for each in keys.needed})
         peft_model = view.peft_model()
         config = copy.deepcopy(peft_model.peft_config[name])
         config.inference_mode = True
@@ -165,15 +164,14 @@ def _stage(
 def _warn_of_unsaved(view: View) -> None:
     peft_model = view.peft_model()
     needed = (name for _, keys in _KEYS_CACHE[peft_model].values() for name in keys.needed)
-    saved = {view.parts[name] for name in needed if name in view.parts}  # some may be deleted
+    saved = {view.shards[name] for name in needed if name in view.shards}  # some may be deleted
     if rest := trained.now_or_before(view) - saved:
         rest -= set(UnshardedClone(view, peft_model).adapter_shards())
     if rest:
-        warnings.warn(
+        warn(
             f"{listed(name for shard, name in view.names().items() if shard in rest)}: trainable "
             "or trained, but no part of an adapter, and so not saved. Name them in "
-            "modules_to_save, or use save_checkpoint.",
-            stacklevel=3,
+            "modules_to_save, or use save_checkpoint."
         )
 
 
@@ -182,13 +180,13 @@ def export(view: View, name: str | None, embeddings: bool | str) -> tuple[dict[s
         peft_model = view.peft_model()
         chosen = _choose(peft_model, name)
         keys = cached_keys(view, peft_model, chosen, embeddings)
-        view.require_values(view.parts[each] for each in keys.needed)
+        view.require_values(view.shards[each] for each in keys.needed)
         return peft_model, chosen, keys
 
     ranks, action = view.holders(), "export the adapter"
     peft_model, name, keys = agreed(ranks, action, prepare, lambda found: [*found[2].needed])
-    shards = [view.parts[each] for each in keys.needed]
-    ignored_state.require_alike(view, shards, action)
+    shards = [view.shards[each] for each in keys.needed]
+    rank_local_state.require_alike(view, shards, action)
     full = transfer.all_gather(shards, ranks, transfer.CPU)
     if not keys.complete:
         with ranks.raise_on_all_ranks(action), torch.no_grad():
@@ -198,7 +196,7 @@ def export(view: View, name: str | None, embeddings: bool | str) -> tuple[dict[s
         return state, keys
     state, seen = {}, set()
     for key, source in keys.direct.items():  # safetensors refuses tensors that share memory
-        shard = view.parts[source]
+        shard = view.shards[source]
         state[key] = full[shard].clone() if shard in seen else full[shard]
         seen.add(shard)
     return state, keys
@@ -230,7 +228,7 @@ def active(model: Any) -> list[str]:
 
 
 def cached_keys(view: View, peft_model: Any, name: str, embeddings: bool | str) -> Keys:
-    shapes = [(key, shard.shape) for key, shard in view.parts.items()]
+    shapes = [(key, shard.shape) for key, shard in view.shards.items()]
     inputs = shapes, repr(peft_model.peft_config[name]), embeddings
     cache = _KEYS_CACHE.setdefault(peft_model, {})
     if name not in cache or cache[name][0] != inputs:

@@ -1,7 +1,6 @@
 """The adapters of a diffusers pipeline's components, which share one LoRA file."""
 
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...errors import FsdpFixError
+from ...errors import FsdpFixError, warn
 from ..formats.diffusers_folder import DENOISERS
 from ..shards import base
 from ..shards.view import View
@@ -117,7 +116,7 @@ def _other_components(file: Path, parts: Mapping[str, Any]) -> dict[str, SavedAd
 
 
 def _warn(text: str) -> None:
-    warnings.warn(text, stacklevel=5)
+    warn(text)
 
 
 def read(place: Path, name: str | None, model: nn.Module | None = None) -> SavedAdapter:

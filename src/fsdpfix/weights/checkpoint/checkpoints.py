@@ -1,7 +1,6 @@
 """`save_checkpoint` and `load_checkpoint`: what training changes, on any number of ranks."""
 
 import logging
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,19 +13,19 @@ from ...compat import modules, purge_fsdp, tensors
 from ...distributed import barriers
 from ...distributed.consistency import agreed
 from ...engine.local_shards import LocalShard
-from ...errors import FsdpFixError, listed
+from ...errors import FsdpFixError, listed, warn
 from .. import fingerprint, trained
 from ..adapters import outside_tree
 from ..formats import folders
 from ..shards.view import View
 from . import (
     checkpoint_folder,
-    ignored_state,
     method_state,
     module_state,
     optimizer_state,
     quantized_fingerprint,
     random_state,
+    rank_local_state,
     rank_state,
 )
 from .checkpoint_folder import SavedCheckpoint
@@ -62,7 +61,7 @@ def save_checkpoint(
         required = trained.required(view) + trained.of_frozen_models(
             view, _labelled(model).values()
         )
-        view.require_values(view.parts[name] for name in required)
+        view.require_values(view.shards[name] for name in required)
         outside_tree.require_none_trainable(view)
         return folders.as_path(path), states, required
 
@@ -70,14 +69,14 @@ def save_checkpoint(
     folder, states, required = agreed(
         ranks, action, prepare, lambda found: [*_shared(view, found[2]), *labels]
     )
-    ignored = ignored_state.parts(view, required, dict(zip(optimizers, states, strict=True)))
+    ignored = rank_local_state.parts(view, required, dict(zip(optimizers, states, strict=True)))
     states = [optimizer_state.completed(state, view, ranks) for state in states]
     # What an optimizer has stepped was trained, even if it is frozen now.
     stepped = [name for state in states for name in state.stepped]
     if frozen := set(trained.changed(view, ranks)).difference(required, stepped):
         _log.info("The checkpoint includes %s: frozen, but changed.", listed(frozen))
     weights = sorted({*_shared(view, required), *stepped, *frozen})
-    shards = {f"model/{name}": view.parts[name] for name in weights}
+    shards = {f"model/{name}": view.shards[name] for name in weights}
     skip = set(shards.values())
     for at, state in enumerate(states):
         shards |= {f"{_prefix(at)}{name}/{key}": s for (name, key), s in state.sharded.items()}
@@ -103,11 +102,11 @@ def save_checkpoint(
         "ranks": own.notes,
     }
     checkpoint_folder.write(shards | own.shards, own.values, notes, folder, ranks)
-    trained.remember(view, [*weights, *ignored_state.weights(ignored)])
+    trained.remember(view, [*weights, *rank_local_state.weights(ignored)])
 
 
 def _shared(view: View, names: list[str]) -> list[str]:
-    return [name for name in names if not view.parts[name].is_ignored]
+    return [name for name in names if not view.shards[name].is_rank_local]
 
 
 def _labelled(given: Any) -> dict[str, Any]:
@@ -172,8 +171,8 @@ def load_checkpoint(
         outside_tree.require_same_in_tree(view, saved.notes.get("in_tree", saved.notes["settings"]))
         shapes = {name: saved.entries[key][0] for name, key in _weights(saved, view).items()}
         needed = set(_shared(view, trained.required(view))) - rank_state.ignored_names(saved)
-        fingerprint.require_same_shapes(shapes, needed, view.parts, remedy)
-        view.require_values(view.parts[name] for name in shapes)
+        fingerprint.require_same_shapes(shapes, needed, view.shards, remedy)
+        view.require_values(view.shards[name] for name in shapes)
         _require_optimizers(optimizers, _saved_optimizers(saved, view), names)
         return saved
 
@@ -183,25 +182,23 @@ def load_checkpoint(
     saved = agreed(ranks, "load the checkpoint", open_and_check, describe)
     notes, weights = saved.notes, _weights(saved, view)
     with ranks.raise_on_all_ranks(action):
-        later = {*trained.changed(view, ranks), *trained.changed_ignored(view)}
+        later = {*trained.changed(view, ranks), *trained.changed_rank_local(view)}
         later -= weights.keys() | rank_state.ignored_names(saved)
         if check_base:
             fingerprint.require_same_base(view, notes["sample"], notes["base"], notes.get("sums"))
         if check_base and "quantized" in notes:
             quantized_fingerprint.require_same(view, notes["quantized"], notes["base"])
         if later:  # no error, since merging and unmerging an adapter rounds its weight
-            warnings.warn(
-                f"{listed(later)}: changed since the save, and not restored.", stacklevel=2
-            )
-    with ranks.raise_on_all_ranks(action), tensors.lasting_tensors():
-        shards = saved.shards({key: view.parts[name] for name, key in weights.items()})
-        values = [(view.parts[name].local, shards[key].local) for name, key in weights.items()]
+            warn(f"{listed(later)}: changed since the save, and not restored.")
+    with ranks.raise_on_all_ranks(action), tensors.outside_inference_mode():
+        shards = saved.shards({key: view.shards[name] for name, key in weights.items()})
+        values = [(view.shards[name].local, shards[key].local) for name, key in weights.items()]
         parts = rank_state.read(saved, view, ranks, resumes=bool(optimizers))
-        own = ignored_state.weights(parts)
+        own = rank_local_state.weights(parts)
         shapes, needed = {k: v.shape for k, v in own.items()}, set(trained.required(view))
-        fingerprint.require_same_shapes(shapes, needed - weights.keys(), view.parts, remedy)
-        view.require_values(view.parts[name] for name in own)
-        values += [(view.parts[k].local, view.parts[k].cut(value)) for k, value in own.items()]
+        fingerprint.require_same_shapes(shapes, needed - weights.keys(), view.shards, remedy)
+        view.require_values(view.shards[name] for name in own)
+        values += [(view.shards[k].local, view.shards[k].cut(value)) for k, value in own.items()]
         buffers = module_state.new_buffers(view, parts)
         if optimizers and view.is_fsdp1:
             purge_fsdp(view.model)  # a flat parameter must have the size of its shard
@@ -266,8 +263,8 @@ def _read_state(saved: SavedCheckpoint, label: str, view: View, parts: dict[Any,
     notes, keys = every[label], _under(_prefix([*every].index(label)), saved)
     split = ((key, rest.rpartition("/")) for rest, key in keys.items())
     places = {key: (view.renamed.get(name, name), kind) for key, (name, _, kind) in split}
-    shards = saved.shards({key: view.parts[name] for key, (name, _) in places.items()})
+    shards = saved.shards({key: view.shards[name] for key, (name, _) in places.items()})
     sharded = {places[key]: shard for key, shard in shards.items()}
     by_name = notes.get("by_name", {})  # an older save has none
-    values = notes["values"] | parts.get((ignored_state.OPTIMIZER, label), {})
+    values = notes["values"] | parts.get((rank_local_state.OPTIMIZER, label), {})
     return State(notes["optimizer"], notes["groups"], values, sharded, by_name)

@@ -27,7 +27,7 @@ def _tables(view: View) -> dict[str, dict[str, Any]]:
 
 def _prunable(view: View) -> dict[str, Tensor]:
     """AdaMSS prunes a parameter by freezing it."""
-    return {name: shard.owner for name, shard in view.parts.items() if ".adamss_" in name}
+    return {name: shard.owner for name, shard in view.shards.items() if ".adamss_" in name}
 
 
 def _moved(value: Any, device: torch.device | str) -> Any:

@@ -1,7 +1,6 @@
 """Buffers and modules' extra state: reading them for a save, and putting them back."""
 
 import copy
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from ...compat import modules
 from ...engine import start_values
-from ...errors import FsdpFixError, listed
+from ...errors import FsdpFixError, listed, warn
 from .. import trained
 from ..shards.view import View
 
@@ -21,10 +20,9 @@ NewBuffer = tuple[nn.Module, str, Tensor | None, bool | None]  # the last: had i
 
 def read(view: View) -> dict[Key, Any]:
     if unsaved := trained.unsaved_buffers(view):
-        warnings.warn(
+        warn(
             f"{listed(unsaved)}: changed, but not saved, because of persistent=False. That is "
-            "right for a cache. Register anything else as persistent, or put it in extra.",
-            stacklevel=2,
+            "right for a cache. Register anything else as persistent, or put it in extra."
         )
     found: dict[Key, Any] = {("buffer", name): rest for name, *rest in trained.buffers(view)}
     states = trained.with_extra_state(view).items()
@@ -55,7 +53,7 @@ def new_buffers(view: View, saved: Mapping[Key, Any]) -> list[NewBuffer]:
             if had_changed is False or value is None or value.dtype == torch.bool:
                 continue
             if now is not None and now.numel():
-                warnings.warn(f"{name} takes its saved shape, {tuple(value.shape)}.", stacklevel=3)
+                warn(f"{name} takes its saved shape, {tuple(value.shape)}.")
         elif value is None and now is not None and not start_values.began_as_none(module, key):
             raise FsdpFixError(
                 f"{name} has changed since the save, which left it out as it had not. Load into a "

@@ -78,7 +78,7 @@ def read(optimizer: Any, names: dict[LocalShard, str]) -> State:
     state = State(type(optimizer).__name__, read_groups(optimizer, names), {}, {})
     for owned in _shards_by_group(optimizer, names):
         for shard in (shard for each in owned for shard in each):
-            if shard.is_ignored:
+            if shard.is_rank_local:
                 if entry := optimizer.state.get(shard.owner):
                     state.own[names[shard]] = _moved(entry, CPU)
                 continue
@@ -104,7 +104,7 @@ def completed(state: State, view: View, ranks: Ranks) -> State:
     replicated |= {name: each for _, found in reversed(reports) for name, each in found.items()}
     names, sharded = ranks.gather(list(replicated) if ranks.is_first else None)[0], {}
     for key, dtype in sorted({k: v for found, _ in reports for k, v in found.items()}.items()):
-        shard = view.parts[key[0]]
+        shard = view.shards[key[0]]
         sharded[key] = state.sharded.get(key) or dataclasses.replace(
             shard, local=torch.zeros_like(shard.local, dtype=dtype)
         )
@@ -159,7 +159,7 @@ def require_match(
             f"It has {len(saved)} parameter groups, and the optimizer has {len(groups)}. {remedy}"
         )
     # The groups are the first rank's, whose ignored parameters may have other names.
-    trained = {name for s, name in names.items() if s.owner.requires_grad and not s.is_ignored}
+    trained = {name for s, name in names.items() if s.owner.requires_grad and not s.is_rank_local}
     for index, (before, ours) in enumerate(zip(saved, groups, strict=True)):
         if odd := (set(before["params"]) ^ set(ours["params"])) & trained:
             raise FsdpFixError(

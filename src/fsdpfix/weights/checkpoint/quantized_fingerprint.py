@@ -27,7 +27,7 @@ def compute(view: View) -> dict[str, Entry]:
         layer.prefix + key: shard
         for layer in base.layers_of(view)
         for key, shard in view.own_shards[base.original(layer.module)].items()
-        if not (tensors.holds_values(shard.owner) or shard.is_ignored)
+        if not (tensors.holds_values(shard.owner) or shard.is_rank_local)
     }
     known = {k: s for k, s in shards.items() if s not in merged and _is_comparable(s)}
     rows = torch.zeros(len(known), dtype=torch.int64, device=device)

@@ -5,7 +5,6 @@ DTensor inside a part is saved once, by all ranks together.
 """
 
 import dataclasses
-import warnings
 import zlib
 from collections import Counter
 from contextlib import suppress
@@ -19,10 +18,10 @@ from ...compat import dtensor, meshes, tensors, watching
 from ...distributed import consistency
 from ...distributed.ranks import Ranks
 from ...engine.local_shards import LocalShard
-from ...errors import FsdpFixError, listed
+from ...errors import FsdpFixError, listed, warn
 from ..shards import pickling
 from ..shards.view import View
-from . import checkpoint_folder, ignored_state, module_state
+from . import checkpoint_folder, module_state, rank_local_state
 from .checkpoint_folder import SavedCheckpoint
 from .module_state import Key
 
@@ -66,7 +65,7 @@ def collect(view: View, ranks: Ranks, extra: Any, ignored: dict[Key, Any], actio
         has_shards = _has_a_shards_shape(
             [t for t, mark in found if mark not in first[EXTRA][1]], view
         )
-    lacks = [key for key in first if key[0] in ignored_state.KINDS and key not in parts]
+    lacks = [key for key in first if key[0] in rank_local_state.KINDS and key not in parts]
     reports = ranks.gather((own, lacks, has_shards, view.layout(), view.batch_peers()))
     every_own, every_lacks, votes, layouts, peers = zip(*reports, strict=True)
     shards, turns = dict[str, LocalShard](), Counter[str]()
@@ -108,7 +107,7 @@ def _checksum(tensor: Tensor) -> int | None:
 
 def _has_a_shards_shape(found: list[Tensor], view: View) -> bool:
     """A copy of an FSDP1 parameter, or of a DTensor's local part, is a plain tensor."""
-    owners = (shard.owner for shard in view.parts.values() if shard.group is not None)
+    owners = (shard.owner for shard in view.shards.values() if shard.group is not None)
     shapes = (tensors.local(param).shape for param in owners if param.requires_grad)
     return not {each.shape for each in found}.isdisjoint(shapes)
 
@@ -123,14 +122,14 @@ def _stored(
     layout = tensor.shape, tensor.placements, tensor.device_mesh
     alike = [
         (name, shard)
-        for name, shard in view.parts.items()
+        for name, shard in view.shards.items()
         if shard.shape == tensor.shape
         and tensors.is_dtensor(owner := shard.owner)
         and (owner.shape, owner.placements, owner.device_mesh) == layout
     ]
     if not alike or not _is_sharded(tensor):
         about |= {"cuts": dtensor.cuts(tensor), "axes": meshes.names(tensor.device_mesh)}
-        return about | {"value": tensors.whole(tensor).cpu()}
+        return about | {"value": tensors.full_tensor(tensor).cpu()}
     # On another mesh these may be cut differently. Copies usually come in the parameters' order.
     alike = [each for each in alike if each[1].owner.requires_grad] or alike
     name, shard = alike[turns[first := alike[0][0]] % len(alike)]
@@ -154,19 +153,19 @@ def ignored_names(saved: SavedCheckpoint) -> set[str]:
     """The weights that were in `ignored_params` on any rank."""
     notes = saved.notes.get("ranks", {})
     every = (notes.get("first", ()), *notes.get("own", ()))
-    return {name for keys in every for kind, name in keys if kind == ignored_state.WEIGHT}
+    return {name for keys in every for kind, name in keys if kind == rank_local_state.WEIGHT}
 
 
 def _own_ignored(notes: dict[str, Any], view: View, ranks: Ranks, resumes: bool) -> list[Key]:
     """The parts of ignored parameters in which this rank differed from the first."""
-    kinds = ignored_state.KINDS if resumes else (ignored_state.WEIGHT,)
+    kinds = rank_local_state.KINDS if resumes else (rank_local_state.WEIGHT,)
     lacks = notes.get("lacks") or [()] * len(notes["own"])
     pairs = zip(notes["own"], lacks, strict=True)
     by_rank = [[key for key in (*own, *lacked) if key[0] in kinds] for own, lacked in pairs]
     if not (differing := {key for keys in by_rank for key in keys}):
         return []
-    names = {name for kind, name in differing if kind == ignored_state.WEIGHT}
-    is_shared = any(not view.parts[name].is_ignored for name in names & view.parts.keys())
+    names = {name for kind, name in differing if kind == rank_local_state.WEIGHT}
+    is_shared = any(not view.shards[name].is_rank_local for name in names & view.shards.keys())
     if is_shared or len(by_rank) != ranks.size:
         raise FsdpFixError(
             f"{listed(names) if names else 'The optimizer state'} of ignored_params differed "
@@ -196,14 +195,13 @@ def read(saved: SavedCheckpoint, view: View, ranks: Ranks, resumes: bool) -> dic
                 f"{cause}, which do not say how to divide them anew. Resume with the ranks and "
                 "the sharding of the save, or pass optimizer=None to load the weights alone."
             )
-        warnings.warn(f"{cause}, so None is returned in its place.", stacklevel=3)
+        warn(f"{cause}, so None is returned in its place.")
         stored[EXTRA] = pickling.split(None)
-    own = {key for keys in notes["own"] for key in keys if key[0] not in ignored_state.KINDS}
+    own = {key for keys in notes["own"] for key in keys if key[0] not in rank_local_state.KINDS}
     if not same_ranks and (own := own - stored.keys()):
-        warnings.warn(
+        warn(
             f"{listed(map(_label, own))} differed among the {len(notes['own'])} ranks that saved. "
-            f"All {ranks.size} now get rank 0's.",
-            stacklevel=3,
+            f"All {ranks.size} now get rank 0's."
         )
     for key in notes["first"].keys() - stored.keys() - set(ignored):
         stored[key] = checkpoint_folder.from_bytes(notes["first"][key])
@@ -220,14 +218,14 @@ def read(saved: SavedCheckpoint, view: View, ranks: Ranks, resumes: bool) -> dic
 
 def _like(stored: dict[str, Any], saved: SavedCheckpoint, view: View) -> LocalShard:
     """The parameter whose layout a DTensor had. Without one, the tensor comes back whole."""
-    shape, shard = saved.entries[stored["entry"]][0], view.parts.get(stored["like"])
+    shape, shard = saved.entries[stored["entry"]][0], view.shards.get(stored["like"])
     if shard is not None and shard.shape == shape and tensors.is_dtensor(shard.owner):
         return shard
     return LocalShard.whole(shape)
 
 
 def _home(view: View, ranks: Ranks) -> torch.device:
-    first = next(iter(view.parts.values()), None)
+    first = next(iter(view.shards.values()), None)
     return ranks.device if view.sharded or first is None else first.local.device
 
 

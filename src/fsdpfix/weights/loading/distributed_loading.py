@@ -119,7 +119,7 @@ def _shard_copy(shard: Any, memo: Any) -> nn.Parameter:
 def _whole_copy(ranks: Ranks, unit: nn.Module, memo: Any) -> nn.Module:
     """torch refuses to copy a unit."""
     view = View(unit)
-    values = transfer.all_gather(view.parts.values(), ranks)
+    values = transfer.all_gather(view.shards.values(), ranks)
     clone = UnshardedClone(view, unit, values, copy_buffers=True).module
     del vars(clone)["__deepcopy__"]
     return clone

@@ -5,7 +5,6 @@ each layer dequantises its weight for the length of a call, and again for its ba
 """
 
 import logging
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from ...compat import modules
 from ...compat.fsdp2 import setting
 from ...engine import methods
 from ...engine.arguments import Arguments
+from ...errors import warn
 from ...quantization import fp8
 from ..shards.view import View
 
@@ -52,7 +52,7 @@ class Keeping:
                 return
             config.dequantize, self.overruled = not self.wanted, self.wanted
             if not self.wanted:
-                warnings.warn(_DEQUANTIZED, stacklevel=2)
+                warn(_DEQUANTIZED)
 
         with setting(FineGrainedFP8HfQuantizer, validate_environment=validate_and_keep):
             yield

@@ -9,7 +9,6 @@ import os
 import shutil
 import socket
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ...compat import modules, watching
+from ...errors import warn
 from .. import malloc
 
 _MIN_BYTES = 2**16  # a smaller tensor is not worth a file
@@ -54,10 +54,9 @@ def mapped_parameters(load_id: str) -> Iterator[Callable[[nn.Parameter], None]]:
         hook.remove()
         shutil.rmtree(folder, ignore_errors=True)  # the mappings outlive the names
     if failures:
-        warnings.warn(
+        warn(
             f"Cannot write to {folder.parent} ({failures[0]}), so this rank held the converted "
-            "weights in memory. Set TMPDIR to a disk with room for the model.",
-            stacklevel=3,
+            "weights in memory. Set TMPDIR to a disk with room for the model."
         )
 
 

@@ -4,7 +4,6 @@ import copy
 import os
 import re
 import socket
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -16,8 +15,8 @@ import torch
 from ...compat import fsdp2
 from ...distributed import checks, consistency
 from ...distributed.ranks import Ranks, require_process_group
-from ...errors import FsdpFixError, listed
-from ...fsdp2.model_parallel import layout
+from ...errors import FsdpFixError, listed, warn
+from ...fsdp2.model_parallel import mesh_info
 from ...planning.sizes import parse_budget, parse_compile, parse_replicate
 from ...quantization import foreign_loading, fp8, schemes
 from ...wrap import apply_fsdp2
@@ -73,7 +72,7 @@ def from_pretrained(
     fsdp2.keywords()
     require_process_group("from_pretrained")
     has_sizes = distributed_loading.has_sizes(distributed_config)
-    mesh = layout.find(None, None if has_sizes else fsdp_kwargs).mesh
+    mesh = mesh_info.find(None, None if has_sizes else fsdp_kwargs).mesh
     ranks = Ranks.of_mesh(mesh)
     if hasattr(config, "model_type") and hasattr(config, "save_pretrained"):
         hf_kwargs["config"], config = config, None
@@ -278,10 +277,9 @@ def _read_diffusers_request(
     cls = diffusers_loading.model_class(source, model_class)
     options = diffusers_loading.options(source, _options(given))
     if (options | source.entries("config.json")).get("quantization_config"):
-        warnings.warn(
+        warn(
             "diffusers quantises a model whole, so each rank holds all of this one until it is "
-            "sharded.",
-            stacklevel=4,
+            "sharded."
         )
     return _Request(source.name, cls, options, False, None, is_diffusers=True)
 

@@ -6,7 +6,6 @@ it there, so the module gets only this rank's shard. PEFT is shown one whole lay
 
 import importlib
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -20,8 +19,8 @@ from ...distributed import consistency
 from ...distributed.ranks import Ranks
 from ...engine import methods
 from ...engine.arguments import Arguments
-from ...errors import FsdpFixError, size
-from ...fsdp2 import whole_layer
+from ...errors import FsdpFixError, size, warn
+from ...fsdp2 import full_layer
 from ...planning import planner
 from ...quantization import fp8, packing, shards
 from .. import malloc
@@ -93,10 +92,9 @@ def warn_if_whole(model: nn.Module) -> None:
         if packing.of(param) and not shards.is_early(param) and planner.is_shardable(param)
     ]
     if missed:
-        warnings.warn(
+        warn(
             f"Each rank held {size(sum(map(subclasses.nbytes, missed)))} of quantised weights "
-            "whole while it loaded them. From transformers 5 they are loaded in shards.",
-            stacklevel=4,
+            "whole while it loaded them. From transformers 5 they are loaded in shards."
         )
 
 
@@ -110,7 +108,7 @@ def add_adapter(model: Any, config: Any, ranks: Ranks) -> Any:
     with whole_layers(model, config, ranks, shards.is_early):
         model = peft.get_peft_model(model, config)
     # `modules_to_save` makes deep copies.
-    shards.make_whole(model, lambda p: tensors.is_dtensor(p) and p not in loaded, ranks.device)
+    shards.make_full(model, lambda p: tensors.is_dtensor(p) and p not in loaded, ranks.device)
     return model
 
 
@@ -127,7 +125,7 @@ def whole_layers(
 
     @contextmanager
     def whole(layer: nn.Module) -> Iterator[None]:
-        unsharded = whole_layer.unsharded(layer, ranks, wanted)
+        unsharded = full_layer.unsharded(layer, ranks, wanted)
         with unsharded, ranks.raise_on_all_ranks("add the adapter"):
             yield
 

@@ -11,7 +11,7 @@ from ...compat import purge_fsdp, subclasses, tensors
 from ...fsdp1 import summoning
 from ...planning.tree import is_adapter_layer
 from ...quantization import bnb
-from ..checkpoint import ignored_state
+from ..checkpoint import rank_local_state
 from ..shards import base, transfer
 from ..shards.clone import UnshardedClone
 from ..shards.view import View
@@ -22,7 +22,7 @@ def unmerged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     view = View(model)
     for layer in base.layers_of(view):
         shards = UnshardedClone(view, layer.module, deep=layer.adapted).params
-        ignored_state.require_alike(view, shards, "export the weights")
+        rank_local_state.require_alike(view, shards, "export the weights")
         full = transfer.all_gather(shards, view.holders(), transfer.CPU)
         clone = UnshardedClone(view, layer.module, full, copy_buffers=True, deep=layer.adapted)
         for name, tensor in base.named_tensors(clone.module, layer.prefix):

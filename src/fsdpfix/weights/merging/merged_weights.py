@@ -16,10 +16,10 @@ from ...compat import modules
 from ...distributed import barriers
 from ...distributed.consistency import agreed
 from ...engine.local_shards import LocalShard
-from ...errors import FsdpFixError
+from ...errors import FsdpFixError, warn
 from ...quantization import foreign, fp8, schemes
 from .. import fingerprint, malloc
-from ..checkpoint import ignored_state
+from ..checkpoint import rank_local_state
 from ..formats import commit, folders, model_folder, tensor_files
 from ..shards import base, transfer
 from ..shards.clone import UnshardedClone
@@ -64,10 +64,9 @@ def merged_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 def _merged(view: View, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
     configs = view.peft_configs().values()
     if manifest.untied and not any(getattr(c, "ensure_weight_tying", False) for c in configs):
-        warnings.warn(
+        warn(
             f"{' and '.join(manifest.untied[:3])} are tied in the base model, but the adapter "
-            "changes them differently. Load them into a model with tie_word_embeddings=False.",
-            stacklevel=3,
+            "changes them differently. Load them into a model with tie_word_embeddings=False."
         )
     on_cpu = view.holders().device.type == "cpu"
     for block in manifest.blocks:
@@ -133,13 +132,13 @@ def _agreed_manifest(view: View) -> Manifest:
 
     manifest = agreed(view.holders(), _ACTION, lambda: _manifest(view), describe)
     shards = (s for block in manifest.blocks for shards in block.values() for s in shards)
-    ignored_state.require_alike(view, shards, _ACTION)
+    rank_local_state.require_alike(view, shards, _ACTION)
     return manifest
 
 
 def _manifest(view: View) -> Manifest:
     _require_mergeable(view)
-    view.require_values(view.parts.values())
+    view.require_values(view.shards.values())
     layers: Block = {}
     shapes: dict[str, Tensor] = {}
     own: dict[base.Layer, list[str]] = defaultdict(list)

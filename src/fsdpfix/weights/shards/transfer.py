@@ -25,7 +25,7 @@ def all_gather(
     batches: dict[Any, list[LocalShard]] = defaultdict(list)
     full: dict[LocalShard, Tensor] = {}
     divided: list[LocalShard] = []
-    with tensors.lasting_tensors():
+    with tensors.outside_inference_mode():
         # Wide dtypes go first, so that every tensor in a buffer of bytes is aligned.
         for shard in sorted(dict.fromkeys(shards), key=lambda shard: -shard.local.element_size()):
             if not subclasses.is_wrapper(shard.local):
@@ -34,7 +34,7 @@ def all_gather(
                 home = ranks.device if ranks.size > 1 else shard.local.device
                 full[shard] = subclasses.moved(shard.local, device or home, copy=True)
             else:  # only its own class knows how it is cut
-                full[shard] = tensors.whole(shard.owner, device or ranks.device)
+                full[shard] = tensors.full_tensor(shard.owner, device or ranks.device)
         for group, batch in batches.items():
             if group is not None:
                 values = _from_shards(batch, group, ranks.device, device or ranks.device)

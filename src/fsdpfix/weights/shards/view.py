@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from ...compat import meshes, modules, purge_fsdp, tensors, wrappers
 from ...distributed.consistency import ALONE
 from ...distributed.ranks import Ranks
-from ...engine import ignored
+from ...engine import rank_local
 from ...engine.local_shards import LocalShard, Reader
 from ...errors import FsdpFixError, listed
-from ...fsdp2.step import ATTRIBUTE, steps_in
+from ...fsdp2.runtime import ATTRIBUTE, runtimes_in
 from ...planning import tree
 from ...quantization import fp8
 from ...unwrap import unwrap
@@ -27,13 +27,13 @@ class View:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise FsdpFixError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
-        ignored.refresh()
+        rank_local.refresh()
         self.model = model
-        self.parts: dict[str, LocalShard] = {}  # a shared parameter comes under each of its names
+        self.shards: dict[str, LocalShard] = {}  # a shared parameter comes under each of its names
         self.modules: dict[str, nn.Module] = {}  # by prefix: "" or "a.b."
         self.own_shards: dict[nn.Module, dict[str, LocalShard]] = {}
         self.renamed: dict[str, str] = {}  # names that format 1 has, with those in `parts`
-        self._steps = steps_in(model)
+        self._steps = runtimes_in(model)
         self._in_gathered = any(step.in_gathered for step in self._steps)
         self._reader = Reader(self._in_gathered)
         self._replicas: Any = None  # DDP's process group
@@ -41,7 +41,7 @@ class View:
         self.root = self.modules[""]
         self.is_fsdp1 = bool(self._reader.flat_groups)
         self.sharded = self.is_fsdp1 or any(
-            tensors.is_dtensor(s.owner) for s in self.parts.values()
+            tensors.is_dtensor(s.owner) for s in self.shards.values()
         )
 
     def _read(self, outer: nn.Module, prefix: str) -> None:
@@ -51,7 +51,7 @@ class View:
                 self._replicas = module.process_group
         self.modules[prefix] = module
         self.own_shards[module] = own = self._reader.table(module, prefix)
-        self.parts |= {prefix + key: shard for key, shard in own.items()}
+        self.shards |= {prefix + key: shard for key, shard in own.items()}
         for key, child in modules.children(module):
             if not key.startswith(modules.HOLDER):
                 self._read(child, f"{prefix}{key}.")
@@ -74,7 +74,7 @@ class View:
 
     @functools.cached_property
     def meshes(self) -> list[Any]:
-        owners = filter(tensors.is_dtensor, (shard.owner for shard in self.parts.values()))
+        owners = filter(tensors.is_dtensor, (shard.owner for shard in self.shards.values()))
         return list({id(each.device_mesh): each.device_mesh for each in owners}.values())
 
     def batch_peers(self) -> tuple[int, ...]:
@@ -109,7 +109,7 @@ class View:
     def names(self) -> dict[LocalShard, str]:
         """The first name of each parameter."""
         first: dict[LocalShard, str] = {}
-        for name, shard in self.parts.items():
+        for name, shard in self.shards.items():
             first.setdefault(shard, name)
         return first
 

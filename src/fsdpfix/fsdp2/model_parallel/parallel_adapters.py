@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from ...compat import fsdp2, meshes, modules, tensors
-from ...engine import ignored, methods
+from ...engine import methods, rank_local
 from ...engine.arguments import Arguments
 from ...errors import FsdpFixError
 from ...planning import tree
 from ...quantization import shards
 from . import styles
-from .layout import Layout, Split
+from .mesh_info import MeshInfo, Split
 
 _SPLITS, _HOOKED = "_fsdpfix_splits", "_fsdpfix_hooked"
 TOO_LATE = (
@@ -38,13 +38,13 @@ _REMEDY = (
 class Cuts:
     """What `find` has found. Nothing is changed before `install`."""
 
-    layout: Layout
+    layout: MeshInfo
     splits: dict[nn.Parameter, Split] = field(default_factory=dict)  # of every cut parameter
     shapes: dict[nn.Parameter, torch.Size] = field(default_factory=dict)  # of per-rank factors
     changes: list[Callable[[], object]] = field(default_factory=list)
 
 
-def find(model: nn.Module, layout: Layout, skip: Callable[[Tensor], bool]) -> Cuts:
+def find(model: nn.Module, layout: MeshInfo, skip: Callable[[Tensor], bool]) -> Cuts:
     """Refuse an adapter that would not compute what it does on whole layers."""
     cuts = Cuts(layout)
     if not layout.beside:
@@ -185,21 +185,21 @@ def cut_in_calls(model: nn.Module, cuts: Cuts, stays_whole: Callable[[Tensor], b
             methods.wrap_once(next(layers, node.core), "forward", run, "cuts")
 
 
-def adopt(model: nn.Module, layout: Layout, owned: Container[int]) -> None:
+def adopt(model: nn.Module, layout: MeshInfo, owned: Container[int]) -> None:
     """Take in adapters that came after sharding, as replicated. `owned` has the shards' ids."""
-    cuts = find(model, layout, ignored.is_ignored)
+    cuts = find(model, layout, rank_local.is_rank_local)
     install(model, cuts)
     cut_in_calls(model, cuts, lambda param: id(param) not in owned)
     if new := {p for p in cuts.splits if tensors.is_dtensor(p) and id(p) not in owned}:
-        shards.make_whole(model, new.__contains__)
+        shards.make_full(model, new.__contains__)
 
 
-def _run_on_cut(layout: Layout, layer: nn.Module, method: Any, call: Arguments) -> Any:
+def _run_on_cut(layout: MeshInfo, layer: nn.Module, method: Any, call: Arguments) -> Any:
     with _shown(layout, modules.walk(layer), lambda tensor: tensor):
         return call.run(method)
 
 
-def _run_on_own_experts(layout: Layout, layer: Any, method: Any, call: Arguments) -> Any:
+def _run_on_own_experts(layout: MeshInfo, layer: Any, method: Any, call: Arguments) -> Any:
     """PEFT adds the factors' product to the weight, which the experts take as a plain tensor."""
     base, factors = tree.base_layer(layer), [*layer.lora_A.values(), *layer.lora_B.values()]
     with ExitStack() as stack:
@@ -228,7 +228,10 @@ def _to_weight(tensor: Any) -> Tensor:
 
 @contextmanager
 def _shown(
-    layout: Layout, holders: list[nn.Module], then: Callable[[Any], Tensor], only: str | None = None
+    layout: MeshInfo,
+    holders: list[nn.Module],
+    then: Callable[[Any], Tensor],
+    only: str | None = None,
 ) -> Iterator[None]:
     """For the length of the block, the holders have `then` of each cut parameter as a DTensor."""
     with ExitStack() as stack:
@@ -249,7 +252,7 @@ def _restore(holder: nn.Module, key: str, param: Tensor) -> None:
     modules.own_parameters(holder)[key] = param
 
 
-def _cut(whole: Tensor, split: Split, layout: Layout) -> Any:
+def _cut(whole: Tensor, split: Split, layout: MeshInfo) -> Any:
     """No collective, but backward makes the gradient whole."""
     replicas = [tensors.dtensor_api().Replicate()] * split.mesh.ndim
     found: Any = tensors.from_local(whole, split.mesh, replicas, whole.shape)

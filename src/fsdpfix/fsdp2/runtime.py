@@ -18,21 +18,21 @@ from torch import Tensor, nn
 from ..compat import fsdp2, modules, tensors
 from ..compiling.model import Compiled
 from ..distributed.order import Order
-from ..engine import backward, ignored, start_values
+from ..engine import backward, rank_local, start_values
 from ..engine.arguments import Arguments
 from ..engine.calls import Calls, may_continue_graph
 from ..engine.forward_writes import Writes
 from ..planning import Plan
 from ..planning.backward import blocks_that_start_graph
 from ..planning.sizes import CUDA_GRAPHS
-from . import data_assignment, phases
 from . import params as batched
+from . import phases
 from .buffers import TURNS, Buffer
 from .controls import Controls
 from .gradients import Gradients
-from .model_parallel import cut_adapters
+from .model_parallel import parallel_adapters
 from .model_parallel.agreement import Agreement
-from .model_parallel.layout import Layout
+from .model_parallel.mesh_info import MeshInfo
 from .param import Param
 from .param_group import ParamGroup
 from .parts import Part, Parts
@@ -63,14 +63,14 @@ class _Forward:
         return all(frame is not self.frame for frame, _ in traceback.walk_stack(None))
 
 
-class Step:
+class Runtime:
     """The run-time state of one model that `apply_fsdp2` sharded."""
 
     def __init__(
         self,
         model: nn.Module,
         plan: Plan,
-        layout: Layout,
+        layout: MeshInfo,
         budget: float,
         replicated: Replicated,
         compile: bool | str,
@@ -144,9 +144,8 @@ class Step:
         self._hooked: dict[Any, Tensor] = {}
         vars(model)[ATTRIBUTE] = self
         self._requests = Requests(self)
-        data_assignment.SETTER.keep_for(self)
 
-    def __deepcopy__(self, memo: Any) -> "Step":
+    def __deepcopy__(self, memo: Any) -> "Runtime":
         return self  # a copied layer brings its hooks along, and must not copy the model
 
     def advance(self, event: Event) -> None:
@@ -184,7 +183,7 @@ class Step:
         if part:
             spared = self.parts.cached_params().union(self.root.params if self.root else ())
             spared.difference_update(part.params)
-        with tensors.lasting_tensors():
+        with tensors.outside_inference_mode():
             for group in self.groups:
                 group.to_sharded()
                 group.reset_sharded_params(spared)
@@ -220,11 +219,11 @@ class Step:
         """Find the replicated parameters, and the blocks that backward must reach on every rank."""
         if self.tree_changed():
             sharded = self.shard_ids()
-            ignored.refresh()
-            cut_adapters.adopt(self.model, self.layout, sharded)
+            rank_local.refresh()
+            parallel_adapters.adopt(self.model, self.layout, sharded)
             self._params = list(modules.parameters_by_owner(self.model, self.block_numbers))
             others = (param for param, _ in self._params if id(param) not in sharded)
-            self.replicated.found(filterfalse(ignored.is_ignored, others))
+            self.replicated.found(filterfalse(rank_local.is_rank_local, others))
             self.controls.find_homes()
             self.tree_changed, self._has_new_params = modules.watch_tree(self.model), True
             self._leaves, self._trainable = [param for param, _ in self._params], None
@@ -456,7 +455,7 @@ class Step:
 
     def reduce_pending(self) -> None:
         """Reduce outside a backward pass."""
-        with self.gradients.collecting(), tensors.lasting_tensors():
+        with self.gradients.collecting(), tensors.outside_inference_mode():
             unused = self.gradients.reduce()
             self.root_state.wait_for_reductions()
             for param in unused:
@@ -500,9 +499,9 @@ def _needs_grad(output: Any) -> bool:
     return not isinstance(output, str | int | float | None)
 
 
-def steps_in(model: nn.Module) -> Sequence[Step]:
+def runtimes_in(model: nn.Module) -> Sequence[Runtime]:
     """The state of each part of `model` that `apply_fsdp2` sharded, or of the whole around it."""
     if step := vars(model).get(ATTRIBUTE):
         return [step]
-    found = (step for _, child in modules.children(model) for step in steps_in(child))
+    found = (step for _, child in modules.children(model) for step in runtimes_in(child))
     return list(dict.fromkeys(found))

@@ -33,7 +33,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Layout:
+class MeshInfo:
     mesh: Any  # FSDP's. Each of its ranks has a batch of its own
     ranks: Ranks  # all of them
     beside: Mapping[Any, Any] = field(default_factory=dict)  # FSDP's mesh, by each model mesh
@@ -62,7 +62,7 @@ class Layout:
         return any(mesh.size() != self.mesh.size() for mesh in self.beside.values())
 
 
-def find(model: nn.Module | None, fsdp_kwargs: Any, ignored: Collection[Any] = ()) -> Layout:
+def find(model: nn.Module | None, fsdp_kwargs: Any, ignored: Collection[Any] = ()) -> MeshInfo:
     """From the model and the mesh that the user gives. Every rank must call this."""
     layout = _find(model, fsdp_kwargs, ignored)
     every = layout.mesh, *layout.beside, *layout.beside.values()
@@ -71,7 +71,7 @@ def find(model: nn.Module | None, fsdp_kwargs: Any, ignored: Collection[Any] = (
     return layout
 
 
-def _find(model: nn.Module | None, fsdp_kwargs: Any, ignored: Collection[Any]) -> Layout:
+def _find(model: nn.Module | None, fsdp_kwargs: Any, ignored: Collection[Any]) -> MeshInfo:
     given = fsdp_kwargs.get("mesh") if isinstance(fsdp_kwargs, Mapping) else None
     if given is not None and not isinstance(given, meshes.api().DeviceMesh):
         raise FsdpFixError(f"mesh is {given!r}. Pass a DeviceMesh.")
@@ -86,7 +86,7 @@ def _find(model: nn.Module | None, fsdp_kwargs: Any, ignored: Collection[Any]) -
     else:
         mesh = meshes.api().init_device_mesh(device_type_for(model), (dist.get_world_size(),))
     if not beside:
-        return Layout(mesh, Ranks.of_mesh(mesh))
+        return MeshInfo(mesh, Ranks.of_mesh(mesh))
     if not cut_for.isdisjoint(meshes.names(mesh)):  # `split` tells a DTensor's axes by their names
         if had is not None:
             raise FsdpFixError(
@@ -102,7 +102,7 @@ def _find(model: nn.Module | None, fsdp_kwargs: Any, ignored: Collection[Any]) -
     ranks = replace(Ranks.of_mesh(mesh), groups=groups, replica=0, is_model_parallel=True)
     if ranks.size == dist.get_world_size():
         ranks = replace(ranks, groups=(dist.group.WORLD,))
-    return Layout(mesh, ranks, beside, _same_batch(mesh, beside, ranks.size // mesh.size()))
+    return MeshInfo(mesh, ranks, beside, _same_batch(mesh, beside, ranks.size // mesh.size()))
 
 
 def _axes(mesh: Any) -> list[tuple[str, int]]:

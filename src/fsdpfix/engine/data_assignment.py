@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from ..compat import tensors
-from ..engine import copies
-from ..engine.process import Patch, replace
+from . import copies
+from .process import Patch, replace
 
 
 def _install() -> Callable[[], None]:

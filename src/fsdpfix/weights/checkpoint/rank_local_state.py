@@ -19,7 +19,7 @@ WEIGHT, OPTIMIZER = KINDS = "ignored", "ignored optimizer"  # of their parts in 
 
 def require_alike(view: View, shards: Iterable[LocalShard], action: str) -> None:
     """For a file that has room for one value. Every rank must call this, with the same names."""
-    if not (ignored := [shard for shard in shards if shard.is_ignored]):
+    if not (ignored := [shard for shard in shards if shard.is_rank_local]):
         return
     names, ranks = view.names(), view.ranks()
     lines = [
@@ -36,8 +36,8 @@ def require_alike(view: View, shards: Iterable[LocalShard], action: str) -> None
 def parts(view: View, needed: Collection[str], states: Mapping[str, State]) -> dict[Key, Any]:
     """This rank's that are `needed`, were stepped or have changed, and their optimizer state."""
     stepped = (name for state in states.values() for name in state.own)
-    shards = {n: view.parts[n] for n in (*needed, *stepped, *trained.changed_ignored(view))}
-    found: dict[Key, Any] = {(WEIGHT, n): s.local for n, s in shards.items() if s.is_ignored}
+    shards = {n: view.shards[n] for n in (*needed, *stepped, *trained.changed_rank_local(view))}
+    found: dict[Key, Any] = {(WEIGHT, n): s.local for n, s in shards.items() if s.is_rank_local}
     return found | {(OPTIMIZER, label): state.own for label, state in states.items() if state.own}
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..compat import modules, tensors
 from ..distributed import consistency
 from ..distributed.ranks import Ranks
-from ..engine import ignored
+from ..engine import rank_local
 from ..errors import FsdpFixError
 from ..quantization import fp8, shards
 
@@ -16,12 +16,12 @@ from ..quantization import fp8, shards
 @contextmanager
 def unsharded(layer: nn.Module, ranks: Ranks, wanted: Callable[[Tensor], bool]) -> Iterator[None]:
     """Put whole tensors in place of the `wanted` parameters, and write them back afterwards."""
-    ignored.refresh()
+    rank_local.refresh()
     places = [place for place in modules.places(layer) if wanted(place[2])]
     try:
         for param in dict.fromkeys(place[2] for place in places):
             if tensors.is_dtensor(param):
-                whole = shards.whole(param, ranks.device)
+                whole = shards.full_parameter(param, ranks.device)
             else:  # a late adapter is on the device too
                 whole = nn.Parameter(param.detach().to(ranks.device), param.requires_grad)
             for table, name, _ in (place for place in places if place[2] is param):
@@ -29,7 +29,9 @@ def unsharded(layer: nn.Module, ranks: Ranks, wanted: Callable[[Tensor], bool]) 
         with fp8.shown_dequantized(layer):
             yield
         # Some initialisations change the base weight at random.
-        shared = [table[name] for table, name, param in places if not ignored.is_ignored(param)]
+        shared = [
+            table[name] for table, name, param in places if not rank_local.is_rank_local(param)
+        ]
         consistency.start_from_first_rank(shared, ranks)
         for table, name, param in places:
             param.requires_grad_(param.requires_grad and table[name].requires_grad)

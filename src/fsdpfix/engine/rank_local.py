@@ -54,14 +54,14 @@ def mark(model: nn.Module, params: set[nn.Parameter], ranks: Any) -> None:
 
 
 def refresh() -> None:
-    """Make `is_ignored` know the parameters that have taken the place of ignored ones."""
+    """Make `is_rank_local` know the parameters that have taken the place of ignored ones."""
     for module, marks in _PLACES.items():
         for key, each in marks.items():
             if (param := modules.own_parameters(module).get(key)) is not None:
                 vars(param)[_MARK] = each
 
 
-def is_ignored(param: Tensor) -> bool:
+def is_rank_local(param: Tensor) -> bool:
     return isinstance(vars(param).get(_MARK), _Mark)
 
 

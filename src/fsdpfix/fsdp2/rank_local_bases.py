@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..compat import modules, tensors, watching
 from ..distributed import consistency
 from ..distributed.ranks import Ranks
-from ..engine import ignored
+from ..engine import rank_local
 from ..errors import FsdpFixError
 from ..planning import tree
 from ..quantization import fp8
@@ -35,7 +35,7 @@ def check_config(model: Any, config: Any, ranks: Ranks) -> None:
     targets = getattr(config, "target_modules", None) if reads_base(config) else None
     if not (kept or targets):
         return
-    ignored.refresh()
+    rank_local.refresh()
     matches = sys.modules["peft.tuners.tuners_utils"].check_target_module_exists
     if tree.holds_adapters(model):  # the config's names are those of the model inside
         model = model.get_base_model() if hasattr(type(model), "get_base_model") else model.model
@@ -46,7 +46,7 @@ def check_config(model: Any, config: Any, ranks: Ranks) -> None:
         return name.endswith(kept) or bool(targets and matches(config, name))
 
     named = ((modules.plain_name(name), layer) for name, layer in model.named_modules())
-    _require_alike([each for each in named if is_chosen(*each)], ignored.is_ignored, ranks)
+    _require_alike([each for each in named if is_chosen(*each)], rank_local.is_rank_local, ranks)
 
 
 def check(model: nn.Module, is_own: IsOwn, ranks: Ranks, new: Container[int] | None = None) -> None:
