@@ -1,6 +1,6 @@
 """The `fsdpfix` command."""
 
-import importlib
+import importlib.util
 import json
 import os
 import sys
@@ -14,6 +14,7 @@ from .tools.options import parser
 
 __all__ = ["main"]
 _LONGEST_MESSAGE = 700
+_CLI_EXTRA = ("omegaconf", "rapidjson", "rich", "yaml")  # the modules that `fsdpfix[cli]` installs
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,6 +23,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parser().parse_args(argv)
         if args.command == "run":
             return run.replace_process(args)
+        if missing := [name for name in _CLI_EXTRA if not importlib.util.find_spec(name)]:
+            raise FsdpFixError(
+                f'{args.command} needs {", ".join(missing)}. Run: pip install "fsdpfix[cli]"'
+            )
         command = importlib.import_module(f".tools.{args.command}.command", __package__)
         with warnings.catch_warnings(), output.stdout_to_stderr():
             if not sys.warnoptions:

@@ -84,6 +84,36 @@ def test_version_as_a_module():
     assert (done.returncode, done.stdout.split()) == (0, [b"fsdpfix", fsdpfix.__version__.encode()])
 
 
+WITHOUT_THE_EXTRA = """
+import os, sys
+sys.modules.update(dict.fromkeys(["omegaconf", "rapidjson", "rich", "yaml"]))
+import fsdpfix
+from fsdpfix.cli import main
+
+os.execvpe = lambda *unused: print("started")
+main(["run", "--", "true"])
+for unneeded in "hosts.patching", "tools.verify", "tools.plan", "tools.check":
+    assert f"fsdpfix.{unneeded}" not in sys.modules, unneeded
+for flags in ["--version"], ["--help"], ["plan", "--help"]:
+    try:
+        main(flags)
+    except SystemExit as stop:
+        assert stop.code == 0
+assert main(["plan", "model", "--world-size", "2"]) == main(["check", "model"]) == 2
+assert all(getattr(fsdpfix, name) for name in fsdpfix.__all__) and fsdpfix.hosts.verl
+assert not fsdpfix.patch().failed
+"""
+
+
+@pytest.mark.slow
+def test_only_plan_and_check_need_the_cli_extra():
+    done = subprocess.run([sys.executable, "-c", WITHOUT_THE_EXTRA], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.startswith("started"), done.stderr
+    plan, check = done.stderr.splitlines()[-2:]
+    needs = 'needs omegaconf, rapidjson, rich, yaml. Run: pip install "fsdpfix[cli]"'
+    assert (plan, check) == (f"fsdpfix: error: plan {needs}", f"fsdpfix: error: check {needs}")
+
+
 @pytest.mark.parametrize("command", [[], ["plan"], ["check"]])
 def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from ..errors import FsdpFixError
+from . import MOST_RANKS
 from .models.schemes import NAMED
-from .verify.verification import MOST_RANKS
 
 DEFAULT_RANK = 16
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}

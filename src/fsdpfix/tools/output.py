@@ -1,14 +1,13 @@
-"""Printing. Whatever comes from a model or a file is text, never markup or a control code."""
+"""Printing. Whatever comes from a model or a file is text, never markup or a control code.
+
+rich is imported where it is used, since errors are printed through this module without it.
+"""
 
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
-
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from typing import Any
 
 
 def printable(text: object) -> str:
@@ -19,18 +18,26 @@ def printable(text: object) -> str:
     return line.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _console() -> Console:
+def _console() -> Any:
+    from rich.console import Console
+
     # A pipe has no width, so nothing is wrapped or cut.
     terminal = sys.stdout.isatty()
     return Console(force_terminal=terminal, width=None if terminal else 10_000, highlight=False)
 
 
 def say(text: object = "", style: str = "") -> None:
+    from rich.text import Text
+
     _console().print(Text(printable(text), style), soft_wrap=True)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: Sequence[int]) -> None:
     """Print a table. The columns at the positions in `numbers` are set to the right."""
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
     console = _console()
     lines = box.SIMPLE_HEAD if console.is_terminal else None
     grid = Table(box=lines, pad_edge=False, show_edge=False)

@@ -21,6 +21,7 @@ from ...planning import plan_sharding
 from ...weights.adapters.adapter_loading import load_adapter
 from ...weights.adapters.adapter_saving import save_adapter
 from ...wrap import apply_fsdp2
+from .. import MOST_RANKS
 from . import reading
 from .comparing import compare, compare_runs, distance
 from .launch import Launcher, Stopped, as_rank, choose_launcher
@@ -29,7 +30,6 @@ from .training import Trace, Trial, adamw, own_loss
 
 Shard = Callable[[nn.Module], Any]
 Sharded = Callable[[], tuple[nn.Module, nn.Module]]  # a fresh wrapper, and the model inside it
-MOST_RANKS = 64
 # Summing in another order moves a tensor by about 1e-6 in float32, and by 1e-2 in 16 bits.
 _TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-3, 0.1
 
