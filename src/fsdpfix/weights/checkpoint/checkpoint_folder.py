@@ -9,7 +9,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,10 @@ from . import dcp_shards
 FORMAT = 2
 _KIND, _CHECKSUMS = "checkpoint", "checksums.json"
 _NAME = re.compile(r"fsdpfix-checkpoint-(\d+)")
+# Files that a job may write before its first save. Any other file may be someone's saved work.
+_LOG_OR_NOTE = re.compile(
+    r".*\.(log|out|err|txt|md|ya?ml)|events\.out\.tfevents\..*|\.(gitignore|gitkeep|DS_Store)"
+)
 
 
 @dataclass(frozen=True)
@@ -122,22 +126,73 @@ def _remove(save: Path) -> None:
         save.rmdir()
 
 
-def _newest(folder: Path) -> Path:
+def _newest(folder: Path) -> Path | None:
     """A save in a subfolder is newer than the copy of one that `folder` itself may be."""
-    folders.require_no_file(folder)
-    saves = _saves(folder) if folder.is_dir() else {}
+    saves = _saves(folder) if folders.exists(folder) else {}
     # A save that failed as it was committed leaves an empty folder.
     saves = {n: each for n, each in saves.items() if not each.is_dir() or any(each.iterdir())}
     if commit.is_unfinished(folder, _KIND):  # a killed save may have moved in some of its files
         saves = {number: each for number, each in saves.items() if (each / ".metadata").exists()}
     if saves:
         return saves[max(saves)]
-    if not (folder / ".metadata").exists():
-        raise FsdpFixError(
-            f"{folder} holds no checkpoint. Pass the folder that save_checkpoint was given; every "
-            "rank must be able to read it."
+    return folder if (folder / ".metadata").exists() else None
+
+
+def _require_no_saved_work(folder: Path) -> None:
+    """Refuse a `folder` without a complete save, unless it looks as if none was ever made there."""
+    if not folder.is_dir():
+        for path in (folder, *folder.parents):
+            if path.is_symlink() and not path.exists():
+                raise FsdpFixError(f"{path} is a broken link. Mount or restore what it points to.")
+        if _NAME.fullmatch(folder.name):
+            raise FsdpFixError(
+                f"{folder} does not exist: each save removes the one before. Pass {folder.parent}."
+            )
+    try:
+        work = next(_possible_work(folder), None)
+    except FileNotFoundError:
+        if folder.is_dir():
+            raise
+        return
+    if work is None:
+        return
+    if _NAME.fullmatch(work.name) and work.parent != folder:
+        cause = f"itself, but {work.parent} does. Pass the folder that save_checkpoint was given"
+    elif _NAME.fullmatch(work.name) or work.name == _CHECKSUMS or work.suffix == ".distcp":
+        save = work if _NAME.fullmatch(work.name) else work.parent
+        cause = f"that is complete: {save / '.metadata'} is missing. Restore it, or remove {save}"
+    elif work.name.startswith(("adapter_config.", "adapter_model.")):
+        cause = (
+            f"but an adapter, {work}. Load that with load_adapter, and give checkpoints a folder "
+            "of their own"
         )
-    return folder
+    else:
+        cause = (
+            f"from save_checkpoint, but it holds {work}, which may be saved work. Load that with "
+            "the tool that wrote it, or give checkpoints a folder of their own"
+        )
+    raise FsdpFixError(f"{folder} holds no checkpoint {cause}.")
+
+
+def _possible_work(folder: Path) -> Iterator[Path]:
+    """The files and saves below `folder`, except for logs and what a killed save has left."""
+    for path in sorted(folder.iterdir()):
+        if _NAME.fullmatch(path.name):
+            if not _is_from_killed_save(path):
+                yield path
+        elif commit.is_staging(path, _KIND) or path.name == "lost+found":
+            continue
+        elif path.is_dir() and not path.is_symlink():
+            yield from _possible_work(path)
+        elif path.is_dir() or not _LOG_OR_NOTE.fullmatch(path.name):
+            yield path
+
+
+def _is_from_killed_save(save: Path) -> bool:
+    """Whether a save was killed before it had moved the index, its last file, into `save`."""
+    if commit.unmoved(save.parent, _KIND, Path(save.name, ".metadata")):
+        return True
+    return commit.is_unfinished(save.parent, _KIND) and not any(save.iterdir())
 
 
 def _require_intact(save: Path, ranks: Ranks) -> None:
@@ -150,8 +205,16 @@ def _require_intact(save: Path, ranks: Ranks) -> None:
                 raise ValueError("it does not have the checksum that was saved with it")
 
 
-def open_newest(folder: Path, ranks: Ranks) -> SavedCheckpoint:
-    save = _newest(folder)
+def open_newest(folder: Path, ranks: Ranks, *, missing_ok: bool = False) -> SavedCheckpoint | None:
+    """Open and verify the newest save. With `missing_ok`, return None if none was ever made."""
+    if (save := _newest(folder)) is None:
+        _require_no_saved_work(folder)
+        if missing_ok:
+            return None
+        raise FsdpFixError(
+            f"{folder} holds no checkpoint. Pass the folder that save_checkpoint was given; every "
+            "rank must be able to read it. To start afresh in this case, pass missing_ok=True."
+        )
     entries = dcp_shards.contents(save)
     if "notes" not in entries:
         raise FsdpFixError(f"save_checkpoint did not write {save}. Load it with the tool that did.")

@@ -133,7 +133,12 @@ def _prefix(position: int) -> str:
 
 
 def load_checkpoint(
-    model: Models, optimizer: Any, path: folders.StrPath, *, check_base: bool = True
+    model: Models,
+    optimizer: Any,
+    path: folders.StrPath,
+    *,
+    check_base: bool = True,
+    missing_ok: bool = False,
 ) -> Any:
     """Resume from `save_checkpoint`, on any number of ranks. Every rank must call this.
 
@@ -145,9 +150,14 @@ def load_checkpoint(
         optimizer: built and given as for the save, or None to load the weights alone.
         path: the folder that was given to `save_checkpoint`.
         check_base: refuse a checkpoint that was trained on another base model.
+        missing_ok: change nothing and return None if no save to `path` was ever completed: the
+            folder does not exist, is empty but for logs and notes, or holds what a killed first
+            save left. Anything that may be saved work is still refused, such as a damaged
+            checkpoint, an adapter, a checkpoint in a subfolder, or one that only some ranks see.
 
     Returns:
-        The `extra` that was saved.
+        The `extra` that was saved, or None if `missing_ok` found no checkpoint. Save an `extra`
+        other than None to tell the two apart.
 
     Raises:
         FsdpFixError: on every rank, with the model and the optimizer unchanged.
@@ -163,9 +173,11 @@ def load_checkpoint(
     if not isinstance(model, nn.Module):
         remedy += " Give several models in the same order, or under the same keys."
 
-    def open_and_check() -> SavedCheckpoint:
+    def open_and_check() -> SavedCheckpoint | None:
         view.require_writable()
-        saved = checkpoint_folder.open_newest(folders.as_path(path), ranks)
+        saved = checkpoint_folder.open_newest(folders.as_path(path), ranks, missing_ok=missing_ok)
+        if saved is None:
+            return None
         for name, config in view.peft_configs().items():
             fingerprint.require_same_settings(saved.notes["settings"].get(name, {}), config, name)
         outside_tree.require_same_in_tree(view, saved.notes.get("in_tree", saved.notes["settings"]))
@@ -176,10 +188,13 @@ def load_checkpoint(
         _require_optimizers(optimizers, _saved_optimizers(saved, view), names)
         return saved
 
-    def describe(saved: SavedCheckpoint) -> list[str]:
-        return [f"a save with the checksum {saved.checksum}"]
+    def describe(saved: SavedCheckpoint | None) -> list[str]:
+        return [f"a save with the checksum {saved.checksum}" if saved else "no checkpoint"]
 
     saved = agreed(ranks, "load the checkpoint", open_and_check, describe)
+    if saved is None:
+        _log.info("There is no checkpoint in %s, so nothing was loaded.", path)
+        return None
     notes, weights = saved.notes, _weights(saved, view)
     with ranks.raise_on_all_ranks(action):
         later = {*trained.changed(view, ranks), *trained.changed_rank_local(view)}

@@ -90,6 +90,11 @@ def is_unfinished(folder: Path, kind: str) -> bool:
     return bool(_roots(folder, kind))
 
 
+def is_staging(path: Path, kind: str) -> bool:
+    """Whether `path` is the hidden folder of a save that is running, or was killed."""
+    return path.name.startswith(f"{_HIDDEN}{kind}")
+
+
 def unmoved(folder: Path, kind: str, name: Path) -> Path | None:
     """Where the file `name` of a committed save is, if it is yet to be moved into `folder`."""
     found = (root / "new" / name for root in _roots(folder, kind) if (root / "committed").exists())

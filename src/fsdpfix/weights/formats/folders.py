@@ -34,11 +34,16 @@ def require_no_file(folder: Path) -> None:
         raise FsdpFixError(f"{folder} is a file. Pass a folder.")
 
 
-def require_folder(folder: Path) -> None:
+def exists(folder: Path) -> bool:
+    """Whether `folder` exists, after a listing has refreshed what an NFS client remembers."""
     require_no_file(folder)
     with suppress(OSError):
         os.listdir(folder if folder.is_dir() else folder.parent)
-    if not folder.is_dir():
+    return folder.is_dir()
+
+
+def require_folder(folder: Path) -> None:
+    if not exists(folder):
         raise FsdpFixError(
             f"The folder {folder} does not exist. Every rank must be able to read it."
         )
