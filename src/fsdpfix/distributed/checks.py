@@ -58,7 +58,7 @@ def require_shardable(model: nn.Module, *, takes_over: bool = False) -> None:
             f"The model is a {type(model).__name__}, which has no forward for FSDP to hook. "
             "Shard each of its members, or put it in a module that calls them."
         )
-    adapters = tree.adapter_ids(tree.build(model))
+    adapters = tree.adapter_param_ids(model)
     foreign.require_usable(
         model, any(p.requires_grad for p in model.parameters() if id(p) in adapters)
     )

@@ -21,6 +21,9 @@ from .tree import Node
 # for each element. Past 1 GiB of that, adapters stay with their blocks.
 _MOST_IN_ROOT = 2**30 // 4
 
+# The modules other than the root that may become units, in tree order, each with the reason.
+Roles = dict[nn.Module, tuple[Node, Kind, str]]
+
 
 def plan_sharding(
     model: nn.Module,
@@ -41,40 +44,76 @@ def plan_sharding(
         replicate_adapters: keep the adapters, and whatever is trained beside them, out of every
             unit. With it, `is_lora=None` counts as True.
     """
-    if not isinstance(model, nn.Module):
-        raise FsdpFixError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
-    root = tree.build(model)
-    named: dict[int, tuple[str, nn.Parameter]] = {}
-    for node in root.walk():
-        for name, param in node.params:
-            named.setdefault(id(param), (name, param))
-    params = [param for _, param in named.values()]
+    return Survey(model, config).plan(is_lora, replicate_adapters=replicate_adapters)
 
-    roles, skipped = _roles(root, config)
-    owners = _deepest_common_units(root, roles)
-    adapters = _adapters(root, params, replicate_adapters if is_lora is None else is_lora)
-    moved = _moved_to_root(params, adapters, owners, roles) if is_lora is not False else set()
-    replicated = _unshardable(params).union(map(id, foreign.unshardable(model)))
-    if replicate_adapters and adapters:
-        replicated |= adapters | {id(param) for param in params if param.requires_grad}
-        moved = set()
 
-    reason = "the adapters, and what no other unit owns" if moved else "what no other unit owns"
-    roles = {root.module: (root, "root", reason), **roles}
-    members: dict[nn.Module, list[tuple[str, nn.Parameter]]] = {module: [] for module in roles}
-    for key, entry in named.items():
-        if key not in replicated:
-            members[root.module if key in moved else owners[key]].append(entry)
-    return Plan(
-        units=tuple(
-            _unit(*roles[module], owned)
-            for module, owned in members.items()
-            if owned or module is root.module
-        ),
-        replicated=tuple(name for key, (name, _) in named.items() if key in replicated),
-        adapters=tuple(name for key, (name, _) in named.items() if key in adapters),
-        towers=tuple(node.name for node in skipped),
-    )
+class Survey:
+    """What is found in a model before any choice about its adapters. One can give several plans.
+
+    It refers to no parameter, so keeping it does not keep the unsharded weights in memory. It is
+    out of date once a module or parameter is added or replaced.
+    """
+
+    def __init__(self, model: nn.Module, config: Any = None) -> None:
+        if not isinstance(model, nn.Module):
+            raise FsdpFixError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+        self.root = tree.build(model)
+        self._embeddings = embeddings.find_embeddings(self.root)
+        blocks, self._towers = find_blocks(self.root, read_config(config), self._embeddings)
+        self._roles = self._find_roles(blocks) if blocks else {}
+        self._owners = _deepest_common_units(self.root, self._roles)
+
+    @property
+    def heads(self) -> list[Node]:
+        return embeddings.find_heads(self.root, self._embeddings)
+
+    def _find_roles(self, blocks: dict[Node, str]) -> Roles:
+        chosen: dict[Node, tuple[Kind, str]] = {n: ("block", why) for n, why in blocks.items()}
+        taken = {*blocks, *self._towers}
+        ends: dict[Node, Kind] = dict.fromkeys(self._embeddings, "embedding")
+        ends |= dict.fromkeys(self.heads, "head")
+        for node, kind in ends.items():
+            if taken.isdisjoint(node.ancestors()):
+                # A tied one ends up owning no parameter, and so is left out of the plan.
+                chosen[node] = (kind, f"an untied {kind}")
+        roles: Roles = {}
+        for node in self.root.walk():
+            if node in chosen:
+                roles.setdefault(node.module, (node, *chosen[node]))
+        return roles
+
+    def plan(self, is_lora: bool | None = None, *, replicate_adapters: bool = False) -> Plan:
+        """The arguments are those of `plan_sharding`."""
+        model, roles, owners = self.root.module, self._roles, self._owners
+        named: dict[int, tuple[str, nn.Parameter]] = {}
+        for node in self.root.walk():
+            for name, param in node.params:
+                named.setdefault(id(param), (name, param))
+        params = [param for _, param in named.values()]
+
+        adapters = _adapters(model, params, replicate_adapters if is_lora is None else is_lora)
+        moved = _moved_to_root(params, adapters, owners, roles) if is_lora is not False else set()
+        replicated = _unshardable(params).union(map(id, foreign.unshardable(model)))
+        if replicate_adapters and adapters:
+            replicated |= adapters | {id(param) for param in params if param.requires_grad}
+            moved = set()
+
+        reason = "the adapters, and what no other unit owns" if moved else "what no other unit owns"
+        roles = {model: (self.root, "root", reason), **roles}
+        members: dict[nn.Module, list[tuple[str, nn.Parameter]]] = {module: [] for module in roles}
+        for key, entry in named.items():
+            if key not in replicated:
+                members[model if key in moved else owners[key]].append(entry)
+        return Plan(
+            units=tuple(
+                _unit(*roles[module], owned)
+                for module, owned in members.items()
+                if owned or module is model
+            ),
+            replicated=tuple(name for key, (name, _) in named.items() if key in replicated),
+            adapters=tuple(name for key, (name, _) in named.items() if key in adapters),
+            towers=tuple(node.name for node in self._towers),
+        )
 
 
 def without(plan: Plan, params: Mapping[str, nn.Parameter]) -> Plan:
@@ -122,28 +161,6 @@ def with_experts(plan: Plan, model: nn.Module, params: Mapping[str, nn.Parameter
     return dataclasses.replace(plan, units=tuple(sorted(units, key=lambda unit: order[unit.name])))
 
 
-Roles = dict[nn.Module, tuple[Node, Kind, str]]
-
-
-def _roles(root: Node, config: Any) -> tuple[Roles, list[Node]]:
-    """The modules that may become units, in tree order, and the towers."""
-    found = embeddings.find_embeddings(root)
-    blocks, skipped = find_blocks(root, read_config(config), found)
-    chosen: dict[Node, tuple[Kind, str]] = {node: ("block", why) for node, why in blocks.items()}
-    if blocks:
-        taken = {*blocks, *skipped}
-        ends: dict[Node, Kind] = dict.fromkeys(found, "embedding")
-        ends |= dict.fromkeys(embeddings.find_heads(root, found), "head")
-        for node, kind in ends.items():
-            if taken.isdisjoint(node.ancestors()):
-                chosen[node] = (kind, f"an untied {kind}")
-    roles: Roles = {}
-    for node in root.walk():
-        if node in chosen:
-            roles.setdefault(node.module, (node, *chosen[node]))
-    return roles, skipped
-
-
 def _deepest_common_units(root: Node, roles: Roles) -> dict[int, nn.Module]:
     """For each parameter, the innermost unit that every path to it runs through."""
     chains: dict[int, tuple[nn.Module, ...]] = {}
@@ -156,8 +173,8 @@ def _deepest_common_units(root: Node, roles: Roles) -> dict[int, nn.Module]:
     return {key: chain[-1] for key, chain in chains.items()}
 
 
-def _adapters(root: Node, params: list[nn.Parameter], is_lora: bool | None) -> set[int]:
-    found = tree.adapter_ids(root)
+def _adapters(model: nn.Module, params: list[nn.Parameter], is_lora: bool | None) -> set[int]:
+    found = tree.adapter_param_ids(model)
     if found or not is_lora:
         return found
     if params and all(param.requires_grad for param in params):

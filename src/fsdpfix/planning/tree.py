@@ -110,17 +110,20 @@ def base_layer(module: nn.Module) -> Any:
     return module if inner is None else base_layer(inner)
 
 
-def adapter_ids(root: Node) -> set[int]:
+def adapter_param_ids(model: nn.Module) -> set[int]:
     """The `id` of every parameter of every PEFT adapter, active or not."""
-    found: set[int] = set()
-    for node in root.walk():
-        if not holds_adapters(node.core):
-            continue
-        declared = getattr(type(node.core), "adapter_layer_names", ())
-        for key, child in modules.children(node.core):
+    ids: set[int] = set()
+    for module in filter(holds_adapters, modules.walk(model)):
+        declared = getattr(type(module), "adapter_layer_names", ())
+        for key, child in modules.children(module):
             if isinstance(child, DICTS) or key in declared:
-                found.update(map(id, child.parameters()))
-    return found
+                ids.update(map(id, child.parameters()))
+    return ids
+
+
+def adapter_ids(root: Node) -> set[int]:
+    """`adapter_param_ids` of the module of `root`."""
+    return adapter_param_ids(root.module)
 
 
 def tensor_tables(module: nn.Module) -> dict[str, dict[str, Any]]:
