@@ -34,7 +34,7 @@ def loss(model, rank=0):
 
 
 def gathered_bytes(model):
-    buffers = [flat._buffer for flat in model.fsdpfix.all_flats() if flat._buffer is not None]
+    buffers = [flat._buffer for flat in model.fsdpfix.schedule.flats if flat._buffer is not None]
     return sum(buffer.untyped_storage().size() for buffer in buffers)
 
 

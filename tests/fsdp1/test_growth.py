@@ -125,7 +125,7 @@ def test_the_mask_is_not_read_again_for_each_adapter():
 
     def rank(rank):
         model, reads = fsdpfix.apply_fsdp1(llama(2)), []
-        flat = model.fsdpfix.flats[0]
+        flat = model.fsdpfix.unit.flats[0]
         accumulate = flat.accumulate_grads
 
         class Mask(list):

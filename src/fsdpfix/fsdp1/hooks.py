@@ -1,8 +1,8 @@
-"""Methods of the model inside `apply_fsdp1`'s wrapper.
+"""Hooks on the methods of the model inside `apply_fsdp1`'s wrapper.
 
-FSDP1 hands unknown attributes to that model, so `wrapped.generate(...)` and
-`wrapped.save_pretrained(...)` would run on flat shards. Each such method either unshards what it
-needs, or refuses.
+FSDP1 forwards unknown attributes to that model, so `wrapped.generate(...)` or
+`wrapped.merge_adapter()` would bypass the wrapper and run on flat shards. Each such method is made
+to unshard what it needs, or to refuse.
 """
 
 from collections.abc import Iterable, Iterator
@@ -44,11 +44,11 @@ def _wrap_peft(schedule: Schedule) -> None:
 def _forward(schedule: Schedule, module: nn.Module, method: Any, call: Arguments) -> Any:
     if schedule.offloaded and not schedule.running:
         call.move(schedule.ranks.device)  # `inputs.to(model.device)` leaves them on the CPU
-    return schedule.root.run(method, call)
+    return schedule.run(schedule.root, method, call)
 
 
 def _generate(schedule: Schedule, module: nn.Module, method: Any, call: Arguments) -> Any:
-    """Ranks may finish at different times: each joins the others' all-gathers until all have."""
+    """Let ranks finish at different times: see Note [Joining] in `distributed.order`."""
     refuse_sharded_draft(call.kwargs, schedule.ranks)
     joins = not (schedule.summoned or schedule.order.is_joining or call.kwargs.get("synced_gpus"))
 
@@ -76,9 +76,10 @@ def _generate_batch(schedule: Schedule, module: nn.Module, method: Any, call: Ar
 
 @contextmanager
 def _reporting_device(module: nn.Module, device: torch.device) -> Iterator[None]:
-    """transformers takes the first parameter's device for the model's, and sends the prompt there.
+    """Make `device` that of the module's first parameter, by adding an empty one.
 
-    With `use_orig_params=False` that parameter is a flat shard, which offload keeps on the CPU.
+    transformers takes that device for the model's, and sends the prompt there. With
+    `use_orig_params=False` the first parameter is a flat shard, which offload keeps on the CPU.
     """
     first = next(module.parameters(), None)
     if first is None or first.device == device:
@@ -92,13 +93,14 @@ def _reporting_device(module: nn.Module, device: torch.device) -> Iterator[None]
         del table["fsdpfix_device"]
 
 
-def _merge(schedule: Schedule, module: nn.Module, method: Any, call: Arguments) -> Any:
+def _merge_adapter(schedule: Schedule, module: nn.Module, method: Any, call: Arguments) -> Any:
     with summoning.summoned(schedule.root.wrapper):
         return call.run(method)
 
 
-def _add(schedule: Schedule, module: nn.Module, method: Any, call: Arguments) -> Any:
-    """DoRA and modules_to_save read the base weights. PiSSA rewrites them, with random draws."""
+def _add_adapter(schedule: Schedule, module: nn.Module, method: Any, call: Arguments) -> Any:
+    """Add an adapter with the full weights in place, since DoRA and `modules_to_save` read them.
+    Then give all ranks the first rank's values, since PiSSA rewrites the base with random draws."""
     model = schedule.root.wrapper
     with summoning.summoned(model):
         result = call.run(method)
@@ -107,15 +109,16 @@ def _add(schedule: Schedule, module: nn.Module, method: Any, call: Arguments) ->
     return result
 
 
-def _delete(schedule: Schedule, module: nn.Module, method: Any, call: Arguments) -> Any:
+def _delete_adapter(schedule: Schedule, module: nn.Module, method: Any, call: Arguments) -> Any:
     result = call.run(method)
     for flat in schedule.flats:
         flat.forget_deleted()
     return result
 
 
-def _load(schedule: Schedule, module: nn.Module, method: Any, call: Arguments) -> Any:
-    """The other wrappers lie inside the model, where their own hooks run."""
+def _load_state_dict(schedule: Schedule, module: nn.Module, method: Any, call: Arguments) -> Any:
+    """Summon the root's wrappers, which are around the module. The other wrappers are inside it, so
+    `load_state_dict` runs FSDP1's own hooks on them."""
     with ExitStack() as stack:
         for unit in filter(fsdp1.is_unit, wrappers.layers(schedule.root.wrapper)):
             if not any(map(fsdp1.is_summoned, fsdp1.handles(unit))):
@@ -123,9 +126,10 @@ def _load(schedule: Schedule, module: nn.Module, method: Any, call: Arguments) -
         return call.run(method)
 
 
-def _unless_sharded(
+def _refuse_on_shards(
     name: str, schedule: Schedule, module: nn.Module, method: Any, call: Arguments
 ) -> Any:
+    # The wrapper's own `state_dict()` gets here too, and passes a `destination`.
     from_wrapper, flats = call.kwargs.get("destination") is not None, schedule.root.flats
     if from_wrapper or not flats or any(flat.summoned for flat in flats):
         return call.run(method)
@@ -139,13 +143,13 @@ def _unless_sharded(
 _HOOKS: dict[str, Any] = {
     "generate": _generate,
     generating.IN_THREAD: _generate_batch,
-    "add_adapter": _add,
-    "add_weighted_adapter": _add,
-    "load_adapter": _add,
-    "merge_adapter": _merge,
-    "unmerge_adapter": _merge,
-    "delete_adapter": _delete,
-    "load_state_dict": _load,
-    "state_dict": partial(_unless_sharded, "state_dict"),
-    "merge_and_unload": partial(_unless_sharded, "merge_and_unload"),
+    "add_adapter": _add_adapter,
+    "add_weighted_adapter": _add_adapter,
+    "load_adapter": _add_adapter,
+    "merge_adapter": _merge_adapter,
+    "unmerge_adapter": _merge_adapter,
+    "delete_adapter": _delete_adapter,
+    "load_state_dict": _load_state_dict,
+    "state_dict": partial(_refuse_on_shards, "state_dict"),
+    "merge_and_unload": partial(_refuse_on_shards, "merge_and_unload"),
 }

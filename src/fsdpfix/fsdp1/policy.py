@@ -1,4 +1,4 @@
-"""Auto-wrap policies for FSDP1."""
+"""Auto-wrap policies for plain FSDP1, which keep trainable and frozen weights in separate units."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,8 +9,9 @@ from torch import nn
 
 from ..compat import fsdp1, modules, tensors
 from ..errors import FsdpFixError, warn
-from ..planning import Plan, embeddings, plan_sharding, tree
+from ..planning import Plan, plan_sharding, tree
 from ..planning.config import WrapConfig, read_config
+from ..planning.planner import Survey
 from ..planning.tree import Node
 from ..quantization import packing
 from . import packed, uncalled
@@ -37,54 +38,55 @@ def get_fsdp_wrap_policy(
 class Policy:
     """A unit for each block, and one for each layer whose weights differ in kind from the block's.
 
-    The layout is made when FSDP starts to wrap. Hosts change a model after asking for its policy,
-    and use one policy for several models.
+    A model is planned when FSDP starts to wrap it, and not before. Frameworks change a model after
+    asking for its policy, and use one policy for several models.
     """
 
     def __init__(self, model: nn.Module, config: WrapConfig, is_lora: bool | None) -> None:
         self.config, self.is_lora = config, is_lora
         if not (isinstance(model, nn.Module) and fsdp1.units(model)):
-            plan_sharding(model, config, False)  # a bad config is refused here, by the caller
+            plan_sharding(model, config, False)  # refuse a bad config here, not inside FSDP
         self._unplanned: nn.Module | None = model
-        self._known: WeakSet[nn.Module] = WeakSet()
-        self._wraps: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()  # -> is it uncalled?
+        self._known: WeakSet[nn.Module] = WeakSet()  # the modules of the models planned so far
+        # The modules to wrap. The value is True for those that the model never calls.
+        self._wraps: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
         self._rewrapping = False
 
     def __call__(self, module: nn.Module, recurse: bool, nonwrapped_numel: int = 0) -> bool:
         if module not in self._known:
             first = self._unplanned
             if recurse and fsdp1.units(module):
-                self._rewrapping = True  # accelerate passes the policy to activation checkpointing
-            elif recurse:
-                self._lay_out(module)
+                # accelerate uses the policy again on the wrapped model, for activation
+                # checkpointing. That must skip the units that are never called.
+                self._rewrapping = True
+            elif recurse:  # FSDP asks about the root first
+                self._plan(module)
             elif first is not None and not fsdp1.units(first):
-                self._lay_out(first)
+                self._plan(first)
         if recurse:
             return True
         return module in self._wraps and not (self._rewrapping and self._wraps[module])
 
     def limit(self, model: nn.Module) -> str | None:
-        """Why plain FSDP1 may not run `model` with this policy, if that is known."""
-        plan = plan_sharding(model, self.config, False)
+        """Why plain FSDP1 may fail to run `model` with this policy, if a reason is known."""
+        survey = Survey(model, self.config)
         try:
-            skippable = _Layout(model, plan, bool(self.is_lora)).skippable
+            skippable = _WrapPlan(survey, bool(self.is_lora)).skippable
         except FsdpFixError:
             return "plain FSDP1 cannot run this adapter"
         if skippable:
             return f"a rank may skip {skippable[0]}"
-        root = tree.build(model)
-        heads = embeddings.find_heads(root, embeddings.find_embeddings(root))
-        if any(param.requires_grad for head in heads for param in head.module.parameters()):
+        if any(param.requires_grad for head in survey.heads for param in head.module.parameters()):
             return "a fused loss may read the trained head without calling it"
         return None
 
-    def _lay_out(self, model: nn.Module) -> None:
+    def _plan(self, model: nn.Module) -> None:
         self._unplanned, self._rewrapping = None, False
         packing.prepare(model)
         packed.guard(model)
-        layout = _Layout(model, plan_sharding(model, self.config, False), bool(self.is_lora))
-        self._wraps.update(dict.fromkeys(layout.wrapped, False))
-        self._wraps.update(dict.fromkeys(layout.install(), True))
+        wrap_plan = _WrapPlan(Survey(model, self.config), bool(self.is_lora))
+        self._wraps.update(dict.fromkeys(wrap_plan.wrapped, False))
+        self._wraps.update(dict.fromkeys(wrap_plan.install(), True))
         self._known.update(model.modules())
 
 
@@ -92,22 +94,24 @@ def _kind(param: nn.Parameter) -> Kind:
     return param.dtype, param.requires_grad
 
 
-class _Layout:
-    """Where FSDP1 must wrap for each flat parameter to be of one kind.
+class _WrapPlan:
+    """Where FSDP1 must wrap so that each flat parameter is of one kind.
 
     A wrapper takes every parameter under it that no inner wrapper took, and unshards them when it
-    is called. For the parameters that need more, see `uncalled`.
+    is called. `uncalled` has the means for parameters that this cannot separate, and for modules
+    that are read without being called.
     """
 
-    def __init__(self, model: nn.Module, plan: Plan, is_lora: bool) -> None:
-        root = tree.build(model)
-        self.wrapped: list[nn.Module] = []
-        self._attached: list[tuple[Node, Node]] = []
+    def __init__(self, survey: Survey, is_lora: bool) -> None:
+        root, model, plan = survey.root, survey.root.module, survey.plan(is_lora=False)
+        self.skippable: list[str] = []  # the units that some rank may not call
+        self._attached: list[tuple[Node, Node]] = []  # (caller, unit that is never called)
+        # By caller and kind, the parameters that must leave their modules for a unit of their own.
         self._moved: dict[tuple[nn.Module, Kind], list[tuple[Node, str]]] = {}
-        self.skippable: list[str] = []
         self._towers, self._has_adapters = set(plan.towers), is_lora or bool(plan.adapters)
         self._lists = set(filter(_holds_like_modules, root.walk()))
-        self._paths = Counter(id(param) for node in root.walk() for _, param in node.params)
+        paths = Counter(id(param) for node in root.walk() for _, param in node.params)
+        self._shared = {key for key, count in paths.items() if count > 1}
         named = dict(modules.named_parameters(model))
         _refuse_tied_views(plan, named)
         _refuse_targeted_parameters(root)
@@ -121,13 +125,14 @@ class _Layout:
             if id(named[name]) not in scaled
         }
         blocks = {model.get_submodule(unit.name) for unit in plan.units if unit.kind == "block"}
-        self.wrapped += blocks
-        # Shared between blocks, or with the root. The first block's wrapper would take these.
+        self.wrapped = list(blocks)  # the modules that become ordinary units
+        # Parameters that a block shares with another, or with the root. They must be moved out, or
+        # the wrapper of the first block would take them.
         self._crossing = {
             id(param)
             for node in root.walk()
             for _, param in node.params
-            if self._paths[id(param)] > 1
+            if id(param) in self._shared
             and self._owners.get(id(param))
             is not next((n.module for n in (node, *node.ancestors()) if n.module in blocks), model)
         }
@@ -135,41 +140,49 @@ class _Layout:
             if node is root or node.module in blocks:
                 self._split(node, node, node, self._main_kind(node))
 
-    def _own(self, node: Node, unit: Node) -> Iterator[tuple[str, nn.Parameter]]:
+    def _owned_by(self, node: Node, unit: Node) -> Iterator[tuple[str, nn.Parameter]]:
+        """The parameters of `node` that the plan gives to `unit`."""
         return ((name, p) for name, p in node.params if self._owners.get(id(p)) is unit.module)
 
     def _main_kind(self, unit: Node) -> Kind | None:
-        """The kind that stays in the unit: that of what no inner wrapper could take."""
+        """The kind of parameter that stays in the flat parameter of `unit`.
+
+        The candidates are the kinds that no inner wrapper could take, if there are any. Of those
+        the largest wins, but in a model with adapters a frozen kind comes first.
+        """
         stuck: Counter[Kind] = Counter()
         sizes: Counter[Kind] = Counter()
         for node in unit.walk():
-            for _, param in self._own(node, unit):
+            for _, param in self._owned_by(node, unit):
                 sizes[_kind(param)] += param.numel()
-                if (node is unit or self._paths[id(param)] > 1) and id(param) not in self._crossing:
+                if (node is unit or id(param) in self._shared) and id(param) not in self._crossing:
                     stuck[_kind(param)] += param.numel()
         sizes = stuck or sizes
         return max(sizes, key=lambda k: (self._has_adapters and not k[1], sizes[k]), default=None)
 
     def _split(self, node: Node, unit: Node, taker: Node, kind: Kind | None) -> None:
-        """Leave only parameters of `kind` for `taker`, the nearest wrapper at or above `node`."""
-        own = list(self._own(node, unit))
-        single = [param for _, param in own if self._paths[id(param)] == 1]
-        shares = any(self._paths[id(p)] > 1 for below in node.walk() for _, p in below.params)
-        if node is not taker and single and not shares and all(_kind(p) != kind for p in single):
+        """Wrap or move parameters in the subtree of `node` until only those of `kind` are left for
+        `taker`, the nearest wrapper at or above `node`."""
+        owned = list(self._owned_by(node, unit))
+        unshared = [param for _, param in owned if id(param) not in self._shared]
+        shares = any(id(p) in self._shared for below in node.walk() for _, p in below.params)
+        all_differ = unshared and all(_kind(param) != kind for param in unshared)
+        if node is not taker and all_differ and not shares:
             self._wrap(node, unit, taker)
-            taker, kind = node, _kind(max(single, key=lambda param: param.numel()))
-        for name, param in own:
+            taker, kind = node, _kind(max(unshared, key=lambda param: param.numel()))
+        for name, param in owned:
             if _kind(param) != kind or id(param) in self._crossing:
-                caller = unit if self._paths[id(param)] > 1 else _callable_at(node)
+                caller = unit if id(param) in self._shared else _callable_at(node)
                 place = (node, name.rpartition(".")[2])
                 self._moved.setdefault((caller.core, _kind(param)), []).append(place)
         for child in node.children:
             self._split(child, unit, taker, kind)
 
     def _wrap(self, node: Node, unit: Node, taker: Node) -> None:
+        """Make `node` a unit. Attach it to a caller if its weights are read without calling it."""
         above = list(node.ancestors())
         inside = above[: above.index(unit)]
-        readers = [each for each in inside if _reads_weights(each)]
+        readers = list(filter(_reads_weights, inside))
         if taker is not unit:
             readers.append(taker)
         if readers or not node.callable:
@@ -178,7 +191,7 @@ class _Layout:
             self.wrapped.append(node.module)
         # A list of like modules inside a block is most likely a set of experts.
         experts = self._lists if unit.parent is not None else ()
-        if any(each.name in self._towers or each in experts for each in (node, *inside)):
+        if any(up.name in self._towers or up in experts for up in (node, *inside)):
             self.skippable.append(node.name)
 
     def install(self) -> list[nn.Module]:
@@ -200,18 +213,18 @@ class _Layout:
 
 
 def _callable_at(node: Node) -> Node:
-    return next((each for each in (node, *node.ancestors()) if each.callable), node)
+    return next((up for up in (node, *node.ancestors()) if up.callable), node)
 
 
 def _reads_weights(node: Node) -> bool:
-    """Whether the layer uses the weights of its parts without calling them."""
+    """Whether the layer uses the weights of its submodules without calling them."""
     if not tree.is_adapter_layer(node.core):
         return node.is_layer
     if isinstance(tree.base_layer(node.core), nn.MultiheadAttention):
         return True
-    # PEFT's own kinds of weight, such as DoRA's magnitude, are combined with the others by hand.
-    parts = [part for part in node.walk() if part is not node and part.params]
-    return any(tree.holds_adapters(part.core) or not part.callable for part in parts)
+    # A layer with weights of PEFT's own kinds, such as DoRA's magnitude, reads the others too.
+    inner = [below for below in node.walk() if below is not node and below.params]
+    return any(tree.holds_adapters(below.core) or not below.callable for below in inner)
 
 
 def _holds_like_modules(node: Node) -> bool:
@@ -234,5 +247,5 @@ def _refuse_tied_views(plan: Plan, named: dict[str, nn.Parameter]) -> None:
     if tied := [name for name in views if places[tensors.storage_key(named[name])] > 1]:
         raise FsdpFixError(
             f"{tied[0]} is a transposed view of another parameter, and flattening would untie "
-            "them. Use fsdpfix.apply_fsdp1, which keeps both whole."
+            "them. Use fsdpfix.apply_fsdp1, which replicates both."
         )

@@ -10,7 +10,8 @@ from ..compat import fsdp1, modules, purge_fsdp, wrappers
 from ..engine import fsdp_flag, optimizer_hook
 from ..errors import FsdpFixError, refuse_backward
 
-ROOT = "fsdpfix_root"  # set on the modules between apply_fsdp1's root and its other units
+# The attribute that leads to the root unit from each module above apply_fsdp1's other units.
+ROOT = "fsdpfix_root"
 
 
 @contextmanager
@@ -32,15 +33,16 @@ def summoned(model: nn.Module) -> Iterator[None]:
                 yield
                 return
             purge_fsdp(model)  # or FSDP1 would use stale unsharded weights, and write them back
-            lasting = {id(param) for _, _, param in modules.places(model)}
+            outside_ids = {id(param) for _, _, param in modules.places(model)}
             stack.enter_context(units[0].summon_full_params(model))
-            stack.enter_context(_guarded(model, lasting))
+            stack.enter_context(_guarded(model, outside_ids))
         stack.enter_context(wrappers.summoned_units_bypassed(model))
         stack.enter_context(fsdp_flag.cleared(model))
         yield
 
 
 def _require_root(model: nn.Module) -> None:
+    """Refuse a submodule whose parameters were flattened by a wrapper around it."""
     if not any(fsdp1.is_flattened(param) for _, _, param in modules.places(model)):
         return
     handles = [handle for unit in fsdp1.units(model) for handle in fsdp1.handles(unit)]
@@ -54,19 +56,23 @@ def _require_root(model: nn.Module) -> None:
 
 
 @contextmanager
-def _guarded(model: nn.Module, lasting: set[int]) -> Iterator[None]:
-    """FSDP1 writes back only what was edited in place, and lets backward corrupt `.grad`.
+def _guarded(model: nn.Module, outside_ids: set[int]) -> Iterator[None]:
+    """Close two gaps of `summon_full_params`.
 
-    `lasting` has the `id` of each parameter that the model holds outside the block too.
+    Backward would corrupt `.grad`, so it is refused. And FSDP1 writes back only what was edited in
+    place, so on exit whatever was assigned to a parameter or to its `.data` is copied into the
+    summoned weights. `outside_ids` has the `id` of each parameter that the model held before.
     """
     views = [(param, param.data) for param in model.parameters()]
-    places = [
-        p for p in modules.places(model) if id(p[2]) not in lasting or fsdp1.is_flattened(p[2])
+    flattened = [
+        (table, name, param)
+        for table, name, param in modules.places(model)
+        if id(param) not in outside_ids or fsdp1.is_flattened(param)
     ]
     trained = [param for param, _ in views if param.requires_grad]
     hooks = [param.register_hook(refuse_backward) for param in trained]
     for param in trained:
-        optimizer_hook.HOOK.keep_for(param)
+        optimizer_hook.HOOK.keep_for(param)  # which refuses to step it
     try:
         yield
     finally:
@@ -75,15 +81,12 @@ def _guarded(model: nn.Module, lasting: set[int]) -> Iterator[None]:
         for unit in fsdp1.units(model):
             for handle in fsdp1.handles(unit):
                 fsdp1.disown_summoned(handle)
-        for param in filter(lambda param: id(param) in lasting, trained):
+        for param in filter(lambda param: id(param) in outside_ids, trained):
             optimizer_hook.HOOK.release(param)
         with torch.no_grad():
-            for table, name, param in places:  # transformers loads by replacing parameters
-                if (
-                    (new := table.get(name)) is not None
-                    and new is not param
-                    and new.shape == param.shape
-                ):
+            for table, name, param in flattened:  # transformers loads by replacing parameters
+                new = table.get(name)
+                if new is not None and new is not param and new.shape == param.shape:
                     table[name] = param.copy_(new)
             for param, view in views:
                 if param.data_ptr() != view.data_ptr() and param.shape == view.shape:

@@ -1,8 +1,9 @@
-"""Units that nobody calls.
+"""Units that the model never calls, for the auto-wrap policies.
 
 FSDP1 unshards a unit when it is called. But LoRA on an embedding keeps its weights in a
 `ParameterDict`, and a trainable bias sits in the same module as its frozen weight. Such a unit is
-attached to a caller, whose forward pass then runs inside the unit's, with the weights unsharded.
+attached to a caller: a module whose forward pass is made to run inside the unit's, where the
+weights are unsharded.
 """
 
 import functools
@@ -12,12 +13,11 @@ from typing import Any
 from torch import nn
 
 from ..compat import fsdp1, modules, wrappers
-
-Place = tuple[nn.Module, str]
+from .flat_param import Place
 
 
 class _Function(nn.Module):
-    """Takes the place of a wrapper's module for one call."""
+    """Takes the place of a wrapper's module for one call, so that the wrapper runs `function`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -52,13 +52,16 @@ def _run_inside(forward: Any, parent: nn.Module, name: str, /, *args: Any, **kwa
 
 
 class _Holder(nn.Module):
-    """Keeps parameters for the modules that use them. State dicts have them in their old places."""
+    """Holds parameters that were taken from other modules, so that FSDP1 can wrap them apart.
+
+    Those modules get them back as plain attributes, and state dicts keep the old keys.
+    """
 
     def __init__(self, caller: nn.Module, name: str, places: Sequence[Place]) -> None:
         super().__init__()
         self.name = name
-        self.keys: dict[Place, str] = {}
-        taken: dict[int, str] = {}
+        self.keys: dict[Place, str] = {}  # the parameter's name here, for each place that had it
+        taken: dict[int, str] = {}  # the same by `id`, so that a shared parameter is held once
         held: dict[nn.Module, list[str]] = {}
         for module, attribute in dict.fromkeys(places):
             param = modules.own_parameters(module).pop(attribute)
@@ -67,7 +70,7 @@ class _Holder(nn.Module):
             self.keys[module, attribute] = key = taken.setdefault(id(param), key)
             self.register_parameter(key, param)
             held.setdefault(module, []).append(attribute)
-        self.old_keys = {
+        self.old_keys = {  # the same by the old key in the state dict of `caller`
             f"{path}.{attribute}".lstrip("."): self.keys[module, attribute]
             for path, module in caller.named_modules(remove_duplicate=False)
             for attribute in held.get(module, ())
@@ -78,17 +81,17 @@ class _Holder(nn.Module):
         for (module, attribute), key in self.keys.items():
             vars(module)[attribute] = getattr(self, key)
 
-    def saved(self, state: dict[str, Any], prefix: str) -> None:
+    def after_save(self, state: dict[str, Any], prefix: str) -> None:
         keys = {key: f"{prefix}{self.name}.{key}" for key in self.keys.values()}
-        values = {key: state.pop(full) for key, full in keys.items() if full in state}
+        values = {key: state.pop(path) for key, path in keys.items() if path in state}
         for old, key in self.old_keys.items():
             if key in values:
                 state[prefix + fsdp1.clean(old)] = values[key]
 
-    def loading(self, caller: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    def before_load(self, caller: nn.Module, state: dict[str, Any], prefix: str) -> None:
         for old, key in self.old_keys.items():
-            if (full := prefix + fsdp1.clean(old)) in state:
-                state[f"{prefix}{self.name}.{key}"] = state.pop(full)
+            if (path := prefix + fsdp1.clean(old)) in state:
+                state[f"{prefix}{self.name}.{key}"] = state.pop(path)
 
 
 def move_out(caller: nn.Module, places: Sequence[Place]) -> nn.Module:
@@ -96,7 +99,7 @@ def move_out(caller: nn.Module, places: Sequence[Place]) -> nn.Module:
     count = sum(isinstance(child, _Holder) for child in caller.children())
     holder = _Holder(caller, f"{modules.HOLDER}{count}", places)
     caller.add_module(holder.name, holder)
-    fsdp1.after_state_dict(caller, holder.saved)
-    modules.before_load(caller, holder.loading)
+    fsdp1.after_state_dict(caller, holder.after_save)
+    modules.before_load(caller, holder.before_load)
     unshard_during(caller, caller, holder.name)
     return holder

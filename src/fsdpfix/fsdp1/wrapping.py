@@ -1,10 +1,11 @@
-"""Making FSDP1 wrappers that own chosen parameters, and whose passes fsdpfix schedules."""
+"""FSDP1 wrappers that flatten only chosen parameters, and leave their passes to a `Schedule`."""
 
 import functools
 import inspect
 import warnings
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,7 +15,33 @@ from ..compat import fsdp1, modules, private_names, tensors
 from ..engine.arguments import Arguments
 from ..errors import FsdpFixError
 from ..quantization import bnb
-from .flat_param import FlatParam
+from .flat_param import FlatGroup, FlatParam
+from .schedule import Schedule
+
+
+@dataclass(frozen=True, eq=False)
+class _Link:
+    """A wrapper's `fsdpfix` attribute: the unit that it belongs to, and that unit's schedule."""
+
+    schedule: Schedule
+    unit: FlatGroup
+
+    def on_getattr(self, value: Any) -> bool:
+        """Unshard on attribute access. Return True if the caller must read the attribute again."""
+        # A fused loss reads the head's weight, and never calls the head.
+        needed = self.unit.kind != "block" or fsdp1.is_flattened(value)
+        return needed and self.schedule.keep_unsharded(self.unit)
+
+    def purge(self) -> None:
+        """Called by `purge_fsdp`."""
+        self.schedule.purge(self.unit)
+
+
+def attach(schedule: Schedule) -> None:
+    """Hand the calls of every wrapper to `schedule`."""
+    for unit in schedule.units:
+        for wrapper in unit.wrappers:
+            vars(wrapper)["fsdpfix"] = _Link(schedule, unit)
 
 
 def keywords() -> list[str]:
@@ -26,31 +53,34 @@ def keywords() -> list[str]:
 
 @functools.cache
 def _wrapper_class() -> Any:
+    """Define the class on first use, since importing FSDP1 is slow and a torch may lack it."""
+
     class FullyShardedDataParallel(fsdp1.api().FullyShardedDataParallel):  # type: ignore[misc]
-        """FSDP1's wrapper. `fsdpfix` is the unit that it belongs to."""
+        """FSDP1's wrapper without its forward and backward hooks: Note [FSDP1 stays idle]."""
 
         def forward(self, *args: Any, **kwargs: Any) -> Any:
             call = Arguments(args, kwargs)
             if self._is_root or self.mixed_precision.cast_forward_inputs:
                 prepare_inputs(self, call)
-            return self.fsdpfix.run(self._fsdp_wrapped_module, call)
+            return self.fsdpfix.schedule.run(self.fsdpfix.unit, self._fsdp_wrapped_module, call)
 
         def __getattr__(self, name: str) -> Any:
             value = super().__getattr__(name)
             if name != modules.IN_FSDP1 and isinstance(value, Tensor | nn.Module):
-                unit = vars(self).get("fsdpfix")
-                if unit is not None and unit.read(value):
+                link = vars(self).get("fsdpfix")
+                if link is not None and link.on_getattr(value):
                     return super().__getattr__(name)
             return value
 
         def _apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
             if self._is_root is None:  # torch 2.0 moves inner wrappers while it builds the outer
                 return self
-            flats = self.fsdpfix.all_flats()
+            flats = [flat for unit in self.fsdpfix.unit.subtree for flat in unit.flats]
             if any(flat.summoned for flat in flats):
                 return super()._apply(function, *args, **kwargs)
-            # FSDP1 resets the originals from the flat parameter and its gradient.
-            sources = [p.source for flat in flats if flat.has_originals for p in flat.origs]
+            # FSDP1 rebuilds the original parameters from the flat one. That would lose what was
+            # assigned to them, and their gradients, which the flat parameter does not hold.
+            sources = [p.source for flat in flats if flat.use_orig_params for p in flat.origs]
             grads = [source.grad for source in sources]
             for flat in flats:
                 flat.reset_sharded_params()
@@ -63,7 +93,8 @@ def _wrapper_class() -> Any:
 
         @staticmethod
         def summon_full_params(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            """Code that takes one wrapper off inside the block may find another, and ask again."""
+            """Allow nesting. Code that takes one wrapper off inside the block may find another
+            wrapper of the same unit, and summon again."""
             if (units := fsdp1.units(module)) and all(map(fsdp1.in_summon, units)):
                 return nullcontext()
             return fsdp1.api().FullyShardedDataParallel.summon_full_params(module, *args, **kwargs)
@@ -78,21 +109,21 @@ def _wrapper_class() -> Any:
     return FullyShardedDataParallel
 
 
-def _prepare_inputs(unit: Any, call: Arguments) -> None:
+def _prepare_inputs(wrapper: Any, call: Arguments) -> None:
     """Move and cast the inputs as FSDP1 does."""
 
-    def convert(found: Any) -> Any:
-        # The None is for older torch, which cannot move an empty tuple.
-        found, _ = fsdp1.runtime()._root_pre_forward(unit, unit, (*found, None), {})
-        if unit.mixed_precision.cast_forward_inputs:
-            dtype = unit.mixed_precision.param_dtype
-            found, _ = fsdp1.runtime()._cast_forward_inputs(dtype, *found)
-        return found[:-1]
+    def convert(inputs: Any) -> Any:
+        # A None is appended because older torch cannot move an empty tuple.
+        inputs, _ = fsdp1.runtime()._root_pre_forward(wrapper, wrapper, (*inputs, None), {})
+        if wrapper.mixed_precision.cast_forward_inputs:
+            dtype = wrapper.mixed_precision.param_dtype
+            inputs, _ = fsdp1.runtime()._cast_forward_inputs(dtype, *inputs)
+        return inputs[:-1]
 
-    moves = unit._is_root and unit.compute_device.type != "cpu"
+    moves = wrapper._is_root and wrapper.compute_device.type != "cpu"
     if moves:
-        call.move(unit.compute_device)
-    call.convert(convert, lambda tensor: not moves or tensor.device == unit.compute_device)
+        call.move(wrapper.compute_device)
+    call.convert(convert, lambda tensor: not moves or tensor.device == wrapper.compute_device)
 
 
 def wrap(
@@ -101,54 +132,52 @@ def wrap(
     """Wrap `module` so that the flat parameter holds just `params`, which are on one device."""
     owned = set(map(id, params))
     with ExitStack() as stack:
-        # A parameter that one wrapper is told to ignore is ignored by every wrapper around it too.
+        # Hide the other parameters. `ignored_states` would not do: what one wrapper is told to
+        # ignore, every wrapper around it ignores too.
         stack.enter_context(
             modules.exposing_only(module, lambda p: id(p) in owned or fsdp1.is_flattened(p))
         )
         stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")  # `probe` has given each of them once
+        warnings.simplefilter("ignore")  # `probe` has shown FSDP1's warnings once
         if device.type != "cpu":
-            # With `device_id`, FSDP1 moves whole weights, and inner wrappers' offloaded shards.
+            # Given `device_id`, FSDP1 would move the full weights to the device before sharding
+            # them, and the offloaded shards of inner wrappers too.
             kwargs = {**kwargs, "device_id": None}
             stack.enter_context(getattr(torch, device.type).device(device))
-        unit = _wrapper_class()(module, **kwargs)
-    for handle in fsdp1.handles(unit):
-        if not unit.cpu_offload.offload_params and handle.flat_param.device != device:
+        wrapper = _wrapper_class()(module, **kwargs)
+    for handle in fsdp1.handles(wrapper):
+        if not wrapper.cpu_offload.offload_params and handle.flat_param.device != device:
             handle.flat_param_to(device)
     for param in params:
         bnb.move_scales(param, device)
-    return unit
+    return wrapper
 
 
 def lazy_init(root: Any, flats: Collection[FlatParam]) -> None:
-    """Run FSDP1's lazy init, or the first wrapper to be touched would take itself for the root."""
+    """Run FSDP1's lazy init from the root. Otherwise the first wrapper to be used, perhaps an inner
+    one, would take itself for the root."""
     fsdp1.runtime()._lazy_init(root, root)
     for flat in flats:
         flat.use_pinned_shard()
 
 
-def syncs(unit: Any) -> bool:
-    """False inside `no_sync()`."""
-    return bool(unit._sync_gradients)
-
-
 def probe(kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], torch.device]:
-    """Wrap a scrap module, so that torch's objections come before the model is touched.
+    """Wrap a dummy module, so that FSDP1 rejects bad `kwargs` before the model is touched.
 
-    Returns its process groups and its device.
+    Return the process groups and the device that FSDP1 chose.
     """
-    scrap = nn.Module()
-    scrap.weight = nn.Parameter(torch.zeros(8, device="cpu"))
+    dummy = nn.Module()
+    dummy.weight = nn.Parameter(torch.zeros(8, device="cpu"))
     try:
         # With a policy, FSDP1 makes the process groups of hybrid sharding itself.
-        unit = _wrapper_class()(scrap, auto_wrap_policy=lambda *_, **__: False, **kwargs)
-        lazy_init(unit, [FlatParam(unit, True)])
+        wrapper = _wrapper_class()(dummy, auto_wrap_policy=lambda *_, **__: False, **kwargs)
+        lazy_init(wrapper, [FlatParam(wrapper, True)])
     except FsdpFixError:
         raise
     except Exception as error:
         raise FsdpFixError(f"FSDP1 rejects these fsdp_kwargs: {error!r}. Correct them.") from error
-    private_names.require_hybrid(unit, kwargs.get("sharding_strategy"))
-    return fsdp1.process_groups(unit), unit.compute_device
+    private_names.require_hybrid(wrapper, kwargs.get("sharding_strategy"))
+    return fsdp1.process_groups(wrapper), wrapper.compute_device
 
 
 def keeps_precision(module: nn.Module, policy: Any) -> bool:

@@ -17,7 +17,7 @@ from ...distributed.optimizers import Kind
 from ...distributed.ranks import Ranks
 from ...engine import replaced
 from ...errors import FsdpFixError
-from ...fsdp1 import requests
+from ...fsdp1 import listener
 from ...fsdp2.runtime import runtimes_in
 from ...quantization import packing
 from .. import presharded, settings, stock_sharding, wrapped
@@ -56,11 +56,11 @@ def _prepare(original: Original, accelerator: Any, *objects: Any, **options: Any
     for optimizer in optimizers if _uses_fsdp1(accelerator) else ():
         for group in optimizer.param_groups:  # `use_orig_params=False` replaces them
             group["params"] = replaced.current(group["params"], "The optimizer")
-        optimizer.register_step_pre_hook(requests.accept_sharded_scaler)
+        optimizer.register_step_pre_hook(listener.accept_sharded_scaler)
         trained = {id(p) for p in Kind.of(optimizer).params if p.requires_grad}
         for model in filter(wrapped.has_adapters, _models(accelerator)):
             if any(id(p) in trained and fsdp1.is_flattened(p) for p in model.parameters()):
-                requests.require_support(optimizer, model, Ranks.of_group(), _BUILD_FIRST)
+                listener.require_support(optimizer, model, Ranks.of_group(), _BUILD_FIRST)
     return prepared
 
 
