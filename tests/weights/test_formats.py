@@ -16,7 +16,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 import fsdpfix
 from fsdpfix.weights.adapters import adapter_folder
-from fsdpfix.weights.checkpoint import checkpoint_folder
+from fsdpfix.weights.checkpoint import storage
 
 from .format_1 import make
 
@@ -69,7 +69,7 @@ def test_what_was_released_loads(name, shard):
 def test_a_later_format_is_refused(tmp_path, monkeypatch):
     def check():
         with monkeypatch.context() as later:
-            later.setattr(checkpoint_folder, "FORMAT", checkpoint_folder.FORMAT + 1)
+            later.setattr(storage, "FORMAT", storage.FORMAT + 1)
             later.setattr(adapter_folder, "FORMAT", adapter_folder.FORMAT + 1)
             fsdpfix.save_checkpoint(model := make.build(), None, tmp_path)
             fsdpfix.save_adapter(model, tmp_path)

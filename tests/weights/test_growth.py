@@ -6,7 +6,7 @@ from fsdp1.test_growth import OURS, llama, outgrowing
 from scenarios import models as m
 
 import fsdpfix
-from fsdpfix.weights.shards.peft_state import peft_state
+from fsdpfix.weights.adapters.peft_state import peft_state
 
 pytestmark = [pytest.mark.slow, pytest.mark.stack]
 FILES = OURS, "peft/utils/save_and_load.py", "transformers/conversion_mapping.py"

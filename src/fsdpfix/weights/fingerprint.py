@@ -1,6 +1,5 @@
 """Checking that a save belongs to this model: the same base, settings, names and shapes."""
 
-import json
 import math
 import os
 import re
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from ..compat import tensors
 from ..engine.local_shards import LocalShard
 from ..errors import FsdpFixError, listed
-from .adapters import adalora
+from .adapters import settings
 from .shards import base
 from .shards.view import View
 
@@ -21,14 +20,6 @@ Fingerprint = dict[str, list[float]]  # a few values of some of the base's froze
 Sum = tuple[str, list[int], int]  # a weight's dtype and shape, and the sum of its elements' bits
 Sums = dict[str, Sum]
 _TENSORS, _VALUES = 48, 8
-
-# Settings that the keys and shapes already show, or that have no say in what the weights compute.
-_NOT_COMPARED = re.compile(
-    r"inference_mode|base_model_name_or_path|revision|peft_version|auto_mapping|task_type"
-    r"|target_.*|exclude_modules|modules_to_(save|tie)|layers_.*|.*dropout.*|.*init.*|.*_config"
-    r"|tokenizer_.*|megatron_core|total_step|tfinal|deltaT|beta\d|orth_reg_weight|_.*"
-    r"|num_attention_heads|num_layers|num_transformer_submodules|token_dim"
-)
 
 
 def _frozen_weights(view: View, skip: Container[LocalShard] = ()) -> dict[str, LocalShard]:
@@ -54,7 +45,7 @@ def compute(view: View, skip: Container[LocalShard]) -> Fingerprint:
 
 def sums_of_adapted(view: View) -> Sums:
     """Of those that a merge changes, and that the base's files have as the model does."""
-    if any(map(rewrites_base, view.peft_configs().values())):
+    if any(map(settings.rewrites_base, view.peft_configs().values())):
         return {}
     adapted = base.adapted_shards(view)
     return _sums(view, _some({k: s for k, s in _frozen_weights(view).items() if s in adapted}))
@@ -158,7 +149,7 @@ def require_same_base(
 
 def _drawn_start(config: Any) -> str | None:
     """The setting, if it rewrites the base in a way that the base alone does not determine."""
-    init = rewrites_base(config) or ""
+    init = settings.rewrites_base(config) or ""
     drawn = init.startswith(("pissa_niter", "corda", "lora_ga", "astra"))
     return f"init_lora_weights={init!r}" if drawn else None
 
@@ -185,32 +176,6 @@ def another_base(evidence: str, saved_name: str | None) -> FsdpFixError:
         f"It was trained on another base model{f' ({saved_name})' if saved_name else ''}: "
         f"{evidence}. Load that model, or pass check_base=False to use this one anyway."
     )
-
-
-def settings(config: Any) -> dict[str, Any]:
-    """The entries of a PEFT config that change what the same weights compute."""
-    found = {key: value for key, value in vars(config).items() if not _NOT_COMPARED.fullmatch(key)}
-    found["init_lora_weights"] = rewrites_base(config)
-    if adalora.is_adalora(config):
-        found.pop("rank_pattern", None)
-    return json.loads(json.dumps(found, default=lambda v: sorted(v) if type(v) is set else str(v)))
-
-
-def rewrites_base(config: Any) -> str | None:
-    """The config's `init_lora_weights`, if that takes the adapter out of the base's weights."""
-    init = str(getattr(config, "init_lora_weights", "")).lower()
-    rewrites = init.startswith(("pissa", "olora", "corda", "loftq", "lora_ga", "astra"))
-    return init if rewrites else None
-
-
-def require_same_settings(saved: dict[str, Any], config: Any, name: str) -> None:
-    ours = settings(config)
-    for key in sorted(saved.keys() & ours.keys(), key=lambda k: (k != "peft_type", k != "r", k)):
-        if (saved[key] or None) != (ours[key] or None):
-            raise FsdpFixError(
-                f"It was saved with {key}={saved[key]!r}, but the model's adapter {name!r} has "
-                f"{key}={getattr(config, key, None)!r}. Build the adapter with the saved settings."
-            )
 
 
 def require_same_shapes(

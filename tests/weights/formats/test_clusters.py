@@ -28,7 +28,7 @@ from fsdpfix import load_adapter, load_checkpoint, save_adapter, save_checkpoint
 from fsdpfix.compat import dcp, unpickling, watching
 from fsdpfix.distributed.consistency import ALONE
 from fsdpfix.weights.formats import commit, folders
-from fsdpfix.weights.loading import diffusers_loading
+from fsdpfix.weights.loading import diffusers_source
 
 from ..adapters.test_adapters import retrained
 from ..disks import DISKS
@@ -293,7 +293,7 @@ def test_load_adapter_gives_the_hub_its_options(tmp_path):
 
 def test_a_failed_download_of_a_model_is_named():
     with mock.patch("huggingface_hub.hf_hub_download", side_effect=OSError("no room in the cache")):
-        assert "no room in the cache" in refusal(diffusers_loading.find, "owner/name", {})
+        assert "no room in the cache" in refusal(diffusers_source.find, "owner/name", {})
 
 
 REMOTE = """

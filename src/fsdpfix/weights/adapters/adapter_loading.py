@@ -19,13 +19,12 @@ from ...quantization import fp8
 from .. import fingerprint
 from ..checkpoint import rank_local_state
 from ..formats import folders
-from ..loading.quantized_loading import whole_layers
 from ..shards import base, transfer
 from ..shards.clone import UnshardedClone
-from ..shards.peft_state import peft_state
 from ..shards.view import View
-from . import adalora, adapter_folder, adapter_saving, components, outside_tree
+from . import adalora, adapter_folder, adapter_saving, components, injection, outside_tree, settings
 from .adapter_folder import SavedAdapter
+from .peft_state import peft_state
 
 
 def load_adapter(
@@ -111,7 +110,7 @@ def _load(view: View, saved: SavedAdapter, adapter_name: str, action: str) -> No
         with ranks.raise_on_all_ranks(action), ExitStack() as stack:
             if view.sharded and not view.is_fsdp1 and not fp8.is_plain_lora(saved.config):
                 shards = set(filter(tensors.is_dtensor, model.parameters())).__contains__
-                stack.enter_context(whole_layers(peft_model, saved.config, ranks, shards))
+                stack.enter_context(injection.full_layers(peft_model, saved.config, ranks, shards))
             _add(peft_model, saved.config, adapter_name)
         with outside_tree.swapped_in(View(model), adapter_name) as grown:
             load_weights(grown, saved, adapter_name, action)
@@ -133,7 +132,7 @@ def _require_same_settings(clone: Any, config: Any, name: str) -> None:
         converted = copy.deepcopy(config)
         conversion.convert_peft_config_for_transformers(converted, base.without_peft(clone), None)
         config = converted
-    fingerprint.require_same_settings(fingerprint.settings(config), clone.peft_config[name], name)
+    settings.require_same(settings.of(config), clone.peft_config[name], name)
 
 
 def _try_adding(view: View, clone: Any, config: Any, name: str) -> bool:
@@ -146,7 +145,7 @@ def _try_adding(view: View, clone: Any, config: Any, name: str) -> bool:
             f"The model has no adapter {name!r}, and plain FSDP1 cannot take in a new one. Add it "
             f"before sharding, or load into one of {known}."
         )
-    if init := fingerprint.rewrites_base(config):
+    if init := settings.rewrites_base(config):
         raise FsdpFixError(
             f"It was made with init_lora_weights={init!r}, which changes the base's weights, so "
             "it cannot be added beside others. Use from_pretrained(source, adapter=path)."

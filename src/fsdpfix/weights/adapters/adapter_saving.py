@@ -20,10 +20,10 @@ from ..checkpoint import rank_local_state
 from ..formats import commit, folders, model_folder
 from ..shards import base, transfer
 from ..shards.clone import UnshardedClone, own_class
-from ..shards.peft_state import peft_state
 from ..shards.view import View, children
 from . import adalora, adapter_folder, components, lora_file, outside_tree
 from .adapter_folder import SavedAdapter
+from .peft_state import peft_state
 
 
 @dataclass(frozen=True)

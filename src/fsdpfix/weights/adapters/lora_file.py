@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import FsdpFixError, listed
-from .. import fingerprint
 from ..formats import folders
 from . import adapter_folder
 from .adapter_folder import SavedAdapter
+from .settings import rewrites_base
 
 _SETTINGS, _FINGERPRINTS = "lora_adapter_metadata", "fsdpfix_base_samples"
 _PEFT = "base_model.model."
@@ -39,7 +39,7 @@ def obstacle(saved: SavedAdapter) -> str | None:
         return f"it is {getattr(kind, 'value', kind)}, not LoRA"
     if others := [key.removeprefix(_PEFT) for key in saved.weights if not _FACTOR.search(key)]:
         return f"it has more than LoRA's factors ({listed(others)})"
-    if init := fingerprint.rewrites_base(saved.config):
+    if init := rewrites_base(saved.config):
         return f"init_lora_weights={init!r} has changed the base's weights"
     return None
 

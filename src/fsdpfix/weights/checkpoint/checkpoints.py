@@ -15,11 +15,10 @@ from ...distributed.consistency import agreed
 from ...engine.local_shards import LocalShard
 from ...errors import FsdpFixError, listed, warn
 from .. import fingerprint, trained
-from ..adapters import outside_tree
+from ..adapters import outside_tree, settings
 from ..formats import folders
 from ..shards.view import View
 from . import (
-    checkpoint_folder,
     method_state,
     module_state,
     optimizer_state,
@@ -27,9 +26,10 @@ from . import (
     random_state,
     rank_local_state,
     rank_state,
+    storage,
 )
-from .checkpoint_folder import SavedCheckpoint
 from .optimizer_state import State
+from .storage import SavedCheckpoint
 
 Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 _log = logging.getLogger("fsdpfix")
@@ -86,7 +86,7 @@ def save_checkpoint(
         "sample": fingerprint.compute(view, skip),
         "sums": fingerprint.sums(view, skip),
         "quantized": quantized_fingerprint.compute(view),
-        "settings": {key: fingerprint.settings(each) for key, each in view.peft_configs().items()},
+        "settings": {key: settings.of(each) for key, each in view.peft_configs().items()},
         "optimizers": {
             label: {
                 "optimizer": s.kind,
@@ -101,7 +101,7 @@ def save_checkpoint(
         "random": ranks.gather(random_state.read(ranks.device)),
         "ranks": own.notes,
     }
-    checkpoint_folder.write(shards | own.shards, own.values, notes, folder, ranks)
+    storage.write(shards | own.shards, own.values, notes, folder, ranks)
     trained.remember(view, [*weights, *rank_local_state.weights(ignored)])
 
 
@@ -175,11 +175,11 @@ def load_checkpoint(
 
     def open_and_check() -> SavedCheckpoint | None:
         view.require_writable()
-        saved = checkpoint_folder.open_newest(folders.as_path(path), ranks, missing_ok=missing_ok)
+        saved = storage.open_newest(folders.as_path(path), ranks, missing_ok=missing_ok)
         if saved is None:
             return None
         for name, config in view.peft_configs().items():
-            fingerprint.require_same_settings(saved.notes["settings"].get(name, {}), config, name)
+            settings.require_same(saved.notes["settings"].get(name, {}), config, name)
         outside_tree.require_same_in_tree(view, saved.notes.get("in_tree", saved.notes["settings"]))
         shapes = {name: saved.entries[key][0] for name, key in _weights(saved, view).items()}
         needed = set(_shared(view, trained.required(view))) - rank_state.ignored_names(saved)

@@ -21,9 +21,9 @@ from ...engine.local_shards import LocalShard
 from ...errors import FsdpFixError, listed, warn
 from ..shards import pickling
 from ..shards.view import View
-from . import checkpoint_folder, module_state, rank_local_state
-from .checkpoint_folder import SavedCheckpoint
+from . import module_state, rank_local_state, storage
 from .module_state import Key
+from .storage import SavedCheckpoint
 
 Part = tuple[bytes, list[Any]]  # as `pickling.split` gives it
 EXTRA: Key = "extra", ""
@@ -81,7 +81,7 @@ def collect(view: View, ranks: Ranks, extra: Any, ignored: dict[Key, Any], actio
     }
     with ranks.raise_on_all_ranks(action):
         if ranks.is_first:  # as bytes, so that a rank unpickles only what it needs
-            notes["first"] = {key: checkpoint_folder.as_bytes(part) for key, part in stored.items()}
+            notes["first"] = {key: storage.as_bytes(part) for key, part in stored.items()}
     values = {f"rank/{ranks.position}": {key: stored[key] for key in own}} if own else {}
     return Saved(shards, values, notes)
 
@@ -100,7 +100,7 @@ def _checksum(tensor: Tensor) -> int | None:
     if tensors.is_dtensor(tensor):
         return None
     if not watching.is_readable(tensor):
-        return zlib.crc32(checkpoint_folder.as_bytes(tensor).numpy().data)
+        return zlib.crc32(storage.as_bytes(tensor).numpy().data)
     raw = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
     return zlib.crc32(raw.numpy().data, zlib.crc32(repr(tensor.shape).encode()))
 
@@ -204,7 +204,7 @@ def read(saved: SavedCheckpoint, view: View, ranks: Ranks, resumes: bool) -> dic
             f"All {ranks.size} now get rank 0's."
         )
     for key in notes["first"].keys() - stored.keys() - set(ignored):
-        stored[key] = checkpoint_folder.from_bytes(notes["first"][key])
+        stored[key] = storage.from_bytes(notes["first"][key])
     inside = [each for _, found in stored.values() for each in found]
     shards = saved.shards({e["entry"]: _like(e, saved, view) for e in inside if "like" in e})
     device = _home(view, ranks)

@@ -24,7 +24,7 @@ from ..adapters import adapter_folder, components
 from ..adapters.adapter_loading import load_adapter
 from ..checkpoint import random_state
 from ..formats import folders, model_folder
-from . import diffusers_loading, distributed_loading, fp8_loading, quantized_loading
+from . import diffusers_source, fp8_loading, model_parallel, quantized
 from .mmap import mapped_parameters
 
 _ACTION = "load the model"
@@ -71,7 +71,7 @@ def from_pretrained(
     """
     fsdp2.keywords()
     require_process_group("from_pretrained")
-    has_sizes = distributed_loading.has_sizes(distributed_config)
+    has_sizes = model_parallel.has_sizes(distributed_config)
     mesh = mesh_info.find(None, None if has_sizes else fsdp_kwargs).mesh
     ranks = Ranks.of_mesh(mesh)
     if hasattr(config, "model_type") and hasattr(config, "save_pretrained"):
@@ -84,15 +84,15 @@ def from_pretrained(
         parse_budget(resident)
         parse_replicate(replicate_adapters)
         parse_compile(compile)
-        sizes = distributed_loading.read(distributed_config, fsdp_kwargs)
+        sizes = model_parallel.read(distributed_config, fsdp_kwargs)
         fsdp_kwargs = {**checks.as_keywords(fsdp_kwargs), "mesh": None if sizes else mesh}
         request = _read_request(source, model_class, hf_kwargs, ranks, adapter is not None)
         peft_config, saved = _read_adapter(adapter, adapter_options, request)
         if sizes and request.is_diffusers:
             raise FsdpFixError("distributed_config is for transformers' models. Leave it out.")
         if sizes:
-            distributed_loading.require_unquantized(request.method)
-    lines = quantized_loading.describe(request.method, peft_config, bool(sizes))
+            model_parallel.require_unquantized(request.method)
+    lines = quantized.describe(request.method, peft_config, bool(sizes))
     consistency.require_same([*lines, f"distributed_config={sizes and vars(sizes)}"], ranks)
     if sizes:
         model = _build_distributed(request, peft_config, sizes, ranks)
@@ -147,7 +147,7 @@ def _build_distributed(request: _Request, adapter: Any, sizes: Any, ranks: Ranks
         model = _load(replace(request, options=options))
     with ranks.raise_on_all_ranks(_ACTION):
         if adapter is not None:
-            model = distributed_loading.add_adapter(model, copy.deepcopy(adapter), ranks)
+            model = model_parallel.add_adapter(model, copy.deepcopy(adapter), ranks)
     return model
 
 
@@ -188,20 +188,20 @@ def _attempt(
                 stack.enter_context(keeping.while_loading())
             if request.method in schemes.SUPPORTED:
                 home = torch.device("cpu") if offloads else ranks.device
-                lines = stack.enter_context(quantized_loading.cutting(mesh, home))
+                lines = stack.enter_context(quantized.cutting(mesh, home))
             to_file = outer.enter_context(mapped_parameters(load_id))  # its hook must come second
             if request.is_diffusers:
-                stack.enter_context(diffusers_loading.calling(to_file))
+                stack.enter_context(diffusers_source.calling(to_file))
             model = _load(request)
         if request.method in schemes.SUPPORTED:
-            quantized_loading.require_same_weights([*lines, str(keeping)], ranks)
-            quantized_loading.warn_if_whole(model)
+            quantized.require_same_weights([*lines, str(keeping)], ranks)
+            quantized.warn_if_whole(model)
         foreign_loading.warn_if_dequantized(model, request.method, request.options)
         with ranks.raise_on_all_ranks(action):
             if keeping and keeping.overruled:
                 fp8_loading.dequantize_in_calls(model)
             if adapter is not None:
-                model = quantized_loading.add_adapter(model, copy.deepcopy(adapter), ranks)
+                model = quantized.add_adapter(model, copy.deepcopy(adapter), ranks)
     return model
 
 
@@ -257,7 +257,7 @@ def _read_request(
     name = str(folder) if local else str(source)
     if local:
         folders.require_folder(folder)  # or the hub would be asked for it
-    if found := diffusers_loading.find(name, given):
+    if found := diffusers_source.find(name, given):
         return _read_diffusers_request(found, model_class, given)
     if local:
         model_folder.require_loadable(folder / given.get("subfolder", ""))
@@ -272,10 +272,10 @@ def _read_request(
 
 
 def _read_diffusers_request(
-    source: diffusers_loading.Source, model_class: Any, given: dict[str, Any]
+    source: diffusers_source.Source, model_class: Any, given: dict[str, Any]
 ) -> _Request:
-    cls = diffusers_loading.model_class(source, model_class)
-    options = diffusers_loading.options(source, _options(given))
+    cls = diffusers_source.model_class(source, model_class)
+    options = diffusers_source.options(source, _options(given))
     if (options | source.entries("config.json")).get("quantization_config"):
         warn(
             "diffusers quantises a model whole, so each rank holds all of this one until it is "

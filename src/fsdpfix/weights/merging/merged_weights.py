@@ -24,6 +24,7 @@ from ..formats import commit, folders, model_folder, tensor_files
 from ..shards import base, transfer
 from ..shards.clone import UnshardedClone
 from ..shards.view import View, children
+from .writer import Writer
 
 _ACTION = "merge the adapters"
 _BATCH = 2**22  # bytes a collective, whose buffers take several times what it moves
@@ -108,9 +109,7 @@ def save_merged(
                 names = (
                     [n for each in block for n in manifest.names[each]] for block in manifest.blocks
                 )
-                writer = model_folder.Writer(
-                    view, manifest.shapes, names, untied, staging.path, size
-                )
+                writer = Writer(view, manifest.shapes, names, untied, staging.path, size)
                 stack.callback(writer.files.close)
                 staging.stale += tensor_files.of_model(folder, writer.stem)
         for block in manifest.blocks:

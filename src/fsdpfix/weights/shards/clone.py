@@ -19,7 +19,7 @@ from ...engine.local_shards import LocalShard
 from ...planning import tree
 from ...quantization import fp8
 from ...unwrap import unwrap
-from . import quantized
+from . import dequantizing
 from .view import View, children
 
 _MODULE_STATE = set(vars(nn.Module()))
@@ -59,7 +59,7 @@ class UnshardedClone:
         own = self._view.own_shards[module]
         params = {key: self._param(module, shard) for key, shard in own.items()}
         if fp8.scales_of_weights(module):
-            params = quantized.apply_scales(module, params, self._view.dtype)
+            params = dequantizing.apply_scales(module, params, self._view.dtype)
         self.modules[module] = clone = _shallow_copy(module, params)
         for key, buffer in modules.own_buffers(module).items() if self._copy_buffers else ():
             if buffer is not None:
@@ -71,7 +71,7 @@ class UnshardedClone:
         for key, value in vars(clone).items():
             if key not in _MODULE_STATE:
                 vars(clone)[key] = self._attribute(value, tree.holds_adapters(module))
-        quantized.make_plain(module, clone)
+        dequantizing.make_plain(module, clone)
         return clone
 
     def _param(self, module: nn.Module, shard: LocalShard) -> nn.Parameter:
@@ -79,7 +79,7 @@ class UnshardedClone:
             value = self._values.get(shard)
             if value is None:
                 value = torch.empty(shard.shape, dtype=shard.local.dtype, device="meta")
-            value = quantized.dequantize(module, shard, value)
+            value = dequantizing.dequantize(module, shard, value)
             trains = shard.owner.requires_grad and value.is_floating_point()
             self.params[shard] = nn.Parameter(value, trains)
         return self.params[shard]

@@ -14,11 +14,11 @@ from ...compat import fsdp2, modules, tensors
 from ...distributed.ranks import Ranks
 from ...errors import PIPELINE, FsdpFixError, listed
 from ...quantization import fp8
+from ..adapters import injection
 from ..checkpoint import random_state
 from ..shards import transfer
 from ..shards.clone import UnshardedClone
 from ..shards.view import View
-from . import quantized_loading
 
 _SIZES = "dp_replicate_size", "fsdp_size", "tp_size", "pp_size"  # experts reuse these ranks
 
@@ -98,9 +98,9 @@ def add_adapter(model: Any, config: Any, ranks: Ranks) -> Any:
             copy = partial(_whole_copy, ranks) if isinstance(each, nn.Module) else _shard_copy
             vars(each)["__deepcopy__"] = partial(copy, each)
             undo.callback(vars(each).pop, "__deepcopy__")
-        if fp8.is_plain_lora(config) and not quantized_loading.reads_embedding(config):
+        if fp8.is_plain_lora(config) and not injection.reads_embedding(config):
             return peft.get_peft_model(model, config)
-        with quantized_loading.whole_layers(model, config, ranks, loaded.__contains__):
+        with injection.full_layers(model, config, ranks, loaded.__contains__):
             return peft.get_peft_model(model, config)
 
 
