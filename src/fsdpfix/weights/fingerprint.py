@@ -1,4 +1,9 @@
-"""Checking that a save belongs to this model: the same base, settings, names and shapes."""
+"""Checking that a save belongs to this model: the same base, names and shapes.
+
+A save leaves out the frozen base, and records two things about it. A *sample* of a few values tells
+another model from this one, and still matches after a cast to 16 bits. A *sum* of each weight's
+bits shows an edit to any element, but only in the same dtype. Neither depends on the sharding.
+"""
 
 import math
 import os
@@ -19,39 +24,44 @@ from .shards.view import View
 Fingerprint = dict[str, list[float]]  # a few values of some of the base's frozen weights
 Sum = tuple[str, list[int], int]  # a weight's dtype and shape, and the sum of its elements' bits
 Sums = dict[str, Sum]
-_TENSORS, _VALUES = 48, 8
+_TENSORS, _VALUES = 48, 8  # a sample has about this many weights at most, and values of each
+BUILD_AS_SAVED = "Build the model and its adapters as they were for the save."
 
 
 def _frozen_weights(view: View, skip: Container[LocalShard] = ()) -> dict[str, LocalShard]:
-    """The base's untrained weights, under its own names. Ignored ones may differ by rank."""
-    found, merged = {}, base.adapted_shards(view, merged=True)
+    """The base's frozen, unquantised weights, under the names that they have without PEFT.
+
+    Those with an adapter merged in are left out, and so are rank-local ones, which differ by rank.
+    """
+    frozen, merged = {}, base.adapted_shards(view, merged=True)
     for layer in base.layers_of(view):
         for key, shard in view.own_shards[base.original(layer.module)].items():
-            frozen = not shard.owner.requires_grad and shard not in skip and shard not in merged
-            if (
-                frozen
-                and shard.nbytes
-                and tensors.holds_values(shard.owner)
-                and not shard.is_rank_local
-            ):
-                found[layer.prefix + key] = shard
-    return found
+            if shard.owner.requires_grad or shard in skip or shard in merged or shard.is_rank_local:
+                continue
+            if shard.nbytes and tensors.holds_values(shard.owner):
+                frozen[layer.prefix + key] = shard
+    return frozen
 
 
 def compute(view: View, skip: Container[LocalShard]) -> Fingerprint:
-    """It depends on neither the base's sharding nor its name. Every rank must call this."""
-    return _sample(view, _some(_frozen_weights(view, skip)))
+    """A sample of the frozen weights other than `skip`. Every rank must call this."""
+    return _sample(view, _spread(_frozen_weights(view, skip)))
 
 
 def sums_of_adapted(view: View) -> Sums:
-    """Of those that a merge changes, and that the base's files have as the model does."""
+    """Sums of some weights that have an adapter, which tell the base's files from merged ones.
+
+    There are none if an adapter's initialisation has changed those weights. Every rank must call
+    this.
+    """
     if any(map(settings.rewrites_base, view.peft_configs().values())):
         return {}
     adapted = base.adapted_shards(view)
-    return _sums(view, _some({k: s for k, s in _frozen_weights(view).items() if s in adapted}))
+    return _sums(view, _spread({k: s for k, s in _frozen_weights(view).items() if s in adapted}))
 
 
-def _some(shards: dict[str, LocalShard]) -> dict[str, LocalShard]:
+def _spread(shards: dict[str, LocalShard]) -> dict[str, LocalShard]:
+    """Every nth of `shards`. n is odd, so as not to pick the same few weights of every block."""
     return dict(list(shards.items())[:: max(1, math.ceil(len(shards) / _TENSORS)) | 1])
 
 
@@ -61,14 +71,14 @@ def _sample(view: View, shards: dict[str, LocalShard]) -> Fingerprint:
         if shard.local.is_meta:
             continue
         for column in range(_VALUES):
-            # The same places for any number of rows, so that a resized embedding still matches.
+            # Fixed indices near the start, so that a resized embedding still matches.
             if (at := shard.locate((column * 4099 + 1031) % shard.shape.numel())) is not None:
                 row[column] = shard.local.reshape(-1)[at]
     return summed(values.nan_to_num(), shards)
 
 
 def summed(rows: torch.Tensor, shards: Mapping[str, LocalShard]) -> dict[str, Any]:
-    """Each row, summed over the ranks that hold the parts of its shard."""
+    """For each of `shards`, its row of `rows`, summed over the ranks that hold the weight."""
     totals = {}
     for groups in dict.fromkeys(shard.groups for shard in shards.values()):
         total = rows.clone()
@@ -79,7 +89,10 @@ def summed(rows: torch.Tensor, shards: Mapping[str, LocalShard]) -> dict[str, An
 
 
 def sums(view: View, skip: Iterable[LocalShard] = ()) -> Sums:
-    """Every rank must call this. Weights under an adapter are left out: merging rounds them."""
+    """Sums of the frozen weights other than `skip`. Every rank must call this.
+
+    Weights that have an adapter are left out, since merging and unmerging rounds them.
+    """
     return _sums(view, _frozen_weights(view, {*skip, *base.adapted_shards(view)}))
 
 
@@ -90,7 +103,7 @@ def _sums(view: View, shards: dict[str, LocalShard]) -> Sums:
         if shard.local.numel() and not shard.local.is_meta:
             rows[at] = _sum_of_bits(shard.local)
     totals = summed(rows, shards)
-    return {name: _sum(s.local.dtype, s.shape, totals[name]) for name, s in shards.items()}
+    return {name: _as_sum(s.local.dtype, s.shape, totals[name]) for name, s in shards.items()}
 
 
 def _sum_of_bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -98,18 +111,22 @@ def _sum_of_bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(bits).sum(dtype=bits)  # a wider sum would first copy the weight on a GPU
 
 
-def _sum(dtype: torch.dtype, shape: torch.Size, total: int) -> Sum:
+def _as_sum(dtype: torch.dtype, shape: torch.Size, total: int) -> Sum:
     return str(dtype).removeprefix("torch."), list(shape), total % 2 ** torch.finfo(dtype).bits
 
 
 def has_sum(tensor: torch.Tensor, wanted: Sum) -> bool:
-    """Whether it has, once it is cast as the model's weight was."""
+    """Whether `tensor` has the `wanted` sum, once it is cast to the dtype of that sum."""
     tensor = tensor.to(getattr(torch, wanted[0]))
-    return _sum(tensor.dtype, tensor.shape, int(_sum_of_bits(tensor))) == wanted
+    return _as_sum(tensor.dtype, tensor.shape, int(_sum_of_bits(tensor))) == wanted
 
 
 def _changed_bits(view: View, saved: Sums) -> list[str]:
-    """The weights whose bits differ, in a base of which most is bit for bit as it was."""
+    """The weights whose sums differ from `saved`.
+
+    If half the bytes or more differ, none is returned: the entire base was probably cast and cast
+    back, or is another model, and the sample tells which.
+    """
     frozen = _frozen_weights(view)
     both = {k: now for k, now in sums(view).items() if k in saved and now[:2] == saved[k][:2]}
     changed = [name for name, now in both.items() if now != saved[name]]
@@ -135,20 +152,21 @@ def require_same_base(
     if not differing:
         return
     adapted = {f"{layer.prefix}weight" for layer in base.layers_of(view) if layer.adapted}
-    starts = [start for config in view.peft_configs().values() if (start := _drawn_start(config))]
-    if starts and adapted.issuperset(differing):
+    inits = [init for config in view.peft_configs().values() if (init := _random_init(config))]
+    if inits and adapted.issuperset(differing):
         raise FsdpFixError(
-            f"{starts[0]} subtracts the adapter's start from the base's weights, and draws it from "
-            f"random numbers or from data. This model has another start ({differing[0]} differs), "
-            "so the saved weights would compute something else. Add the adapter with the seed and "
-            "the data of the run that saved it, or call save_merged in that run."
+            f"{inits[0]} subtracts the adapter's initial weights from the base's, and draws them "
+            "from random numbers or from data. This model was initialised differently "
+            f"({differing[0]} differs), so the saved weights would compute something else. Add the "
+            "adapter with the seed and the data of the run that saved it, or call save_merged in "
+            "that run."
         )
     first = next((name for name in differing if name not in adapted), differing[0])
     raise another_base(f"{first} has other values here", saved_name)
 
 
-def _drawn_start(config: Any) -> str | None:
-    """The setting, if it rewrites the base in a way that the base alone does not determine."""
+def _random_init(config: Any) -> str | None:
+    """The config's `init_lora_weights`, if it changes the base using random numbers or data."""
     init = settings.rewrites_base(config) or ""
     drawn = init.startswith(("pissa_niter", "corda", "lora_ga", "astra"))
     return f"init_lora_weights={init!r}" if drawn else None
@@ -159,7 +177,11 @@ def base_name(view: View) -> str:
 
 
 def require_same_base_name(view: View, saved: str | None) -> None:
-    """Two hub names or folders may be one model if they end alike: a download keeps that word."""
+    """Compare only the base's name, for a save that has no sample.
+
+    Two hub names or folders count as one model if their last component is the same, since a
+    download keeps that component.
+    """
 
     def last(name: str) -> str:
         name = re.sub(r"/snapshots/\w+$", "", name.replace("\\", "/").rstrip("/"))

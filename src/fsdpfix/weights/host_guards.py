@@ -1,4 +1,11 @@
-"""Errors in place of a hang or an obscure failure, where another library is handed shards."""
+"""Checks before two private functions of other libraries, which may be handed FSDP2's shards.
+
+Both are process-wide patches, and last while a model from `apply_fsdp2` exists.
+
+- PEFT's `get_peft_model_state_dict` all-gathers, so it hangs if only rank 0 calls it. The check
+  names the missing ranks, and raises.
+- safetensors fails on a DTensor with an error about its storage. The check says what to call.
+"""
 
 import functools
 import importlib
@@ -17,7 +24,7 @@ from ..errors import FsdpFixError
 
 
 def install(model: nn.Module) -> None:
-    """They last as long as `model`. FSDP1's shards are plain tensors, which cannot be told."""
+    """Keep the patches for as long as `model` exists. FSDP1's shards look like plain tensors."""
     if fsdp_version(model) != 2:
         return
     with suppress(ImportError):
@@ -27,26 +34,29 @@ def install(model: nn.Module) -> None:
             patch.keep_for(model)
 
 
-def _shards(state: Mapping[str, Any]) -> list[str]:
+def _dtensor_keys(state: Mapping[str, Any]) -> list[str]:
     return [key for key, value in state.items() if tensors.is_dtensor(value)]
 
 
 def _refuse_shards(state: Mapping[str, Any]) -> None:
-    if found := _shards(state):
+    if keys := _dtensor_keys(state):
         raise FsdpFixError(
-            f"safetensors was given {found[0]}, of which this rank has only a shard. On every "
+            f"safetensors was given {keys[0]}, of which this rank has only a shard. On every "
             "rank, call fsdpfix.adapter_state_dict(model) and save that, or call "
             "fsdpfix.save_adapter or fsdpfix.save_merged."
         )
 
 
-def _await_others(state: Mapping[str, Any]) -> None:
-    if found := _shards(state):
-        ranks = Ranks.of_mesh(state[found[0]].device_mesh).shards()
+def _require_all_ranks(state: Mapping[str, Any]) -> None:
+    if keys := _dtensor_keys(state):
+        ranks = Ranks.of_mesh(state[keys[0]].device_mesh).shards()
         barriers.require_all(ranks, "get_peft_model_state_dict()")
 
 
-def _before(module: str, name: str, check: Callable[[Any], None]) -> Callable[[], bool | None]:
+def _check_before(
+    module: str, name: str, check: Callable[[Any], None]
+) -> Callable[[], bool | None]:
+    """Run `check` on the first argument of each call of `module.name`. Return what undoes that."""
     table = vars(sys.modules[module])
     if (original := table.get(name)) is None:
         return lambda: None
@@ -61,9 +71,9 @@ def _before(module: str, name: str, check: Callable[[Any], None]) -> Callable[[]
 
 
 _PATCHES = {
-    module: Patch(functools.partial(_before, module, name, check))
+    module: Patch(functools.partial(_check_before, module, name, check))
     for module, name, check in [
         ("safetensors.torch", "_find_shared_tensors", _refuse_shards),  # each save begins there
-        ("peft.utils.save_and_load", "_gather_state_dict_for_save", _await_others),
+        ("peft.utils.save_and_load", "_gather_state_dict_for_save", _require_all_ranks),
     ]
 }

@@ -1,4 +1,4 @@
-"""Sending a sharded model's own `save_pretrained` to code that can gather it, with no `patch()`."""
+"""Making a sharded model's own `save_pretrained` gather the shards, even without `patch()`."""
 
 import weakref
 from functools import partial
@@ -12,16 +12,17 @@ from ..engine.arguments import Arguments
 from . import host_guards
 
 _NAMES = "save_pretrained", "save_lora_adapter"
-# An override from elsewhere may run collectives of its own, so it must run on every rank.
+# Only these packages' methods are wrapped. A subclass's override may run collectives of its own,
+# so it must run on every rank, and not only on the one that writes.
 _PACKAGES = "transformers", "peft", "diffusers"
 
 
 def install(root: nn.Module) -> None:
-    """`root` is what the user is given back: the model, or FSDP1's wrapper."""
+    """Wrap the save methods below `root`, which is the model, or FSDP1's outermost wrapper."""
     for module in modules.walk(root):
         for name in _NAMES:
-            home = getattr(getattr(type(module), name, None), "__module__", None) or ""
-            if home.partition(".")[0] in _PACKAGES and name not in vars(module):
+            defined_in = getattr(getattr(type(module), name, None), "__module__", None) or ""
+            if defined_in.partition(".")[0] in _PACKAGES and name not in vars(module):
                 methods.wrap(module, name, partial(_save, weakref.ref(root), name))
     host_guards.install(root)
 

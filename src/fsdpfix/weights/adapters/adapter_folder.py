@@ -16,9 +16,9 @@ from ..formats import commit, folders
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 LORA = "pytorch_lora_weights.safetensors"  # diffusers' file, which may lie beside them
-KIND = "adapter"  # of save, for `commit`
+KIND = "adapter"  # the kind of save, for `commit.saving`
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?|true|false", re.IGNORECASE)
-# In the metadata of the weights, which PEFT ignores. Without a version, it is 1.
+# Keys in the weight file's metadata, which PEFT ignores. A file without a version has version 1.
 _FINGERPRINT, _VERSION, FORMAT = "fsdpfix_base_sample", "fsdpfix_format", 1
 # Entries of a config that an older peft may drop without computing anything else.
 _OPTIONAL = ("peft_version", "auto_mapping", "revision", "megatron_core", "qalora_group_size")
@@ -41,6 +41,7 @@ def write(folder: Path, saved: SavedAdapter, auto_mapping: Any) -> None:
 
 
 def file_in(folder: Path, name: str) -> Path:
+    """The path of the file `name`. After a killed save, it may still be in the hidden folder."""
     staged = commit.unmoved(folder, KIND, Path(name))
     return staged or commit.unmoved(folder.parent, KIND, Path(folder.name, name)) or folder / name
 
@@ -53,10 +54,10 @@ def is_also_on_top(folder: Path, name: str) -> bool:
             return set(watching.checksums([*read_tensors(file)[0].values()]))
         return set()
 
-    if not (own := checksums(folder / name / LORA)) or own != checksums(folder / LORA):
+    if not (named := checksums(folder / name / LORA)) or named != checksums(folder / LORA):
         return False
     default = checksums(folder / WEIGHTS)
-    return not (default and default <= own)
+    return not (default and default <= named)
 
 
 def find(path: folders.StrPath, name: str, **hub_options: Any) -> Path:
@@ -80,10 +81,12 @@ def find(path: folders.StrPath, name: str, **hub_options: Any) -> Path:
     for candidate in (folder / name, folder):
         if file_in(candidate, CONFIG).is_file() or file_in(candidate, LORA).is_file():
             return candidate
-    inside = sorted(str(file.parent) for file in folder.glob(f"[!.]*/{CONFIG}"))
-    inside += sorted(str(file) for file in folder.glob("*.safetensors") if "lora" in file.name)
+    candidates = sorted(str(file.parent) for file in folder.glob(f"[!.]*/{CONFIG}"))
+    candidates += sorted(str(file) for file in folder.glob("*.safetensors") if "lora" in file.name)
     remedy = (
-        f"Pass {' or '.join(inside[:3])}." if inside else "Pass a folder that save_adapter wrote."
+        f"Pass {' or '.join(candidates[:3])}."
+        if candidates
+        else "Pass a folder that save_adapter wrote."
     )
     raise FsdpFixError(f"{folder} has no {CONFIG}. {remedy}")
 
@@ -98,7 +101,7 @@ def _read_config(folder: Path) -> Any:
 
 
 def config_class(file: Path, entries: Any) -> Any:
-    """PEFT's class for these entries of `file`. Refuse, by its key, one that PEFT would misread."""
+    """PEFT's config class for the `entries` of `file`. Refuse an entry that PEFT would misread."""
     import peft
 
     kind = entries.get("peft_type") if isinstance(entries, dict) else None
@@ -131,6 +134,7 @@ def _has_quoted_number(value: Any) -> bool:
 
 
 def as_config(file: Path, entries: Any) -> Any:
+    """The PEFT config with the `entries` of `file`. Refuse one that this PEFT would drop."""
     import peft
 
     cls = config_class(file, entries)

@@ -55,8 +55,8 @@ def load_adapter(
     find = functools.partial(adapter_folder.find, path, adapter_name, **hub_options)
     with ExitStack() as stack:
         checked = []
-        for key, whole in views.items():
-            view = stack.enter_context(outside_tree.swapped_in(whole, adapter_name))
+        for key, component in views.items():
+            view = stack.enter_context(outside_tree.swapped_in(component, adapter_name))
             checked.append((view, _read(view, key, find, adapter_name, check_base, action)))
         for view, saved in checked:
             _load(view, saved, adapter_name, action)
@@ -70,7 +70,7 @@ def _read(
     check_base: bool,
     action: str,
 ) -> SavedAdapter:
-    """The adapter of the component `key`, if it suits the model."""
+    """Read the adapter of the component `key`, and refuse it unless it suits the model."""
     ranks = view.ranks()
 
     def read() -> SavedAdapter:
@@ -101,6 +101,7 @@ def _read(
 
 
 def _load(view: View, saved: SavedAdapter, adapter_name: str, action: str) -> None:
+    """Load into the adapter `adapter_name`. A new one is added first, and removed on a failure."""
     model, peft_model, ranks = view.model, view.peft_model(), view.ranks()
     if adapter_name in peft_model.peft_config:
         load_weights(view, saved, adapter_name, action)
@@ -109,8 +110,10 @@ def _load(view: View, saved: SavedAdapter, adapter_name: str, action: str) -> No
     try:
         with ranks.raise_on_all_ranks(action), ExitStack() as stack:
             if view.sharded and not view.is_fsdp1 and not fp8.is_plain_lora(saved.config):
-                shards = set(filter(tensors.is_dtensor, model.parameters())).__contains__
-                stack.enter_context(injection.full_layers(peft_model, saved.config, ranks, shards))
+                is_sharded = set(filter(tensors.is_dtensor, model.parameters())).__contains__
+                stack.enter_context(
+                    injection.full_layers(peft_model, saved.config, ranks, is_sharded)
+                )
             _add(peft_model, saved.config, adapter_name)
         with outside_tree.swapped_in(View(model), adapter_name) as grown:
             load_weights(grown, saved, adapter_name, action)
@@ -119,7 +122,7 @@ def _load(view: View, saved: SavedAdapter, adapter_name: str, action: str) -> No
             peft_model.delete_adapter(adapter_name)
         raise
     finally:
-        for param in model.parameters():  # PEFT resets these when it adds an adapter
+        for param in model.parameters():  # PEFT resets `requires_grad` when it adds an adapter
             if param.requires_grad != (param in trainable):
                 param.requires_grad_(param in trainable)
 
@@ -157,7 +160,7 @@ def _try_adding(view: View, clone: Any, config: Any, name: str) -> bool:
         )
     try:
         _add(clone, config, name)
-    except Exception:  # a true fault comes up again on the model
+    except Exception:  # a real fault recurs when the adapter is added to the model
         if view.is_fsdp1:
             raise FsdpFixError(
                 f"PEFT cannot add {name!r} without the base's weights, which FSDP1 has flattened. "
@@ -168,8 +171,8 @@ def _try_adding(view: View, clone: Any, config: Any, name: str) -> bool:
         copies = dict(modules.children(module)).get("modules_to_save")
         if copies is not None and base.replacement(module) is getattr(copies, name, False):
             raise FsdpFixError(
-                f"This peft would switch {path} to the new adapter for good, as it is in its "
-                "modules_to_save. Upgrade peft, or add the adapter before sharding."
+                f"This peft would switch {path} to the new adapter permanently, as it is in "
+                "its modules_to_save. Upgrade peft, or add the adapter before sharding."
             )
     return True
 
@@ -181,7 +184,7 @@ def _add(peft_model: Any, config: Any, name: str) -> None:
 
 
 def _checked_weights(clone: Any, saved: SavedAdapter, name: str) -> dict[str, Tensor]:
-    """The saved weights, if each has its place and none is missing. PEFT would skip the others."""
+    """The saved weights under the clone's keys. Refuse extra or missing ones, which PEFT allows."""
     prefix = adapter_saving.missing_prefix(clone)
     given = {key.removeprefix(prefix): value for key, value in saved.weights.items()}
     if pruned := adalora.is_adalora(saved.config):
@@ -222,11 +225,9 @@ def load_weights(view: View, saved: SavedAdapter, name: str, action: str) -> Non
     peft_model, ranks = view.peft_model(), view.ranks()
 
     def choose() -> list[str]:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            keys = adapter_saving.find_keys(view, peft_model, name, True)
-        # An embedding is as large as it gets, and only some files hold one.
-        small = set(adapter_saving.find_keys(view, peft_model, name, False).needed)
+        keys, required = adapter_saving.keys_to_load(view, name)
+        # Embeddings are large, so they are gathered only if the file holds them.
+        small = set(required.needed)
         prefix = adapter_saving.missing_prefix(peft_model)
         in_file = {source for key, source in keys.direct.items() if prefix + key in saved.weights}
         chosen = [each for each in keys.needed if each in small or each in in_file]
@@ -240,7 +241,7 @@ def load_weights(view: View, saved: SavedAdapter, name: str, action: str) -> Non
         clone = UnshardedClone(view, peft_model, full, copy_buffers=True)
         params, buffers = clone.params, clone.buffers
         versions = {each: tensors.version(each) for each in (*params.values(), *buffers.values())}
-        for key in ("peft_version", "_peft_version_missing"):  # PEFT converts older files
+        for key in ("peft_version", "_peft_version_missing"):  # PEFT converts an old file by these
             if key in vars(saved.config):
                 vars(clone.module.peft_config[name])[key] = vars(saved.config)[key]
         weights = _checked_weights(clone.module, saved, name)
@@ -259,6 +260,7 @@ def load_weights(view: View, saved: SavedAdapter, name: str, action: str) -> Non
 def _require_faithful(
     clone: UnshardedClone, known: set[Any], saved: SavedAdapter, name: str
 ) -> None:
+    """Refuse if copying the clone's `known` parameters back would not give the saved adapter."""
     if new := [key for key, param in modules.named_parameters(clone.module) if param not in known]:
         raise FsdpFixError(
             f"PEFT replaces {listed(new)} when it loads this adapter, which would undo their "
@@ -275,7 +277,7 @@ def _require_faithful(
 
 
 def _copy_unregistered_tensors(clone: UnshardedClone, name: str) -> None:
-    """Some methods keep a tensor, such as a mask's indices, in a plain dict."""
+    """Copy back the tensors that some methods keep in plain dicts, such as a mask's indices."""
     for module, cloned in clone.modules.items():
         for key, loaded in tree.tensor_tables(cloned).items():
             if isinstance(loaded.get(name), Tensor):

@@ -1,6 +1,7 @@
 """`adapter_state_dict` and `save_adapter`: an adapter's full weights under PEFT's keys."""
 
 import copy
+import warnings
 import weakref
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -35,7 +36,8 @@ class Keys:
     complete: bool  # False if PEFT computes some entries, or takes them from elsewhere
 
 
-# PEFT's search for keys is slow and may ask the hub, and RL loops export every step.
+# By PEFT model and adapter name: the inputs of `find_keys`, and its result. PEFT's search for keys
+# is slow and may ask the hub, and RL loops export the adapter at every step.
 _KEYS_CACHE: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[Any, Keys]]]
 _KEYS_CACHE = weakref.WeakKeyDictionary()
 
@@ -81,15 +83,16 @@ def save_adapter(
     def prepare() -> dict[str, list[str | None]]:
         """Each adapter's name, with the components that have it."""
         folders.as_path(path)
-        found: dict[str, list[str | None]] = {}
+        holders: dict[str, list[str | None]] = {}
         for key, view in views.items():
             peft_model = view.peft_model()
-            every = list(peft_model.peft_config)
-            for name in every if adapter_name is None else [_choose(peft_model, adapter_name)]:
-                found.setdefault(name, []).append(key)
-        return found
+            known = list(peft_model.peft_config)
+            for name in known if adapter_name is None else [_choose(peft_model, adapter_name)]:
+                holders.setdefault(name, []).append(key)
+        return holders
 
-    names = agreed(ranks, "save the adapter", prepare, lambda found: [*map(str, found.items())])
+    names = agreed(ranks, "save the adapter", prepare, lambda result: [*map(str, result.items())])
+    # Each adapter's place is its subfolder, or "" for the folder itself.
     folder, places = folders.as_path(path), {n: "" if n == "default" else n for n in names}
     on_top = None
     if None not in views and "default" not in names:
@@ -116,16 +119,20 @@ def save_adapter(
 
 
 def _adapter_on_top(folder: Path, names: list[str], lone: bool, ranks: Ranks) -> str | None:
-    """Pipelines look for a LoRA file at the top. A lone adapter goes there too, and stays there."""
+    """The named adapter whose LoRA file also goes directly in `folder`, where pipelines look.
+
+    That is the model's only adapter, or else the one that an earlier save put there.
+    """
     if lone:
         return names[0]
-    found = [ranks.is_first and adapter_folder.is_also_on_top(folder, name) for name in names]
-    return next(compress(names, ranks.maximum(found)), None)
+    is_on_top = [ranks.is_first and adapter_folder.is_also_on_top(folder, name) for name in names]
+    return next(compress(names, ranks.maximum(is_on_top)), None)
 
 
 def _gathered(
     view: View, name: str, embeddings: bool | str, ranks: Ranks, action: str
 ) -> SavedAdapter:
+    """One adapter's full weights, with its config and the base's sample, ready to be written."""
     with nullcontext() if view.sharded else ranks.raise_on_all_ranks(action):
         state, keys = export(view, name, embeddings)
     with ranks.raise_on_all_ranks(action):
@@ -149,7 +156,11 @@ def _stage(
     views: components.Views,
     saved: dict[str | None, SavedAdapter],
 ) -> None:
-    """PEFT's files in the first place take the first of `saved`. Each LoRA file takes them all."""
+    """Write one adapter's files into the subfolders `places` of `staging`.
+
+    PEFT's files hold only the first component of `saved`, and go to the first place. Every place
+    gets a LoRA file with all the components, if a pipeline can load them.
+    """
     key, first = next(iter(saved.items()))
     cls = own_class(base.without_peft(views[key].peft_model()))
     auto_mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
@@ -157,35 +168,37 @@ def _stage(
         staging / places[0], first, None if first.config.task_type else auto_mapping
     )
     for file in (Path(place, adapter_folder.LORA) for place in dict.fromkeys(places)):
-        if parts := components.for_file(views, saved, folder / file):
-            lora_file.write(staging / file, parts)
+        if by_component := components.for_file(views, saved, folder / file):
+            lora_file.write(staging / file, by_component)
 
 
 def _warn_of_unsaved(view: View) -> None:
+    """Warn of trained weights that belong to no adapter, which PEFT's format leaves out."""
     peft_model = view.peft_model()
     needed = (name for _, keys in _KEYS_CACHE[peft_model].values() for name in keys.needed)
-    saved = {view.shards[name] for name in needed if name in view.shards}  # some may be deleted
-    if rest := trained.now_or_before(view) - saved:
-        rest -= set(UnshardedClone(view, peft_model).adapter_shards())
-    if rest:
+    saved = {view.shards[name] for name in needed if name in view.shards}  # or deleted since
+    if unsaved := trained.now_or_before(view) - saved:
+        unsaved -= set(UnshardedClone(view, peft_model).adapter_shards())
+    if names := [name for shard, name in view.names().items() if shard in unsaved]:
         warn(
-            f"{listed(name for shard, name in view.names().items() if shard in rest)}: trainable "
-            "or trained, but no part of an adapter, and so not saved. Name them in "
-            "modules_to_save, or use save_checkpoint."
+            f"{listed(names)}: trainable or trained, but no part of an adapter, and so not saved. "
+            "Name them in modules_to_save, or use save_checkpoint."
         )
 
 
 def export(view: View, name: str | None, embeddings: bool | str) -> tuple[dict[str, Tensor], Keys]:
+    """An adapter's state dict on CPU, and its keys. Every rank that holds shards must call this."""
+
     def prepare() -> tuple[nn.Module, str, Keys]:
         peft_model = view.peft_model()
         chosen = _choose(peft_model, name)
         keys = cached_keys(view, peft_model, chosen, embeddings)
-        view.require_values(view.shards[each] for each in keys.needed)
+        view.require_values(view.shards[source_name] for source_name in keys.needed)
         return peft_model, chosen, keys
 
     ranks, action = view.holders(), "export the adapter"
-    peft_model, name, keys = agreed(ranks, action, prepare, lambda found: [*found[2].needed])
-    shards = [view.shards[each] for each in keys.needed]
+    peft_model, name, keys = agreed(ranks, action, prepare, lambda result: [*result[2].needed])
+    shards = [view.shards[source_name] for source_name in keys.needed]
     rank_local_state.require_alike(view, shards, action)
     full = transfer.all_gather(shards, ranks, transfer.CPU)
     if not keys.complete:
@@ -203,13 +216,17 @@ def export(view: View, name: str | None, embeddings: bool | str) -> tuple[dict[s
 
 
 def missing_prefix(peft_model: nn.Module) -> str:
-    """What a PeftModel's keys, and so a folder's, have in front of those of `peft_model`."""
+    """What a `PeftModel`'s keys have in front of those of `peft_model`, which may be a bare tuner.
+
+    Files always have a `PeftModel`'s keys.
+    """
     if base.without_peft(peft_model) is peft_model:  # injected into the user's own model
         return "base_model.model."
     return "" if "base_model" in dict(children(peft_model)) else "base_model."
 
 
 def _choose(peft_model: Any, name: str | None) -> str:
+    """Check the adapter's `name`. For None, return the only adapter, or the only active one."""
     known = list(peft_model.peft_config)
     if name is None:
         names = known if len(known) == 1 else active(peft_model)
@@ -222,6 +239,7 @@ def _choose(peft_model: Any, name: str | None) -> str:
 
 
 def active(model: Any) -> list[str]:
+    """The names of the active adapters, which PEFT and transformers give in several forms."""
     names = getattr(model, "active_adapters", None) or getattr(model, "active_adapter", None)
     names = names() if callable(names) else names
     return [names] if isinstance(names, str) else list(names or model.peft_config)
@@ -236,12 +254,21 @@ def cached_keys(view: View, peft_model: Any, name: str, embeddings: bool | str) 
     return cache[name][1]
 
 
+def keys_to_load(view: View, name: str) -> tuple[Keys, Keys]:
+    """The keys that a file of the adapter `name` may have, with embeddings, and must have."""
+    peft_model = view.peft_model()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PEFT's warnings about saving embeddings
+        return find_keys(view, peft_model, name, True), find_keys(view, peft_model, name, False)
+
+
 def find_keys(view: View, peft_model: nn.Module, name: str, embeddings: bool | str) -> Keys:
+    """Ask PEFT for the state dict of a clone on meta, and see which parameter each entry is."""
     clone, names = UnshardedClone(view, peft_model), view.names()
     sources = {id(param): names[shard] for shard, param in clone.params.items()}
     try:
         state = peft_state(clone.module, name, embeddings)
-    except Exception:  # it wants values, which the clone lacks; a true fault comes up again later
+    except Exception:  # PEFT needs values, which this clone lacks. A real fault recurs in `export`
         state = {}
     direct = {key: sources[id(value)] for key, value in state.items() if id(value) in sources}
     complete = 0 < len(direct) == len(state)

@@ -17,11 +17,13 @@ from .settings import rewrites_base
 
 _SETTINGS, _FINGERPRINTS = "lora_adapter_metadata", "fsdpfix_base_samples"
 _PEFT = "base_model.model."
+# Settings that are written even if they have their defaults, and settings that never are.
 _ALWAYS = ("r", "lora_alpha", "target_modules", "rank_pattern")  # diffusers 0.35 reads the last
 _NEVER = ("base_model_name_or_path", "inference_mode", "peft_version", "revision", "auto_mapping")
 _TRAINING = ("lora_dropout",)  # a pipeline leaves new layers in training mode, and would apply it
 _FACTOR = re.compile(r"\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)\b")
 _COMPONENT = re.compile(r"(unet|transformer|text_encoder)(_\d)?\.")
+# Keys that only other trainers' formats have, such as kohya's.
 _FOREIGN = re.compile(r"^lora_|^diffusion_model\.|\.(lora_down|lora_up|alpha|dora_scale)\b")
 # diffusers has had several names for the factors.
 _RENAMED = {
@@ -34,7 +36,7 @@ _RENAMED = {
 
 
 def obstacle(saved: SavedAdapter) -> str | None:
-    """Why a pipeline would not compute what this adapter does."""
+    """Why a pipeline would not compute what this adapter does, or None if it would."""
     if (kind := saved.config.peft_type) != "LORA":
         return f"it is {getattr(kind, 'value', kind)}, not LoRA"
     if others := [key.removeprefix(_PEFT) for key in saved.weights if not _FACTOR.search(key)]:
@@ -44,15 +46,18 @@ def obstacle(saved: SavedAdapter) -> str | None:
     return None
 
 
-def write(file: Path, parts: Mapping[str, SavedAdapter]) -> None:
-    """The name "" is for a model that no pipeline loads, as in diffusers' `save_lora_adapter`."""
+def write(file: Path, components: Mapping[str, SavedAdapter]) -> None:
+    """Write each component's adapter under its name.
+
+    The name "" is for a model that no pipeline loads, as in diffusers' `save_lora_adapter`.
+    """
     from safetensors.torch import save_file
 
     weights, settings = {}, dict[str, Any]()
-    for name, saved in parts.items():
+    for name, saved in components.items():
         prefix = f"{name}." if name else ""
         for key, value in saved.weights.items():
-            if name.startswith("text_encoder"):  # under PEFT's names, only attention's would load
+            if name.startswith("text_encoder"):  # with PEFT's names, only attention layers load
                 key = key.replace(".lora_A.", ".lora_linear_layer.down.")
                 key = key.replace(".lora_B.", ".lora_linear_layer.up.")
                 key += ".weight" * key.endswith("lora_magnitude_vector")
@@ -61,13 +66,13 @@ def write(file: Path, parts: Mapping[str, SavedAdapter]) -> None:
     metadata = {
         "format": "pt",
         _SETTINGS: json.dumps(settings, default=sorted, sort_keys=True),
-        _FINGERPRINTS: json.dumps({name: saved.fingerprint for name, saved in parts.items()}),
+        _FINGERPRINTS: json.dumps({name: saved.fingerprint for name, saved in components.items()}),
     }
     save_file(weights, str(file), metadata)
 
 
 def _settings(config: Any) -> dict[str, Any]:
-    """Those that are not defaults, since diffusers fails on any that its peft does not know."""
+    """The settings to write. Defaults are left out: diffusers fails on any that its peft lacks."""
     defaults = type(config)().to_dict()
     return {
         key: value
@@ -88,26 +93,28 @@ def read(file: Path) -> dict[str, SavedAdapter]:
         settings = dict(json.loads(metadata.get(_SETTINGS) or "{}"))
         fingerprints = dict(json.loads(metadata.get(_FINGERPRINTS, "{}")))
     named = {key[:-2] for key in settings if key.endswith(".r")}
-    parts: dict[str, dict[str, Tensor]] = {}
+    components: dict[str, dict[str, Tensor]] = {}
     for key, value in stored.items():
         first = key.partition(".")[0]
         name = first if first in named or ("r" not in settings and _COMPONENT.match(key)) else ""
         key = key.removeprefix(f"{name}.").removeprefix(_PEFT)
         for old, new in _RENAMED.items():
             key = re.sub(old, new, key)
-        parts.setdefault(name, {})[key] = value
-    found = {}
-    for name, weights in parts.items():
+        components.setdefault(name, {})[key] = value
+    adapters = {}
+    for name, weights in components.items():
         prefix = f"{name}." if name else ""
-        own = {k.removeprefix(prefix): v for k, v in settings.items() if k.startswith(prefix)}
-        entries = (own or _implied(file, weights)) | {"peft_type": "LORA"}
+        its_settings = {
+            k.removeprefix(prefix): v for k, v in settings.items() if k.startswith(prefix)
+        }
+        entries = (its_settings or _implied_settings(file, weights)) | {"peft_type": "LORA"}
         weights = {_PEFT + key: value for key, value in weights.items()}
         config = adapter_folder.as_config(file, entries)
-        found[name] = SavedAdapter(config, weights, fingerprints.get(name))
-    return found
+        adapters[name] = SavedAdapter(config, weights, fingerprints.get(name))
+    return adapters
 
 
-def _implied(file: Path, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+def _implied_settings(file: Path, weights: Mapping[str, Tensor]) -> dict[str, Any]:
     """What diffusers assumes of a file without settings: each alpha is its layer's rank."""
     end = ".lora_A.weight"
     ranks = {key.removesuffix(end): len(v) for key, v in weights.items() if key.endswith(end)}

@@ -1,6 +1,6 @@
 """`peft.get_peft_model_state_dict`, in linear time.
 
-To drop the other adapters' entries, PEFT 0.22 compares every key with every part of every adapted
+To drop the other adapters' entries, PEFT 0.22 compares every key with every module of every adapted
 layer, which takes minutes on a mixture of experts. Here its filter gets one key at a time, with
 only the modules on the way to that key. Nothing in `peft` is changed.
 """
@@ -15,11 +15,12 @@ from typing import Any
 from torch import Tensor, nn
 
 _FILTER = "_filter_state_dict_for_adapter_name"
-_TAKES = ["state_dict", "unwanted_adapter_names", "model"]
+_FILTER_ARGUMENTS = ["state_dict", "unwanted_adapter_names", "model"]
 State = dict[str, Tensor]
 
 
 def peft_state(clone: nn.Module, name: str, embeddings: bool | str) -> State:
+    """PEFT's state dict of the adapter `name`. Entries are the clone's parameters, not detached."""
     from peft import get_peft_model_state_dict as function
 
     takes = "save_embedding_layers" in inspect.signature(function).parameters
@@ -28,14 +29,17 @@ def peft_state(clone: nn.Module, name: str, embeddings: bool | str) -> State:
 
 
 def _with_linear_filter(function: Any) -> Callable[..., State]:
-    """A copy of `function`, or itself if this PEFT has no such filter."""
+    """A copy of `function` that calls `_key_by_key`, or itself if this PEFT has no such filter."""
     scope = getattr(function, "__globals__", {})
-    if _FILTER not in scope or list(inspect.signature(scope[_FILTER]).parameters) != _TAKES:
+    if (
+        _FILTER not in scope
+        or list(inspect.signature(scope[_FILTER]).parameters) != _FILTER_ARGUMENTS
+    ):
         return function
     scope = scope | {_FILTER: partial(_key_by_key, scope[_FILTER])}
-    made = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
-    made.__kwdefaults__ = function.__kwdefaults__
-    return made
+    copy = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def _key_by_key(
@@ -44,6 +48,7 @@ def _key_by_key(
     unwanted_adapter_names: Collection[str],
     model: nn.Module,
 ) -> State:
+    """Run PEFT's filter `keep` on one key at a time. The other arguments are the filter's own."""
     by_name, kept = dict(model.named_modules()), State()
     for key, value in state_dict.items():
         if not any(name in key for name in unwanted_adapter_names):

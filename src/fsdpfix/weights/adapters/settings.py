@@ -17,16 +17,20 @@ _NOT_COMPARED = re.compile(
 
 
 def of(config: Any) -> dict[str, Any]:
-    """The entries of a PEFT config that change what the same weights compute."""
-    found = {key: value for key, value in vars(config).items() if not _NOT_COMPARED.fullmatch(key)}
-    found["init_lora_weights"] = rewrites_base(config)
+    """The entries of a PEFT config that change what the same weights compute, as JSON values."""
+    entries = {
+        key: value for key, value in vars(config).items() if not _NOT_COMPARED.fullmatch(key)
+    }
+    entries["init_lora_weights"] = rewrites_base(config)
     if adalora.is_adalora(config):
-        found.pop("rank_pattern", None)
-    return json.loads(json.dumps(found, default=lambda v: sorted(v) if type(v) is set else str(v)))
+        entries.pop("rank_pattern", None)
+    return json.loads(
+        json.dumps(entries, default=lambda v: sorted(v) if type(v) is set else str(v))
+    )
 
 
 def rewrites_base(config: Any) -> str | None:
-    """The config's `init_lora_weights`, if that takes the adapter out of the base's weights."""
+    """The config's `init_lora_weights`, if that initialisation changes the base's weights."""
     init = str(getattr(config, "init_lora_weights", "")).lower()
     rewrites = init.startswith(("pissa", "olora", "corda", "loftq", "lora_ga", "astra"))
     return init if rewrites else None

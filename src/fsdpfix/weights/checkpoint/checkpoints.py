@@ -9,10 +9,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from ...compat import modules, purge_fsdp, tensors
+from ...compat import modules, tensors
 from ...distributed import barriers
 from ...distributed.consistency import agreed
-from ...engine.local_shards import LocalShard
 from ...errors import FsdpFixError, listed, warn
 from .. import fingerprint, trained
 from ..adapters import outside_tree, settings
@@ -21,6 +20,7 @@ from ..shards.view import View
 from . import (
     method_state,
     module_state,
+    optimizer_entries,
     optimizer_state,
     quantized_fingerprint,
     random_state,
@@ -47,89 +47,80 @@ def save_checkpoint(
         optimizer: a torch optimizer, a list or a dict of them, or None.
         path: a folder. A previous checkpoint there is replaced, and other files are left alone.
         extra: what `load_checkpoint` will return, such as the step and a scheduler's state dict.
-            Rank 0's counts, except on a rank whose own holds other tensors. It may hold shards.
+            Every rank gets rank 0's back, unless the tensors in its own differ from rank 0's. It
+            may hold DTensors.
     """
     view, optimizers, action = _view(model), _labelled(optimizer), "save the checkpoint"
     ranks, names = view.ranks(), view.names()
     barriers.wait_for_all(ranks, "save_checkpoint()")
 
-    def prepare() -> tuple[Path, list[State], list[str]]:
+    def prepare() -> tuple[Path, dict[str, State], list[str]]:
         if len(ranks.groups) > 1 and ranks.size != dist.get_world_size():
-            raise FsdpFixError("The 2-D mesh covers only some ranks. Use save_adapter.")
-        states = [optimizer_state.read(each, names) for each in optimizers.values()]
+            raise FsdpFixError(
+                "The 2-D mesh covers only some ranks, and a checkpoint of such a mesh needs all of "
+                "them. Use save_adapter."
+            )
+        states = {label: optimizer_state.read(each, names) for label, each in optimizers.items()}
         trained.require_unmerged(view)
-        required = trained.required(view) + trained.of_frozen_models(
-            view, _labelled(model).values()
-        )
+        required = trained.required(view)
+        required += trained.of_frozen_models(view, _labelled(model).values())
         view.require_values(view.shards[name] for name in required)
         outside_tree.require_none_trainable(view)
         return folders.as_path(path), states, required
 
     labels = [f"the optimizer {label!r}" for label in optimizers]
     folder, states, required = agreed(
-        ranks, action, prepare, lambda found: [*_shared(view, found[2]), *labels]
+        ranks, action, prepare, lambda result: [*_not_rank_local(view, result[2]), *labels]
     )
-    ignored = rank_local_state.parts(view, required, dict(zip(optimizers, states, strict=True)))
-    states = [optimizer_state.completed(state, view, ranks) for state in states]
+    rank_local = rank_local_state.collect(view, required, states)
+    states = {label: optimizer_state.completed(each, view, ranks) for label, each in states.items()}
     # What an optimizer has stepped was trained, even if it is frozen now.
-    stepped = [name for state in states for name in state.stepped]
+    stepped = [name for state in states.values() for name in state.stepped]
     if frozen := set(trained.changed(view, ranks)).difference(required, stepped):
         _log.info("The checkpoint includes %s: frozen, but changed.", listed(frozen))
-    weights = sorted({*_shared(view, required), *stepped, *frozen})
+    weights = sorted({*_not_rank_local(view, required), *stepped, *frozen})
     shards = {f"model/{name}": view.shards[name] for name in weights}
-    skip = set(shards.values())
-    for at, state in enumerate(states):
-        shards |= {f"{_prefix(at)}{name}/{key}": s for (name, key), s in state.sharded.items()}
-    own = rank_state.collect(view, ranks, extra, ignored, action)
+    saved_shards = set(shards.values())
+    optimizer_shards, optimizer_notes = optimizer_entries.collect(states)
+    by_rank = rank_state.collect(view, ranks, extra, rank_local, action)
     notes = {
         "base": fingerprint.base_name(view),
-        "sample": fingerprint.compute(view, skip),
-        "sums": fingerprint.sums(view, skip),
+        "sample": fingerprint.compute(view, saved_shards),
+        "sums": fingerprint.sums(view, saved_shards),
         "quantized": quantized_fingerprint.compute(view),
         "settings": {key: settings.of(each) for key, each in view.peft_configs().items()},
-        "optimizers": {
-            label: {
-                "optimizer": s.kind,
-                "groups": s.groups,
-                "values": s.replicated,
-                "by_name": s.by_name,
-            }
-            for label, s in zip(optimizers, states, strict=True)
-        },
+        "optimizers": optimizer_notes,
         "in_tree": outside_tree.in_tree(view),
-        "methods": method_state.read(view),
-        "random": ranks.gather(random_state.read(ranks.device)),
-        "ranks": own.notes,
+        "methods": method_state.collect(view),
+        "random": ranks.gather(random_state.collect(ranks.device)),
+        "ranks": by_rank.notes,
     }
-    storage.write(shards | own.shards, own.values, notes, folder, ranks)
-    trained.remember(view, [*weights, *rank_local_state.weights(ignored)])
+    storage.write(shards | optimizer_shards | by_rank.shards, by_rank.values, notes, folder, ranks)
+    trained.remember(view, [*weights, *module_state.of_kind(rank_local, rank_local_state.WEIGHT)])
 
 
-def _shared(view: View, names: list[str]) -> list[str]:
+def _not_rank_local(view: View, names: list[str]) -> list[str]:
     return [name for name in names if not view.shards[name].is_rank_local]
 
 
 def _labelled(given: Any) -> dict[str, Any]:
-    """One thing or several, each under its key or its position. One alone has the label ""."""
+    """One model or optimizer, or several, by key or position. A single one has the label ""."""
     if isinstance(given, list | tuple):
         given = given[0] if len(given) == 1 else dict(enumerate(given))
-    found = given if isinstance(given, Mapping) else {"": given}
-    return {str(label): each for label, each in found.items() if each is not None}
+    by_label = given if isinstance(given, Mapping) else {"": given}
+    return {str(label): each for label, each in by_label.items() if each is not None}
 
 
 def _view(model: Any) -> View:
+    """One view of all the models. If there are several, each name begins with a model's label."""
     models = _labelled(model)
     if models.keys() <= {""}:
         return View(models.get("", model))
     if len({View(each).ranks().size for each in models.values()}) > 1:
         raise FsdpFixError("The models are trained by different ranks. Give each its own folder.")
-    # The same order on every rank, and `add_module` would refuse labels such as "eval".
+    # Sorted, to have one order on every rank. `add_module` would refuse a label such as "eval".
     modules.own_children(holder := nn.Module()).update(sorted(models.items()))
     return View(holder)
-
-
-def _prefix(position: int) -> str:
-    return f"optimizer{position or ''}/"
 
 
 def load_checkpoint(
@@ -162,14 +153,10 @@ def load_checkpoint(
     Raises:
         FsdpFixError: on every rank, with the model and the optimizer unchanged.
     """
-    view, optimizers, action = (
-        _view(model),
-        _labelled(optimizer),
-        f"load the checkpoint from {path}",
-    )
-    ranks, names = view.ranks(), view.names()
+    view, optimizers = _view(model), _labelled(optimizer)
+    ranks, names, action = view.ranks(), view.names(), f"load the checkpoint from {path}"
     barriers.wait_for_all(ranks, "load_checkpoint()")
-    remedy = "Build the model and its adapters as they were for the save."
+    remedy = fingerprint.BUILD_AS_SAVED
     if not isinstance(model, nn.Module):
         remedy += " Give several models in the same order, or under the same keys."
 
@@ -181,11 +168,12 @@ def load_checkpoint(
         for name, config in view.peft_configs().items():
             settings.require_same(saved.notes["settings"].get(name, {}), config, name)
         outside_tree.require_same_in_tree(view, saved.notes.get("in_tree", saved.notes["settings"]))
-        shapes = {name: saved.entries[key][0] for name, key in _weights(saved, view).items()}
-        needed = set(_shared(view, trained.required(view))) - rank_state.ignored_names(saved)
+        shapes = {name: saved.entries[key][0] for name, key in _weight_entries(saved, view).items()}
+        needed = set(_not_rank_local(view, trained.required(view)))
+        needed -= rank_state.rank_local_names(saved)
         fingerprint.require_same_shapes(shapes, needed, view.shards, remedy)
         view.require_values(view.shards[name] for name in shapes)
-        _require_optimizers(optimizers, _saved_optimizers(saved, view), names)
+        optimizer_entries.require_match(saved, view, optimizers)
         return saved
 
     def describe(saved: SavedCheckpoint | None) -> list[str]:
@@ -195,91 +183,50 @@ def load_checkpoint(
     if saved is None:
         _log.info("There is no checkpoint in %s, so nothing was loaded.", path)
         return None
-    notes, weights = saved.notes, _weights(saved, view)
+    notes, weights = saved.notes, _weight_entries(saved, view)
     with ranks.raise_on_all_ranks(action):
-        later = {*trained.changed(view, ranks), *trained.changed_rank_local(view)}
-        later -= weights.keys() | rank_state.ignored_names(saved)
+        unrestored = {*trained.changed(view, ranks), *trained.changed_rank_local(view)}
+        unrestored -= weights.keys() | rank_state.rank_local_names(saved)
         if check_base:
             fingerprint.require_same_base(view, notes["sample"], notes["base"], notes.get("sums"))
         if check_base and "quantized" in notes:
             quantized_fingerprint.require_same(view, notes["quantized"], notes["base"])
-        if later:  # no error, since merging and unmerging an adapter rounds its weight
-            warn(f"{listed(later)}: changed since the save, and not restored.")
+        if unrestored:  # not an error: merely merging and unmerging an adapter rounds its weight
+            warn(f"{listed(unrestored)}: changed since the save, and not restored.")
+    # Read and check everything before the model changes.
     with ranks.raise_on_all_ranks(action), tensors.outside_inference_mode():
         shards = saved.shards({key: view.shards[name] for name, key in weights.items()})
         values = [(view.shards[name].local, shards[key].local) for name, key in weights.items()]
-        parts = rank_state.read(saved, view, ranks, resumes=bool(optimizers))
-        own = rank_local_state.weights(parts)
-        shapes, needed = {k: v.shape for k, v in own.items()}, set(trained.required(view))
+        items = rank_state.load(saved, view, ranks, resumes=bool(optimizers))
+        rank_local = module_state.of_kind(items, rank_local_state.WEIGHT)
+        shapes, needed = {k: v.shape for k, v in rank_local.items()}, set(trained.required(view))
         fingerprint.require_same_shapes(shapes, needed - weights.keys(), view.shards, remedy)
-        view.require_values(view.shards[name] for name in own)
-        values += [(view.shards[k].local, view.shards[k].cut(value)) for k, value in own.items()]
-        buffers = module_state.new_buffers(view, parts)
-        if optimizers and view.is_fsdp1:
-            purge_fsdp(view.model)  # a flat parameter must have the size of its shard
-        optimizers = {k: optimizer_state.unwrap_optimizer(v) for k, v in optimizers.items()}
-        state_dicts = [
-            optimizer_state.state_dict(each, names, _read_state(saved, label, view, parts))
-            for label, each in optimizers.items()
-        ]
+        view.require_values(view.shards[name] for name in rank_local)
+        for name, value in rank_local.items():
+            values.append((view.shards[name].local, view.shards[name].cut(value)))
+        buffers, state_dicts = module_state.new_buffers(view, items), {}
+        optimizers = {k: optimizer_state.ready_to_load(v, view) for k, v in optimizers.items()}
+        for label, each in optimizers.items():
+            state = optimizer_entries.load(saved, view, label, items)
+            state_dicts[label] = optimizer_state.state_dict(each, names, state)
+    # `set_extra_state` and `load_state_dict` may still fail, so they come before the weights.
     with ExitStack() as undo:
         with ranks.raise_on_all_ranks(action):
-            undo.enter_context(module_state.setting_extra_states(view, parts))
+            undo.enter_context(module_state.setting_extra_states(view, items))
         with ranks.raise_on_all_ranks(action):
-            for each, state_dict in zip(optimizers.values(), state_dicts, strict=True):
-                each.load_state_dict(state_dict)
+            for label, each in optimizers.items():
+                each.load_state_dict(state_dicts[label])
     module_state.set_buffers(buffers)
     view.write(values)
-    trained.remember(view, [*weights, *own])
+    trained.remember(view, [*weights, *rank_local])
     if "methods" in notes and values:
         method_state.restore(view, notes["methods"], values[0][0].device)
     if optimizers and rank_state.has_same_batches(saved, view, ranks):
         random_state.restore(notes["random"][ranks.position])
-    return parts[rank_state.EXTRA]
+    return items[rank_state.EXTRA]
 
 
-def _under(prefix: str, saved: SavedCheckpoint) -> dict[str, str]:
-    """The keys of the entries that begin with `prefix`, by what follows it."""
-    return {key.removeprefix(prefix): key for key in saved.entries if key.startswith(prefix)}
-
-
-def _weights(saved: SavedCheckpoint, view: View) -> dict[str, str]:
-    return {view.renamed.get(name, name): key for name, key in _under("model/", saved).items()}
-
-
-def _saved_optimizers(saved: SavedCheckpoint, view: View) -> dict[str, dict[str, Any]]:
-    notes, renamed = saved.notes, view.renamed
-    if notes["format"] > 1:
-        return notes["optimizers"]
-    # Format 1 had room for one, among the other notes.
-    groups = [g | {"params": [renamed.get(n, n) for n in g["params"]]} for g in notes["groups"]]
-    values = {renamed.get(name, name): each for name, each in notes["values"].items()}
-    return {"": notes | {"groups": groups, "values": values}} if notes["optimizer"] else {}
-
-
-def _require_optimizers(
-    optimizers: dict[str, Any], saved: dict[str, dict[str, Any]], names: dict[LocalShard, str]
-) -> None:
-    def told(labels: Mapping[str, Any]) -> str:
-        return "one optimizer" if [*labels] == [""] else f"the optimizers {[*labels]}"
-
-    if optimizers and saved and optimizers.keys() != saved.keys():
-        raise FsdpFixError(
-            f"It holds the state of {told(saved)}, and was given {told(optimizers)}. Give them as "
-            "for the save, or pass optimizer=None to load the weights alone."
-        )
-    for label, each in optimizers.items():
-        notes = saved.get(label, {})
-        optimizer_state.require_match(each, names, notes.get("optimizer"), notes.get("groups", []))
-
-
-def _read_state(saved: SavedCheckpoint, label: str, view: View, parts: dict[Any, Any]) -> State:
-    every = _saved_optimizers(saved, view)
-    notes, keys = every[label], _under(_prefix([*every].index(label)), saved)
-    split = ((key, rest.rpartition("/")) for rest, key in keys.items())
-    places = {key: (view.renamed.get(name, name), kind) for key, (name, _, kind) in split}
-    shards = saved.shards({key: view.shards[name] for key, (name, _) in places.items()})
-    sharded = {places[key]: shard for key, shard in shards.items()}
-    by_name = notes.get("by_name", {})  # an older save has none
-    values = notes["values"] | parts.get((rank_local_state.OPTIMIZER, label), {})
-    return State(notes["optimizer"], notes["groups"], values, sharded, by_name)
+def _weight_entries(saved: SavedCheckpoint, view: View) -> dict[str, str]:
+    """The key of each saved weight's entry, by the name that the weight has in the model."""
+    entries = saved.entries_under("model/")
+    return {view.renamed.get(name, name): key for name, key in entries.items()}

@@ -19,29 +19,32 @@ from ..formats import folders
 from ..shards import transfer
 
 _K = TypeVar("_K")
-Contents = dict[str, tuple[torch.Size, torch.dtype]]
+Contents = dict[str, tuple[torch.Size, torch.dtype]]  # each stored tensor's full shape and dtype
 
 
 def to_write(entries: Mapping[_K, LocalShard], ranks: Ranks) -> dict[_K, Tensor]:
     """What this rank is to write. Every rank must call this, with the same keys."""
-    state, flat = {}, {}
+    state, irregular = {}, {}
     for key, shard in entries.items():
-        if _is_box(shard):
+        if _is_even_block(shard):
             state[key] = shard.as_dtensor(shard.local)
         elif shard.group is not None:
-            flat[key] = shard
+            irregular[key] = shard
         elif ranks.is_first:
             state[key] = shard.local.reshape(shard.shape).contiguous()
-    # The format has no place for any other part, so the ranks take full tensors in turn.
-    mine = {key for turn, (key, shard) in enumerate(flat.items()) if _writes(shard, turn, ranks)}
-    for batch in transfer.in_batches(flat, transfer.BATCH):
+    # The format stores only rectangular blocks. Other shards, such as FSDP1's flat ones, are
+    # all-gathered, and the ranks take turns at writing the full tensors.
+    mine = {
+        key for turn, (key, shard) in enumerate(irregular.items()) if _writes(shard, turn, ranks)
+    }
+    for batch in transfer.in_batches(irregular, transfer.BATCH):
         full = transfer.all_gather(batch.values(), ranks, transfer.CPU)
         state |= {key: full[shard] for key, shard in batch.items() if key in mine}
     return state
 
 
-def _is_box(shard: LocalShard) -> bool:
-    """Whether it is one block of a DTensor, and torch can be trusted to say which."""
+def _is_even_block(shard: LocalShard) -> bool:
+    """Whether it is an even, unstrided block of a DTensor, whose offsets torch gets right."""
     counts = [1] * len(shard.shape)
     for group, dim, pieces in shard.divisions:
         counts[dim] *= group.size()
@@ -51,6 +54,7 @@ def _is_box(shard: LocalShard) -> bool:
 
 
 def _writes(shard: LocalShard, turn: int, ranks: Ranks) -> bool:
+    """Whether this rank writes the all-gathered tensor number `turn`. One rank in all does."""
     if shard.divisions:
         return turn % ranks.size == ranks.position
     size = shard.group.size()
@@ -70,7 +74,7 @@ def save(state: dict[str, Any], folder: Path, ranks: Ranks) -> list[Path]:
 
 
 def contents(folder: Path) -> Contents:
-    """The tensors in `folder`, if every file is there in full."""
+    """The tensors in `folder`. Refuse it if a file is missing or shorter than the index says."""
     with folders.reading(folder / ".metadata"):
         stored, sizes = dcp.contents(folder)
     for file, size in sizes.items():
@@ -88,12 +92,12 @@ def checksum(file: Path) -> int:
 
 
 def read(folder: Path, stored: Contents, wanted: Mapping[str, LocalShard]) -> dict[str, LocalShard]:
-    """For each key, the part that goes with its shard, on CPU. No collective."""
+    """Read on CPU the slice of each entry that its `wanted` shard covers. It runs no collective."""
     shards = {
         key: dataclasses.replace(shard, local=torch.empty(shard.local.shape, dtype=stored[key][1]))
         for key, shard in wanted.items()
     }
-    direct = {k: s.as_dtensor(s.local) for k, s in shards.items() if _is_box(s)}
+    direct = {k: s.as_dtensor(s.local) for k, s in shards.items() if _is_even_block(s)}
     if direct:
         dcp.load(direct, folder)
     rest = {key: s for key, s in shards.items() if key not in direct and s.local.numel()}

@@ -1,6 +1,6 @@
 """What PEFT's methods need in order to resume, and keep in neither parameters nor buffers.
 
-That is a random mask, or what AdaLoRA and AdaMSS have learnt about which parts matter.
+Examples are a random mask, AdaLoRA's importance scores, and which parameters AdaMSS has pruned.
 """
 
 from typing import Any
@@ -12,11 +12,11 @@ from ...planning import tree
 from ..adapters import adalora
 from ..shards.view import View
 
-_SCORES = ("ipt", "exp_avg_ipt", "exp_avg_unc")  # of AdaLoRA's `rankallocator`
+_SCORES = ("ipt", "exp_avg_ipt", "exp_avg_unc")  # attributes of AdaLoRA's `rankallocator`
 
 
 def _tables(view: View) -> dict[str, dict[str, Any]]:
-    """The live dicts, by name."""
+    """The dicts of tensors that PEFT keeps, by name. Writing to one changes the model."""
     tables: dict[str, dict[str, Any]] = {}
     for prefix, module in view.modules.items():
         tables |= {prefix + key: table for key, table in tree.tensor_tables(module).items()}
@@ -26,7 +26,7 @@ def _tables(view: View) -> dict[str, dict[str, Any]]:
 
 
 def _prunable(view: View) -> dict[str, Tensor]:
-    """AdaMSS prunes a parameter by freezing it."""
+    """AdaMSS's parameters. It prunes one by freezing it, so their `requires_grad` is state."""
     return {name: shard.owner for name, shard in view.shards.items() if ".adamss_" in name}
 
 
@@ -36,7 +36,7 @@ def _moved(value: Any, device: torch.device | str) -> Any:
     return value.detach().to(device) if isinstance(value, Tensor) else value
 
 
-def read(view: View) -> dict[str, Any]:
+def collect(view: View) -> dict[str, Any]:
     configs = {k: c for k, c in view.peft_configs().items() if adalora.is_adalora(c)}
     return {
         "tables": {
@@ -49,7 +49,7 @@ def read(view: View) -> dict[str, Any]:
 
 
 def restore(view: View, saved: dict[str, Any], device: torch.device) -> None:
-    """`device` is where the adapters are."""
+    """Put back what `collect` gave. A tensor that the model does not have yet goes to `device`."""
     for name, table in _tables(view).items():
         if "rankallocator" in name:
             table.clear()  # it may have scores from after the save

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat import tensors
+from ...compat import purge_fsdp, tensors
 from ...distributed.ranks import Ranks
 from ...engine.local_shards import LocalShard
 from ...errors import REPLICATE, FsdpFixError, listed
@@ -22,11 +22,13 @@ class State:
     """One rank's state. Under FSDP1 a rank has no state for a parameter that it holds none of."""
 
     kind: str  # the name of the optimizer's class
-    groups: list[dict[str, Any]]  # the settings, with names in "params"
-    replicated: dict[str, dict[str, Any]]  # by parameter: what is the same on every rank
-    sharded: dict[tuple[str, str], LocalShard]  # by parameter and key: what is shaped like it
-    by_name: dict[str, Any] = field(default_factory=dict)  # LoRA-FA's keys are not parameters
-    own: dict[str, dict[str, Any]] = field(default_factory=dict)  # of ignored parameters
+    groups: list[dict[str, Any]]  # `param_groups`, with parameter names in "params"
+    replicated: dict[str, dict[str, Any]]  # by parameter: state that is not sharded, such as `step`
+    sharded: dict[
+        tuple[str, str], LocalShard
+    ]  # by parameter and key: state that is sharded like it
+    by_name: dict[str, Any] = field(default_factory=dict)  # state under strings, as in LoRA-FA
+    own: dict[str, dict[str, Any]] = field(default_factory=dict)  # of rank-local parameters
 
     @property
     def stepped(self) -> set[str]:
@@ -49,7 +51,7 @@ def unwrap_optimizer(optimizer: Any) -> torch.optim.Optimizer:
 
 
 def _shards_by_group(optimizer: Any, names: dict[LocalShard, str]) -> list[list[list[LocalShard]]]:
-    """For each group, for each of its tensors, the parameters in it: FSDP1's hold several."""
+    """The parameters in each tensor of each group. One of FSDP1's flat parameters holds several."""
     by_owner: dict[int, list[LocalShard]] = defaultdict(list)
     for shard in names:
         by_owner[id(shard.owner)].append(shard)
@@ -64,7 +66,7 @@ def _shards_by_group(optimizer: Any, names: dict[LocalShard, str]) -> list[list[
 
 
 def read_groups(optimizer: Any, names: dict[LocalShard, str]) -> list[dict[str, Any]]:
-    """The settings, with names in "params"."""
+    """`optimizer.param_groups`, with parameter names in "params"."""
     owned = _shards_by_group(optimizer, names)
     return [
         {key: value for key, value in group.items() if key != "param_names"}
@@ -74,30 +76,35 @@ def read_groups(optimizer: Any, names: dict[LocalShard, str]) -> list[dict[str, 
 
 
 def read(optimizer: Any, names: dict[LocalShard, str]) -> State:
+    """This rank's state. It runs no collective, and does not copy the state that is sharded."""
     optimizer = unwrap_optimizer(optimizer)
     state = State(type(optimizer).__name__, read_groups(optimizer, names), {}, {})
     for owned in _shards_by_group(optimizer, names):
         for shard in (shard for each in owned for shard in each):
             if shard.is_rank_local:
                 if entry := optimizer.state.get(shard.owner):
-                    state.own[names[shard]] = _moved(entry, CPU)
+                    state.own[names[shard]] = _copied_to(entry, CPU)
                 continue
             for key, value in optimizer.state.get(shard.owner, {}).items():
-                if (local := _local(value, shard, f"{key} of {names[shard]}")) is not None:
+                if (local := _local_slice(value, shard, f"{key} of {names[shard]}")) is not None:
                     state.sharded[names[shard], key] = dataclasses.replace(shard, local=local)
                 else:
-                    value = value.cpu() if isinstance(value, Tensor) else _moved(value, CPU)
+                    value = value.cpu() if isinstance(value, Tensor) else _copied_to(value, CPU)
                     state.replicated.setdefault(names[shard], {})[key] = value
     for name, entry in optimizer.state.items():
         if isinstance(name, str):
-            state.by_name[name] = _moved(entry, CPU)
+            state.by_name[name] = _copied_to(entry, CPU)
     return state
 
 
 def completed(state: State, view: View, ranks: Ranks) -> State:
-    """`state` with the same keys on every rank. Every rank must call this."""
+    """`state` with the same keys on every rank, as a save needs. Every rank must call this.
+
+    Sharded state that only other ranks have is filled in with zeros here.
+    """
     flat = {n: s for s, n in view.names().items() if s.group and not tensors.is_dtensor(s.owner)}
-    # A rank with none of a parameter never steps it, so a count that it was loaded with is stale.
+    # Under FSDP1, a rank that holds none of a parameter never steps it, so a `step` that it was
+    # loaded with is stale. Take such state from the first rank that holds some of the parameter.
     held = {n: each for n, each in state.replicated.items() if n in flat and flat[n].local.numel()}
     reports = ranks.gather(({key: s.local.dtype for key, s in state.sharded.items()}, held))
     replicated = {name: each for name, each in state.replicated.items() if name not in flat}
@@ -112,7 +119,8 @@ def completed(state: State, view: View, ranks: Ranks) -> State:
     return dataclasses.replace(state, replicated=replicated, sharded=sharded)
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def _copied_to(value: Any, device: torch.device) -> Any:
+    """A deep copy of `value` with its tensors on `device`. Scalar tensors are left as they are."""
     rest, inside = pickling.split(value)
     if any(map(tensors.is_dtensor, inside)):
         raise FsdpFixError(
@@ -124,7 +132,7 @@ def _moved(value: Any, device: torch.device) -> Any:
     )
 
 
-def _local(value: Any, shard: LocalShard, label: str) -> Tensor | None:
+def _local_slice(value: Any, shard: LocalShard, label: str) -> Tensor | None:
     """The slice of `value` that goes with `shard`; None if it is not shaped like the parameter."""
     if not isinstance(value, Tensor) or (value.ndim == 0 and not tensors.is_dtensor(value)):
         return None
@@ -147,34 +155,42 @@ def require_match(
     optimizer: Any, names: dict[LocalShard, str], kind: str | None, saved: list[Any]
 ) -> None:
     """Refuse an optimizer that is not of the class `kind`, with the `saved` parameter groups."""
-    if (found := type(unwrap_optimizer(optimizer)).__name__) != kind:
+    optimizer = unwrap_optimizer(optimizer)
+    if (given := type(optimizer).__name__) != kind:
         raise FsdpFixError(
-            f"It holds the state of {kind or 'no optimizer'}, not of {found}. "
+            f"It holds the state of {kind or 'no optimizer'}, not of {given}. "
             "Pass optimizer=None to load the weights alone."
         )
-    groups = read_groups(unwrap_optimizer(optimizer), names)
+    groups = read_groups(optimizer, names)
     remedy = "Build the optimizer as it was, or pass optimizer=None to load the weights alone."
     if len(saved) != len(groups):
         raise FsdpFixError(
             f"It has {len(saved)} parameter groups, and the optimizer has {len(groups)}. {remedy}"
         )
-    # The groups are the first rank's, whose ignored parameters may have other names.
+    # The saved groups are the first rank's, whose rank-local parameters may have other names.
     trained = {name for s, name in names.items() if s.owner.requires_grad and not s.is_rank_local}
     for index, (before, ours) in enumerate(zip(saved, groups, strict=True)):
-        if odd := (set(before["params"]) ^ set(ours["params"])) & trained:
+        if differing := (set(before["params"]) ^ set(ours["params"])) & trained:
             raise FsdpFixError(
-                f"The optimizer's group {index} differs from the saved one in {listed(odd)}. "
+                f"The optimizer's group {index} differs from the saved one in {listed(differing)}. "
                 f"{remedy}"
             )
 
 
+def ready_to_load(optimizer: Any, view: View) -> torch.optim.Optimizer:
+    """The torch optimizer inside any wrapper, once its parameters are sharded as it expects."""
+    if view.is_fsdp1:
+        purge_fsdp(view.model)  # a flat parameter must have the size of its shard
+    return unwrap_optimizer(optimizer)
+
+
 def state_dict(optimizer: Any, names: dict[LocalShard, str], saved: State) -> dict[str, Any]:
-    """What `optimizer.load_state_dict` takes."""
+    """The `saved` state in the form that `optimizer.load_state_dict` takes."""
     sharded: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for (name, key), shard in saved.sharded.items():
         sharded[name][key] = shard.local
     trained = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
-    state: dict[Any, Any] = _moved(saved.by_name, next(trained, torch.empty(0)).device)
+    state: dict[Any, Any] = _copied_to(saved.by_name, next(trained, torch.empty(0)).device)
     groups, index = [], 0
     for options, owned in zip(saved.groups, _shards_by_group(optimizer, names), strict=True):
         groups.append(options | {"params": list(range(index, index + len(owned)))})
@@ -189,13 +205,14 @@ def state_dict(optimizer: Any, names: dict[LocalShard, str], saved: State) -> di
                         )
                     entry[key] = value.clone() if isinstance(value, Tensor) else value
                 for key, local in sharded[names[shard]].items():
-                    _place(entry, key, local, shard)
+                    _set_state(entry, key, local, shard)
             state |= {index: entry} if entry else {}
             index += 1
     return {"state": state, "param_groups": groups}
 
 
-def _place(entry: dict[str, Any], key: str, local: Tensor, shard: LocalShard) -> None:
+def _set_state(entry: dict[str, Any], key: str, local: Tensor, shard: LocalShard) -> None:
+    """Put `local` into a parameter's state as `key`, laid out like the optimizer's parameter."""
     if tensors.is_dtensor(shard.owner):
         entry[key] = shard.as_dtensor(local)
     elif shard.span is None:

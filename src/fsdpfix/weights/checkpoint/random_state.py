@@ -8,15 +8,16 @@ import torch
 
 
 def _numpy() -> Any:
-    return importlib.import_module("numpy.random")  # `import fsdpfix` needs torch alone
+    return importlib.import_module("numpy.random")  # on first use: NumPy is not a dependency
 
 
-def read(device: torch.device) -> dict[str, Any]:
+def collect(device: torch.device) -> dict[str, Any]:
+    """The state of the generators, including that of `device`, or of CUDA if it is in use."""
     state: dict[str, Any] = {"cpu": torch.get_rng_state(), "python": random.getstate()}
     if device.type != "cpu" or (torch.cuda.is_available() and torch.cuda.is_initialized()):
         kind = "cuda" if device.type == "cpu" else device.type
         state[kind] = getattr(torch, kind).get_rng_state()
-    name, keys, *rest = _numpy().get_state()  # SpecAugment draws from it
+    name, keys, *rest = _numpy().get_state()  # transformers' SpecAugment draws from it
     state["numpy"] = name, keys.tolist(), *rest  # a pickled array would depend on NumPy's version
     return state
 

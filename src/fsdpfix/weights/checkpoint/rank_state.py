@@ -1,7 +1,8 @@
-"""What each rank holds beside its shards: buffers, extra state, ignored parameters and `extra`.
+"""What may differ between the ranks: buffers, extra state, rank-local parameters and `extra`.
 
-Each is a *part*. The first rank's parts are saved, and another rank's only where they differ. A
-DTensor inside a part is saved once, by all ranks together.
+Each such value is an *item*, under a key that is its kind and its name. All of the first rank's
+items are saved, and another rank's only where they differ. A DTensor inside an item is saved once,
+by all ranks together.
 """
 
 import dataclasses
@@ -25,69 +26,73 @@ from . import module_state, rank_local_state, storage
 from .module_state import Key
 from .storage import SavedCheckpoint
 
-Part = tuple[bytes, list[Any]]  # as `pickling.split` gives it
+Item = tuple[bytes, list[Any]]  # a pickle without its tensors, and those: see `pickling.split`
 EXTRA: Key = "extra", ""
 
 
 @dataclass(frozen=True)
-class Saved:
-    shards: dict[str, LocalShard]  # of the DTensors that are laid out like a parameter
-    values: dict[str, Any]  # this rank's own entries
-    notes: dict[str, Any]
+class Collected:
+    shards: dict[str, LocalShard]  # of the DTensors in the items that are sharded like a parameter
+    values: dict[str, Any]  # the entry `rank/N`, if this rank differs from the first
+    notes: dict[str, Any]  # the first rank's items, and which of them differ on each other rank
 
 
-def collect(view: View, ranks: Ranks, extra: Any, ignored: dict[Key, Any], action: str) -> Saved:
-    """Every rank must call this."""
+def collect(
+    view: View, ranks: Ranks, extra: Any, rank_local: dict[Key, Any], action: str
+) -> Collected:
+    """What this rank is to write of the items. Every rank must call this."""
 
-    def read() -> dict[Key, Part]:
-        found = module_state.read(view) | ignored
-        parts = {key: pickling.split(value) for key, value in found.items()}
-        with suppress(*([] if ranks.is_first else [Exception])):  # the first rank's will do
-            parts[EXTRA] = pickling.split(extra)
-        return parts
+    def split_items() -> dict[Key, Item]:
+        values = module_state.collect(view) | rank_local
+        items = {key: pickling.split(value) for key, value in values.items()}
+        # If another rank's `extra` cannot be pickled, the first rank's stands in for it.
+        with suppress(*([] if ranks.is_first else [Exception])):
+            items[EXTRA] = pickling.split(extra)
+        return items
 
-    def sharded(parts: dict[Key, Part]) -> list[str]:
+    def describe_dtensors(items: dict[Key, Item]) -> list[str]:
         return [
-            f"a DTensor {tuple(each.shape)} {each.dtype} {each.placements} in {_label(key)}"
-            for key, (_, inside) in parts.items()
-            for each in filter(_is_sharded, inside)
+            f"a DTensor {tuple(tensor.shape)} {tensor.dtype} {tensor.placements} in {_label(key)}"
+            for key, (_, inside) in items.items()
+            for tensor in filter(_is_sharded, inside)
         ]
 
-    parts = consistency.agreed(ranks, action, read, sharded)
-    sums = {key: [_checksum(each) for each in inside] for key, (_, inside) in parts.items()}
-    # In `extra`, only tensors make a rank's own count.
-    marks = {key: (key == EXTRA or zlib.crc32(parts[key][0]), own) for key, own in sums.items()}
+    items = consistency.agreed(ranks, action, split_items, describe_dtensors)
+    checksums = {key: [*map(_checksum, inside)] for key, (_, inside) in items.items()}
+    # A rank saves its own copy of each item whose checksums differ from the first rank's. For
+    # `extra`, only the tensors are compared.
+    marks = {key: (key == EXTRA or zlib.crc32(items[key][0]), checksums[key]) for key in items}
     first = ranks.gather(marks if ranks.is_first else None)[0]
-    own = [key for key in parts if marks[key] != first.get(key) and (key != EXTRA or sums[key])]
+    own = [key for key in items if marks[key] != first.get(key) and (key != EXTRA or marks[key][1])]
+    # If each differing `extra` has a tensor shaped like a local shard, it only fits this sharding.
     has_shards = None
     if EXTRA in own:
-        found = zip(parts[EXTRA][1], sums[EXTRA], strict=True)
-        has_shards = _has_a_shards_shape(
-            [t for t, mark in found if mark not in first[EXTRA][1]], view
-        )
-    lacks = [key for key in first if key[0] in rank_local_state.KINDS and key not in parts]
+        pairs = zip(items[EXTRA][1], checksums[EXTRA], strict=True)
+        differing = [tensor for tensor, checksum in pairs if checksum not in first[EXTRA][1]]
+        has_shards = _any_shaped_like_a_shard(differing, view)
+    lacks = [key for key in first if key[0] in rank_local_state.KINDS and key not in items]
     reports = ranks.gather((own, lacks, has_shards, view.layout(), view.batch_peers()))
-    every_own, every_lacks, votes, layouts, peers = zip(*reports, strict=True)
+    own_by_rank, lacks_by_rank, votes, layouts, peers = zip(*reports, strict=True)
     shards, turns = dict[str, LocalShard](), Counter[str]()
     stored = {
-        key: (rest, [_stored(each, view, shards, turns) for each in inside])
-        for key, (rest, inside) in parts.items()
+        key: (rest, [_encode(tensor, view, shards, turns) for tensor in inside])
+        for key, (rest, inside) in items.items()
     }
     notes: dict[str, Any] = {
-        "own": every_own,
-        "lacks": every_lacks,  # those of the first rank's ignored parts that a rank has not
+        "own": own_by_rank,  # for each rank, the keys in its entry `rank/N`
+        "lacks": lacks_by_rank,  # for each rank, the first rank's rank-local items that it lacks
         "peers": peers,
         "layouts": layouts if set(votes) - {None} == {True} else None,
     }
     with ranks.raise_on_all_ranks(action):
         if ranks.is_first:  # as bytes, so that a rank unpickles only what it needs
-            notes["first"] = {key: storage.as_bytes(part) for key, part in stored.items()}
+            notes["first"] = {key: storage.as_bytes(item) for key, item in stored.items()}
     values = {f"rank/{ranks.position}": {key: stored[key] for key in own}} if own else {}
-    return Saved(shards, values, notes)
+    return Collected(shards, values, notes)
 
 
 def _is_sharded(tensor: Any) -> bool:
-    """Or partial. Either way, it takes every rank to read it."""
+    """Whether it is a DTensor that is sharded or partial, so that reading it takes a collective."""
     return tensors.is_dtensor(tensor) and not all(at.is_replicate() for at in tensor.placements)
 
 
@@ -105,16 +110,25 @@ def _checksum(tensor: Tensor) -> int | None:
     return zlib.crc32(raw.numpy().data, zlib.crc32(repr(tensor.shape).encode()))
 
 
-def _has_a_shards_shape(found: list[Tensor], view: View) -> bool:
-    """A copy of an FSDP1 parameter, or of a DTensor's local part, is a plain tensor."""
+def _any_shaped_like_a_shard(candidates: list[Tensor], view: View) -> bool:
+    """Whether any of these plain tensors has the shape of a trainable parameter's local shard.
+
+    That is the only sign of a copy of an FSDP1 parameter, or of a DTensor's local tensor.
+    """
     owners = (shard.owner for shard in view.shards.values() if shard.group is not None)
     shapes = (tensors.local(param).shape for param in owners if param.requires_grad)
-    return not {each.shape for each in found}.isdisjoint(shapes)
+    return not {tensor.shape for tensor in candidates}.isdisjoint(shapes)
 
 
-def _stored(
+def _encode(
     tensor: Any, view: View, shards: dict[str, LocalShard], turns: Counter[str]
 ) -> dict[str, Any]:
+    """What stands for `tensor` in a saved item. It has one of three forms.
+
+    - A plain tensor is its "value".
+    - A DTensor that is sharded "like" a parameter is added to `shards`, as an "entry" of its own.
+    - Any other DTensor is all-gathered into a "value", and "cuts" says how it was sharded.
+    """
     about = {"on_device": tensor.device.type != "cpu"}
     if not tensors.is_dtensor(tensor):
         return about | {"value": tensor}
@@ -130,7 +144,8 @@ def _stored(
     if not alike or not _is_sharded(tensor):
         about |= {"cuts": dtensor.cuts(tensor), "axes": meshes.names(tensor.device_mesh)}
         return about | {"value": tensors.full_tensor(tensor).cpu()}
-    # On another mesh these may be cut differently. Copies usually come in the parameters' order.
+    # Parameters that are sharded alike here may not be on another mesh, so it matters which one is
+    # named. Copies of them, such as an EMA, usually come in the parameters' order: take turns.
     alike = [each for each in alike if each[1].owner.requires_grad] or alike
     name, shard = alike[turns[first := alike[0][0]] % len(alike)]
     turns[first] += 1
@@ -140,24 +155,27 @@ def _stored(
 
 
 def has_same_batches(saved: SavedCheckpoint, view: View, ranks: Ranks) -> bool:
-    """Whether as many ranks saved, and the same of them shared a batch.
+    """Whether as many ranks saved, and this one had the same tensor-parallel peers.
 
-    Ranks that share one must not be given different buffers or random numbers.
+    Only then may each rank take its own saved state: ranks that share a batch must not be given
+    different buffers or random numbers.
     """
     count = len(saved.notes["random"])
     peers = saved.notes.get("ranks", {}).get("peers") or [()] * count  # an older save has none
     return count == ranks.size and peers[ranks.position] == view.batch_peers()
 
 
-def ignored_names(saved: SavedCheckpoint) -> set[str]:
+def rank_local_names(saved: SavedCheckpoint) -> set[str]:
     """The weights that were in `ignored_params` on any rank."""
     notes = saved.notes.get("ranks", {})
-    every = (notes.get("first", ()), *notes.get("own", ()))
-    return {name for keys in every for kind, name in keys if kind == rank_local_state.WEIGHT}
+    keys_by_rank = (notes.get("first", ()), *notes.get("own", ()))
+    return {name for keys in keys_by_rank for kind, name in keys if kind == rank_local_state.WEIGHT}
 
 
-def _own_ignored(notes: dict[str, Any], view: View, ranks: Ranks, resumes: bool) -> list[Key]:
-    """The parts of ignored parameters in which this rank differed from the first."""
+def _differing_rank_local(
+    notes: dict[str, Any], view: View, ranks: Ranks, resumes: bool
+) -> list[Key]:
+    """The keys of the rank-local items in which this rank differed from the first at the save."""
     kinds = rank_local_state.KINDS if resumes else (rank_local_state.WEIGHT,)
     lacks = notes.get("lacks") or [()] * len(notes["own"])
     pairs = zip(notes["own"], lacks, strict=True)
@@ -169,30 +187,31 @@ def _own_ignored(notes: dict[str, Any], view: View, ranks: Ranks, resumes: bool)
     if is_shared or len(by_rank) != ranks.size:
         raise FsdpFixError(
             f"{listed(names) if names else 'The optimizer state'} of ignored_params differed "
-            f"among the {len(by_rank)} ranks that saved, and nothing says how to divide that "
-            f"anew. Resume on {len(by_rank)} ranks, with the same ignored_params."
+            f"among the {len(by_rank)} ranks that saved, and that cannot be resharded. "
+            f"Resume on {len(by_rank)} ranks, with the same ignored_params."
         )
     return by_rank[ranks.position]
 
 
-def read(saved: SavedCheckpoint, view: View, ranks: Ranks, resumes: bool) -> dict[Key, Any]:
-    """The parts for this rank. No collective."""
+def load(saved: SavedCheckpoint, view: View, ranks: Ranks, resumes: bool) -> dict[Key, Any]:
+    """Read the items for this rank, without changing the model. It runs no collective.
+
+    `resumes` is False if only the weights are loaded, and no optimizer.
+    """
     if saved.notes["format"] == 1:
-        found: dict[Key, Any] = {
-            ("buffer", k): (v, False) for k, v in saved.notes["buffers"].items()
-        }
-        return found | {EXTRA: saved.notes["extra"]}
+        buffers = {("buffer", k): (value, False) for k, value in saved.notes["buffers"].items()}
+        return {**buffers, EXTRA: saved.notes["extra"]}
     notes = saved.notes["ranks"]
     same_ranks, layouts = has_same_batches(saved, view, ranks), notes["layouts"]
-    stored, ignored = {}, _own_ignored(notes, view, ranks, resumes)
-    if (same_ranks or ignored) and notes["own"][ranks.position]:
+    stored, rank_local = {}, _differing_rank_local(notes, view, ranks, resumes)
+    if (same_ranks or rank_local) and notes["own"][ranks.position]:
         stored = saved.value(f"rank/{ranks.position}")
-        stored = {key: part for key, part in stored.items() if same_ranks or key in ignored}
+        stored = {key: item for key, item in stored.items() if same_ranks or key in rank_local}
     if layouts and not (same_ranks and view.has_layout(layouts[ranks.position])):
         cause = f"Its extra holds the shards of {len(layouts)} ranks as plain tensors"
         if resumes:
             raise FsdpFixError(
-                f"{cause}, which do not say how to divide them anew. Resume with the ranks and "
+                f"{cause}, which cannot be resharded. Resume with the ranks and "
                 "the sharding of the save, or pass optimizer=None to load the weights alone."
             )
         warn(f"{cause}, so None is returned in its place.")
@@ -203,36 +222,37 @@ def read(saved: SavedCheckpoint, view: View, ranks: Ranks, resumes: bool) -> dic
             f"{listed(map(_label, own))} differed among the {len(notes['own'])} ranks that saved. "
             f"All {ranks.size} now get rank 0's."
         )
-    for key in notes["first"].keys() - stored.keys() - set(ignored):
+    for key in notes["first"].keys() - stored.keys() - set(rank_local):
         stored[key] = storage.from_bytes(notes["first"][key])
-    inside = [each for _, found in stored.values() for each in found]
-    shards = saved.shards({e["entry"]: _like(e, saved, view) for e in inside if "like" in e})
-    device = _home(view, ranks)
+    like = [each for _, encoded in stored.values() for each in encoded if "like" in each]
+    shards = saved.shards({each["entry"]: _parameter_layout(each, saved, view) for each in like})
+    device = _device_of_model(view, ranks)
     return {
         key: pickling.join(
-            rest, [_restored(e, shards, view, device, key) for e in found], from_disk=True
+            rest, [_decode(each, shards, view, device, key) for each in encoded], from_disk=True
         )
-        for key, (rest, found) in stored.items()
+        for key, (rest, encoded) in stored.items()
     }
 
 
-def _like(stored: dict[str, Any], saved: SavedCheckpoint, view: View) -> LocalShard:
-    """The parameter whose layout a DTensor had. Without one, the tensor comes back whole."""
+def _parameter_layout(stored: dict[str, Any], saved: SavedCheckpoint, view: View) -> LocalShard:
+    """How to shard a saved DTensor: like its parameter, or not at all if that is no DTensor now."""
     shape, shard = saved.entries[stored["entry"]][0], view.shards.get(stored["like"])
     if shard is not None and shard.shape == shape and tensors.is_dtensor(shard.owner):
         return shard
     return LocalShard.whole(shape)
 
 
-def _home(view: View, ranks: Ranks) -> torch.device:
+def _device_of_model(view: View, ranks: Ranks) -> torch.device:
     first = next(iter(view.shards.values()), None)
     return ranks.device if view.sharded or first is None else first.local.device
 
 
-def _restored(
-    stored: dict[str, Any], shards: dict[str, LocalShard], view: View, home: Any, key: Key
+def _decode(
+    stored: dict[str, Any], shards: dict[str, LocalShard], view: View, model_device: Any, key: Key
 ) -> Tensor:
-    device = home if stored["on_device"] else torch.device("cpu")
+    """The inverse of `_encode`, for the present sharding. Plain tensors in `extra` stay on CPU."""
+    device = model_device if stored["on_device"] else torch.device("cpu")
     if "like" in stored:
         value = (shard := shards[stored["entry"]]).local.to(device)
         value = shard.as_dtensor(value) if tensors.is_dtensor(shard.owner) else value

@@ -1,7 +1,13 @@
 """Writing and reading a checkpoint's folder.
 
-It is a subfolder `fsdpfix-checkpoint-N` in `torch.distributed.checkpoint`'s format, which counts
-once it has its index. `docs/weights.md` lists its entries.
+Each save is a subfolder `fsdpfix-checkpoint-N` in `torch.distributed.checkpoint`'s format. It
+counts once it has its index, `.metadata`, and the saves before it are then removed. Its entries:
+
+    model/NAME           a weight
+    optimizer/NAME/KEY   state that is shaped like a weight; then `optimizer1/` and so on
+    tensor/N             a DTensor inside a buffer, an extra state or `extra`
+    rank/N               what differs on rank N from the first rank, as the bytes of `torch.save`
+    notes                all the rest, likewise
 """
 
 import io
@@ -38,7 +44,11 @@ class SavedCheckpoint:
     folder: Path
     entries: dcp_shards.Contents
     notes: dict[str, Any]
-    checksum: int  # tells one save from another
+    checksum: int  # of the index and the notes, so that ranks can tell whether they see one save
+
+    def entries_under(self, prefix: str) -> dict[str, str]:
+        """The keys of the entries that begin with `prefix`, by what follows it."""
+        return {key.removeprefix(prefix): key for key in self.entries if key.startswith(prefix)}
 
     def shards(self, wanted: Mapping[str, LocalShard]) -> dict[str, LocalShard]:
         return dcp_shards.read(self.folder, self.entries, wanted)
@@ -49,6 +59,7 @@ class SavedCheckpoint:
 
 
 def as_bytes(value: Any) -> Tensor:
+    """`torch.save` into a tensor, so that the format stores it without unpickling it on load."""
     torch.save(value, raw := io.BytesIO())
     return torch.frombuffer(bytearray(raw.getvalue()), dtype=torch.uint8)
 
@@ -78,7 +89,10 @@ def write(
     folder: Path,
     ranks: Ranks,
 ) -> None:
-    """Each rank writes its own `values`, and the first its `notes`."""
+    """Save to `folder`, and then remove its earlier saves. Every rank must call this.
+
+    Each rank writes its `shards` and its own `values`. Only the first rank's `notes` are written.
+    """
     action, state = f"save the checkpoint to {folder}", dcp_shards.to_write(shards, ranks)
     with ranks.raise_on_all_ranks(action):
         state |= {key: as_bytes(value) for key, value in values.items()}
@@ -93,10 +107,9 @@ def write(
                     f"This rank does not see what rank 0 wrote in {folder}. Pass the same folder "
                     "on every rank, on a file system that they share."
                 )
-            previous = _saves(folder) if ranks.is_first else {}
-        new = (
-            staging.path / f"fsdpfix-checkpoint-{ranks.maximum([max(previous, default=0)])[0] + 1}"
-        )
+            previous = _saves_by_number(folder) if ranks.is_first else {}
+        number = ranks.maximum([max(previous, default=0)])[0] + 1
+        new = staging.path / f"fsdpfix-checkpoint-{number}"
         with ranks.raise_on_all_ranks(action):
             folders.make(new)
         with ranks.raise_on_all_ranks(action):
@@ -112,12 +125,13 @@ def write(
             _remove(old)
 
 
-def _saves(folder: Path) -> dict[int, Path]:
-    found = ((_NAME.fullmatch(each.name), each) for each in folder.iterdir())
-    return {int(match[1]): each for match, each in found if match and not each.is_file()}
+def _saves_by_number(folder: Path) -> dict[int, Path]:
+    matches = ((_NAME.fullmatch(path.name), path) for path in folder.iterdir())
+    return {int(match[1]): path for match, path in matches if match and not path.is_file()}
 
 
 def _remove(save: Path) -> None:
+    """Delete a save's own files, and leave any that the user has put beside them."""
     if save.is_symlink():  # what it points to is another run's
         return save.unlink()
     for file in (save / ".metadata", save / _CHECKSUMS, *save.glob("__*.distcp")):
@@ -127,8 +141,8 @@ def _remove(save: Path) -> None:
 
 
 def _newest(folder: Path) -> Path | None:
-    """A save in a subfolder is newer than the copy of one that `folder` itself may be."""
-    saves = _saves(folder) if folders.exists(folder) else {}
+    """The save to load: the subfolder with the highest number, or else `folder` if it is a save."""
+    saves = _saves_by_number(folder) if folders.exists(folder) else {}
     # A save that failed as it was committed leaves an empty folder.
     saves = {n: each for n, each in saves.items() if not each.is_dir() or any(each.iterdir())}
     if commit.is_unfinished(folder, _KIND):  # a killed save may have moved in some of its files
@@ -196,7 +210,7 @@ def _is_from_killed_save(save: Path) -> bool:
 
 
 def _require_intact(save: Path, ranks: Ranks) -> None:
-    """The ranks share the files out, so that each is read once."""
+    """Verify the files' checksums. Each rank checks some of them, so that each is read once."""
     with folders.reading(save / _CHECKSUMS):
         checksums = sorted(json.loads((save / _CHECKSUMS).read_bytes()).items())
     for name, wanted in checksums[ranks.position :: ranks.size]:

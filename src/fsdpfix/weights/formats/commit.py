@@ -29,7 +29,8 @@ from ...errors import FsdpFixError
 from . import folders
 
 _HIDDEN = ".fsdpfix-partial-"
-# A reader fails without these, whereas it may take another file's absence for a default.
+# A reader fails without these, whereas it may silently use a default if another file is absent. So
+# they are removed first and moved in last.
 _ESSENTIAL = re.compile(
     r"adapter_config\.json|\.metadata|pytorch_model_fsdp\.bin"
     r"|(diffusion_pytorch_)?model\.safetensors(\.index\.json)?"
@@ -41,7 +42,9 @@ class Staging:
     """One save, until it is committed."""
 
     path: Path  # where to write the files, laid out as the target will have them
-    stale: list[Path] = field(default_factory=list)  # files of the target that go with the old save
+    stale: list[Path] = field(
+        default_factory=list
+    )  # the old save's files, to remove from the target
     is_mine: bool = False  # whether this rank made it, and so commits it
 
 
@@ -49,11 +52,12 @@ class Staging:
 def saving(
     folder: Path, kind: str, ranks: Ranks, action: str, *, writes: bool | None = None
 ) -> Iterator[Staging]:
-    """Commit what the body writes, unless it raises. Every rank must call this.
+    """Yield a hidden folder to write to, and commit it unless the body raises.
 
-    By default only the first rank touches the disk. Otherwise all pass `writes`, and for each
-    distinct folder, one of the ranks that pass True commits. The body must then end with a barrier.
-    Saves of another `kind`, or by another group of ranks, may go on at the same time.
+    Every rank must call this. By default only the first rank touches the disk. Otherwise all pass
+    `writes`, and for each distinct folder, one of the ranks that pass True commits. The body must
+    then end with a barrier. Saves of another `kind`, or by another group of ranks, may go on at the
+    same time.
     """
     token = f"{dist.get_rank() if dist.is_initialized() else 0}-{os.urandom(4).hex()}"
     root = folder / f"{_HIDDEN}{kind}-{token if writes is None else ranks.gather(token)[0]}"
@@ -71,14 +75,16 @@ def saving(
                 _commit(root, {file.relative_to(folder) for file in staging.stale})
                 _settle(root)
     finally:
-        with suppress(OSError):  # the error that brought us here says more
+        with suppress(OSError):  # the error that is already being raised says more
             if staging.is_mine and root.exists():
                 _settle(root)
 
 
 def _settle_killed_saves(root: Path, kind: str) -> None:
+    """Finish the saves that were killed after they committed, and clear this group's others."""
     folder = root.parent
-    # A save of the folder above or below may have files yet to move into ours, as adapters do.
+    # A save to the parent or to a subfolder may still have files to move into this folder, since
+    # PEFT puts all adapters but "default" in subfolders.
     nearby = [*folder.glob(f"[!.]*/{_HIDDEN}{kind}*"), *_roots(folder.parent, kind)]
     committed = [each for each in (*nearby, *_roots(folder, kind)) if (each / "committed").exists()]
     of_this_group = folder.glob(f"{root.name.rpartition('-')[0]}-*")
@@ -87,6 +93,7 @@ def _settle_killed_saves(root: Path, kind: str) -> None:
 
 
 def is_unfinished(folder: Path, kind: str) -> bool:
+    """Whether a save to `folder` is running, or was killed."""
     return bool(_roots(folder, kind))
 
 
@@ -97,11 +104,12 @@ def is_staging(path: Path, kind: str) -> bool:
 
 def unmoved(folder: Path, kind: str, name: Path) -> Path | None:
     """Where the file `name` of a committed save is, if it is yet to be moved into `folder`."""
-    found = (root / "new" / name for root in _roots(folder, kind) if (root / "committed").exists())
-    return next(filter(Path.is_file, found), None)
+    staged = (root / "new" / name for root in _roots(folder, kind) if (root / "committed").exists())
+    return next(filter(Path.is_file, staged), None)
 
 
 def _roots(folder: Path, kind: str) -> list[Path]:
+    """The hidden folders of the saves to `folder`."""
     return list(folder.glob(f"{_HIDDEN}{kind}*"))
 
 
@@ -121,11 +129,12 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _in_order(names: Iterable[Path]) -> list[Path]:
-    """As they are moved in: the essential ones last."""
+    """`names` in the order in which they are moved in: the essential ones last."""
     return sorted(names, key=lambda name: (bool(_ESSENTIAL.fullmatch(name.name)), name))
 
 
 def _commit(root: Path, stale: set[Path]) -> None:
+    """Make the new save the one that counts, in one of the two ways described at the top."""
     folder, new = root.parent, root / "new"
     names = _files(new)
     if not (root / "claimed").exists():
@@ -134,7 +143,8 @@ def _commit(root: Path, stale: set[Path]) -> None:
     stale = {name for name in stale.difference(names) if os.path.lexists(folder / name)}
     old = _in_order([*stale, *(name for name in names if (folder / name).exists())])
     same = [n for n in old if n.suffix == ".json" and n in names and _is_same(folder / n, new / n)]
-    if len(names) - len(same) == 1 and not stale:  # as when only an adapter's weights have changed
+    # If only one file changes, such as an adapter's weights, a single rename replaces it.
+    if len(names) - len(same) == 1 and not stale:
         for name in same:
             (new / name).unlink()
         names, old = _files(new), []
@@ -156,17 +166,21 @@ def _commit(root: Path, stale: set[Path]) -> None:
 
 
 def _move_out_neighbours(root: Path) -> None:
-    """A host's hook may write beside the folder that it is given, as to `output_dir + "_ema"`."""
+    """Move what was written beside the staging folder to the same place beside the target.
+
+    accelerate gives the staging folder to the user's save hooks as `output_dir`, and a hook may
+    write to `output_dir + "_ema"`. That would otherwise be deleted with the hidden folder.
+    """
     folder = root.parent.absolute()
-    for each in set(root.iterdir()) - {root / "new", root / "claimed"}:
-        target = folder.parent / re.sub("^new(?![a-z])", lambda _: folder.name, each.name)
-        for name in _files(each) if each.is_dir() else [Path()]:
+    for written in set(root.iterdir()) - {root / "new", root / "claimed"}:
+        target = folder.parent / re.sub("^new(?![a-z])", lambda _: folder.name, written.name)
+        for name in _files(written) if written.is_dir() else [Path()]:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(each / name, target / name, shutil.copyfile)
+            shutil.move(written / name, target / name, shutil.copyfile)
 
 
-def _is_same(one: Path, other: Path) -> bool:
-    return not one.is_symlink() and filecmp.cmp(one, other, shallow=False)
+def _is_same(old: Path, new: Path) -> bool:
+    return not old.is_symlink() and filecmp.cmp(old, new, shallow=False)
 
 
 def _link_old_files(root: Path, names: list[Path], old: list[Path]) -> bool:
@@ -184,7 +198,7 @@ def _link_old_files(root: Path, names: list[Path], old: list[Path]) -> bool:
 
 
 def _point(link: Path, target: Path, root: Path) -> None:
-    """Replace `link` in one rename. It is relative, so it holds in a copy of the folder too."""
+    """Make `link` a link to `target`, in one rename. It is relative, so it survives a copy."""
     target = root.resolve() / target.relative_to(root)
     (root / "link").symlink_to(os.path.relpath(target, link.parent.resolve()))
     os.replace(root / "link", link)
@@ -201,7 +215,7 @@ def _settle(root: Path) -> None:
     elif (root / "committed").exists():
         for stale in (root / "stale").read_text().splitlines() if (root / "stale").exists() else ():
             (folder / stale).unlink(missing_ok=True)
-        for name in names:  # it copies where a file cannot be renamed
+        for name in names:  # `move` copies on a disk that cannot rename
             shutil.move(root / "new" / name, folder / name, shutil.copyfile)
     _flush_parents(folder, names)
     shutil.rmtree(root, ignore_errors=True)

@@ -10,7 +10,7 @@ DENOISERS = ("unet", "transformer")  # what pipelines call them, and their LoRA 
 
 
 def is_config(entries: Mapping[str, Any]) -> bool:
-    """Whether it is one of diffusers', and not of transformers'."""
+    """Whether these entries of a `config.json` are diffusers', and not transformers'."""
     return CLASS in entries and ("_diffusers_version" in entries or "model_type" not in entries)
 
 
@@ -33,11 +33,11 @@ def model_class(entries: Mapping[str, Any]) -> Any:
 
 def denoiser(index: Mapping[str, Any]) -> str:
     """The subfolder of a pipeline's only denoiser."""
-    parts = [key for key, value in index.items() if isinstance(value, list) and all(value)]
-    found = [key for key in parts if key.startswith(DENOISERS)]
-    if len(found) != 1:
+    components = [key for key, value in index.items() if isinstance(value, list) and all(value)]
+    denoisers = [key for key in components if key.startswith(DENOISERS)]
+    if len(denoisers) != 1:
         raise FsdpFixError(
-            f"It is a pipeline with {len(found) or 'no'} denoisers. Give the subfolder of one "
-            f"model: {', '.join(found or parts)}."
+            f"It is a pipeline with {len(denoisers) or 'no'} denoisers. Give the subfolder of one "
+            f"model: {', '.join(denoisers or components)}."
         )
-    return found[0]
+    return denoisers[0]

@@ -23,6 +23,7 @@ def as_path(path: StrPath) -> Path:
 
 
 def make(folder: Path) -> None:
+    """`mkdir -p`. It tries every ancestor, so that an NFS client forgets that one was absent."""
     for each in reversed(folder.parents):
         with suppress(OSError):
             each.mkdir()
@@ -51,7 +52,7 @@ def require_folder(folder: Path) -> None:
 
 @contextmanager
 def reading(file: Path) -> Iterator[None]:
-    """Name `file` in any error that is raised inside."""
+    """Turn any error that is raised inside into one that says `file` is missing or damaged."""
     try:
         yield
     except FsdpFixError:

@@ -1,4 +1,4 @@
-"""transformers' and diffusers' folder format: `config.json` beside safetensors files."""
+"""Checks on a transformers or diffusers model's folder, before loading from it or saving to it."""
 
 from pathlib import Path
 
@@ -12,14 +12,14 @@ from .tensor_files import INDEX, MERGED, SINGLE, indexed
 
 
 def _weight_files(folder: Path) -> list[str]:
-    """Those that transformers would read: a single file comes before an index."""
+    """The weight files that transformers would read. It prefers a single file to an index."""
     if (folder / SINGLE).exists():
         return [SINGLE]
     return sorted(indexed(folder / INDEX)) if (folder / INDEX).exists() else []
 
 
 def require_loadable(folder: Path) -> None:
-    """Name the file that is at fault, which transformers does not, and let no pickle through."""
+    """Refuse an adapter, pickled weights, or a damaged file, which transformers would not name."""
     from safetensors import safe_open
 
     folders.require_folder(folder)
@@ -40,10 +40,11 @@ def require_loadable(folder: Path) -> None:
 
 
 def require_no_other_model(folder: Path, adapted: fingerprint.Sums) -> None:
-    """transformers applies an adapter to the model beside it. That must be the adapter's base."""
+    """Refuse to save an adapter beside a model other than its base: transformers combines them."""
     files = _weight_files(folder) if (folder / "config.json").exists() else []
     same, merged = _compare([folder / file for file in files], adapted)
-    # A quantised base has nothing to compare, and nor has one that the adapter's start rewrote.
+    # There are no sums for a quantised base, or for one that the adapter's initialisation changed.
+    # Then only the mark that save_merged leaves can tell.
     if not all(same) or (merged and not same):
         raise FsdpFixError(
             f"{folder} holds a model that is not this adapter's base, such as a merged one, and "
@@ -52,6 +53,7 @@ def require_no_other_model(folder: Path, adapted: fingerprint.Sums) -> None:
 
 
 def require_fit_for_merged(folder: Path, view: View, adapted: fingerprint.Sums) -> None:
+    """Refuse to save a merged model beside an adapter, or over the files of its own base."""
     if (folder / adapter_folder.CONFIG).exists():
         raise FsdpFixError(
             f"The folder holds an {adapter_folder.CONFIG}, so transformers would apply that "
@@ -59,7 +61,7 @@ def require_fit_for_merged(folder: Path, view: View, adapted: fingerprint.Sums) 
         )
     files = sorted(folder.glob("*.safetensors"))
     for layer in base.layers_of(view):
-        if not (base.is_transformers_model(layer.module) or base.is_diffusers_model(layer.module)):
+        if not base.is_library_model(layer.module):
             continue
         source, real = getattr(layer.module.config, "_name_or_path", None), folder.resolve()
         if not source or not (files or (folder / "config.json").exists()):
@@ -76,7 +78,7 @@ def require_fit_for_merged(folder: Path, view: View, adapted: fingerprint.Sums) 
 
 
 def _compare(files: list[Path], adapted: fingerprint.Sums) -> tuple[list[bool], bool]:
-    """Whether each of `adapted` in `files` is the base's, and whether `save_merged` wrote them."""
+    """Whether each weight of `adapted` in `files` has its sum, and if `save_merged` wrote them."""
     from safetensors import safe_open
 
     same, merged = [], False

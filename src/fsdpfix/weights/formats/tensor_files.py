@@ -19,9 +19,9 @@ from torch import Tensor
 from ...errors import FsdpFixError
 from . import folders
 
-TRANSFORMERS, DIFFUSERS = "model", "diffusion_pytorch_model"  # how each begins its files' names
+TRANSFORMERS, DIFFUSERS = "model", "diffusion_pytorch_model"  # stems of their files' names
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-MERGED = "fsdpfix_merged"  # in the metadata
+MERGED = "fsdpfix_merged"  # a key in the metadata of the files that save_merged writes
 _SHARD_FILE = r"(fsdpfix-[0-9a-f]{8}-)?%s-\d{5}-of-\d{5}\.safetensors"
 
 
@@ -38,7 +38,7 @@ def split(
     try:
         from huggingface_hub import split_state_dict_into_shards_factory
 
-        # Its torch variant goes by storage, but here each name is written out by itself.
+        # The hub's function for torch counts tied tensors once, but here each name is written out.
         return split_state_dict_into_shards_factory(
             dict(shapes),
             get_storage_size=_size,
@@ -48,7 +48,7 @@ def split(
     except (ImportError, TypeError):  # before huggingface_hub 0.24, transformers had the function
         from transformers.modeling_utils import shard_checkpoint
 
-        # It would take meta tensors of one size for tied weights.
+        # `shard_checkpoint` would take meta tensors of equal size for tied weights.
         apart = {k: torch.empty(1, dtype=v.dtype).expand(v.shape) for k, v in shapes.items()}
         files, _ = shard_checkpoint(apart, int(limit), f"{stem}.safetensors")
         return {file: [*held] for file, held in files.items()}
@@ -56,6 +56,7 @@ def split(
 
 @functools.cache
 def _dtype_name(dtype: torch.dtype) -> str:
+    """What a safetensors header calls `dtype`. The library has no public table of that."""
     from safetensors import deserialize
     from safetensors.torch import save
 
@@ -63,7 +64,10 @@ def _dtype_name(dtype: torch.dtype) -> str:
 
 
 class Files:
-    """The files for `shapes` in `folder`, whose tensors come in about the order `arrival`."""
+    """Writes tensors like `shapes` to `folder` as they come, in files of at most `limit` bytes.
+
+    `arrival` is the order in which they are expected. One that comes early waits in memory.
+    """
 
     def __init__(
         self,
@@ -82,10 +86,11 @@ class Files:
             return is_odd * (32 - shapes[name].element_size()), turn[name]
 
         files = split(shapes, limit, stem).items()
+        # For each file, the names that are still to be written, in order.
         self._due = {file: deque(sorted(names, key=place)) for file, names in files}
         self._file_of = {name: file for file, names in files for name in names}
         self._missing = set(shapes)
-        self._early: dict[str, Tensor] = {}
+        self._early: dict[str, Tensor] = {}  # those that came before their turn
         self._open: dict[str, BinaryIO] = {}
 
     def _header(self, names: Iterable[str]) -> bytes:
@@ -119,10 +124,11 @@ class Files:
             self._open[file].write(data.view(torch.uint8).numpy().data if data.numel() else b"")
         if not due:
             self._open.pop(file).close()
-        elif name in self._early:  # it may be a view of a whole batch
+        elif name in self._early:  # it must wait, and may be a view of a much larger buffer
             self._early[name] = self._early[name].clone()
 
     def finish(self) -> None:
+        """Check that every tensor came, and write the index if there are several files."""
         if self._missing:
             raise FsdpFixError(f"The merge gave no {min(self._missing)}. Use save_adapter.")
         if f"{self._stem}.safetensors" not in self._due:
@@ -132,7 +138,7 @@ class Files:
             (self._folder / f"{self._stem}.safetensors.index.json").write_text(text + "\n")
 
     def close(self) -> None:
-        """After a failure."""
+        """Close the files that a failure has left open."""
         for file in self._open.values():
             with suppress(OSError):
                 file.close()

@@ -25,10 +25,13 @@ _SET = "set_module_tensor_to_device"
 
 @dataclass(frozen=True)
 class Source:
+    """Where a model's files are, on disk or on the hub."""
+
     name: str  # a folder or a hub name
     subfolder: str
     hub: Mapping[str, Any]
-    # Downloads that failed. Offline, so does that of a file that never existed, which is no fault.
+    # Errors from downloads. Offline, asking for a file that never existed fails too, so they are
+    # raised only if a file turns out to be needed.
     failures: list[Exception] = field(default_factory=list)
 
     def file(self, name: str) -> Path | None:
@@ -45,7 +48,7 @@ class Source:
         return None
 
     def require_no_failure(self) -> None:
-        """For when a file that is needed is not there."""
+        """Raise the last download error, if any. Call this when a file that is needed is absent."""
         for error in self.failures[-1:]:
             raise FsdpFixError(
                 f"The hub did not give {self.name} ({type(error).__name__}: {error}). Check the "
@@ -53,6 +56,7 @@ class Source:
             ) from error
 
     def entries(self, name: str) -> dict[str, Any]:
+        """The contents of the JSON file `name`, or nothing if it is absent."""
         if (file := self.file(name)) is None:
             return {}
         with folders.reading(file):
@@ -87,19 +91,19 @@ def model_class(source: Source, given: Any) -> Any:
 
 
 def options(source: Source, given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given`, which are for transformers' loader, for diffusers'."""
-    found = dict(given, subfolder=source.subfolder or None)
-    dtype = found.pop("dtype", None) or found.pop("torch_dtype")
-    stored = _stored_dtype(source, found.get("variant"))
+    """Turn the keywords `given` for transformers' loader into those for diffusers'."""
+    keywords = dict(given, subfolder=source.subfolder or None)
+    dtype = keywords.pop("dtype", None) or keywords.pop("torch_dtype")
+    stored = _stored_dtype(source, keywords.get("variant"))
     # diffusers would take any string for float32.
     wanted = stored if dtype == "auto" else getattr(torch, str(dtype).removeprefix("torch."), None)
     if not isinstance(wanted, torch.dtype):
         raise FsdpFixError(f"dtype is {dtype!r}. Give one such as torch.bfloat16.")
-    return found | {"torch_dtype": wanted}
+    return keywords | {"torch_dtype": wanted}
 
 
 def _stored_dtype(source: Source, variant: str | None) -> torch.dtype:
-    """That of most weights. The config does not say, and diffusers' default is float32."""
+    """The dtype of most stored weights. The config does not say, and diffusers assumes float32."""
     from safetensors import safe_open
 
     suffix = f".{variant}" if variant else ""
@@ -115,15 +119,18 @@ def _stored_dtype(source: Source, variant: str | None) -> torch.dtype:
                 "you trust one, load it with diffusers and call apply_fsdp2."
             )
         with folders.reading(file), safe_open(str(file), "pt") as weights:
-            for each in map(weights.get_slice, weights.keys()):
-                if each.get_dtype() in _DTYPES:
-                    sizes[_DTYPES[each.get_dtype()]] += math.prod(each.get_shape())
+            for weight in map(weights.get_slice, weights.keys()):
+                if weight.get_dtype() in _DTYPES:
+                    sizes[_DTYPES[weight.get_dtype()]] += math.prod(weight.get_shape())
     return sizes.most_common(1)[0][0]
 
 
 @contextmanager
-def calling(on_arrival: Callable[[nn.Parameter], None]) -> Iterator[None]:
-    """diffusers sets each parameter through accelerate, which runs none of torch's hooks."""
+def calling_on_each_parameter(on_arrival: Callable[[nn.Parameter], None]) -> Iterator[None]:
+    """Inside, call `on_arrival` with each parameter that diffusers loads.
+
+    diffusers sets parameters through accelerate, which runs none of torch's registration hooks.
+    """
     loader = importlib.import_module("diffusers.models.model_loading_utils")
     original = getattr(loader, _SET)
 

@@ -13,7 +13,10 @@ from ...distributed.ranks import Ranks
 
 @contextmanager
 def weights_from_first_rank(model: nn.Module, ranks: Ranks, offload: bool) -> Iterator[None]:
-    """Shard `model` inside this block. Other ranks never hold more than one full tensor."""
+    """Shard `model` inside this block, after which every rank gets the first rank's weights.
+
+    The other ranks receive one full tensor at a time, and keep only their shard of it.
+    """
     # Detached, because sharding moves buffers and replicated parameters to the device.
     full = {name: tensor.detach() for name, tensor in model_tensors(model) if ranks.is_first}
     if not ranks.is_first:
@@ -34,7 +37,7 @@ def weights_from_first_rank(model: nn.Module, ranks: Ranks, offload: bool) -> It
 
 
 def _drop_frozen_weights(model: nn.Module) -> None:
-    """Put them on meta. `model.to("meta")` would untie those that are shared."""
+    """Put the frozen weights on meta. `model.to("meta")` would untie those that are shared."""
     dropped: dict[nn.Parameter, nn.Parameter] = {}
     for table, name, param in modules.places(model):
         if not param.requires_grad:

@@ -1,6 +1,6 @@
 """Keeping an FP8 checkpoint in FP8 on a device that has no FP8 matrix product.
 
-transformers dequantises the whole model there, which doubles the shards and the traffic. Instead,
+transformers dequantises the entire model there, which doubles the shards and the traffic. Instead,
 each layer dequantises its weight for the length of a call, and again for its backward pass.
 """
 
@@ -30,10 +30,12 @@ _DEQUANTIZED = (
 
 @dataclass
 class Keeping:
-    wanted: bool
-    overruled: bool = (
-        False  # transformers would have dequantised or not trained: use `dequantize_in_calls`
-    )
+    """Overrides transformers' decision to dequantise an FP8 model while it loads."""
+
+    wanted: bool  # whether to keep the weights in FP8 even where transformers would not
+    # Set during the load if they were kept although transformers would have dequantised them, or
+    # cannot train through them. The model then needs `dequantize_in_calls`.
+    overruled: bool = False
 
     @contextmanager
     def while_loading(self) -> Iterator[None]:
@@ -63,6 +65,7 @@ def _dequantizes(config: Any) -> bool:
 
 
 def dequantize_in_calls(model: Any) -> None:
+    """Make each FP8 layer dequantise its weight in every call, instead of using an FP8 kernel."""
     dtype = View(model).dtype
     for module in filter(fp8.scales_of_weights, model.modules()):
         if isinstance(module, nn.Embedding):
@@ -75,16 +78,19 @@ def dequantize_in_calls(model: Any) -> None:
 
 
 def _recomputed(module: nn.Module, method: Any, call: Arguments) -> Any:
-    """transformers' layers compute as plain ones when their weights are wider than a byte."""
-    own = dict(modules.own_parameters(module))
+    """Run an FP8 layer's `forward` on a shallow copy that has dequantised weights.
+
+    transformers' FP8 layers compute as plain ones when their weights are wider than a byte.
+    """
+    params = dict(modules.own_parameters(module))
     dtype = next(iter(call.args or call.kwargs.values())).dtype
 
     def run(*args: Tensor) -> Any:
         plain = object.__new__(type(module))
-        vars(plain).update(vars(module), **fp8.dequantized(module, own, dtype))
+        vars(plain).update(vars(module), **fp8.dequantized(module, params, dtype))
         return type(module).forward(plain, *args, **call.kwargs)
 
     if not torch.is_grad_enabled():
         return run(*call.args)
-    # Or autograd would keep every dequantised weight until backward.
+    # Recompute, or autograd would keep every dequantised weight until backward.
     return checkpoint(run, *call.args, use_reentrant=False, preserve_rng_state=False)

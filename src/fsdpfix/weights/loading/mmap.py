@@ -61,6 +61,7 @@ def mapped_parameters(load_id: str) -> Iterator[Callable[[nn.Parameter], None]]:
 
 
 def _is_private(param: Any) -> bool:
+    """Whether it is a large, plain parameter in this process's own CPU memory."""
     if type(param) is not nn.Parameter or param.device.type != "cpu":
         return False
     storage = param.untyped_storage()
@@ -69,6 +70,7 @@ def _is_private(param: Any) -> bool:
 
 
 def _through_file(tensor: Tensor, folder: Path) -> Tensor:
+    """`tensor`, mapped from a file. Ranks with the same contents share it, by its checksum."""
     import fcntl
 
     raw = tensor.contiguous().view(-1).view(torch.uint8)

@@ -20,11 +20,11 @@ from ..shards import transfer
 from ..shards.clone import UnshardedClone
 from ..shards.view import View
 
-_SIZES = "dp_replicate_size", "fsdp_size", "tp_size", "pp_size"  # experts reuse these ranks
+_SIZES = "dp_replicate_size", "fsdp_size", "tp_size", "pp_size"  # experts use the same ranks
 
 
 def has_sizes(given: Any) -> bool:
-    """Whether it asks for sharding. It never raises, as that would be on one rank alone."""
+    """Whether `distributed_config` asks for sharding. It never raises: `read` checks the value."""
     fields = given if isinstance(given, Mapping) else getattr(given, "__dict__", {})
     return any(fields.get(key) not in (None, 1) for key in _SIZES)
 
@@ -85,39 +85,39 @@ def add_adapter(model: Any, config: Any, ranks: Ranks) -> Any:
     """`get_peft_model` on a model that transformers has sharded. Every rank must call this."""
     import peft
 
-    # Each rank keeps its part of a factor that it drew itself, so all must draw the same.
-    own = random_state.read(ranks.device)
-    first = ranks.gather(own if ranks.is_first else None)[0] or own  # or ranks are simulated
+    # Each rank initialises a full LoRA factor and keeps a slice, so all must draw the same numbers.
+    mine = random_state.collect(ranks.device)
+    first = ranks.gather(mine if ranks.is_first else None)[0] or mine  # None if simulated
     random_state.restore(first)
     with ExitStack() as undo:
-        if not own["cpu"].equal(first["cpu"]):
-            undo.callback(random_state.restore, own)
-        # `modules_to_save` makes deep copies.
+        if not mine["cpu"].equal(first["cpu"]):
+            undo.callback(random_state.restore, mine)
+        # `modules_to_save` makes deep copies, which torch cannot make of all shards and units.
         loaded = set(filter(tensors.is_dtensor, model.parameters()))
-        for each in (*loaded, *filter(_is_lone_layer, modules.walk(model))):
-            copy = partial(_whole_copy, ranks) if isinstance(each, nn.Module) else _shard_copy
-            vars(each)["__deepcopy__"] = partial(copy, each)
-            undo.callback(vars(each).pop, "__deepcopy__")
+        for original in (*loaded, *filter(_is_leaf_unit, modules.walk(model))):
+            copy = partial(_full_copy, ranks) if isinstance(original, nn.Module) else _shard_copy
+            vars(original)["__deepcopy__"] = partial(copy, original)
+            undo.callback(vars(original).pop, "__deepcopy__")
         if fp8.is_plain_lora(config) and not injection.reads_embedding(config):
             return peft.get_peft_model(model, config)
         with injection.full_layers(model, config, ranks, loaded.__contains__):
             return peft.get_peft_model(model, config)
 
 
-def _is_lone_layer(module: nn.Module) -> bool:
-    """A unit such as the embedding or the head, which takes and gives whole tensors."""
+def _is_leaf_unit(module: nn.Module) -> bool:
+    """Whether it is an FSDP2 unit without children, such as the embedding, other than experts."""
     is_leaf = fsdp2.is_unit(module) and not modules.own_children(module)
     return is_leaf and all(param.ndim < 3 for param in module.parameters())
 
 
 def _shard_copy(shard: Any, memo: Any) -> nn.Parameter:
-    """torch cannot copy a DTensor whose local tensor begins in the middle of a storage."""
+    """Deep-copy a DTensor. torch cannot, if its local tensor begins in the middle of a storage."""
     mine = tensors.local(shard).detach().clone()
     return nn.Parameter(tensors.with_local(shard, mine), shard.requires_grad)
 
 
-def _whole_copy(ranks: Ranks, unit: nn.Module, memo: Any) -> nn.Module:
-    """torch refuses to copy a unit."""
+def _full_copy(ranks: Ranks, unit: nn.Module, memo: Any) -> nn.Module:
+    """Deep-copy an FSDP2 unit, which torch refuses to do, as an unsharded module."""
     view = View(unit)
     values = transfer.all_gather(view.shards.values(), ranks)
     clone = UnshardedClone(view, unit, values, copy_buffers=True).module

@@ -31,8 +31,8 @@ _ACTION = "load the model"
 _HUB = ("cache_dir", "token", "local_files_only")
 _LOCATION = (*_HUB, "revision", "subfolder", "force_download", "proxies", "trust_remote_code")
 _ENVIRONMENT = {
-    "HF_DEACTIVATE_ASYNC_LOAD": "1",  # its threads would cast the entire model ahead of time
-    "FSDP_CPU_RAM_EFFICIENT_LOADING": "False",  # it would leave all ranks but the first empty
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",  # transformers' threads would cast all weights ahead of time
+    "FSDP_CPU_RAM_EFFICIENT_LOADING": "False",  # or only the first rank would get weights
 }
 
 
@@ -86,18 +86,18 @@ def from_pretrained(
         parse_compile(compile)
         sizes = model_parallel.read(distributed_config, fsdp_kwargs)
         fsdp_kwargs = {**checks.as_keywords(fsdp_kwargs), "mesh": None if sizes else mesh}
-        request = _read_request(source, model_class, hf_kwargs, ranks, adapter is not None)
-        peft_config, saved = _read_adapter(adapter, adapter_options, request)
-        if sizes and request.is_diffusers:
+        load = _load_options(source, model_class, hf_kwargs, ranks, adapter is not None)
+        peft_config, saved = _read_adapter(adapter, adapter_options, load)
+        if sizes and load.is_diffusers:
             raise FsdpFixError("distributed_config is for transformers' models. Leave it out.")
         if sizes:
-            model_parallel.require_unquantized(request.method)
-    lines = quantized.describe(request.method, peft_config, bool(sizes))
+            model_parallel.require_unquantized(load.method)
+    lines = quantized.describe(load.method, peft_config, bool(sizes))
     consistency.require_same([*lines, f"distributed_config={sizes and vars(sizes)}"], ranks)
     if sizes:
-        model = _build_distributed(request, peft_config, sizes, ranks)
+        model = _build_distributed(load, peft_config, sizes, ranks)
     else:
-        model = _build(request, peft_config, fsdp_kwargs)
+        model = _build(load, peft_config, fsdp_kwargs)
     apply_fsdp2(
         model,
         fsdp_kwargs,
@@ -107,30 +107,34 @@ def from_pretrained(
         compile=compile,
     )
     if saved is not None:
-        name = _component(request)
+        name = _component(load)
         load_adapter({name: model} if name else model, saved, check_base=check_base)
     return model.train()
 
 
 @dataclass(frozen=True)
-class _Request:
+class _LoadOptions:
+    """The arguments of `from_pretrained` that say what to load, once they are checked."""
+
     name: str
     cls: Any
     options: dict[str, Any]  # for `cls.from_pretrained`
-    may_add_head: bool
-    method: str | None  # of the quantisation
+    may_add_head: bool  # the user chose the class, so the files may lack its head
+    method: str | None  # the quantisation method
     is_diffusers: bool = False
 
 
 def _cache_remote_code(source: Any, given: dict[str, Any], ranks: Ranks) -> None:
-    """transformers copies a model's code to its cache in place, where another rank would import
-    half a file. So the first rank copies it, and then one on each machine."""
+    """Have the first rank, and then one rank on each machine, cache the model's remote code.
+
+    transformers copies those files in place, so another rank could import one that is half written.
+    """
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-    hosts = ranks.gather(socket.gethostname())
+    machines = ranks.gather(socket.gethostname())
     where = {key: given[key] for key in (*_HUB, "revision", "code_revision") if key in given}
-    for is_turn in ranks.is_first, hosts.index(socket.gethostname()) == ranks.position:
-        with ranks.raise_on_all_ranks(_ACTION), suppress(Exception):  # the loader names the fault
+    for is_turn in ranks.is_first, machines.index(socket.gethostname()) == ranks.position:
+        with ranks.raise_on_all_ranks(_ACTION), suppress(Exception):  # the load reports any error
             name = os.path.expanduser(source)
             config = _stored_config(name, given) if is_turn else {}
             entries = config if isinstance(config, dict) else vars(config)
@@ -140,26 +144,26 @@ def _cache_remote_code(source: Any, given: dict[str, Any], ranks: Ranks) -> None
                         get_class_from_dynamic_module(reference, name, **where)
 
 
-def _build_distributed(request: _Request, adapter: Any, sizes: Any, ranks: Ranks) -> Any:
-    """Each rank reads only its own shards."""
-    options = request.options | {"distributed_config": sizes}
+def _build_distributed(load: _LoadOptions, adapter: Any, sizes: Any, ranks: Ranks) -> Any:
+    """The model with its adapter, sharded by transformers. Each rank reads only its own shards."""
+    options = load.options | {"distributed_config": sizes}
     with ranks.raise_on_all_ranks(_ACTION), _loader_settings(quiet=not ranks.is_first):
-        model = _load(replace(request, options=options))
+        model = _load(replace(load, options=options))
     with ranks.raise_on_all_ranks(_ACTION):
         if adapter is not None:
             model = model_parallel.add_adapter(model, copy.deepcopy(adapter), ranks)
     return model
 
 
-def _build(request: _Request, adapter: Any, fsdp_kwargs: Mapping[str, Any]) -> Any:
-    """The model with its adapter. An FP8 one that cannot stay so is loaded a second time."""
-    if request.method != "fp8":
-        return _attempt(request, adapter, fsdp_kwargs, None)
+def _build(load: _LoadOptions, adapter: Any, fsdp_kwargs: Mapping[str, Any]) -> Any:
+    """The model with its adapter. An FP8 one that cannot stay in FP8 is loaded a second time."""
+    if load.method != "fp8":
+        return _load_and_adapt(load, adapter, fsdp_kwargs, None)
     ranks = Ranks.of_mesh(fsdp_kwargs["mesh"])
     if fp8.is_plain_lora(adapter):
-        start, keeping = random_state.read(ranks.device), fp8_loading.Keeping(True)
+        start, keeping = random_state.collect(ranks.device), fp8_loading.Keeping(True)
         try:
-            model = _attempt(request, adapter, fsdp_kwargs, keeping)
+            model = _load_and_adapt(load, adapter, fsdp_kwargs, keeping)
             if not keeping.overruled or fp8.adapts_only_outputs(model):
                 return model
             del model
@@ -167,36 +171,40 @@ def _build(request: _Request, adapter: Any, fsdp_kwargs: Mapping[str, Any]) -> A
             if not ranks.maximum([keeping.overruled])[0]:
                 raise
         random_state.restore(start)
-    return _attempt(request, adapter, fsdp_kwargs, fp8_loading.Keeping(False))
+    return _load_and_adapt(load, adapter, fsdp_kwargs, fp8_loading.Keeping(False))
 
 
-def _attempt(
-    request: _Request,
+def _load_and_adapt(
+    load: _LoadOptions,
     adapter: Any,
     fsdp_kwargs: Mapping[str, Any],
     keeping: fp8_loading.Keeping | None,
 ) -> Any:
-    """No rank holds the weights in its own memory."""
+    """Load the model and add the adapter, without any rank holding all weights in its own memory.
+
+    Quantised weights are sharded as they arrive, and the others are mapped from files.
+    """
     mesh, ranks = fsdp_kwargs["mesh"], Ranks.of_mesh(fsdp_kwargs["mesh"])
     offloads = hasattr(fsdp_kwargs.get("offload_policy"), "pin_memory")
-    action = f"{_ACTION}, which is quantised with {request.method}" if request.method else _ACTION
+    action = f"{_ACTION}, which is quantised with {load.method}" if load.method else _ACTION
     load_id, lines = ranks.gather(os.urandom(8).hex())[0], list[str]()
     with ExitStack() as outer:
         with ranks.raise_on_all_ranks(action), ExitStack() as stack:
             stack.enter_context(_loader_settings(quiet=not ranks.is_first))
             if keeping:
                 stack.enter_context(keeping.while_loading())
-            if request.method in schemes.SUPPORTED:
-                home = torch.device("cpu") if offloads else ranks.device
-                lines = stack.enter_context(quantized.cutting(mesh, home))
-            to_file = outer.enter_context(mapped_parameters(load_id))  # its hook must come second
-            if request.is_diffusers:
-                stack.enter_context(diffusers_source.calling(to_file))
-            model = _load(request)
-        if request.method in schemes.SUPPORTED:
+            if load.method in schemes.SUPPORTED:
+                device = torch.device("cpu") if offloads else ranks.device
+                lines = stack.enter_context(quantized.sharding_on_arrival(mesh, device))
+            # This hook must run after the one above, which moves unquantised weights to the CPU.
+            to_file = outer.enter_context(mapped_parameters(load_id))
+            if load.is_diffusers:
+                stack.enter_context(diffusers_source.calling_on_each_parameter(to_file))
+            model = _load(load)
+        if load.method in schemes.SUPPORTED:
             quantized.require_same_weights([*lines, str(keeping)], ranks)
-            quantized.warn_if_whole(model)
-        foreign_loading.warn_if_dequantized(model, request.method, request.options)
+            quantized.warn_if_unsharded(model)
+        foreign_loading.warn_if_dequantized(model, load.method, load.options)
         with ranks.raise_on_all_ranks(action):
             if keeping and keeping.overruled:
                 fp8_loading.dequantize_in_calls(model)
@@ -206,12 +214,13 @@ def _attempt(
 
 
 def _read_adapter(
-    adapter: Any, hub_options: dict[str, Any], request: _Request
+    adapter: Any, hub_options: dict[str, Any], load: _LoadOptions
 ) -> tuple[Any, Path | None]:
+    """The PEFT config to add, and the path of the saved weights to load into it, if any."""
     if isinstance(adapter, str | os.PathLike):
         folder = adapter_folder.find(adapter, "default", **hub_options)
         # A bad file is refused before the long load.
-        config = components.read(folder, _component(request)).config
+        config = components.read(folder, _component(load)).config
         config.inference_mode = False
         return config, folder
     if adapter is not None and not hasattr(adapter, "peft_type"):
@@ -222,16 +231,17 @@ def _read_adapter(
     return adapter, None
 
 
-def _component(request: _Request) -> str | None:
+def _component(load: _LoadOptions) -> str | None:
     """What a pipeline's LoRA file calls this model."""
-    if request.is_diffusers:
-        return components.name_of(request.cls)
-    last = Path(request.name, request.options.get("subfolder") or "").name
+    if load.is_diffusers:
+        return components.name_of(load.cls)
+    last = Path(load.name, load.options.get("subfolder") or "").name
     return last if re.fullmatch(r"text_encoder(_\d)?", last) else None
 
 
 @contextmanager
 def _loader_settings(quiet: bool) -> Iterator[None]:
+    """Inside, transformers loads one weight at a time, on every rank. `quiet` hides its bars."""
     from transformers.utils import logging
 
     with ExitStack() as undo:
@@ -247,9 +257,9 @@ def _loader_settings(quiet: bool) -> Iterator[None]:
         yield
 
 
-def _read_request(
+def _load_options(
     source: folders.StrPath, model_class: Any, given: dict[str, Any], ranks: Ranks, adapts: bool
-) -> _Request:
+) -> _LoadOptions:
     import transformers
 
     folders.require_no_file(folder := folders.as_path(source))
@@ -257,35 +267,35 @@ def _read_request(
     name = str(folder) if local else str(source)
     if local:
         folders.require_folder(folder)  # or the hub would be asked for it
-    if found := diffusers_source.find(name, given):
-        return _read_diffusers_request(found, model_class, given)
+    if diffusers_model := diffusers_source.find(name, given):
+        return _diffusers_load_options(diffusers_model, model_class, given)
     if local:
         model_folder.require_loadable(folder / given.get("subfolder", ""))
-    options = _options(given)
+    options = _loader_kwargs(given)
     cls = model_class or _class_of(name, options)
     cls = getattr(transformers, cls) if isinstance(cls, str) else cls
     # As in transformers, a checkpoint's own scheme comes before the one that is asked for.
     asked = schemes.method(options.get("quantization_config") or options)
     if method := schemes.method_of(stored := _stored_config(name, options)) or asked:
         options |= foreign_loading.placement(stored, options, ranks.device, adapts)
-    return _Request(name, cls, options, bool(model_class), method)
+    return _LoadOptions(name, cls, options, bool(model_class), method)
 
 
-def _read_diffusers_request(
+def _diffusers_load_options(
     source: diffusers_source.Source, model_class: Any, given: dict[str, Any]
-) -> _Request:
+) -> _LoadOptions:
     cls = diffusers_source.model_class(source, model_class)
-    options = diffusers_source.options(source, _options(given))
+    options = diffusers_source.options(source, _loader_kwargs(given))
     if (options | source.entries("config.json")).get("quantization_config"):
         warn(
-            "diffusers quantises a model whole, so each rank holds all of this one until it is "
-            "sharded."
+            "diffusers quantises a model before it can be sharded, so until then each rank holds "
+            "all of this one."
         )
-    return _Request(source.name, cls, options, False, None, is_diffusers=True)
+    return _LoadOptions(source.name, cls, options, False, None, is_diffusers=True)
 
 
 def _stored_config(name: str, options: dict[str, Any]) -> Any:
-    """Its entries, whatever its class."""
+    """The config that was passed, or else the entries of `config.json`, which need no class."""
     import transformers
 
     if hasattr(given := options.get("config"), "model_type"):
@@ -294,10 +304,11 @@ def _stored_config(name: str, options: dict[str, Any]) -> Any:
     return transformers.PretrainedConfig.get_config_dict(given or name, **where)[0]
 
 
-def _load(request: _Request) -> Any:
-    model, report = request.cls.from_pretrained(request.name, **request.options)
-    # A class of the user's choice may bring a new head, but no block is ever left to chance.
-    missing = [k for k in report["missing_keys"] if not request.may_add_head or _in_block(model, k)]
+def _load(load: _LoadOptions) -> Any:
+    """Call the library's `from_pretrained`, and refuse files that lack some of the weights."""
+    model, report = load.cls.from_pretrained(load.name, **load.options)
+    # A class that the user chose may bring a new head, but a block must never start at random.
+    missing = [k for k in report["missing_keys"] if not load.may_add_head or _in_block(model, k)]
     if missing:
         raise FsdpFixError(
             f"The source lacks {listed(missing)}, which would start from random values. "
@@ -310,7 +321,8 @@ def _in_block(model: Any, key: str) -> bool:
     return key.startswith(f"{model.base_model_prefix}.") and bool(re.search(r"\.\d+\.", key))
 
 
-def _options(given: dict[str, Any]) -> dict[str, Any]:
+def _loader_kwargs(given: dict[str, Any]) -> dict[str, Any]:
+    """The keywords for the library's `from_pretrained`. Refuse those that do not apply."""
     import transformers
 
     options = dict(given)
@@ -336,6 +348,7 @@ def _options(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _class_of(name: str, options: dict[str, Any]) -> Any:
+    """The transformers class that the model's config names."""
     import transformers
 
     where = {key: options[key] for key in _LOCATION if key in options}

@@ -1,7 +1,7 @@
 """Loading a quantised model so that no rank ever holds all of it.
 
-transformers quantises one weight at a time, on the device, and sets it on its module. A hook cuts
-it there, so the module gets only this rank's shard. PEFT is shown one whole layer at a time.
+transformers quantises one weight at a time, on the device, and sets it on its module. A hook shards
+it there, so the module gets only this rank's shard. PEFT is shown one full layer at a time.
 """
 
 import importlib
@@ -27,26 +27,29 @@ _WARM_UP = "caching_allocator_warmup"
 
 
 @contextmanager
-def cutting(mesh: Any, home: torch.device) -> Iterator[list[str]]:
-    """Inside, a quantised parameter is cut as it arrives. Yields a line for each, to compare."""
+def sharding_on_arrival(mesh: Any, device: torch.device) -> Iterator[list[str]]:
+    """Inside, each quantised parameter is sharded onto `device` when it is set on its module.
+
+    Yields a list that gets a checksum of each full parameter, for `require_same_weights`.
+    """
     lines: list[str] = []
     marks: dict[tuple[nn.Module, str], dict[str, Any]] = {}  # the attributes of each shard
 
     def on_parameter(module: nn.Module, name: str, param: Any) -> Any:
         if param is None or param.is_meta or tensors.is_dtensor(param):
             return None
-        malloc.trim()  # of what quantising it took
+        malloc.trim()  # hand back the temporaries from quantising it
         if _is_quantized(module, name, param):
             lines.append(f"{name} {tuple(param.shape)} {watching.checksum(param)}")
             if not planner.is_shardable(param):
                 return None
-            marks[module, name] = dict(vars(shard := shards.cut(param, mesh, home)))
+            marks[module, name] = dict(vars(shard := shards.cut(param, mesh, device)))
             return shard
         if type(param) is nn.Parameter and name not in ("bias", *fp8.parameter_names(module)):
             param.data = param.data.cpu()  # to be mapped from a file, as in any other load
         return None
 
-    # transformers would reserve the whole model's memory on the device, to load faster.
+    # transformers would reserve the entire model's memory on the device, to load faster.
     loader = importlib.import_module("transformers.modeling_utils")
     skipped = {key: lambda *_, **__: None for key in vars(loader).keys() & {_WARM_UP}}
     with (
@@ -54,9 +57,12 @@ def cutting(mesh: Any, home: torch.device) -> Iterator[list[str]]:
         nn.modules.module.register_module_parameter_registration_hook(on_parameter),
     ):
         yield lines
-    for (module, name), own in marks.items():  # transformers 4 calls `to()`, which drops them
+    for (
+        module,
+        name,
+    ), attributes in marks.items():  # transformers 4 calls `to()`, which drops these
         if tensors.is_dtensor(shard := getattr(module, name, None)):
-            vars(shard).update(own | vars(shard))
+            vars(shard).update(attributes | vars(shard))
 
 
 def _is_quantized(module: nn.Module, name: str, param: nn.Parameter) -> bool:
@@ -65,7 +71,7 @@ def _is_quantized(module: nn.Module, name: str, param: nn.Parameter) -> bool:
 
 
 def describe(method: str | None, adapter: Any, is_sharded: bool) -> list[str]:
-    """What decides the collectives of `add_adapter`."""
+    """The settings that decide which collectives adding the adapter runs, for ranks to compare."""
     fields = vars(adapter).items() if (method or is_sharded) and adapter is not None else ()
     return [f"the quantisation {method}"] + [
         f"{key}={sorted(value) if isinstance(value, set) else value}"
@@ -82,7 +88,8 @@ def require_same_weights(lines: list[str], ranks: Ranks) -> None:
         )
 
 
-def warn_if_whole(model: nn.Module) -> None:
+def warn_if_unsharded(model: nn.Module) -> None:
+    """Warn of quantised weights that the hook missed, so that each rank loaded them in full."""
     missed = [
         param
         for param in model.parameters()
@@ -91,12 +98,12 @@ def warn_if_whole(model: nn.Module) -> None:
     if missed:
         warn(
             f"Each rank held {size(sum(map(subclasses.nbytes, missed)))} of quantised weights "
-            "whole while it loaded them. From transformers 5 they are loaded in shards."
+            "in full while it loaded them. From transformers 5 they are loaded in shards."
         )
 
 
 def add_adapter(model: Any, config: Any, ranks: Ranks) -> Any:
-    """`get_peft_model`. Every rank must call this, if the model has shards from `cutting`."""
+    """`get_peft_model`. Every rank must call this, if the model has shards already."""
     import peft
 
     loaded = {param for param in model.parameters() if shards.is_early(param)}

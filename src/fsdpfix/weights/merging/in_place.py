@@ -35,6 +35,7 @@ def _mergeable_layers(model: nn.Module) -> list[Any]:
 
 @torch.no_grad()
 def set_merged(model: nn.Module, merge: bool) -> None:
+    """Merge the active adapters into the model's own weights, or unmerge them."""
     purge_fsdp(model)
     # Under `apply_fsdp2`, each layer gathers its own weights to merge.
     with summoning.summoned(model):
@@ -44,16 +45,20 @@ def set_merged(model: nn.Module, merge: bool) -> None:
 
 
 def _memory_of(model: nn.Module) -> Iterator[Tensor]:
+    """The plain tensors that hold this rank's weights, including the scales of quantised ones."""
     for param in model.parameters():
-        for each in *subclasses.leaves(tensors.local(param)), *bnb.scales(param):
-            yield each.detach()
+        for tensor in *subclasses.leaves(tensors.local(param)), *bnb.scales(param):
+            yield tensor.detach()
 
 
 @contextmanager
 def merged(model: nn.Module) -> Iterator[None]:
-    """Restore from a copy on CPU, since subtracting the adapter again would leave rounding."""
+    """Merge the adapters in place for the length of the block.
+
+    The weights are then restored from a copy on CPU, since unmerging would leave rounding errors.
+    """
     purge_fsdp(model)
-    backup = [each.to("cpu", copy=True) for each in _memory_of(model)]
+    backup = [tensor.to("cpu", copy=True) for tensor in _memory_of(model)]
     before = {layer: list(layer.merged_adapters) for layer in _mergeable_layers(model)}
 
     def state_dict(*args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -71,7 +76,7 @@ def merged(model: nn.Module) -> Iterator[None]:
     finally:
         vars(model).pop("state_dict", None)
         purge_fsdp(model)
-        for each, saved in zip(_memory_of(model), backup, strict=True):
-            each.copy_(saved)
+        for tensor, saved in zip(_memory_of(model), backup, strict=True):
+            tensor.copy_(saved)
         for layer, names in before.items():
             layer.merged_adapters = names

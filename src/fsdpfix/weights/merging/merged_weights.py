@@ -27,7 +27,7 @@ from ..shards.view import View, children
 from .writer import Writer
 
 _ACTION = "merge the adapters"
-_BATCH = 2**22  # bytes a collective, whose buffers take several times what it moves
+_BATCH = 2**22  # bytes per all-gather: small, since its buffers take several times as much
 Block = dict[base.Layer, list[LocalShard]]  # layers that are unsharded together
 
 
@@ -38,8 +38,14 @@ class Manifest:
     blocks: list[Block]
     shapes: dict[str, Tensor]  # on meta; names that stay tied hold the same object
     untied: list[str]  # names that shared a weight, and no longer do
-    buffers: set[str]
+    buffers: set[str]  # the names in `shapes` that are not parameters
     names: dict[base.Layer, list[str]]  # of each layer's tensors
+
+    def names_in(self, block: Block) -> list[str]:
+        return [name for layer in block for name in self.names[layer]]
+
+    def shards(self) -> list[LocalShard]:
+        return [shard for block in self.blocks for shards in block.values() for shard in shards]
 
 
 def iter_merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -89,13 +95,14 @@ def save_merged(
         model: any module, sharded or wrapped in any way. A transformers or diffusers model gets
             its config too.
         path: a folder. A previous save there is replaced, and other files are left alone.
-        max_shard_size: bytes a file, or a size such as "5GB". By default, as in transformers.
+        max_shard_size: bytes per file, or a size such as "5GB". By default, as in transformers.
     """
     view, action = View(model), f"save the merged model to {path}"
     ranks = view.ranks()
     barriers.wait_for_all(ranks, "save_merged()")
     with ranks.raise_on_all_ranks(action):
         folder = folders.as_path(path)
+        # For a sharded model this runs collectives, which must stay outside this block.
         manifest = None if view.sharded else _agreed_manifest(view)
     manifest = manifest or _agreed_manifest(view)
     with ranks.raise_on_all_ranks(action):
@@ -105,11 +112,8 @@ def save_merged(
     with commit.saving(folder, "model", ranks, action) as staging, ExitStack() as stack:
         with ranks.raise_on_all_ranks(action):
             if ranks.is_first:
-                untied, size = bool(manifest.untied), max_shard_size
-                names = (
-                    [n for each in block for n in manifest.names[each]] for block in manifest.blocks
-                )
-                writer = Writer(view, manifest.shapes, names, untied, staging.path, size)
+                untied, names = bool(manifest.untied), map(manifest.names_in, manifest.blocks)
+                writer = Writer(view, manifest.shapes, names, untied, staging.path, max_shard_size)
                 stack.callback(writer.files.close)
                 staging.stale += tensor_files.of_model(folder, writer.stem)
         for block in manifest.blocks:
@@ -125,13 +129,14 @@ def save_merged(
 
 
 def _agreed_manifest(view: View) -> Manifest:
+    """The manifest, once the ranks that hold the shards have checked that theirs are the same."""
+
     def describe(manifest: Manifest) -> list[str]:
         names = view.names()
-        return [names[s] for block in manifest.blocks for shards in block.values() for s in shards]
+        return [names[shard] for shard in manifest.shards()]
 
     manifest = agreed(view.holders(), _ACTION, lambda: _manifest(view), describe)
-    shards = (s for block in manifest.blocks for shards in block.values() for s in shards)
-    rank_local_state.require_alike(view, shards, _ACTION)
+    rank_local_state.require_alike(view, manifest.shards(), _ACTION)
     return manifest
 
 
@@ -140,7 +145,7 @@ def _manifest(view: View) -> Manifest:
     view.require_values(view.shards.values())
     layers: Block = {}
     shapes: dict[str, Tensor] = {}
-    own: dict[base.Layer, list[str]] = defaultdict(list)
+    names_by_layer: dict[base.Layer, list[str]] = defaultdict(list)
     # For each shard or buffer, its names, each with the PEFT layer that will change it.
     users: dict[Any, dict[str, nn.Module | None]] = defaultdict(dict)
     for layer in base.layers_of(view):
@@ -148,16 +153,17 @@ def _manifest(view: View) -> Manifest:
         sources: dict[Tensor, LocalShard] = {param: s for s, param in clone.params.items()}
         for name, tensor in base.named_tensors(clone.module, layer.prefix):
             layers[layer], shapes[name] = list(clone.params), tensor
-            own[layer].append(name)
+            names_by_layer[layer].append(name)
             users[sources.get(tensor, tensor)][name] = layer.module if layer.adapted else None
     buffers = {name for name, tensor in shapes.items() if not isinstance(tensor, nn.Parameter)}
     untied: list[str] = []
+    # A tied weight stays tied, unless different PEFT layers change it, or only some of its uses.
     for names in users.values():
         empty = torch.empty_like(shapes[next(iter(names))], device="meta")
         apart = len(set(names.values())) > 1
         shapes |= {name: empty.clone() if apart else empty for name in names}
         untied += names if apart else ()
-    # `modules_to_save` unties by making a copy.
+    # `modules_to_save` also unties a weight, by training a copy of it.
     originals: dict[Any, list[str]] = defaultdict(list)
     for layer in layers:
         weight = view.own_shards[base.original(layer.module)].get("weight")
@@ -166,10 +172,11 @@ def _manifest(view: View) -> Manifest:
         if len({shapes.get(name) for name in tied}) > 1:
             untied += [name for name in tied if name not in untied]
     blocks = groupby(layers.items(), lambda item: _block_of(item[0].prefix))
-    return Manifest([dict(block) for _, block in blocks], shapes, untied, buffers, own)
+    return Manifest([dict(block) for _, block in blocks], shapes, untied, buffers, names_by_layer)
 
 
 def _block_of(prefix: str) -> str:
+    """The block that a layer is in: its prefix up to the first index, as in "model.layers.3."."""
     match = re.search(r"(?<![^.])\d+\.", prefix)
     return prefix[: match.end()] if match else prefix
 
@@ -196,6 +203,7 @@ def _require_mergeable(view: View) -> None:
 
 
 def _merge_block(view: View, block: Block) -> dict[str, Tensor]:
+    """All-gather one block, merge clones of its layers, and return the tensors by their names."""
     ranks = view.holders()
     uses = Counter(shard for shards in block.values() for shard in shards)
     full: dict[LocalShard, Tensor] = {}

@@ -23,7 +23,11 @@ from ..shards.view import View
 
 
 class Writer:
-    """Fills the folder `staging` with tensors like `shapes`, which come in `blocks` of names."""
+    """Writes the configs to the folder `staging`, and then the tensors that `put` is given.
+
+    The tensors will be like `shapes`, and come in `blocks` of names. `untied` says that the merge
+    separates tied weights, and `size` is the user's `max_shard_size`.
+    """
 
     def __init__(
         self,
@@ -38,7 +42,7 @@ class Writer:
         self._dropped: set[str] = set()  # tied weights, which are stored under one name
         self._as_stored: Callable[[dict[str, Tensor]], dict[str, Tensor]] = dict
         in_blocks = [{name: shapes[name] for name in names} for names in blocks]
-        limit, shapes = _limit(size, model), self._wanted(shapes)
+        limit, shapes = _bytes_per_file(size, model), self._wanted(shapes)
         self.stem = stem = DIFFUSERS if base.is_diffusers_model(model) else TRANSFORMERS
         if stem == DIFFUSERS:
             _save_diffusers_config(model, staging)
@@ -51,18 +55,19 @@ class Writer:
                 if uses[shapes[name]]:
                     self._dropped.add(name)
                     del shapes[name]
-            # transformers 5 renames and fuses weights as it loads, and other tools want them as
-            # before. Where a conversion has no inverse, transformers reads its own names too.
+            # transformers 5 renames and fuses weights as it loads, and other tools expect the
+            # original form. If that cannot be restored, transformers also reads the converted one.
             with suppress(Exception):
                 from transformers.modeling_utils import revert_weight_conversion
 
-                # Even with nothing to convert, each call may search the whole model.
+                # Even with nothing to convert, each call may search the entire model.
                 if (stored := revert_weight_conversion(model, shapes)) is not shapes:
                     shapes, self._as_stored = stored, partial(revert_weight_conversion, model)
         arrival = [name for block in in_blocks for name in self._as_stored(self._wanted(block))]
         self.files = Files(staging, shapes, limit, stem, arrival)
 
     def _wanted(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The `tensors` that go in the files, under the names that the inner model has for them."""
         named = {name.removeprefix(self._prefix): value for name, value in tensors.items()}
         return {name: value for name, value in named.items() if name not in self._dropped}
 
@@ -72,18 +77,14 @@ class Writer:
 
 
 def _only_model(view: View) -> tuple[str, Any]:
-    """Its prefix and a clone of it; the clone is None if there are none or several."""
-    found = [
-        layer
-        for layer in base.layers_of(view)
-        if base.is_transformers_model(layer.module) or base.is_diffusers_model(layer.module)
-    ]
-    if not found or not all(layer.prefix.startswith(found[0].prefix) for layer in found):
+    """The prefix and a clone of the transformers or diffusers model, if there is exactly one."""
+    models = [layer for layer in base.layers_of(view) if base.is_library_model(layer.module)]
+    if not models or not all(layer.prefix.startswith(models[0].prefix) for layer in models):
         return "", None
-    return found[0].prefix, UnshardedClone(view, found[0].module).module
+    return models[0].prefix, UnshardedClone(view, models[0].module).module
 
 
-def _limit(size: Any, model: Any) -> float:
+def _bytes_per_file(size: Any, model: Any) -> float:
     if size is None:
         known = inspect.signature(model.save_pretrained).parameters if model is not None else {}
         size = known["max_shard_size"].default if "max_shard_size" in known else "5GB"

@@ -21,23 +21,24 @@ _LAYERS: "WeakKeyDictionary[View, list[Layer]]" = WeakKeyDictionary()
 class Layer:
     """A PEFT layer with all that is under it, or any other module without its children."""
 
-    prefix: str  # in the base model
+    prefix: str  # its name in the base model, as "" or "a.b."
     module: nn.Module
-    adapted: bool
+    adapted: bool  # whether it is a PEFT layer
 
 
 def is_peft_layer(module: nn.Module) -> bool:
+    """Whether PEFT put `module` in the place of one of the base model's modules."""
     if not tree.holds_adapters(module):
         return False
-    early = isinstance(module, nn.Linear | nn.Embedding | nn.Conv2d)  # before peft 0.7
+    early = isinstance(module, nn.Linear | nn.Embedding | nn.Conv2d)  # PEFT's, before 0.7
     return early or not set(_INSIDE).isdisjoint(modules.own_children(module))
 
 
 def without_peft(module: nn.Module) -> nn.Module:
     """The user's model inside a PEFT model or tuner; any other module as it is."""
     while tree.holds_adapters(module) and not is_peft_layer(module):
-        own = dict(children(module))
-        inside = own.get("base_model", own.get("model"))
+        named = dict(children(module))
+        inside = named.get("base_model", named.get("model"))
         if inside is None:
             break
         module = inside
@@ -45,6 +46,7 @@ def without_peft(module: nn.Module) -> nn.Module:
 
 
 def layers(module: nn.Module, prefix: str = "") -> Iterator[Layer]:
+    """The base model's modules below `module`, each before its children."""
     module = without_peft(module)
     yield Layer(prefix, module, adapted := is_peft_layer(module))
     for key, child in () if adapted else children(module):
@@ -52,7 +54,7 @@ def layers(module: nn.Module, prefix: str = "") -> Iterator[Layer]:
 
 
 def layers_of(view: View) -> list[Layer]:
-    """Those of its whole model. A save asks many times."""
+    """`layers` of the entire model. It is cached, because one save asks many times."""
     if view not in _LAYERS:
         _LAYERS[view] = list(layers(view.root))
     return _LAYERS[view]
@@ -60,30 +62,33 @@ def layers_of(view: View) -> list[Layer]:
 
 def adapted_shards(view: View, *, merged: bool = False) -> set[LocalShard]:
     """The base's weights that have an adapter, or that have one `merged` in."""
-    found = (each.module for each in layers_of(view) if each.adapted)
-    found = (module for module in found if not merged or getattr(module, "merged", False))
-    return {shard for module in found for shard in view.own_shards[original(module)].values()}
+    wrappers = (layer.module for layer in layers_of(view) if layer.adapted)
+    wrappers = (module for module in wrappers if not merged or getattr(module, "merged", False))
+    return {shard for module in wrappers for shard in view.own_shards[original(module)].values()}
 
 
 def replacement(layer: Any) -> nn.Module | None:
-    """The module that takes a PEFT layer's place in a merge. Early PEFT's layers have none."""
+    """The module that takes a PEFT layer's place in a merge.
+
+    It is None before peft 0.7, whose layers subclass torch's instead of wrapping them.
+    """
     if "modules_to_save" in modules.own_children(layer):
         active = getattr(layer, "active_adapters", None) or layer.active_adapter
         for name in [active] if isinstance(active, str) else active:
             if name in layer.modules_to_save:
                 return unwrap(layer.modules_to_save[name])
-    return _inside(layer)
+    return _wrapped_module(layer)
 
 
 def original(module: nn.Module) -> nn.Module:
     """The module that was in this place before PEFT came."""
-    inside = _inside(module) if is_peft_layer(module) else None
+    inside = _wrapped_module(module) if is_peft_layer(module) else None
     return module if inside is None else original(inside)
 
 
-def _inside(layer: nn.Module) -> nn.Module | None:
-    own = dict(children(layer))
-    return next((own[key] for key in _INSIDE if key in own), None)
+def _wrapped_module(layer: nn.Module) -> nn.Module | None:
+    named = dict(children(layer))
+    return next((named[key] for key in _INSIDE if key in named), None)
 
 
 def named_tensors(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
@@ -102,7 +107,7 @@ def named_tensors(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]
 
 
 def _was_transposed(module: nn.Module) -> bool:
-    """transformers quantises GPT-2's `Conv1D` as a linear layer."""
+    """Whether it was GPT-2's `Conv1D`, whose weight transformers transposes to quantise it."""
     return not issubclass(vars(module).get("source_cls", nn.Linear), nn.Linear)
 
 
@@ -114,6 +119,10 @@ def is_diffusers_model(module: nn.Module) -> bool:
     return hasattr(type(module), "config_name") and hasattr(type(module), "save_config")
 
 
+def is_library_model(module: nn.Module) -> bool:
+    return is_transformers_model(module) or is_diffusers_model(module)
+
+
 def transformers_model(view: View) -> Any:
-    """The outermost one, or None."""
+    """The outermost transformers model, or None."""
     return next(filter(is_transformers_model, view.modules.values()), None)

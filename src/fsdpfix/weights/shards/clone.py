@@ -30,7 +30,11 @@ _NOT_CLONED |= {"_tp_size", "_fsdp_size", "_is_distributed_loading_by_transforme
 
 
 class UnshardedClone:
-    """`values` are the full tensors to hold. Without `deep`, the children are left out."""
+    """A clone of `module`, which is in `view`, as the attribute `module`.
+
+    Parameters get the full tensors in `values`, dequantised, and are on meta otherwise. Buffers are
+    shared with the model unless `copy_buffers`. Without `deep`, the children are left out.
+    """
 
     def __init__(
         self,
@@ -85,7 +89,10 @@ class UnshardedClone:
         return self.params[shard]
 
     def _attribute(self, value: Any, in_peft: bool) -> Any:
-        """PEFT keeps its state in lists, dicts and configs, and some modules out of the tree."""
+        """The clone's value for a plain attribute, copied if PEFT may write to it.
+
+        PEFT keeps its state in lists, dicts and configs, and also refers to modules from there.
+        """
         if isinstance(value, RemovableHandle):  # OSF removes its hooks when a layer is collected
             return RemovableHandle(OrderedDict())
         if isinstance(value, nn.Module):
@@ -93,16 +100,16 @@ class UnshardedClone:
             return self._copy(unwrap(value)) if known else value
         if id(value) not in self._containers:
             if type(value) is dict:
-                made: Any = {key: self._attribute(each, in_peft) for key, each in value.items()}
+                copied: Any = {key: self._attribute(each, in_peft) for key, each in value.items()}
             elif type(value) in (list, set):
-                made = type(value)(self._attribute(each, in_peft) for each in value)
+                copied = type(value)(self._attribute(each, in_peft) for each in value)
             elif hasattr(type(value), "peft_type"):
-                made = copy.deepcopy(value)
+                copied = copy.deepcopy(value)
             elif hasattr(type(value), "model_type") and vars(value).get("distributed_config"):
-                del vars(made := copy.copy(value))["distributed_config"]
+                del vars(copied := copy.copy(value))["distributed_config"]
             else:
                 return value
-            self._containers[id(value)] = made
+            self._containers[id(value)] = copied
         return self._containers[id(value)]
 
 
@@ -120,9 +127,9 @@ def _shallow_copy(module: nn.Module, params: dict[str, nn.Parameter]) -> nn.Modu
         (key, value)
         for key, value in vars(module).items()
         if key not in _NOT_CLONED
-        and key not in params  # FSDP1 leaves views there
+        and key not in params  # FSDP1 leaves views of its flat parameter as attributes
         and not key.startswith("_fsdpfix")
-        and not (callable(value) and callable(getattr(cls, key, None)))  # bound to the original
+        and not (callable(value) and callable(getattr(cls, key, None)))  # a method of the original
     )
     clone._parameters.update({key: None for key, p in module._parameters.items() if p is None})
     clone._parameters.update(params)

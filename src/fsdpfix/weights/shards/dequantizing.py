@@ -16,9 +16,9 @@ from ...quantization import bnb, fp8, packing
 
 def dequantize(module: Any, shard: LocalShard, full: Tensor) -> Tensor:
     """`full`, dequantised if it is a tensor subclass or bitsandbytes' weight of `module`."""
-    how = packing.of(shard.owner) if tensors.is_dtensor(shard.owner) else None
-    if how and how.layout:
-        full = how.layout.like.clone() if full.is_meta else how.restore(full)
+    packed = packing.of(shard.owner) if tensors.is_dtensor(shard.owner) else None
+    if packed and packed.layout:
+        full = packed.layout.like.clone() if full.is_meta else packed.restore(full)
     if subclasses.is_wrapper(full):
         return _from_subclass(full)
     if len(shard.shape) != 2 or not bnb.is_layer(module):
@@ -37,7 +37,7 @@ def dequantize(module: Any, shard: LocalShard, full: Tensor) -> Tensor:
 
 
 def _from_subclass(weight: Tensor) -> Tensor:
-    """torch has no protocol for this. Most classes have `dequantize`, and others decode in `to`."""
+    """Dequantise a tensor subclass. Most have `dequantize`, and others decode in `to`."""
     for decode in (lambda: weight.dequantize(), lambda: weight.to(weight.dtype)):
         with suppress(TypeError, NotImplementedError):
             if not subclasses.is_wrapper(plain := decode()):
@@ -63,10 +63,10 @@ def make_plain(module: nn.Module, clone: nn.Module) -> None:
     if bnb.is_layer(module):
         clone.__class__ = nn.Linear
         return
-    if "quantization_backend" in vars(clone):  # as newer methods have, in place of a class
+    if "quantization_backend" in vars(clone):  # PEFT's newer methods have this, not a subclass
         vars(clone)["quantization_backend"] = None
     package, _, leaf = type(clone).__module__.rpartition(".")
-    if package.startswith("peft.") and leaf in ("bnb", "torchao"):  # it would quantise again
+    if package.startswith("peft.") and leaf in ("bnb", "torchao"):  # its merge would requantise
         plain = vars(importlib.import_module(f"{package}.layer"))
         clone.__class__ = plain.get("Linear") or plain.get("SVDLinear") or type(clone)
         vars(clone).setdefault("fan_in_fan_out", False)

@@ -31,42 +31,45 @@ def all_gather(
             if not subclasses.is_wrapper(shard.local):
                 (divided if shard.divisions else batches[shard.group]).append(shard)
             elif shard.group is None:
-                home = ranks.device if ranks.size > 1 else shard.local.device
-                full[shard] = subclasses.moved(shard.local, device or home, copy=True)
-            else:  # only its own class knows how it is cut
+                default = ranks.device if ranks.size > 1 else shard.local.device
+                full[shard] = subclasses.moved(shard.local, device or default, copy=True)
+            else:  # only the tensor subclass knows how it is sharded
                 full[shard] = tensors.full_tensor(shard.owner, device or ranks.device)
         for group, batch in batches.items():
             if group is not None:
                 values = _from_shards(batch, group, ranks.device, device or ranks.device)
-            elif ranks.size > 1:  # an adapter added after sharding counts as rank 0 has it
+            elif ranks.size > 1:  # not sharded, as an adapter that was added later: take rank 0's
                 values = _from_first_rank(batch, ranks, device or ranks.device)
             else:
                 values = [s.local.to(device or s.local.device, copy=True) for s in batch]
             for shard, value in zip(batch, values, strict=True):
                 full[shard] = value.reshape(shard.shape).contiguous()
         if divided:
-            full |= _undivided(divided, ranks, device)
+            full |= _gather_divided(divided, ranks, device)
     return full
 
 
-def _undivided(
+def _gather_divided(
     shards: Sequence[LocalShard], ranks: Ranks, device: torch.device | None
 ) -> dict[LocalShard, Tensor]:
-    """Undo the last division of each, and then the others: a collective a group each time."""
+    """All-gather tensors that are strided, or sharded along several axes of a mesh.
+
+    Each round undoes the last division of every tensor, with one collective for each process group.
+    """
     last = {shard: shard.last_division() for shard in shards}
     joined = all_gather(last.values(), ranks, device)
     full, rest = {}, {}
-    for shard, part in last.items():
+    for shard, step in last.items():
         *earlier, (_, dim, _) = shard.divisions
-        full[shard] = local = joined.pop(part).flatten(dim, dim + 1)
+        full[shard] = local = joined.pop(step).flatten(dim, dim + 1)
         if earlier:
             rest[shard] = replace(shard, local=local, divisions=tuple(earlier))
-    found = all_gather(rest.values(), ranks, device)
-    return full | {shard: found[part] for shard, part in rest.items()}
+    gathered = all_gather(rest.values(), ranks, device)
+    return full | {shard: gathered[step] for shard, step in rest.items()}
 
 
 def in_batches(items: Mapping[_K, LocalShard], limit: int) -> Iterator[dict[_K, LocalShard]]:
-    """Runs of at most `limit` bytes when unsharded. A larger parameter comes alone."""
+    """Split `items` into batches of at most `limit` unsharded bytes. A larger one comes alone."""
     batch: dict[_K, LocalShard] = {}
     used = 0
     for key, shard in items.items():
@@ -80,6 +83,7 @@ def in_batches(items: Mapping[_K, LocalShard], limit: int) -> Iterator[dict[_K, 
 
 
 def _pack(batch: Sequence[LocalShard], size: int, device: torch.device) -> Tensor:
+    """The bytes of the local shards, one after another, padded with zeros to `size`."""
     chunks = [shard.local.reshape(-1).view(torch.uint8) for shard in batch if shard.local.numel()]
     if len({chunk.device for chunk in chunks}) > 1:
         chunks = [chunk.to(device) for chunk in chunks]
@@ -91,6 +95,7 @@ def _pack(batch: Sequence[LocalShard], size: int, device: torch.device) -> Tenso
 def _from_first_rank(
     batch: Sequence[LocalShard], ranks: Ranks, device: torch.device
 ) -> list[Tensor]:
+    """The first rank's values of unsharded parameters, in one broadcast."""
     sizes = [shard.nbytes for shard in batch]
     chunks = ranks.broadcast(_pack(batch, sum(sizes), ranks.device)).to(device).split(sizes)
     return [raw.view(shard.local.dtype).clone() for shard, raw in zip(batch, chunks, strict=True)]
@@ -99,7 +104,8 @@ def _from_first_rank(
 def _from_shards(
     batch: Sequence[LocalShard], group: Any, comm_device: torch.device, device: torch.device
 ) -> list[Tensor]:
-    strides = [shard.nbytes // max(shard.bounds[-1][1], 1) for shard in batch]  # bytes a row
+    """The full values of parameters that are sharded over `group`, in one all-gather of bytes."""
+    strides = [shard.nbytes // max(shard.bounds[-1][1], 1) for shard in batch]  # per row
     sizes = [
         [stride * (stop - start) for stride, (start, stop) in zip(strides, bounds, strict=True)]
         for bounds in zip(*(shard.bounds for shard in batch), strict=True)
@@ -107,7 +113,10 @@ def _from_shards(
     width = max(map(sum, sizes)) // 16 * 16 + 16
     received = torch.empty(len(sizes), width, dtype=torch.uint8, device=comm_device)
     dist.all_gather(list(received), _pack(batch, width, comm_device), group)
-    rows = [row[: sum(own)].split(own) for row, own in zip(received.to(device), sizes, strict=True)]
+    rows = [
+        row[: sum(lengths)].split(lengths)
+        for row, lengths in zip(received.to(device), sizes, strict=True)
+    ]
     full = []
     for shard, chunks in zip(batch, zip(*rows, strict=True), strict=True):
         if shard.dim and shard.nbytes:

@@ -22,7 +22,10 @@ from ...unwrap import unwrap
 
 
 class View:
-    """Valid until the model next runs or changes. Making one runs no collective."""
+    """A snapshot of a model's modules and of this rank's shard of each parameter.
+
+    It is valid until the model next runs or changes. Making one runs no collective.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
@@ -31,10 +34,12 @@ class View:
         self.model = model
         self.shards: dict[str, LocalShard] = {}  # a shared parameter comes under each of its names
         self.modules: dict[str, nn.Module] = {}  # by prefix: "" or "a.b."
-        self.own_shards: dict[nn.Module, dict[str, LocalShard]] = {}
-        self.renamed: dict[str, str] = {}  # names that format 1 has, with those in `parts`
-        self._steps = runtimes_in(model)
-        self._in_gathered = any(step.in_gathered for step in self._steps)
+        self.own_shards: dict[nn.Module, dict[str, LocalShard]] = {}  # without its children's
+        # Older saves name a parameter after the child that apply_fsdp1 moved it to. This maps each
+        # such name to the one in `shards`.
+        self.renamed: dict[str, str] = {}
+        self._runtimes = runtimes_in(model)
+        self._in_gathered = any(runtime.in_gathered for runtime in self._runtimes)
         self._reader = Reader(self._in_gathered)
         self._replicas: Any = None  # DDP's process group
         self._read(model, "")
@@ -63,36 +68,37 @@ class View:
 
     def ranks(self) -> Ranks:
         """The ranks that train this model; for an unwrapped one, all that there are."""
-        if self._steps:
-            return self._steps[0].ranks
+        if self._runtimes:
+            return self._runtimes[0].ranks
         if groups := self._reader.flat_groups:
             return Ranks(tuple(groups), groups[-1], Ranks.of_group(groups[-1]).device)
-        if self.meshes:  # under tensor parallelism, only the layers that it cuts span all ranks
+        if self.meshes:  # the largest, since only tensor-parallel layers may span all ranks
             return Ranks.of_mesh(max(self.meshes, key=lambda mesh: mesh.mesh.numel()))
         grouped = dist.is_available() and dist.is_initialized()
         return Ranks.of_group(self._replicas) if grouped else ALONE
 
     @functools.cached_property
     def meshes(self) -> list[Any]:
+        """The device meshes of the model's DTensors."""
         owners = filter(tensors.is_dtensor, (shard.owner for shard in self.shards.values()))
         return list({id(each.device_mesh): each.device_mesh for each in owners}.values())
 
     def batch_peers(self) -> tuple[int, ...]:
         """The other ranks that take this rank's batch, under tensor parallelism."""
-        if self._steps:
-            groups = getattr(self._steps[0].layout.same_batch, "groups", ())
+        if self._runtimes:
+            groups = getattr(self._runtimes[0].layout.same_batch, "groups", ())
         else:
             groups = [mesh.get_group("tp") for mesh in self.meshes if "tp" in meshes.names(mesh)]
-        found = {rank for group in groups for rank in dist.get_process_group_ranks(group)}
-        return tuple(rank for rank in sorted(found) if rank != dist.get_rank())
+        peers = {rank for group in groups for rank in dist.get_process_group_ranks(group)}
+        return tuple(rank for rank in sorted(peers) if rank != dist.get_rank())
 
     def holders(self) -> Ranks:
-        """The ranks that it takes to read the weights."""
+        """The ranks that are needed to read the weights: this one alone if they are not sharded."""
         return self.ranks() if self.sharded else ALONE
 
     @functools.cached_property
     def dtype(self) -> torch.dtype:
-        """That of the first weight that is neither quantised nor a scale: usually the embedding."""
+        """The dtype of the first weight that is not quantised or a scale: usually the embedding."""
         for module, own in self.own_shards.items():
             for key, shard in own.items():
                 if tensors.holds_values(shard.owner) and key not in fp8.parameter_names(module):
@@ -100,6 +106,7 @@ class View:
         return torch.get_default_dtype()
 
     def buffers(self) -> dict[str, Tensor]:
+        """The buffers that a state dict would have, by name."""
         return {
             prefix + key: buffer
             for prefix, module in self.modules.items()
@@ -114,8 +121,8 @@ class View:
         return first
 
     def layout(self, skip: Container[LocalShard] = ()) -> int:
-        """The same wherever this rank has the same part of each parameter."""
-        cuts = [
+        """A checksum of which slice of each parameter, other than `skip`, this rank holds."""
+        slices = [
             (
                 *(name, shard.bounds, shard.dim, shard.span),
                 *((group.size(), group.rank(), *rest) for group, *rest in shard.divisions),
@@ -123,18 +130,22 @@ class View:
             for shard, name in self.names().items()
             if shard.group and shard not in skip
         ]
-        return zlib.crc32(repr(cuts).encode())
+        return zlib.crc32(repr(slices).encode())
 
     def has_layout(self, saved: int | None) -> bool:
-        """An earlier release kept some integer weights whole, and dequantised some FP8 ones."""
-        new = {
+        """Whether a `saved` result of `layout` describes the present sharding.
+
+        Older saves did not count 8-bit weights and FP8 scales, or integer weights at all, as
+        sharded. Their checksums match too.
+        """
+        scaled = {
             shard
             for module, own in self.own_shards.items()
             for key, shard in own.items()
             if hasattr(shard.owner, "SCB") or ("scale" in key and fp8.scales_of_weights(module))
         }
         integers = {shard for shard in self.names() if not shard.local.is_floating_point()}
-        return saved in (self.layout(), self.layout(new), self.layout(new | integers))
+        return saved in (self.layout(), self.layout(scaled), self.layout(scaled | integers))
 
     @property
     def is_gathered(self) -> bool:
@@ -143,31 +154,31 @@ class View:
 
     def peft_models(self) -> dict[str, Any]:
         """By prefix, the outermost modules that have a `peft_config`."""
-        found: dict[str, nn.Module] = {}
+        models: dict[str, nn.Module] = {}
         last = None
         for prefix, module in self.modules.items():
             if last is not None and prefix.startswith(last):
                 continue
             if "peft_config" in vars(module) or hasattr(type(module), "peft_config"):
                 last = prefix
-                if module not in found.values():
-                    found[prefix] = module
-        return found
+                if module not in models.values():
+                    models[prefix] = module
+        return models
 
     def peft_model(self) -> Any:
-        """The only one of `peft_models`."""
-        found = self.peft_models()
-        if not found:
+        """The model's PEFT model. Refuse if it has none, or several."""
+        models = self.peft_models()
+        if not models:
             raise FsdpFixError(
                 f"The {type(self.root).__name__} has no PEFT adapter. Add one before sharding, or "
                 "use save_checkpoint and load_checkpoint, which take whatever is trainable."
             )
-        if len(found) > 1:
+        if len(models) > 1:
             raise FsdpFixError(
-                f"The model holds several PEFT models ({listed(key[:-1] for key in found)}). "
+                f"The model holds several PEFT models ({listed(key[:-1] for key in models)}). "
                 "Pass the one that you mean."
             )
-        return next(iter(found.values()))
+        return next(iter(models.values()))
 
     def peft_configs(self) -> dict[str, Any]:
         """Every adapter's config, under its PEFT model's prefix and its own name."""
@@ -197,7 +208,8 @@ class View:
 
     def write(self, values: list[tuple[Tensor, Tensor]]) -> None:
         """Copy each (target, value), where a target is a shard's `local` or a buffer."""
-        # A model from apply_fsdp2 notices by itself, and keeps its resident weights.
+        # Unsharded copies would go stale, so free them. A model from apply_fsdp2 notices a write by
+        # itself, and keeps the resident weights that were not written to.
         if ATTRIBUTE not in vars(self.root):
             purge_fsdp(self.model)
         with torch.no_grad():
@@ -206,5 +218,6 @@ class View:
 
 
 def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    found = modules.children(module)
-    return ((key, unwrap(child)) for key, child in found if not key.startswith(modules.HOLDER))
+    """A module's children without their wrappers, and without those that apply_fsdp1 added."""
+    named = modules.children(module)
+    return ((key, unwrap(child)) for key, child in named if not key.startswith(modules.HOLDER))
