@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import FsdpFixError
+from . import tensors
 
 _C: Any = torch._C
 
@@ -18,20 +19,23 @@ _DYNAMO = {
     # By default dynamo notices neither a hook that is added later nor a change to FSDP's modules.
     "skip_nnmodule_hook_guards": False,
     "skip_fsdp_guards": False,
-    # transformers' attention sets a context variable, which no checkpoint could otherwise hold.
+    # transformers' attention sets a context variable. By default dynamo refuses such a side effect
+    # inside an activation checkpoint.
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
-    "specialize_float": True,  # or each would be a tensor on the CPU
+    "specialize_float": True,  # or dynamo would pass each Python float as a CPU tensor
     "suppress_errors": False,
     "recompile_limit": 32,
-    "cache_size_limit": 32,  # its name in torch 2.6
+    "cache_size_limit": 32,  # the name of `recompile_limit` in torch 2.6
 }
 _AUTOGRAD = {
-    "donated_buffer": False,  # it rules out `retain_graph=True`
-    "force_non_lazy_backward_lowering": True,  # so that it fails while eager can still take over
+    "donated_buffer": False,  # donated buffers rule out `retain_graph=True`
+    # Compile backward together with forward, so that a failure can still fall back to eager.
+    "force_non_lazy_backward_lowering": True,
 }
 
 
 def require() -> None:
+    """Raise if this torch is too old for `compile=`."""
     if not hasattr(torch.compiler, "set_stance"):
         raise FsdpFixError(
             f"compile needs torch 2.6 or later, and this is {torch.__version__}. Upgrade torch, or "
@@ -40,12 +44,13 @@ def require() -> None:
 
 
 def _settings(module: str, wanted: dict[str, Any]) -> AbstractContextManager[Any]:
+    """A context that applies those of the `wanted` settings that this torch's config has."""
     config = importlib.import_module(module)
     return config.patch({key: value for key, value in wanted.items() if hasattr(config, key)})
 
 
 def backend_for(device: torch.device, cuda_graphs: bool) -> Callable[..., Any]:
-    """Inductor, or on a device that it has no code for, the traced graphs as they are."""
+    """Inductor, or `aot_eager` on a device that Inductor generates no code for."""
     codegen = importlib.import_module("torch._inductor.codegen.common")
     codegen.init_backend_registration()
     if codegen.get_scheduling_for_device(device.type) is None:
@@ -56,7 +61,8 @@ def backend_for(device: torch.device, cuda_graphs: bool) -> Callable[..., Any]:
 
 
 class NotCompiled(Exception):
-    """dynamo had no code for a call, and was not allowed to make any."""
+    """A call was about to run eagerly: dynamo had no code for it, and was not allowed to
+    compile."""
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -68,11 +74,13 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def compiled_call(
     device: torch.device, dynamic: bool, cuda_graphs: bool, wrap: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """A compiled `_call`, with a cache of its own. Before it has run anything, it raises one of
-    `failures()` if the function does not fit in one graph, or `NotCompiled` if dynamo is off.
+    """Return `call(function, args, kwargs)`, which runs `function` compiled, with its own cache.
 
-    `wrap` is given each of dynamo's graphs, its inputs and a function that compiles it, and
-    returns what is to run.
+    If `function` does not fit in one graph, `call` raises one of `failures()`. If dynamo is off, it
+    raises `NotCompiled`. Nothing has run in either case, so the caller can run `function` eagerly.
+
+    `wrap(graph, inputs, compile)` is called for each graph that dynamo traces, and returns the
+    function to run for it.
     """
     backend = backend_for(device, cuda_graphs)
 
@@ -81,12 +89,13 @@ def compiled_call(
         with _settings("torch._functorch.config", _AUTOGRAD):
             return wrap(graph, inputs, lambda: backend(graph, inputs))
 
-    own = FunctionType(_call.__code__.replace(), globals())  # dynamo caches by the code object
-    compiling = torch.compile(own, backend=compile_graph, dynamic=dynamic, fullgraph=True)
-    from_cache = importlib.import_module("torch._dynamo").run(own)
+    fresh = FunctionType(_call.__code__.replace(), globals())  # dynamo caches by code object
+    compiling = torch.compile(fresh, backend=compile_graph, dynamic=dynamic, fullgraph=True)
+    from_cache = importlib.import_module("torch._dynamo").run(fresh)
 
     def call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with suppress(NotCompiled):  # changing the settings takes longer than a small block
+        # Try dynamo's cache first: changing its settings takes longer than running a small block.
+        with suppress(NotCompiled):
             return from_cache(function, args, kwargs)
         with _settings("torch._dynamo.config", _DYNAMO):
             return compiling(function, args, kwargs)
@@ -95,16 +104,19 @@ def compiled_call(
 
 
 def _refuse_hidden_writes(graph: Any, inputs: Any) -> None:
-    """FSDP must carry a write to a weight over to its shard, and would not notice a compiled one.
+    """Refuse to compile a graph that writes to a weight.
 
-    Reading a frozen weight's `.data` is common, as in bitsandbytes.
+    Such a write must be repeated on the shard, and `engine/forward_writes.py` would not notice one
+    in compiled code. Taking a frozen weight's `.data` only to read it is allowed, since
+    bitsandbytes does so.
     """
     fakes = importlib.import_module("torch._subclasses")
     for node, real in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
         if isinstance(weight := node.meta.get("example_value"), nn.Parameter):
             uses = {getattr(user.target, "__name__", user.target) for user in node.users}
             aliases = [user.meta["example_value"] for user in node.users if _takes_data(user)]
-            # Making a fake of a slice of a storage counts as a write too.
+            # `weight` is a fake tensor, whose version counts the traced writes. Making a fake of a
+            # slice of a storage moves the version too, so compare with a new fake.
             before = weight._version and fakes.FakeTensorMode().from_tensor(real)._version
             if weight._version > before or "set_" in uses or any(a._version for a in aliases):
                 raise NotImplementedError("it writes to a weight")
@@ -118,6 +130,7 @@ def _takes_data(node: Any) -> bool:
 
 @functools.cache
 def failures() -> tuple[type[BaseException], ...]:
+    """The exceptions with which dynamo gives up on a function."""
     errors = importlib.import_module("torch._dynamo.exc")
     return errors.TorchDynamoException, getattr(
         errors, "FailOnRecompileLimitHit", errors.Unsupported
@@ -130,40 +143,44 @@ def is_checkpoint(node: Any) -> bool:
 
 
 def as_computed(output: Tensor) -> Any:
-    """What a graph's own node made, of which torch may have taken this view; or None."""
-    found = (each for each in (output, output._base) if each is not None)
-    return next((each for each in found if hasattr(each.grad_fn, "_forward_cls")), None)
+    """The tensor that a compiled graph's autograd node made: `output`, or its base if torch
+    returned a view. None if it is neither."""
+    candidates = (tensor for tensor in (output, output._base) if tensor is not None)
+    return next((tensor for tensor in candidates if hasattr(tensor.grad_fn, "_forward_cls")), None)
 
 
 def detach_in_place(tensor: Tensor) -> None:
-    if tensor._base is None:  # a view cannot be
+    if tensor._base is None:  # torch cannot detach a view in place
         tensor.detach_()
 
 
 def permit_retaining(node: Any) -> None:
-    """torch takes code that was compiled without donated buffers for code that has some."""
-    facts = getattr(node._forward_cls, "metadata", None)
-    if getattr(facts, "bw_donated_idxs", ()) is None:
-        cast(Any, facts).bw_donated_idxs = []
+    """Let the node of a compiled graph run with `retain_graph=True`. Without this, torch treats
+    code that was compiled with donated buffers off as if it had some, and refuses."""
+    metadata = getattr(node._forward_cls, "metadata", None)
+    if getattr(metadata, "bw_donated_idxs", ()) is None:
+        cast(Any, metadata).bw_donated_idxs = []
 
 
 def is_observed() -> bool:
     """Whether a dispatch mode or `torch.func` must see each operator, which rules out compiling."""
-    return _C._len_torch_dispatch_stack() > 0 or _C._are_functorch_transforms_active()
+    return _C._len_torch_dispatch_stack() > 0 or tensors.in_functorch()
 
 
 def saved_tensors_hook() -> Any:
-    """That of a checkpoint around the caller, for example. None also if torch cannot tell."""
+    """The pack hook that is in force, such as that of a checkpoint around the caller. None if there
+    is none, or this torch cannot tell."""
     top = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
     return hooks[0] if top and (hooks := top(True)) else None
 
 
 def retains_graph() -> bool:
-    """Whether the running backward pass does."""
+    """Whether the running backward pass has `retain_graph=True`."""
     return _C._autograd._get_current_graph_task_keep_graph()
 
 
 def without_data(cls: type[Tensor], like: Tensor, device: torch.device) -> Any:
-    """An instance of a tensor subclass, with the shape, strides and dtype of `like`."""
+    """An instance of the wrapper subclass `cls`, with the shape, strides and dtype of `like` and no
+    memory."""
     make: Any = cls._make_wrapper_subclass
     return make(cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device)

@@ -1,4 +1,4 @@
-"""`torch.distributed.checkpoint`, the same on every torch from 2.0."""
+"""`torch.distributed.checkpoint` (DCP), with one interface for every torch from 2.0."""
 
 import functools
 import importlib
@@ -21,17 +21,18 @@ def _api() -> Any:
 
 
 def save(state: dict[str, Any], folder: Path, group: Any) -> None:
-    """Write what the ranks of `group` hold between them. With None, this process is alone."""
+    """Write the tensors and shards that the ranks of `group` hold. If `group` is None, this process
+    writes alone."""
     api = _api()
     call = _choose(api, "save")
 
     class Planner(api.DefaultSavePlanner):  # type: ignore[name-defined]
         def create_local_plan(self) -> Any:
-            self.is_coordinator = True  # or torch 2.0 drops the plain tensors of other ranks
+            self.is_coordinator = True  # torch 2.0 saves only the coordinator's plain tensors
             return super().create_local_plan()
 
     writer = api.FileSystemWriter(folder)
-    if hasattr(writer, "fs"):  # it renames its index, which some bucket mounts cannot
+    if hasattr(writer, "fs"):  # it renames its index file, and some bucket mounts cannot rename
         writer.fs.rename = functools.partial(shutil.move, copy_function=shutil.copyfile)
     _run(call, state, storage_writer=writer, planner=Planner(), process_group=group)
 
@@ -41,7 +42,7 @@ def load(state: dict[str, Tensor], folder: Path) -> None:
     api = _api()
 
     class Reader(api.FileSystemReader):  # type: ignore[name-defined]
-        """torch's own unpickles whatever the files ask for."""
+        """Reads through `unpickling`. torch's reader would run any code that the files name."""
 
         def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
             return _metadata(folder)
@@ -65,7 +66,7 @@ def _read_item(folder: Path, place: Any, item: Any, planner: Any) -> None:
         file.seek(place.offset)
         value = unpickling.load(raw := file.read(place.length))
     if item.type.name == "BYTE_IO":
-        planner.load_bytes(item, io.BytesIO(raw))  # which unpickles it again, now known to be safe
+        planner.load_bytes(item, io.BytesIO(raw))  # unpickles it again, but it has proved safe
         return
     for dim, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
         value = value.narrow(dim, start, length)
@@ -73,20 +74,22 @@ def _read_item(folder: Path, place: Any, item: Any, planner: Any) -> None:
 
 
 def _choose(api: Any, name: str) -> Any:
-    """From torch 2.2 to 2.6, only the older pair of functions can work without a process group."""
+    """DCP's function to `save` or `load`. From torch 2.2 to 2.6, only the older `save_state_dict`
+    and `load_state_dict` work without a process group."""
     new = getattr(api, name, None)
     usable = new and {"no_dist", "checkpoint_id"} <= inspect.signature(new).parameters.keys()
     return new if usable else getattr(api, f"{name}_state_dict")
 
 
 def _run(call: Any, state: dict[str, Tensor], **options: Any) -> None:
+    """Call DCP without its warnings, and turn the lowest rank's failure into an `FsdpFixError`."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings(
                 "ignore", ".*(single process|TypedStorage|_state_dict` is deprecated)"
             )
             call(state, no_dist=options["process_group"] is None, **options)
-    except _api().CheckpointException as error:  # which is no `Exception`
+    except _api().CheckpointException as error:  # it derives from `BaseException`
         cause = error.failures[min(error.failures)][0]
         cause = cause.__context__ if isinstance(cause.__context__, OSError) else cause
         kind = "" if isinstance(cause, FsdpFixError) else f"{type(cause).__name__}: "
@@ -94,7 +97,7 @@ def _run(call: Any, state: dict[str, Tensor], **options: Any) -> None:
 
 
 def paths(folder: Path) -> dict[str, tuple[str | int, ...]]:
-    """Where each entry, tensor or not, was in the nested dicts and lists that were saved."""
+    """For each key in the checkpoint, its path in the nested dicts and lists that were saved."""
     metadata = _metadata(folder)
     nested = metadata.planner_data or {}
     return {key: nested.get(key, (key,)) for key in metadata.state_dict_metadata}

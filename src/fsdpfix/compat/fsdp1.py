@@ -1,4 +1,4 @@
-"""FSDP1's private names, the same on every torch from 2.0."""
+"""Access to FSDP1's private state, with one interface for every torch from 2.0."""
 
 import functools
 import importlib
@@ -12,7 +12,7 @@ from torch import nn
 from ..errors import FsdpFixError
 from . import modules, private_names, tensors
 
-FLATTENED = {"_fsdp_flattened": True}  # the attribute of each shard
+FLATTENED = {"_fsdp_flattened": True}  # the attribute that FSDP1 sets on each of its parameters
 
 
 @functools.cache
@@ -38,16 +38,22 @@ def runtime() -> Any:
 
 
 def handles(unit: Any) -> list[Any]:
-    """Every use of a flat parameter starts here, so this is where an unknown torch is refused."""
-    own = vars(unit)  # FSDP1 forwards unknown attributes to what it wraps
-    found = [each for each in own.get("_handles", [own.get("_handle")]) if each]
-    private_names.require_fsdp1(unit, found)
-    return found
+    """The flat-parameter handles of one wrapper.
+
+    Every use of a flat parameter starts here, so this also refuses a torch that lacks a private
+    name.
+    """
+    attributes = vars(unit)  # FSDP1 forwards unknown attributes to what it wraps
+    result = [
+        handle for handle in attributes.get("_handles", [attributes.get("_handle")]) if handle
+    ]
+    private_names.require_fsdp1(unit, result)
+    return result
 
 
 def process_groups(unit: Any) -> tuple[Any, ...]:
-    """Under hybrid sharding, the one that replicates. Then the one that shards."""
-    replicas = vars(unit).get("_inter_node_pg")  # with one shard, the strategy reads NO_SHARD
+    """The group that replicates, if sharding is hybrid, and then the group that shards."""
+    replicas = vars(unit).get("_inter_node_pg")  # the strategy says NO_SHARD if there is one shard
     return (unit.process_group,) if replicas is None else (replicas, unit.process_group)
 
 
@@ -55,8 +61,8 @@ def spans(flat: Any) -> list[slice]:
     """Where each original parameter lies in the unsharded flat one."""
     numels = getattr(flat, "_numels_with_padding", flat._numels)  # torch 2.0 does not pad
     padding = getattr(flat, "_is_padding_mask", [False] * len(numels))
-    found = zip(accumulate(numels), numels, padding, strict=True)
-    return [slice(end - numel, end) for end, numel, is_padding in found if not is_padding]
+    entries = zip(accumulate(numels), numels, padding, strict=True)
+    return [slice(end - numel, end) for end, numel, is_padding in entries if not is_padding]
 
 
 def is_summoned(handle: Any) -> bool:
@@ -86,14 +92,17 @@ def purge(unit: Any) -> None:
         # Resharding points the parameters back at the flat one, which would undo `p.data = new`.
         if handle._use_orig_params and not getattr(handle, "_skipped_use_sharded_views", False):
             handle._writeback_orig_params()
-        if "_handle" in vars(unit):
+        if "_handle" in vars(unit):  # from torch 2.1
             runtime()._reshard(unit, handle, allocated)
         else:
             runtime()._reshard(unit, [handle], [allocated])
 
 
 def disown_summoned(handle: Any) -> None:
-    """Keep views of the summoned weights valid: FSDP1 is about to shrink their storage."""
+    """Keep the user's views of summoned weights valid after `summon_full_params`.
+
+    FSDP1 frees the weights by shrinking their storage, so it is given another storage to shrink.
+    """
     flat = handle.flat_param
     for name in "_full_param_padded", "_full_prec_full_param_padded":
         buffer = getattr(flat, name, None)
@@ -108,13 +117,15 @@ def holders(handle: Any) -> list[nn.Parameter]:
 
 
 def matrices(model: nn.Module) -> dict[int, str]:
-    """By the `id` of each of `holders`: the name of a weight in it that has several dimensions."""
-    found: dict[int, str] = {}
+    """For each of `holders` that holds a weight of several dimensions: its `id`, and the name of
+    such a weight."""
+    names: dict[int, str] = {}
     for handle in (handle for unit in units(model) for handle in handles(unit)):
         flat = handle.flat_param
         for holder, name, shape in zip(cycle(holders(handle)), flat._fqns, flat._shapes):
-            found |= {id(holder): clean(name)} if len(shape) > 1 else {}
-    return found
+            if len(shape) > 1:
+                names[id(holder)] = clean(name)
+    return names
 
 
 def is_flattened(param: torch.Tensor) -> bool:
@@ -128,7 +139,7 @@ def in_summon(unit: Any) -> bool:
 
 
 def clean(name: str) -> str:
-    """`name` as a state dict has it."""
+    """`name` without the steps that FSDP1 and checkpoint wrappers add, as in a state dict."""
     return name.replace(f"{modules.IN_FSDP1}.", "").replace(f"{modules.IN_CHECKPOINT}.", "")
 
 

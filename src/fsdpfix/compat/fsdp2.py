@@ -1,4 +1,4 @@
-"""Calling `fully_shard` the same way on every torch that has it."""
+"""Calling `fully_shard` and reading its state, with one interface for every torch that has it."""
 
 import dataclasses
 import functools
@@ -15,13 +15,11 @@ from ..errors import FsdpFixError
 from . import autograd, meshes, modules, private_names, subclasses
 from .tensors import dtensor_api, from_local, local, with_local
 
-_HOMES = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
-
 
 @functools.cache
 def api() -> Any:
     """The module that holds `fully_shard` and its policies, or None before torch 2.4."""
-    for name in _HOMES:
+    for name in "torch.distributed.fsdp", "torch.distributed._composable.fsdp":
         with suppress(ImportError):
             module = importlib.import_module(name)
             if hasattr(module, "FSDPModule"):
@@ -41,13 +39,14 @@ def keywords() -> list[str]:
 
 @functools.cache
 def takes(dtype: torch.dtype, mesh: Any) -> bool:
-    """Older FSDP2 asks for a gradient on each new shard, frozen or not, and so refuses integers."""
+    """Whether this FSDP2 can shard a parameter of `dtype`. Older versions make each new shard
+    require grad, even a frozen one, and so refuse integers."""
     if dtype.is_floating_point or dtype.is_complex:
         return True
-    scrap = nn.Module()
-    scrap.weight = nn.Parameter(torch.empty(1, dtype=dtype, device="meta"), requires_grad=False)
+    dummy = nn.Module()
+    dummy.weight = nn.Parameter(torch.empty(1, dtype=dtype, device="meta"), requires_grad=False)
     try:
-        api().fully_shard(scrap, mesh=mesh)
+        api().fully_shard(dummy, mesh=mesh)
     except RuntimeError:
         return False
     return True
@@ -58,12 +57,12 @@ def is_unit(module: object) -> bool:
 
 
 def is_stock_unit(module: Any) -> bool:
-    """Whether it is a unit that fsdpfix did not make."""
+    """Whether `module` is a unit that plain `fully_shard` made, and not fsdpfix."""
     return is_unit(module) and "_pre_backward" not in vars(state_of(module))
 
 
 def is_managed(module: nn.Module) -> bool:
-    """Whether it is a unit, or inside one."""
+    """Whether `module` is an FSDP2 unit, or is inside one."""
     return "_fsdp_use_orig_params" in vars(module)
 
 
@@ -72,6 +71,7 @@ def state_of(module: Any) -> Any:
 
 
 def groups_of(module: nn.Module) -> list[Any]:
+    """The unit's `FSDPParamGroup`s. It has none if it owns no parameter."""
     state = state_of(module)
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
@@ -79,18 +79,19 @@ def groups_of(module: nn.Module) -> list[Any]:
 
 
 def model_mesh(inner: Any) -> Any:
-    """The mesh on which the `FSDPParam` is cut by tensor or expert parallelism, or None."""
+    """The mesh on which tensor or expert parallelism splits the `FSDPParam`, or None."""
     if not inner.is_dtensor:
         return None
     return (getattr(inner, "_tp_spec", None) or inner._unsharded_dtensor_spec).mesh
 
 
 def dim_of(inner: Any) -> int:
+    """The dimension along which FSDP2 shards the `FSDPParam`."""
     return getattr(getattr(inner, "fsdp_placement", None), "dim", 0)  # always 0 before torch 2.6
 
 
 def own_part(inner: Any, unsharded: Any) -> torch.Tensor:
-    """The part of an unsharded parameter that the `FSDPParam` has as its shard."""
+    """The slice of `unsharded` that is this rank's shard of the `FSDPParam`."""
     info, data = inner.mesh_info, local(unsharded)
     return meshes.chunk(data, dim_of(inner), info.shard_mesh_size, info.shard_mesh_rank)
 
@@ -117,36 +118,41 @@ def setting(target: Any, **values: Any) -> Iterator[None]:
 
 
 def probe(kwargs: dict[str, Any]) -> None:
-    """Shard a scrap module, so that bad arguments and an unknown torch fail before the model."""
-    scrap = nn.Linear(1, 1, bias=False, device="meta")
+    """Shard a throwaway module, so that bad arguments or an unsupported torch fail before the model
+    is changed."""
+    dummy = nn.Linear(1, 1, bias=False, device="meta")
     if getattr(policy := kwargs.get("mp_policy"), "param_dtype_override_fn", None):
         # The user's function may know only the model's own parameters.
         plain = dataclasses.replace(cast(Any, policy), param_dtype_override_fn=None)
         kwargs = {**kwargs, "mp_policy": plain}
     try:
-        api().fully_shard(scrap, **kwargs)
+        api().fully_shard(dummy, **kwargs)
     except (ValueError, TypeError, AssertionError, AttributeError, NotImplementedError) as error:
         raise FsdpFixError(f"fully_shard rejects fsdp_kwargs: {error}. Correct them.") from error
-    private_names.require_fsdp2(scrap)
+    private_names.require_fsdp2(dummy)
 
 
 def shard(
     module: nn.Module, stand_ins: Mapping[nn.Parameter, nn.Parameter], kwargs: dict[str, Any]
 ) -> dict[nn.Parameter, nn.Parameter]:
-    """Make `module` a unit of just these parameters, and return the shard of each.
+    """Make `module` a unit that owns only the keys of `stand_ins`. Return the shard of each.
 
-    `fully_shard` moves all of a unit's parameters to the device, where they stay for as long as
-    anyone refers to them. So it is given their stand-ins, which are usually on meta.
+    `fully_shard` moves all of a unit's full parameters to the device, where they stay for as long
+    as anyone refers to them. So it is given their stand-ins, which are usually on meta, and the
+    caller fills the shards.
     """
     before = [place for place in modules.places(module) if place[2] in stand_ins]
     mesh = kwargs["mesh"]
-    integers = {p: each.dtype for p, each in stand_ins.items() if not takes(each.dtype, mesh)}
+    # A dtype that this torch refuses is sharded as float32, and the shard is cast back below.
+    integers = {p: like.dtype for p, like in stand_ins.items() if not takes(like.dtype, mesh)}
     stand_ins = {**stand_ins, **{p: on_meta(p, stand_ins[p].float()) for p in integers}}
+    # The user's functions are asked about the real parameters, and answer for their stand-ins.
     if choose := kwargs.get("shard_placement_fn"):
         placements = {
             id(stand_in): choose(param if param.shape == stand_in.shape else stand_in)
             for param, stand_in in stand_ins.items()
-            if param.requires_grad or not subclasses.is_wrapper(stand_in)  # it cuts only its rows
+            # A frozen tensor subclass can be sharded only by rows, which is the default.
+            if param.requires_grad or not subclasses.is_wrapper(stand_in)
         }
         kwargs = {**kwargs, "shard_placement_fn": lambda param: placements.get(id(param))}
     if override := getattr(kwargs.get("mp_policy"), "param_dtype_override_fn", None):  # torch 2.16
@@ -172,7 +178,8 @@ def shard(
 
 
 def on_meta(param: Any, like: torch.Tensor, split: Any = None) -> nn.Parameter:
-    """A stand-in for `param`, with the shape and dtype of `like`, and the layout of `split`."""
+    """A stand-in for `param` on meta, with the shape and dtype of `like`. With `split`, it is a
+    DTensor with that mesh and those placements."""
     empty = torch.empty(like.shape, dtype=like.dtype, device="meta")
     if split is not None:
         mesh = split.mesh
@@ -186,12 +193,14 @@ def on_meta(param: Any, like: torch.Tensor, split: Any = None) -> nn.Parameter:
 
 
 def _fully_shard(module: nn.Module, params: set[nn.Parameter], kwargs: dict[str, Any]) -> None:
+    """`fully_shard`, leaving out all of the module's parameters but `params`."""
     if "ignored_params" in keywords():  # from torch 2.7
         others = {param for _, _, param in modules.places(module)} - params
         api().fully_shard(module, ignored_params=others, **kwargs)
-        # torch leaves these off modules that own nothing. transformers and dynamo read them.
-        for each in modules.walk(module):
-            vars(each).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+        # torch leaves these off a module whose parameters are all ignored, but transformers and
+        # dynamo read them.
+        for inner in modules.walk(module):
+            vars(inner).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
         return
     with modules.exposing_only(module, params.__contains__):
         api().fully_shard(module, **kwargs)
@@ -199,10 +208,11 @@ def _fully_shard(module: nn.Module, params: set[nn.Parameter], kwargs: dict[str,
 
 @contextmanager
 def _matching_layout(cls: type) -> Iterator[None]:
-    """Let `class M(ABC, nn.Module)` be sharded.
+    """Let `fully_shard` take a class such as `class M(ABC, nn.Module)`.
 
-    `fully_shard` changes a module's class to `(FSDPModule, cls)`, which Python allows only if
-    both take their memory layout from the same base. Give the mixin that base, where it differs.
+    It changes a module's class to one derived from `(FSDPModule, cls)`, which Python allows only if
+    both take their memory layout from the same base. Where they do not, `fully_shard` sees inside
+    this block an `FSDPModule` that derives from the base of `cls`.
     """
     base: Any = cls
     while base.__dictoffset__:
@@ -211,12 +221,12 @@ def _matching_layout(cls: type) -> Iterator[None]:
         yield
         return
     mixin = api().FSDPModule
-    home = inspect.unwrap(api().fully_shard).__globals__
-    home["FSDPModule"] = type(mixin.__name__, (base, mixin), {})
+    namespace = inspect.unwrap(api().fully_shard).__globals__
+    namespace["FSDPModule"] = type(mixin.__name__, (base, mixin), {})
     try:
         yield
     finally:
-        home["FSDPModule"] = mixin
+        namespace["FSDPModule"] = mixin
 
 
 def placement_with_fallback(choose: Any, shards: int) -> Any:
@@ -243,9 +253,9 @@ def places_shards() -> bool:
 
 
 def shard_dim(shape: Sequence[int], shards: int) -> int:
-    """The dimension along which a parameter of the root is cut, unless the user chooses.
+    """The dimension along which to shard a parameter of the root unit, unless the user chooses.
 
-    FSDP2 pads dimension 0 to a multiple of the ranks. On 512 ranks that would make a `lora_A` of
-    16 rows 32 times its size, in a unit that stays unsharded all through the step.
+    FSDP2 pads dimension 0 to a multiple of the ranks. On 512 ranks that would make a `lora_A` of 16
+    rows 32 times its size, in a unit that stays unsharded all through the step.
     """
     return int(len(shape) > 1 and 2 * shape[0] <= shards and shape[1] % shards == 0)

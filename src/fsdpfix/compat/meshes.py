@@ -15,27 +15,31 @@ class Cut(NamedTuple):
 
     axis: int
     dim: int
-    pieces: int  # a fused weight has several along `dim`, and each is divided
+    pieces: int  # how many weights are fused along `dim`; each of them is divided by itself
 
 
 def cuts(dtensor: Any, ndim: int | None = None) -> list[Cut]:
-    """In the order in which they are made. FSDP2 divides what a later axis has left to a rank."""
-    found = [(axis, at) for axis, at in enumerate(dtensor.placements) if hasattr(at, "dim")]
+    """How the placements of `dtensor` divide the full tensor, in the order that they do so.
+
+    That is the order of the mesh's axes, except where FSDP2 shards a dimension that tensor
+    parallelism has split already. Pass `ndim` for an object that has only `placements`.
+    """
+    sharding = [(axis, at) for axis, at in enumerate(dtensor.placements) if hasattr(at, "dim")]
     first, last = [], []
-    for axis, at in found:
+    for axis, at in sharding:
         dim, pieces = at.dim % (ndim or dtensor.ndim), getattr(at, "split_factor", 1)
-        if pieces > 1 and any(other > axis and on.dim == at.dim for other, on in found):
-            last.append(Cut(axis, dim, 1))
+        if pieces > 1 and any(other > axis and on.dim == at.dim for other, on in sharding):
+            last.append(Cut(axis, dim, 1))  # the stride only says that the later axis came first
         else:
             first.append(Cut(axis, dim, pieces))
     return first + last
 
 
 def chunk(full: Tensor, dim: int, count: int, index: int, pieces: int = 1) -> Tensor:
-    """One rank's part, which may be empty. Of one piece, it is a view."""
+    """Slice `index` of `count` along `dim`, which may be empty. It is a view if `pieces` is 1."""
     if pieces > 1:
-        part = chunk(full.unflatten(dim, (pieces, -1)), dim + 1, count, index)
-        return part.flatten(dim, dim + 1)
+        slices = chunk(full.unflatten(dim, (pieces, -1)), dim + 1, count, index)
+        return slices.flatten(dim, dim + 1)
     size = full.size(dim)
     step = -(-size // count)
     start = min(step * index, size)
@@ -43,25 +47,25 @@ def chunk(full: Tensor, dim: int, count: int, index: int, pieces: int = 1) -> Te
 
 
 def joined(mine: Tensor, dtensor: Any) -> Tensor:
-    """The whole of `dtensor`, of which `mine` is this rank's part. It undoes the cuts in turn."""
-    mesh, left, undone = dtensor.device_mesh, torch.empty(dtensor.shape, device="meta"), []
+    """All-gather the full tensor of `dtensor`, from `mine`, which stands for its local tensor."""
+    mesh, left, steps = dtensor.device_mesh, torch.empty(dtensor.shape, device="meta"), []
     for axis, dim, pieces in cuts(dtensor):
-        undone.append((mesh.get_group(axis), dim, pieces, left.size(dim) // pieces))
+        steps.append((mesh.get_group(axis), dim, pieces, left.size(dim) // pieces))
         left = chunk(left, dim, mesh.size(axis), mesh.get_local_rank(axis), pieces)
-    for group, dim, pieces, size in reversed(undone):
-        part = mine.unflatten(dim, (pieces, mine.size(dim) // pieces)).movedim(dim + 1, 0)
-        sent = part.new_empty(-(-size // group.size()), *part.shape[1:])  # with padding
-        sent[: len(part)] = part
-        parts = sent.new_empty(group.size(), *sent.shape)
+    for group, dim, pieces, size in reversed(steps):
+        piece = mine.unflatten(dim, (pieces, mine.size(dim) // pieces)).movedim(dim + 1, 0)
+        sent = piece.new_empty(-(-size // group.size()), *piece.shape[1:])  # with padding
+        sent[: len(piece)] = piece
+        gathered = sent.new_empty(group.size(), *sent.shape)
         if sent.numel():  # as bytes, since backends differ in the dtypes that they take
-            received = parts.view(group.size(), -1).view(torch.uint8)
+            received = gathered.view(group.size(), -1).view(torch.uint8)
             dist.all_gather(list(received), sent.view(-1).view(torch.uint8), group)
-        mine = parts.flatten(0, 1)[:size].movedim(0, dim + 1).flatten(dim, dim + 1)
+        mine = gathered.flatten(0, 1)[:size].movedim(0, dim + 1).flatten(dim, dim + 1)
     return mine.contiguous()
 
 
 def shard(dim: int, pieces: int = 1) -> Any:
-    """The placement for a `Cut`."""
+    """The placement that makes a `Cut` of `dim` with that many `pieces`."""
     types = _placement_types()
     return types.Shard(dim) if pieces == 1 else types._StridedShard(dim, split_factor=pieces)
 
@@ -79,13 +83,13 @@ def api() -> Any:
 
 @contextmanager
 def without_accelerator() -> Iterator[None]:
-    """Inside, transformers makes its meshes on the CPU."""
-    own = torch._C._get_accelerator
+    """Make torch report no accelerator inside the block, so that transformers makes CPU meshes."""
+    original = torch._C._get_accelerator
     torch._C._get_accelerator = lambda check=False: torch.device("cpu")
     try:
         yield
     finally:
-        torch._C._get_accelerator = own
+        torch._C._get_accelerator = original
 
 
 def root(mesh: Any) -> Any:
@@ -101,10 +105,11 @@ def names(mesh: Any) -> tuple[str, ...]:
 
 
 def part(mesh: Any, axes: Sequence[str]) -> Any:
+    """The submesh that has the named `axes`."""
     return mesh if tuple(axes) == names(mesh) else mesh[axes[0] if len(axes) == 1 else tuple(axes)]
 
 
 def peers(mesh: Any) -> set[int]:
-    """The other ranks that differ from this one along one axis."""
+    """The other ranks that share a process group of the mesh with this one."""
     groups = map(mesh.get_group, range(mesh.ndim))
     return {r for group in groups for r in dist.get_process_group_ranks(group)} - {dist.get_rank()}

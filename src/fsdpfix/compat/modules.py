@@ -1,4 +1,7 @@
-"""Fast and exact access to a module tree."""
+"""Reading and changing a module tree through `nn.Module`'s private dicts.
+
+The public iterators are several times as slow, skip None, and hide a second name for one object.
+"""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,21 +16,21 @@ from torch import Tensor, nn
 IN_FSDP1 = "_fsdp_wrapped_module"
 IN_CHECKPOINT = "_checkpoint_wrapped_module"
 IN_COMPILE = "_orig_mod"
-HOLDER = "fsdpfix_held"  # begins the name of a child that keeps other modules' parameters
+HOLDER = "fsdpfix_held"  # name prefix of the children that fsdp1/uncalled.py adds
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The module's live table of parameters. A value may be None."""
+    """The dict of the module's direct parameters, and not a copy. A value may be None."""
     return module._parameters
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
-    """The module's live table of buffers. A value may be None."""
+    """The dict of the module's direct buffers, and not a copy. A value may be None."""
     return module._buffers
 
 
 def own_children(module: nn.Module) -> dict[str, Any]:
-    """The module's live table of children. A value may be None."""
+    """The dict of the module's children, and not a copy. A value may be None."""
     return module._modules
 
 
@@ -43,15 +46,16 @@ def stored_buffers(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def walk(model: nn.Module, skipping: Container[nn.Module] = ()) -> list[nn.Module]:
-    """`list(model.modules())`, several times as fast."""
-    found: dict[int, nn.Module] = {}
+    """`list(model.modules())`, several times as fast. It does not enter the modules in
+    `skipping`."""
+    seen: dict[int, nn.Module] = {}
     waiting: list[Any] = [model]
     while waiting:
         module = waiting.pop()
-        if module is not None and id(module) not in found and module not in skipping:
-            found[id(module)] = module
+        if module is not None and id(module) not in seen and module not in skipping:
+            seen[id(module)] = module
             waiting += reversed(module._modules.values())
-    return list(found.values())
+    return list(seen.values())
 
 
 def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -85,9 +89,9 @@ def parameters_by_owner(
 
 
 def watch_tree(model: nn.Module) -> Callable[[], bool]:
-    """Return a function, quick enough for every step, that tells if a module or parameter came,
-    went or was replaced since now."""
-    tables = [table for each in walk(model) for table in (each._modules, each._parameters)]
+    """Return a function that tells whether a module or parameter has been added, removed or
+    replaced since this call. It is quick enough for every step."""
+    tables = [table for module in walk(model) for table in (module._modules, module._parameters)]
     empty, views = [t for t in tables if not t], [t.values() for t in tables if t]
     before = list(chain.from_iterable(views))
 
@@ -104,22 +108,25 @@ def forward_hooks(module: nn.Module) -> set[int]:
 
 
 def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
-    """The module's live table."""
+    """The dict of the module's forward pre-hooks, and not a copy."""
     return module._forward_pre_hooks
 
 
 def dtensor_hooks(module: nn.Module) -> tuple[list[Any], list[Any]]:
-    """Those of its forward pre-hooks, and of its forward hooks, that `parallelize_module` added."""
+    """The module's forward pre-hooks and forward hooks that `parallelize_module` added."""
 
     def theirs(hooks: Mapping[int, Any]) -> list[Any]:
-        home = "torch.distributed.tensor"
-        return [hook for hook in hooks.values() if getattr(hook, "__module__", "").startswith(home)]
+        package = "torch.distributed.tensor"
+        return [
+            hook for hook in hooks.values() if getattr(hook, "__module__", "").startswith(package)
+        ]
 
     return theirs(module._forward_pre_hooks), theirs(module._forward_hooks)
 
 
 def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
-    """With each name's true path: a checkpoint wrapper's own method leaves itself out."""
+    """`named_parameters()` with the true path of each. A checkpoint wrapper overrides that method
+    to leave itself out of the names."""
     return nn.Module.named_parameters(model)
 
 
@@ -132,28 +139,30 @@ def before_load(module: nn.Module, hook: Callable[[nn.Module, dict[str, Any], st
 
 
 def around(model: nn.Module, names: Iterable[str]) -> list[nn.Module]:
-    """The modules called `names`, with all that are above them or inside them."""
-    found: list[nn.Module] = []
+    """The modules called `names`, with their ancestors and descendants."""
+    result: list[nn.Module] = []
     for name in names:
         path = name.split(".")
-        found += [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
-        found += model.get_submodule(name).modules()
-    return found
+        result += [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
+        result += model.get_submodule(name).modules()
+    return result
 
 
 def above_and_beside(
     model: nn.Module, names: Iterable[str]
 ) -> tuple[list[nn.Module], list[nn.Module]]:
-    """`model` and the modules above those called `names`; then their children that have weights."""
-    found = above(model, names)
-    beside = dict.fromkeys(child for module in found for child in _callable_children(module))
-    return found, list(beside)
+    """The modules that `above` returns, and those of their children that have parameters. A
+    `ModuleList` or `ModuleDict` cannot be called, so its children count in its place."""
+    ancestors = above(model, names)
+    beside = dict.fromkeys(child for module in ancestors for child in _callable_children(module))
+    return ancestors, list(beside)
 
 
 def above(model: nn.Module, names: Iterable[str]) -> list[nn.Module]:
+    """`model`, and the ancestors of the modules called `names`."""
     paths = [name.split(".") for name in names]
-    found = {".".join(path[:depth]) for path in paths for depth in range(len(path))} | {""}
-    return list(dict.fromkeys(model.get_submodule(name) for name in sorted(found)))
+    ancestors = {".".join(path[:depth]) for path in paths for depth in range(len(path))} | {""}
+    return list(dict.fromkeys(model.get_submodule(name) for name in sorted(ancestors)))
 
 
 def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
@@ -165,14 +174,14 @@ def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def places(model: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
-    """Each parameter, with the live table that holds it and its name there."""
+    """`(dict, name, parameter)` for each place in `model` where a parameter is registered."""
     tables = (module._parameters for module in walk(model))
     return [(table, name, p) for table in tables for name, p in table.items() if p is not None]
 
 
 @contextmanager
 def exposing_only(model: nn.Module, wanted: Callable[[nn.Parameter], bool]) -> Iterator[None]:
-    """Hide the other parameters for the length of the block. Their order is kept."""
+    """Hide all but the `wanted` parameters inside the block. Their order is kept."""
     hidden = [place for place in places(model) if not wanted(place[2])]
     for table, name, _ in hidden:
         table[name] = None

@@ -1,7 +1,8 @@
-"""Every private name of torch that fsdpfix uses, and the refusal of a torch that lacks one.
+"""Every private name of torch's that fsdpfix uses, and the checks that this torch has them.
 
-Code that has passed these checks may read a name with a default: it is absent only in the versions
-or states in which that is expected. A test derives the same list from the source.
+The checks run before a model is changed. Code that runs after them may read a name with a default,
+since the name is then absent only in the versions or states in which that is expected.
+tests/compat/test_private_names.py compares these lists with the source.
 """
 
 import functools
@@ -21,14 +22,15 @@ from ..errors import FsdpFixError, warn
 
 NEWEST_TESTED = (2, 16)
 
-# By owner. "name>=2.8" is needed from that version on, and "name<2.5" only before it.
+# The names without which a torch is refused, by the object that has them. "name>=2.8" is needed
+# from that version on, and "name<2.5" only before it.
 NEEDED = {
     "torch": """_foreach_norm _foreach_mul _foreach_mul_ _foreach_add_ _foreach_copy_>=2.1 _utils
         _TorchCompileInductorWrapper>=2.6 _foreach_zero_
         _amp_foreach_non_finite_check_and_unscale_""",
     "torch._utils": "_flatten_dense_tensors",
     "torch._C": """_is_alias_of _current_graph_task_id _ImperativeEngine _autograd
-        _are_functorch_transforms_active>=2.4 _len_torch_dispatch_stack _distributed_c10d""",
+        _are_functorch_transforms_active>=2.4 _len_torch_dispatch_stack""",
     "torch.autograd": "_profiler_enabled",
     "torch.autograd.Variable": "_execution_engine",
     "torch.Tensor": """_base _version _has_grad_dtype_override>=2.15 _backward_hooks
@@ -100,23 +102,29 @@ NEEDED = {
     "FlatParameter's annotations": """_full_param_padded>=2.1 _full_prec_full_param_padded>=2.1
         _local_shard>=2.1""",
 }
-# Without these, edits are found by checksums, waits are longer, a compiled module is planned like
-# any other, and Muon rounds as it does under plain FSDP2.
-OPTIONAL = "_lazy_clone _is_cow_tensor _timeout _orig_mod _zeropower_via_newtonschulz"
-OPTIONAL += " _set_default_timeout"  # without it, a mesh's axes keep torch's default
-OPTIONAL += " _in_backward_optimizers"  # only that one function of torch's sets it
-# How the user's settings reach an all-gather. None of them changes its result.
-OPTIONAL += " _all_gather_comm _all_gather_output_fn allocate_memory_from_process_group"
-OPTIONAL += " unshard_in_backward unshard_async_op"
-OPTIONAL += " _swap_data_ptr_"  # without it, blocks have fixed addresses only for CUDA graphs
-# What `compile=` looks for in dynamo's graphs, autograd's nodes and saved-tensor hooks.
-OPTIONAL += " _get_data_attr _forward_cls _top_saved_tensors_default_hooks"
-OPTIONAL += " _get_layout _StorageInfo"  # which a checkpoint's pickles may name
-OPTIONAL += " _init_group"  # without it, Adam steps DTensors
-# Versions differ in which of these they have. Only a model that is sharded or cut already needs
-# them, and they are read before it is changed.
-OPTIONAL += " _tp_spec _unsharded_dtensor_spec _StridedShard _get_root_mesh _mesh_resources"
-OPTIONAL += " gradient_divide_factor reduce_scatter_reduce_op _all_reduce_hook _get_accelerator"
+# The names that fsdpfix can do without, or that only some versions or objects have.
+OPTIONAL = " ".join(
+    [
+        "_lazy_clone _is_cow_tensor",  # without them, checksums find the writes to a tensor
+        "_timeout",  # without it, waits are longer
+        "_set_default_timeout",  # without it, a mesh's axes keep torch's default timeout
+        "_orig_mod",  # without it, a compiled module is planned like any other
+        "_zeropower_via_newtonschulz",  # without it, Muon rounds as it does under plain FSDP2
+        "_init_group",  # without it, Adam steps DTensors
+        "_swap_data_ptr_",  # without it, blocks have fixed addresses only for CUDA graphs
+        "_in_backward_optimizers",  # only `_apply_optimizer_in_backward` sets it
+        "_get_layout _StorageInfo",  # a checkpoint's pickles may name them
+        # How the user's settings reach an all-gather. None of them changes its result.
+        "_all_gather_comm _all_gather_output_fn allocate_memory_from_process_group",
+        "unshard_in_backward unshard_async_op",
+        # What `compile=` looks for in dynamo's graphs, autograd's nodes and saved-tensor hooks.
+        "_get_data_attr _forward_cls _top_saved_tensors_default_hooks",
+        # Versions differ in which of these they have. Only a model that is already sharded or
+        # tensor-parallel needs them, and they are read before that model is changed.
+        "_tp_spec _unsharded_dtensor_spec _StridedShard _get_root_mesh _mesh_resources",
+        "gradient_divide_factor reduce_scatter_reduce_op _all_reduce_hook _get_accelerator",
+    ]
+)
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -125,7 +133,8 @@ def _release(version: str) -> tuple[int, ...]:
 
 @functools.cache
 def needed(owner: str) -> list[str]:
-    """The names that this torch must have. A pre-release may lack what its version adds."""
+    """The names of `owner` that this torch must have. A pre-release may lack what its version
+    adds."""
     entries = re.findall(r"(\w+)(?:>=([\d.]+))?(?:<([\d.]+))?", NEEDED[owner])
     version = torch.__version__
     return [
@@ -142,15 +151,17 @@ def _lacks(what: str) -> FsdpFixError:
     )
 
 
-def _require(owner: str, found: Any) -> None:
+def _require(owner: str, instance: Any) -> None:
     for name in needed(owner):
-        if not (hasattr(type(found), name) or hasattr(found, name)):  # a property is not run
+        if not (
+            hasattr(type(instance), name) or hasattr(instance, name)
+        ):  # so as not to run a property
             raise _lacks(f"{owner} has no `{name}`")
 
 
 @functools.cache
 def _require_global(version: str) -> None:
-    """Once in a process."""
+    """Check the names that need no sharded module. The cache makes it run once in a process."""
     checkpoint = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
     _require("CheckpointWrapper", importlib.import_module(checkpoint).checkpoint_wrapper(nn.ReLU()))
     _require("Module", nn.Module())
@@ -190,11 +201,15 @@ def require_hybrid(unit: Any, strategy: Any) -> None:
         _require("a hybrid FullyShardedDataParallel", unit)
 
 
-def require_fsdp2(scrap: Any) -> None:
-    """`scrap` is a unit with one weight, on meta. It is set up as far as needs no collective."""
+def require_fsdp2(probe: Any) -> None:
+    """Check FSDP2's names on `probe`, a throwaway unit with one weight on meta.
+
+    Some attributes are set only on first use, so this runs as much of FSDP2's setup as needs no
+    collective.
+    """
     _require_global(torch.__version__)
-    _require("FSDPModule", scrap)
-    _require("FSDPState", state := scrap._get_fsdp_state())
+    _require("FSDPModule", probe)
+    _require("FSDPState", state := probe._get_fsdp_state())
     _require("FSDPStateContext", state._state_ctx)
     _require("FSDP2's TrainingState", type(state._training_state))
     try:
@@ -203,7 +218,7 @@ def require_fsdp2(scrap: Any) -> None:
         (param,) = group.fsdp_params
         param.init_all_gather_outputs([1], [torch.float32], 1, torch.device("meta"))
         param.init_unsharded_param()
-        if torch.__version__ >= "2.7":  # before, it needs CUDA
+        if torch.__version__ >= "2.7":  # earlier versions need CUDA for this
             state._comm_ctx.lazy_init(torch.device("cpu"))
             _require("FSDPCommContext", state._comm_ctx)
         _require("AllGatherState", sys.modules[group.__module__].AllGatherState)

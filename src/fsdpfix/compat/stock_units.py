@@ -12,7 +12,7 @@ from . import fsdp2, modules, tensors
 
 @dataclass(frozen=True)
 class StockParam:
-    """One parameter of such a unit, with the unit's settings."""
+    """One parameter of a unit that plain `fully_shard` made, with the settings of that unit."""
 
     inner: Any  # torch's `FSDPParam`
     group: Any
@@ -24,18 +24,20 @@ class StockParam:
 
     @property
     def gathered(self) -> Any:
-        """The unsharded parameter, if there has been one."""
+        """The unsharded parameter, or None if it has never been all-gathered."""
         return getattr(self.inner, "_unsharded_param", None)
 
     @property
     def is_gathered(self) -> bool:
+        """Whether the module holds the unsharded parameter at present."""
         place = self.inner._module_info
         registered = place.module._parameters.get(place.param_name)
         return self.gathered is not None and registered is self.gathered
 
     @property
     def mesh(self) -> Any:
-        """FSDP's own. None for `replicate`, and for a mesh that has the model's axes too."""
+        """The mesh that FSDP2 shards on. None under `replicate`, or if that mesh also has the axes
+        of model parallelism."""
         info = self.inner.mesh_info
         is_usual = hasattr(info, "shard_mesh_size") and not getattr(info, "is_spmd_mesh", False)
         return info.mesh if is_usual else None
@@ -46,7 +48,7 @@ class StockParam:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """As `fully_shard` took them."""
+        """The keyword arguments of `fully_shard` that would give the same settings."""
         api, after = fsdp2.api(), self.group.post_forward_mesh_info
         offload = api.CPUOffloadPolicy(self.inner.pin_memory)
         count = getattr(after, "shard_mesh_size", None)
@@ -58,12 +60,14 @@ class StockParam:
 
     @property
     def has_own_reduction(self) -> bool:
+        """Whether the user has changed how the unit reduces its gradients."""
         names = "gradient_divide_factor", "reduce_scatter_reduce_op", "_all_reduce_hook"
         return any(getattr(self.group, name, None) is not None for name in names)
 
     @torch.no_grad()
     def keep_assigned_data(self) -> None:
-        """Carry `gathered.data = ...` over to the shard, as PiSSA's initialisation needs."""
+        """If `gathered.data` was assigned, as PiSSA's initialisation does, write it to the
+        shard."""
         value, outputs = tensors.local(self.gathered), self.inner.all_gather_outputs
         if not tensors.shares_storage(value, outputs[0]) and value.shape == self.inner._orig_size:
             tensors.local(self.shard).copy_(fsdp2.own_part(self.inner, value))
@@ -74,17 +78,18 @@ def units(model: nn.Module) -> list[Any]:
 
 
 def params(model: nn.Module) -> list[StockParam]:
-    """Those of the outermost unit come first."""
+    """The parameters of all the stock units in `model`, starting with the outermost unit's."""
     groups = {g: fsdp2.state_of(unit) for unit in units(model) for g in fsdp2.groups_of(unit)}
     return [StockParam(p, g, state) for g, state in groups.items() for p in g.fsdp_params]
 
 
 def undo(model: nn.Module) -> None:
-    """Make plain modules of the units, which must be sharded. They keep their shards."""
+    """Turn the stock units back into plain modules. They must be resharded first, and keep their
+    shards as parameters."""
     contract = importlib.import_module("torch.distributed._composable.contract")
     states = importlib.import_module("torch.distributed._composable_state")._module_state_mapping
     for unit in units(model):
-        state, own = fsdp2.state_of(unit), vars(unit)
+        state, attributes = fsdp2.state_of(unit), vars(unit)
         handles = [state._pre_forward_hook_handle, state._post_forward_hook_handle]
         for group in fsdp2.groups_of(unit):
             handles += [param._post_load_hook_handle for param in group.fsdp_params]
@@ -92,9 +97,9 @@ def undo(model: nn.Module) -> None:
             handles += group._module_to_pre_load_state_dict_hook_handle.values()
         for handle in handles:
             handle.remove()
-        own[contract.REGISTRY_KEY].pop("fully_shard")
-        own[contract.STATE_KEY] = {
-            k: v for k, v in own[contract.STATE_KEY].items() if v is not state
+        attributes[contract.REGISTRY_KEY].pop("fully_shard")
+        attributes[contract.STATE_KEY] = {
+            k: v for k, v in attributes[contract.STATE_KEY].items() if v is not state
         }
         del states[unit]
         unit.__class__ = type(unit).__bases__[-1]

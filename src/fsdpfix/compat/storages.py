@@ -1,4 +1,4 @@
-"""Giving a storage the same memory each time, while every view of it stays valid."""
+"""Giving a storage the same address each time that it is filled, while its views stay valid."""
 
 import functools
 from collections.abc import Callable
@@ -7,20 +7,21 @@ from typing import Any
 
 import torch
 
-# `swap(one, other)` exchanges the memory of two storages. Older torch has None.
+# `swap(one, other)` exchanges the memory of two storages. It is None on older torch.
 swap: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 
 
 def part(storage: Any, start: int, size: int) -> Any:
-    """A storage for some of the bytes of another, which it keeps alive."""
-    if storage.device.type == "meta":  # that of a fake tensor, which cannot be sliced
+    """A storage over `size` bytes of `storage`, from `start`. It keeps `storage` alive."""
+    if storage.device.type == "meta":  # a fake tensor's storage, which cannot be sliced
         return torch.UntypedStorage(size, device="meta")
     return storage[start : start + size]
 
 
 def private_pool(device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
-    """A context in which CUDA allocates from a pool of its own, so equal requests get equal
-    addresses. It does nothing on other devices, or if the allocator has no such pools."""
+    """Return a function that makes a context in which CUDA allocates from one private pool, so that
+    equal requests get equal addresses. The context does nothing on other devices, or if the
+    allocator has no such pools."""
     if device.type != "cuda" or not hasattr(torch.cuda, "use_mem_pool"):
         return nullcontext
     try:

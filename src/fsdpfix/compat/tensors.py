@@ -1,4 +1,4 @@
-"""Tensors and DTensors, across torch versions."""
+"""Small operations on tensors, DTensors, streams and collectives, across torch versions."""
 
 import copy
 import functools
@@ -16,6 +16,7 @@ from . import meshes, subclasses
 
 _C: Any = torch._C
 TORCH: Any = torch.__version__  # compares with tuples
+# Attributes that fsdpfix sets on tensors: see `mark_our_shard` and `quantization.packing`.
 OUR_SHARD, PACKING = "_fsdpfix_shard", "_fsdpfix_packing"
 _HAS_FOREACH_COPY = TORCH >= (2, 1)
 _NOTHING, _is_profiling = nullcontext(), torch.autograd._profiler_enabled
@@ -37,25 +38,22 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part of a DTensor, or the tensor itself. It shares the storage."""
+    """A DTensor's local tensor, or any other tensor itself. It is not a copy."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
 def placement_and_local(tensor: Any) -> tuple[Hashable, Tensor]:
-    """`local`, after a key that is equal only for tensors that the same ranks share."""
+    """A key that is equal only for tensors that are laid out alike over the same ranks, and
+    `local(tensor)`."""
     if (spec := getattr(tensor, "_spec", None)) is None:
         return tensor.device, tensor
     return (id(spec.mesh), *map(type, spec.placements)), tensor._local_tensor
 
 
 def have_same_placements(one: Any, other: Any) -> bool:
-    """Whether each rank has the same part of both DTensors."""
+    """Whether each rank holds the same slice of both DTensors."""
     same_ranks = one.device_mesh.mesh.tolist() == other.device_mesh.mesh.tolist()
     return same_ranks and one.placements == other.placements
-
-
-def replace_local(dtensor: Any, other: Any) -> None:
-    dtensor._local_tensor, dtensor._spec = other._local_tensor.contiguous(), other._spec
 
 
 def with_local(like: Any, tensor: Tensor) -> Tensor:
@@ -66,17 +64,13 @@ def with_local(like: Any, tensor: Tensor) -> Tensor:
 
 
 def from_local(tensor: Tensor, mesh: Any, placements: Sequence[Any], shape: torch.Size) -> Tensor:
-    """A DTensor whose whole has `shape`. No collective."""
+    """A DTensor with the full shape `shape`, around the local `tensor`. No collective."""
     stride, made = torch.empty(shape, device="meta").stride(), dtensor_api().DTensor.from_local
     return made(tensor, mesh, placements, run_check=False, shape=shape, stride=stride)
 
 
-def share_version(alias: Any, dtensor: Any) -> None:
-    alias._local_tensor = dtensor._local_tensor.detach()
-
-
 def local_slice(full: Tensor, like: Any) -> Tensor:
-    """The part of `full` that this rank holds of the DTensor `like`. No collective."""
+    """The slice of `full` that this rank would hold of a DTensor laid out like `like`."""
     mesh = like.device_mesh
     for axis, dim, pieces in meshes.cuts(like):
         full = meshes.chunk(full, dim, mesh.size(axis), mesh.get_local_rank(axis), pieces)
@@ -84,7 +78,7 @@ def local_slice(full: Tensor, like: Any) -> Tensor:
 
 
 def shard_like(full: Tensor, like: Any) -> Tensor:
-    """`full` as a DTensor laid out like `like`. No collective: each rank takes its own part."""
+    """`full` as a DTensor laid out like `like`. No collective: each rank copies its own slice."""
     device = like.device_mesh.device_type if like.is_meta else like.device
     shard = torch.empty_like(like.detach(), dtype=full.dtype, device=device)
     local(shard).copy_(local_slice(full.detach(), like))
@@ -92,11 +86,12 @@ def shard_like(full: Tensor, like: Any) -> Tensor:
 
 
 def storage_key(tensor: Tensor) -> int:
-    """Equal for views of one storage. Unlike `data_ptr()`, this holds on meta too."""
+    """A number that is equal for the views of one storage. Unlike `data_ptr()`, it works on
+    meta."""
     return tensor.untyped_storage()._cdata
 
 
-# These are mapped over thousands of tensors in each step, so they are no Python functions.
+# These are mapped over thousands of tensors in each step. Being C functions, they run no Python.
 shares_storage: Callable[[Tensor, Tensor], bool] = getattr(_C, "_is_alias_of", is_)
 version: Callable[[Tensor], int] = attrgetter("_version")
 requires_grad: Callable[[Tensor], bool] = attrgetter("requires_grad")
@@ -108,22 +103,28 @@ def has_no_data(tensor: Tensor) -> bool:
 
 
 def is_packed(param: Tensor) -> bool:
-    """Whether it is quantised, whatever the dtype says, or is the scales of an FP8 weight."""
-    own = vars(param)
-    if PACKING in own or "bnb_quantized" in own or own.get("quant_state") is not None:
+    """Whether `param` must never be cast: it is quantised, whatever its dtype says, or it is the
+    scales of an FP8 weight."""
+    attributes = vars(param)
+    if (
+        PACKING in attributes
+        or "bnb_quantized" in attributes
+        or attributes.get("quant_state") is not None
+    ):
         return True
-    if "SCB" in own:
+    if "SCB" in attributes:
         return param.dtype == torch.int8
     return subclasses.is_wrapper(local(param)) and not param.requires_grad
 
 
 def holds_values(param: Tensor) -> bool:
-    """Rather than quantised bytes."""
+    """Whether `param` holds ordinary floating-point values, and not integers or quantised bytes."""
     return param.is_floating_point() and param.element_size() > 1 and not is_packed(param)
 
 
 def outside_inference_mode() -> AbstractContextManager[Any]:
-    """Tensors made here can be used in training, even if the caller is in inference mode."""
+    """`no_grad`, and also out of inference mode, so that the tensors made inside can be used in
+    training later."""
     if torch.is_inference_mode_enabled():
         return _outside_inference_mode()
     return torch.set_grad_enabled(False)
@@ -148,6 +149,7 @@ def in_functorch() -> bool:
     return _C._are_functorch_transforms_active()
 
 
+# Older torch has no such function, and `bool()` is False.
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 
 
@@ -158,15 +160,17 @@ def eager(function: _F) -> _F:
 
 
 def never_compile(function: Any) -> None:
-    """Make `torch.compile` begin no graph in the code of `function`, but only in what that calls.
+    """Stop `torch.compile` from starting a graph in `function`, though not in what that calls.
 
-    `disable(recursive=False)` would have it look at the frame again on every call.
+    `disable(recursive=False)` does the same, but has dynamo look at the frame again on every call.
     """
     frames = importlib.import_module("torch._dynamo.eval_frame")
     getattr(frames, "skip_code", id)(function.__code__)
 
 
 def mark_our_shard(param: Tensor) -> None:
+    """Mark a shard that `apply_fsdp2` made, so that process-wide changes can tell it from other
+    DTensors."""
     vars(param)[OUR_SHARD] = True
 
 
@@ -186,56 +190,59 @@ def reduce_scatter(output: Tensor, full: Tensor, op: Any, group: Any, *async_op:
     return call(output, full, op, group)
 
 
-def all_gather(output: Tensor, part: Tensor, group: Any, async_op: bool) -> Any:
-    """`all_gather_into_tensor`, likewise."""
+def all_gather(output: Tensor, shard: Tensor, group: Any, async_op: bool) -> Any:
+    """`all_gather_into_tensor`, which newer torch renames."""
     dist = torch.distributed
     call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    return call(output, part, group=group, async_op=async_op)
+    return call(output, shard, group=group, async_op=async_op)
 
 
-def all_gather_each(outputs: list[Tensor], parts: list[Tensor], group: Any, async_op: bool) -> Any:
+def all_gather_each(outputs: list[Tensor], shards: list[Tensor], group: Any, async_op: bool) -> Any:
     """One coalesced all-gather of tensors of one dtype. Return its work, if `async_op`."""
     if group.size() == 1:
-        for output, part in zip(outputs, parts, strict=True):
-            output.data.copy_(part)
+        for output, shard in zip(outputs, shards, strict=True):
+            output.data.copy_(shard)
         return None
     if has_no_data(outputs[0]):
-        # Fake tensors have no coalesced all-gather. One of the same size stands for it.
-        outputs, parts = ([e[0].new_empty(1).expand(sum(map(len, e)))] for e in (outputs, parts))
+        # Fake tensors have no coalesced all-gather. Run a single one of the same total size.
+        outputs, shards = ([e[0].new_empty(1).expand(sum(map(len, e)))] for e in (outputs, shards))
     if len(outputs) == 1:
-        return all_gather(outputs[0], parts[0], group, async_op)
-    options = _C._distributed_c10d.AllgatherOptions()
+        return all_gather(outputs[0], shards[0], group, async_op)
+    options = torch.distributed.distributed_c10d.AllgatherOptions()
     options.asyncOp = async_op
     call = getattr(group, "all_gather_single_coalesced", None)
-    work = (call or group.allgather_into_tensor_coalesced)(outputs, parts, options)
+    work = (call or group.allgather_into_tensor_coalesced)(outputs, shards, options)
     if not async_op and work is not None:
         work.wait()
     return work if async_op else None
 
 
 def current_stream(device: torch.device) -> Any:
-    """Without the device, CUDA's function spends most of its time on finding it."""
+    """The current stream. Passing the device matters: without it, CUDA spends most of the call on
+    finding the current one."""
     return getattr(torch, device.type).current_stream(device)
 
 
 def on_stream(stream: Any) -> AbstractContextManager[Any]:
-    """None means the current one. A stream that is a context itself is the quicker way."""
+    """A context that makes `stream` current, or does nothing for None. Newer streams are contexts
+    themselves, which is quicker."""
     if stream is None or hasattr(stream, "__enter__"):
         return _NOTHING if stream is None else stream
     return getattr(torch, stream.device.type).stream(stream)
 
 
 def profiled(label: str) -> AbstractContextManager[Any]:
-    """A range in the profiler's trace. `record_function` takes time even when none is on."""
+    """`record_function` while a profiler runs. It would take time even when none does."""
     return torch.profiler.record_function(label) if _is_profiling() else _NOTHING
 
 
 def full_tensor(shard: Any, device: torch.device | None = None) -> Tensor:
-    """A full copy of a DTensor, on `device` or that of its shard, even if that is offloaded."""
+    """All-gather a DTensor into a new tensor on `device`, by default that of its shard. The shard
+    may be offloaded to the CPU."""
     mine = subclasses.moved(local(shard), shard.device_mesh.device_type)
-    if subclasses.is_wrapper(mine) or any(each.is_partial() for each in shard.placements):
+    if subclasses.is_wrapper(mine) or any(at.is_partial() for at in shard.placements):
         full = cast(Any, with_local(shard, mine)).full_tensor()
-    else:  # `full_tensor` refuses an uneven strided shard on torch 2.11, and float8 on gloo
+    else:  # torch's `full_tensor` refuses an uneven strided shard on 2.11, and float8 on gloo
         full = meshes.joined(mine, shard)
     return subclasses.moved(full, device or shard.device, copy=True)
 
@@ -244,23 +251,25 @@ def norms(batch: list[Tensor], order: float) -> list[Tensor]:
     """The norm of each of `batch`, which share a device and a dtype, in at least float32."""
     if batch[0].dtype in (torch.float32, torch.float64):
         return list(torch._foreach_norm(batch, order))
-    return [torch.linalg.vector_norm(each, order, dtype=torch.float32) for each in batch]
+    return [torch.linalg.vector_norm(tensor, order, dtype=torch.float32) for tensor in batch]
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source to its target, in one `foreach` kernel for each dtype."""
     if not _HAS_FOREACH_COPY:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
         return
     dtypes = [source.dtype for source in sources]
-    for dtype in (kinds := set(dtypes)):  # a mixture would take a kernel for each tensor
-        wanted = [each is dtype for each in dtypes]
-        pair = (list(compress(each, wanted)) for each in (targets, sources))
+    for dtype in (kinds := set(dtypes)):  # with mixed dtypes, torch copies one tensor at a time
+        wanted = [kind is dtype for kind in dtypes]
+        pair = (list(compress(batch, wanted)) for batch in (targets, sources))
         torch._foreach_copy_(*(pair if len(kinds) > 1 else (targets, sources)))
 
 
 def clone_each(batch: list[Any]) -> list[Tensor]:
-    return list(torch._foreach_mul(batch, 1)) if batch else []  # a few kernels for all
+    """A copy of each tensor, in a few kernels for all of them."""
+    return list(torch._foreach_mul(batch, 1)) if batch else []
 
 
 def flatten(batch: list[Tensor]) -> Tensor:
@@ -273,8 +282,9 @@ def add_each(targets: list[Tensor], others: list[Tensor]) -> None:
 
 
 def multiply_(batch: list[Tensor], factor: Tensor, fused: bool) -> None:
+    """Multiply each tensor in place. `fused` allows a `foreach` kernel."""
     if fused and TORCH >= (2, 1):
         torch._foreach_mul_(batch, factor)
         return
-    for each in batch:
-        each.mul_(factor)
+    for tensor in batch:
+        tensor.mul_(factor)

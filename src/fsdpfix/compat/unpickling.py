@@ -1,7 +1,8 @@
-"""Reading a pickle from a disk, with only classes and functions that run no code of its choosing.
+"""Unpickling a checkpoint's files without running code that they choose.
 
-`torch.load(weights_only=True)` cannot serve: it knows only part of the pickle protocol, and what a
-user can add to it differs between versions. Its list of safe globals is honoured.
+Only the classes and functions listed here are allowed, with those that the user has declared safe
+to fsdpfix or to torch. `torch.load(weights_only=True)` cannot serve: it knows only some of the
+pickle protocol, and what a user can add to it differs between versions.
 """
 
 import io
@@ -16,7 +17,7 @@ import torch
 
 from ..errors import FsdpFixError
 
-# A pattern for the module, and one for the names in it.
+# What a pickle may name: a regular expression for the module, and one for the names in it.
 _ALLOWED = {
     r"builtins|__builtin__": "set|frozenset|bytes|bytearray|complex|range|xrange|slice|int|long"
     "|float|bool|str|unicode|list|tuple|dict",
@@ -52,10 +53,10 @@ def add_safe_globals(safe_globals: Iterable[Any]) -> None:
 
 class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        for each in (*_added, *getattr(torch.serialization, "get_safe_globals", list)()):
-            found, path = each if isinstance(each, tuple) else (each, _path(each))
+        for entry in (*_added, *getattr(torch.serialization, "get_safe_globals", list)()):
+            allowed, path = entry if isinstance(entry, tuple) else (entry, _path(entry))
             if path == f"{module}.{name}":
-                return found
+                return allowed
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
         if any(re.fullmatch(m, module) and re.fullmatch(n, name) for m, n in _ALLOWED.items()):
@@ -72,8 +73,8 @@ def _path(safe: Any) -> str:
 
 
 def load(raw: bytes) -> Any:
-    """What `torch.save` wrote, on CPU."""
-    # torch would hand an older format or a TorchScript archive to readers of their own.
+    """Load the bytes that `torch.save` wrote, with their tensors on the CPU."""
+    # torch would give its legacy format, or a TorchScript archive, to readers that bypass ours.
     with zipfile.ZipFile(io.BytesIO(raw)) as archive:
         if raw[:2] != b"PK" or any("constants.pkl" in name.lower() for name in archive.namelist()):
             raise FsdpFixError("It holds an entry that torch.save did not write. Restore it.")

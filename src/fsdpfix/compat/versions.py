@@ -1,4 +1,4 @@
-"""What differs between releases of torch or of a host, where no feature can be probed."""
+"""Differences between releases of torch or of a framework that only the version number shows."""
 
 import re
 import sys
@@ -7,7 +7,8 @@ import torch
 
 
 def _at_least(package: str, release: tuple[int, int]) -> bool:
-    """Of the imported package, which an installed one of the same name need not be."""
+    """Whether the imported `package` is at least `release`. The installed metadata may describe
+    another copy."""
     version = str(getattr(sys.modules.get(package), "__version__", ""))
     return tuple(map(int, re.findall(r"\d+", version)[:2])) >= release
 
@@ -23,7 +24,7 @@ def accelerate_saves_own_keys() -> bool:
 
 
 def audiocraft_reads_handle() -> bool:
-    """Whether its `purge_fsdp` knows `_handle`, which took the place of `_handles` in torch 2.1."""
+    """Whether audiocraft's `purge_fsdp` reads `_handle`, which replaced `_handles` in torch 2.1."""
     return _at_least("audiocraft", (1, 3))
 
 

@@ -1,4 +1,28 @@
-"""Telling whether a tensor was written to, or equals another rank's."""
+"""Noticing writes to a tensor, and comparing tensors by checksum.
+
+Note [How writes are noticed]
+~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+fsdpfix keeps tensors that go stale if the user edits another, such as a resident weight and its
+shard. It must notice every edit, and in an ordinary step it must neither read the values nor wait
+for the device. No one signal covers every write, so there are three:
+
+1. The version counter. It moves with an in-place operator, but misses a write through `.data`,
+   which has a counter of its own, or through NumPy or a raw pointer.
+2. The copy-on-write mark. `mark` makes a lazy clone of the storage and drops the clone. Whatever
+   next asks for a writable pointer clears the mark, and copies nothing, since no clone is left. But
+   CUDA's `foreach` kernels write without asking, which only the version counter shows. Some other
+   kernels ask only to read, so a cleared mark means "may have been written to".
+3. A checksum, for memory that cannot be marked: pinned, shared or mapped memory, memory that NumPy
+   has a view of, that of some allocators, and any on older torch. It reads the full tensor. Its
+   `Answer` stays on the device until `read` fetches many of them with one wait.
+
+On CUDA, the kernels of `zero_grad(set_to_none=False)` and of `GradScaler.unscale_` leave neither of
+the first two traces, so `engine/process_changes.py` wraps them to call `note_write`. Fused
+optimizers leave the mark on too, so it is cleared before their step.
+
+Two kinds of write are missed: one through a raw pointer that was taken before the mark, and one by
+a CUDA `foreach` kernel on an alias that has its own version counter.
+"""
 
 import zlib
 from collections import defaultdict
@@ -12,24 +36,15 @@ from torch import Tensor
 from . import subclasses
 
 _C: Any = torch._C
-# CUDA's other `foreach` kernels move the version counter. Fused optimizers have a step hook.
-UNSEEN_KERNELS = "_foreach_zero_", "_amp_foreach_non_finite_check_and_unscale_"
 
-Answer = bool | Tensor  # a tensor is still on its device: see `read`
+Answer = bool | Tensor  # a tensor is an answer that is still on its device: see `read`
 
 
 def watch(tensor: Tensor) -> Callable[[], Answer]:
-    """Return a function that tells whether `tensor` may have been written to since now.
-
-    Version counters miss writes through `.data` and NumPy. Copy-on-write storage sees those, and
-    costs nothing: with its only clone gone, the first write takes the buffer back uncopied. But
-    CUDA's `foreach` kernels write without asking for the buffer, so both are used. Pinned, shared,
-    mapped and NumPy's memory cannot be marked, and some allocators' is copied instead. Such a
-    tensor is read at each call.
-    """
+    """Return a function that tells whether `tensor` may have been written to since this call."""
     if subclasses.is_wrapper(tensor):
         watches = list(map(watch, subclasses.leaves(tensor)))
-        return lambda: any(read([each() for each in watches]))
+        return lambda: any(read([written() for written in watches]))
     if tensor.numel() == 0 or tensor.untyped_storage().device.type == "meta":
         return lambda: False
     if not mark(tensor):
@@ -39,6 +54,7 @@ def watch(tensor: Tensor) -> Callable[[], Answer]:
 
 
 def version(tensor: Tensor) -> int:
+    """The version counter, or 0 for an inference tensor, which has none."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -47,7 +63,7 @@ def mark(tensor: Tensor) -> bool:
     if subclasses.is_wrapper(tensor):
         return False
     try:
-        if not tensor.untyped_storage().resizable():  # NumPy has a view, which the mark would miss
+        if not tensor.untyped_storage().resizable():  # NumPy has a view, and writes past the mark
             return False
         torch._lazy_clone(tensor)
     except (AttributeError, RuntimeError):
@@ -64,8 +80,8 @@ def are_marked(batch: Sequence[Tensor]) -> bool:
 
 
 def compare(tensor: Tensor) -> Callable[..., Tensor]:
-    """Return a function that tells whether `tensor`, or another like it, has other values than
-    `tensor` has now. It leaves no mark."""
+    """Return a function that tells whether its argument, by default `tensor`, has other values than
+    `tensor` has at this call. It uses a checksum, and leaves no mark."""
     before = _digest(tensor)
     return lambda now=tensor: (_digest(now) != before).any()
 
@@ -73,11 +89,11 @@ def compare(tensor: Tensor) -> Callable[..., Tensor]:
 def unwatch(tensor: Tensor) -> None:
     """Take off the mark. torch cannot resize a storage that has it."""
     for leaf in subclasses.leaves(tensor):
-        leaf.untyped_storage().data_ptr()
+        leaf.untyped_storage().data_ptr()  # asking for a writable pointer clears the mark
 
 
 def note_write(tensor: Tensor) -> None:
-    """Leave the traces that an in-place operator would."""
+    """Clear the mark and move the version counter, as an in-place operator would."""
     if is_marked(tensor):
         unwatch(tensor)
     if not tensor.is_inference():
@@ -86,7 +102,7 @@ def note_write(tensor: Tensor) -> None:
 
 
 def read(answers: Sequence[Answer]) -> list[bool]:
-    """The value of each, at one wait for the device in all."""
+    """The value of each answer, with one wait for each device."""
     values: list[Any] = list(answers)
     if set(map(type, values)) <= {bool}:
         return values
@@ -95,14 +111,14 @@ def read(answers: Sequence[Answer]) -> list[bool]:
         if isinstance(value, Tensor):
             waiting[value.device].append(index)
     for indices in waiting.values():
-        found = torch.stack([values[index] for index in indices]).tolist()
-        for index, value in zip(indices, found, strict=True):
+        results = torch.stack([values[index] for index in indices]).tolist()
+        for index, value in zip(indices, results, strict=True):
             values[index] = value
     return values
 
 
 def differ(one: Tensor, other: Tensor) -> Tensor:
-    """Whether any byte does. So NaN equals itself."""
+    """Whether any byte differs. So NaN equals NaN, and -0.0 differs from 0.0."""
     return (_bytes(one) != _bytes(other)).any()
 
 
@@ -112,18 +128,18 @@ def checksum(tensor: Tensor) -> int:
 
 
 def checksums(batch: Sequence[Tensor]) -> list[int]:
-    """That of each, at one wait for each device."""
-    found = {}
-    for device in {each.device for each in batch}:
-        digests = {at: _digest(each) for at, each in enumerate(batch) if each.device == device}
+    """The `checksum` of each tensor, with one wait for each device."""
+    sums = {}
+    for device in {tensor.device for tensor in batch}:
+        digests = {at: _digest(t) for at, t in enumerate(batch) if t.device == device}
         numbers = iter(torch.cat(list(digests.values())).tolist())
         for at, digest in digests.items():
-            found[at] = zlib.crc32(repr(list(islice(numbers, len(digest)))).encode())
-    return [found[at] for at in range(len(batch))]
+            sums[at] = zlib.crc32(repr(list(islice(numbers, len(digest)))).encode())
+    return [sums[at] for at in range(len(batch))]
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """Whether it has bytes of its own for `checksum`."""
+    """Whether `tensor` is a plain, dense tensor with data, which `checksum` can read."""
     plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_conj())
 
@@ -147,8 +163,9 @@ def _digest(tensor: Tensor) -> Tensor:
     if subclasses.is_wrapper(tensor):
         return torch.cat(list(map(_digest, subclasses.leaves(tensor))))
     words, rest = _words(tensor)
-    # A sum does not see order. Folded into rows of prime widths, a value that moves changes its
-    # column, and Fletcher's checksum of the columns sees that. A large tensor is read only once.
+    # A plain sum would miss values that change places. So the words are cut into rows of a prime
+    # width and summed by column, which puts a value that moves into another sum. A running sum of
+    # the columns (Fletcher's checksum) depends on their order. A large tensor is read only once.
     if len(words) > 2**20:
         words = _folded(words, 65521)
     if len(words) > 512:
@@ -158,6 +175,7 @@ def _digest(tensor: Tensor) -> Tensor:
 
 
 def _folded(words: Tensor, width: int) -> Tensor:
+    """The sum of each column, when `words` are cut into rows of `width`."""
     end = len(words) // width * width
     row = words[:end].view(-1, width).sum(0)
     row[: len(words) - end] += words[end:]

@@ -1,4 +1,4 @@
-"""The modules that wrap a whole model, and where each keeps it."""
+"""The modules that wrap a user's model, such as DDP, and where each keeps the model."""
 
 import functools
 from collections.abc import Iterator
@@ -10,7 +10,8 @@ from torch import nn
 from . import fsdp1
 from .modules import IN_CHECKPOINT, IN_COMPILE, IN_FSDP1
 
-# By package and class name, so that nothing has to be imported to be recognised.
+# The attribute that holds the wrapped module. A wrapper is known by its package and class name, so
+# that no package has to be imported.
 _CHILD_NAMES = {
     ("torch", "DistributedDataParallel"): "module",
     ("torch", "DataParallel"): "module",
@@ -31,19 +32,20 @@ def _child_name(module: object) -> str | None:
 
 def layers(model: Any) -> list[Any]:
     """The wrappers around the user's model, the outermost first, and then that model."""
-    found = [model]
-    while name := _child_name(found[-1]):
-        found.append(getattr(found[-1], name))
-    return found
+    chain = [model]
+    while name := _child_name(chain[-1]):
+        chain.append(getattr(chain[-1], name))
+    return chain
 
 
 def replays_forward(wrapper: nn.Module) -> bool:
-    """Compile and checkpoint wrappers run `forward` again later, whatever was run through them."""
+    """Whether it is a compile or checkpoint wrapper. Those run the inner `forward` again later,
+    even if the first call was redirected to another method."""
     return _child_name(wrapper) in (IN_COMPILE, IN_CHECKPOINT)
 
 
 def holding(wrapper: nn.Module, inner: nn.Module) -> AbstractContextManager[None]:
-    """Inside, `wrapper` calls `inner` in the place of what it wraps."""
+    """Inside the block, `wrapper` calls `inner` in place of the module that it wraps."""
     return child_replaced(wrapper, str(_child_name(wrapper)), inner)
 
 
@@ -63,21 +65,23 @@ def child_replaced(parent: nn.Module, name: str, child: nn.Module) -> Iterator[N
 
 @contextmanager
 def forward_replaced(module: nn.Module, function: Any) -> Iterator[None]:
-    """Inside, calling `module` runs its hooks around `function`, uncompiled."""
-    own = vars(module)
+    """Inside the block, calling `module` runs `function` uncompiled, within the hooks of
+    `module`."""
+    attributes = vars(module)
     keys: list[str] = ["forward", "_compiled_call_impl"]
-    saved = {key: own.pop(key) for key in keys if key in own}
-    own["forward"] = function
+    saved = {key: attributes.pop(key) for key in keys if key in attributes}
+    attributes["forward"] = function
     try:
         yield
     finally:
-        del own["forward"]
-        own.update(saved)
+        del attributes["forward"]
+        attributes.update(saved)
 
 
 @contextmanager
 def summoned_units_bypassed(model: nn.Module) -> Iterator[None]:
-    """Inside `summon_full_params`, FSDP1's forward pass would free the unsharded weights."""
+    """Inside the block, an FSDP1 wrapper that is in `summon_full_params` calls its module directly.
+    Its own forward pass would free the unsharded weights."""
     with ExitStack() as stack:
         for unit in filter(fsdp1.in_summon, fsdp1.units(model)):
             stack.enter_context(forward_replaced(unit, functools.partial(_call_inner, unit)))

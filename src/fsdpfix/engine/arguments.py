@@ -1,7 +1,8 @@
-"""Replacing the tensors among a call's arguments, and nothing else.
+"""Replacing the tensors among a call's arguments, while the containers stay the caller's.
 
-torch's own helpers copy every container, and in older torch every class that is a pytree,
-such as a key-value cache. Whatever the callee adds to such a copy is lost to the caller.
+FSDP casts, moves and hooks the inputs of a unit. torch's helpers for that copy every container, and
+older torch also copies every class that is a pytree, such as a key-value cache. Whatever the callee
+adds to such a copy is lost to the caller.
 """
 
 import copy
@@ -17,7 +18,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ..compat import tensors
 
 Convert = Callable[[list[Tensor]], Sequence[Tensor]]
-Items = dict[Any, Any]
+Items = dict[Any, Any]  # the contents of a container, by key, index or field name
 _SCALARS = frozenset((type(None), bool, int, float, str))
 
 
@@ -29,31 +30,33 @@ class Arguments:
         self._write_backs: list[Callable[[], None]] = []
 
     def tensors(self) -> list[Tensor]:
+        """The distinct tensors among the arguments, in order."""
         return _tensors_in(self._values(), _items)
 
     def get(self, position: int, name: str) -> Any:
+        """The argument that was passed at `position` or by `name`, or None."""
         return self.args[position] if position < len(self.args) else self.kwargs.get(name)
 
     def run(self, function: Callable[..., Any]) -> Any:
-        """Call `function`, and then `write_back`."""
+        """Call `function` with the arguments, and then `write_back`."""
         try:
             return function(*self.args, **self.kwargs)
         finally:
             self.write_back()
 
     def convert(self, convert: Convert, wanted: Callable[[Tensor], bool] | None = None) -> None:
-        """Call `convert` once with the distinct tensors, or the `wanted` ones, and put in what it
-        returns."""
-        found = list(filter(wanted, self.tensors())) if wanted else self.tensors()
-        self._replace(found, convert(found), _items)
+        """Replace the tensors, or only the `wanted` ones, with what one call of `convert` returns
+        for the list of them."""
+        old = list(filter(wanted, self.tensors())) if wanted else self.tensors()
+        self._replace(old, convert(old), _items)
 
     def move(self, device: torch.device) -> None:
-        """Like torch, this leaves alone what is in a dataclass."""
-        found = _tensors_in(self._values(), _entries)
-        self._replace(found, [each.to(device) for each in found], _entries)
+        """Move the tensors to `device`. As in torch's FSDP, those in a dataclass stay."""
+        old = _tensors_in(self._values(), _entries)
+        self._replace(old, [tensor.to(device) for tensor in old], _entries)
 
     def write_back(self) -> None:
-        """After the call, do to the caller's containers and tensors what it did to their copies."""
+        """Repeat on the caller's containers and tensors what the callee did to their copies."""
         while self._write_backs:
             self._write_backs.pop()()
 
@@ -66,10 +69,11 @@ class Arguments:
         pairs = [(a, b) for a, b in zip(old, new, strict=True) if a is not b]
         if not pairs:
             return
+        # The callee may write in place to a cast. An inference tensor has no version to show that.
         self._write_backs += [
             partial(_write_back_values, a, b, tensors.version(b))
             for a, b in pairs
-            if a.device == b.device and not (b.requires_grad or b.is_inference())  # has no version
+            if a.device == b.device and not (b.requires_grad or b.is_inference())
         ]
         changes = {id(a): b for a, b in pairs}
         values = tuple([_replaced(v, changes, items, self._write_backs) for v in self._values()])
@@ -78,14 +82,14 @@ class Arguments:
 
 
 def converted(convert: Convert, output: Any) -> Any:
-    """`Arguments.convert`, for what a call returns."""
+    """A call's `output`, with its tensors replaced as by `Arguments.convert`."""
     result = Arguments((output,), {})
     result.convert(convert)
     return result.args[0]
 
 
 def _tensors_in(value: Any, items: Callable[..., Items]) -> list[Tensor]:
-    """Each distinct tensor, in order."""
+    """The distinct tensors in `value`, in order. `items` gives the contents of a container."""
     seen: dict[int, Any] = {}
     waiting = [value]
     while waiting:
@@ -99,6 +103,8 @@ def _tensors_in(value: Any, items: Callable[..., Items]) -> list[Tensor]:
 def _replaced(
     value: Any, changes: dict[int, Any], items: Callable[..., Items], write_backs: list[Any]
 ) -> Any:
+    """`value`, with each object whose `id` is in `changes` replaced. A container that must be
+    copied for that adds its write-back to `write_backs`."""
     if id(value) in changes:
         return changes[id(value)]
     if type(value) is Tensor or type(value) in _SCALARS:
@@ -117,6 +123,7 @@ def _replaced(
 
 
 def _copy_with(container: Any, items: Items) -> Any:
+    """A shallow copy of `container` that holds `items`."""
     if isinstance(container, tuple):
         make = getattr(container, "_make", type(container))
         return make([items.get(at, item) for at, item in enumerate(container)])
@@ -128,6 +135,8 @@ def _copy_with(container: Any, items: Items) -> Any:
 
 
 def _write_back_items(original: Any, given: Any, before: Items, originals: dict[int, Any]) -> None:
+    """If the callee changed the container that it was `given`, change the `original` alike.
+    `originals` leads from the `id` of a replacement back to the caller's object."""
     now = _state(given)
     if not _same(now, before):
         _set_items(original, {key: originals.get(id(item), item) for key, item in now.items()})
@@ -139,6 +148,7 @@ def _write_back_values(original: Tensor, given: Tensor, version: int) -> None:
 
 
 def _entries(value: Any) -> Items:
+    """The contents of a dict, list or tuple. Anything else has none."""
     if isinstance(value, dict):
         return dict(value)
     entries = dict(enumerate(value)) if isinstance(value, list | tuple) else {}
@@ -148,7 +158,7 @@ def _entries(value: Any) -> Items:
 
 
 def _items(value: Any) -> Items:
-    """The contents of the containers that FSDP looks into."""
+    """`_entries`, or the fields of a dataclass: all that FSDP searches for tensors."""
     if isinstance(value, dict) or not hasattr(type(value), "__dataclass_fields__"):
         return _entries(value)
     names = (field.name for field in dataclasses.fields(value))
@@ -156,7 +166,7 @@ def _items(value: Any) -> Items:
 
 
 def _state(container: Any) -> Items:
-    """Its contents, and any other attribute of a dataclass."""
+    """All that a callee could change: the contents, and a dataclass's other attributes too."""
     if isinstance(container, dict | list | tuple):
         return _entries(container)
     return _items(container) | getattr(container, "__dict__", {})
@@ -175,5 +185,5 @@ def _set_items(container: Any, items: Items) -> None:
             object.__setattr__(container, name, item)  # a frozen dataclass too
 
 
-def _same(one: Items, other: Items) -> bool:
-    return one.keys() == other.keys() and all(one[key] is other[key] for key in one)
+def _same(first: Items, second: Items) -> bool:
+    return first.keys() == second.keys() and all(first[key] is second[key] for key in first)

@@ -1,8 +1,9 @@
-"""PEFT's LoRA on `nn.MultiheadAttention`, which merges and unmerges itself in every forward pass.
+"""Support for PEFT's LoRA on `nn.MultiheadAttention`, which merges itself in every forward pass.
 
-It adds to the base's weights in place, and then replaces them with new tensors. FSDP's own must
-never be replaced, and must not change in a pass. So the forward pass is given copies, and what a
-lasting merge makes is copied into the weights that were there.
+PEFT adds the adapter to the base weights in place, and then replaces those with new tensors. The
+tensors that FSDP manages must never be replaced, and must not change during a pass. So PEFT's code
+is given copies of the weights. After a forward pass the copies are dropped. After the user's own
+`merge` or `unmerge`, their values are written to the real weights.
 """
 
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ _on_copies: "WeakSet[nn.Module]" = WeakSet()
 
 
 def install(model: nn.Module) -> None:
-    """Calling it again takes in new layers."""
+    """Wrap the methods of each such layer in `model`. Call it again after adding layers."""
     for layer in filter(tree.holds_adapters, modules.walk(model)):
         if isinstance(tree.base_layer(layer), nn.MultiheadAttention):
             methods.wrap_once(layer, "forward", tensors.eager(_forward), "attention")
@@ -30,6 +31,7 @@ def install(model: nn.Module) -> None:
 
 
 def runs_on_copies(layer: nn.Module) -> bool:
+    """Whether `layer` is, or is inside, such a layer whose forward pass is running on copies."""
     return layer in _on_copies
 
 
@@ -56,7 +58,8 @@ def _merge(layer: Any, method: Any, call: Arguments) -> Any:
 
 @contextmanager
 def _on_new_parameters(layer: nn.Module) -> Iterator[list[tuple[nn.Module, str, Tensor]]]:
-    """Give the layer copies of the two weights, and yield the weights themselves."""
+    """Give the layer copies of its two base weights. Yield `(module, name, real weight)` for
+    each."""
     attention = tree.base_layer(layer)
     places = (attention, "in_proj_weight"), (tree.base_layer(attention.out_proj), "weight")
     weights = [(module, name, getattr(module, name)) for module, name in places]
@@ -69,7 +72,7 @@ def _on_new_parameters(layer: nn.Module) -> Iterator[list[tuple[nn.Module, str, 
     finally:
         for (module, name, weight), table in zip(weights, tables, strict=True):
             modules.own_parameters(module).clear()
-            modules.own_parameters(module).update(table)  # in their order
+            modules.own_parameters(module).update(table)  # restores their order too
             vars(module).pop(name, None)
-            if name not in table:  # a view of FSDP1's, with `use_orig_params=False`
+            if name not in table:  # FSDP1 with `use_orig_params=False` keeps it as an attribute
                 vars(module)[name] = weight

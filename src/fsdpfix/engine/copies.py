@@ -1,85 +1,61 @@
-"""Making a parameter and its copy act as the one tensor that they are in an unsharded model.
+"""Keeping `requires_grad` equal on all the tensors that stand for one parameter.
 
-The optimizer holds a shard, while the module computes with a copy: the unsharded parameter, or a
-cast of a replicated one. A list from before sharding holds yet another tensor. Freezing any of them
-must freeze the rest at once, even in the middle of a call, and a write through a copy's `.data`
-must reach the shard. torch has no hook for either, so those attributes are wrapped.
+Note [The module and the optimizer hold different tensors]
+~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+In an unsharded model, a parameter is one tensor: the module computes with it, the optimizer steps
+it, and whatever the user does to it reaches both. Once the model is sharded, up to three tensors
+stand for that parameter:
+
+- The *shard*, or the parameter itself if it is replicated. The optimizer and the state dict hold
+  it, and only its values last from one step to the next.
+- A *copy*, which the module computes with during a pass: the unsharded parameter, or a
+  mixed-precision cast of a replicated one. It is freed or overwritten afterwards.
+- The *predecessor*: the parameter from before sharding, which a list or an optimizer that was made
+  earlier may still hold. It never gets a gradient.
+
+Code that was written for one process may use any of the three. So whatever it does to one must
+either reach the others or be refused:
+
+- Setting `requires_grad` on one sets it on all, at once (this file).
+- A write that a forward pass makes to a copy is repeated on the shard (`forward_writes.py`).
+- `zero_grad()` on one reaches the gradient that another holds (`zero_grad.py`).
+- A predecessor that is given to fsdpfix is exchanged for its shard, and an optimizer that steps
+  predecessors is refused (`replaced.py`).
+
+torch has no hook for `requires_grad` or `.data`, so `process_changes.py` wraps those attributes.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..compat import tensors
-from . import forward_writes
-from .process import Patch, replace
-
-_FLAG: Any = Tensor.requires_grad
-_DATA: Any = Tensor.data
+_REQUIRES_GRAD: Any = Tensor.requires_grad  # torch's own descriptor, which does not call us back
 
 
 class Twins(Protocol):
+    """Whatever manages one parameter of a sharded model."""
+
     @property
     def twins(self) -> Sequence[Tensor | None]:
-        """The tensors that stand for one parameter now."""
+        """The tensors that stand for the parameter at present."""
 
 
-# By the `id` of a tensor. An attribute would be pickled with it, and lost when it is moved.
+# Keyed by the `id` of each tensor. An attribute on the tensor would be pickled with it, and would
+# be lost when the tensor is moved.
 _TWINS: WeakValueDictionary[int, Twins] = WeakValueDictionary()
 
 
 def link(owner: Twins) -> None:
-    """Call it again whenever one of the tensors is replaced."""
-    _TWINS.update({id(each): owner for each in owner.twins if each is not None})
+    """Keep `requires_grad` equal among `owner.twins`. Call it again when one is replaced."""
+    _TWINS.update({id(twin): owner for twin in owner.twins if twin is not None})
 
 
-def _freeze_twins_alike(param: Tensor) -> None:
+def sync_requires_grad(param: Tensor) -> None:
+    """Copy the flag of `param`, which may be any tensor, to the tensors that are linked with it."""
     twins = owner.twins if (owner := _TWINS.get(id(param))) else ()
-    if any(each is param for each in twins):  # or its `id` was another tensor's
-        for each in twins:
-            if each is not None and each.requires_grad != param.requires_grad:
-                _FLAG.__set__(each, param.requires_grad)
-
-
-def follow_freezing(undo: ExitStack, cls: type) -> None:
-    """Wrap both ways to set `requires_grad`, until `undo` is closed."""
-
-    def assign(param: Tensor, flag: bool) -> None:
-        _FLAG.__set__(param, flag)
-        if not tensors.is_compiling():
-            _freeze_twins_alike(param)
-
-    def requires_grad_(param: Tensor, requires_grad: bool = True) -> Tensor:
-        result = Tensor.requires_grad_(param, requires_grad)
-        if not tensors.is_compiling():
-            _freeze_twins_alike(param)
-        return result
-
-    replace(undo, cls, "requires_grad", property(_FLAG.__get__, assign))
-    replace(undo, cls, "requires_grad_", requires_grad_)
-
-
-def data_of(param: Tensor) -> Tensor:
-    forward_writes.note_alias(param, alias := _DATA.__get__(param))
-    return alias
-
-
-def _set(param: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """A parametrisation, as PEFT's `target_parameters` makes in every call, sets a weight to
-    itself. That moves its version counter, and writes nothing."""
-    result = Tensor.set_(param, *args, **kwargs)
-    forward_writes.excuse_version(param)
-    return result
-
-
-def _install() -> Callable[[], None]:
-    follow_freezing(undo := ExitStack(), nn.Parameter)
-    replace(undo, nn.Parameter, "data", property(data_of, _DATA.__set__))
-    replace(undo, nn.Parameter, "set_", _set)
-    return undo.close
-
-
-ATTRIBUTES = Patch(_install)
+    if any(twin is param for twin in twins):  # the entry may be that of a dead tensor with this id
+        for twin in twins:
+            if twin is not None and twin.requires_grad != param.requires_grad:
+                _REQUIRES_GRAD.__set__(twin, param.requires_grad)

@@ -1,4 +1,4 @@
-"""The methods in which ranks may run the model different numbers of times."""
+"""The generation methods, in which each rank may call the model a different number of times."""
 
 import copy
 import importlib
@@ -9,13 +9,14 @@ from torch import nn
 
 from .arguments import Arguments
 
-IN_THREAD = "generate_batch"  # transformers' continuous batching
+IN_THREAD = "generate_batch"  # transformers' continuous batching, which has its own thread
 METHODS = "generate", IN_THREAD
 _CONFIG = "continuous_batching_config"
 
 
 def prepare_thread(model: nn.Module, call: Arguments, device: torch.device) -> None:
-    """Turn its CUDA graphs off, since a replay would skip the hooks that keep ranks in step."""
+    """Prepare a call of `generate_batch`: turn its CUDA graphs off, since replaying one would skip
+    the hooks that keep the ranks in step."""
     names = list(inspect.signature(getattr(type(model), IN_THREAD)).parameters)[1:]
     call.args, call.kwargs = (), dict(zip(names, call.args, strict=False)) | call.kwargs
     if _CONFIG in names:
@@ -24,5 +25,6 @@ def prepare_thread(model: nn.Module, call: Arguments, device: torch.device) -> N
         new = importlib.import_module("transformers").ContinuousBatchingConfig
         call.kwargs[_CONFIG] = config = copy.copy(given) if given else new()
         config.use_cuda_graph = False
-    if device.type != "cpu":  # its thread has a stream that does not wait for the root's weights
+    # The thread has a stream of its own, which would not wait for the root's all-gather.
+    if device.type != "cpu":
         getattr(torch, device.type).synchronize()

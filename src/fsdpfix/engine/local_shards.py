@@ -1,4 +1,5 @@
-"""Where each parameter's bytes are, under FSDP1, FSDP2 or neither, whoever did the sharding."""
+"""Finding this rank's shard of each parameter, under FSDP1, FSDP2 or neither, whoever sharded
+it."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -16,74 +17,80 @@ Place = tuple[nn.Module, str]
 
 
 class Division(NamedTuple):
-    """A `meshes.Cut`, with the ranks that it divides a tensor among."""
+    """One split of a tensor: the ranks of `group` divide `dim`, as for `meshes.Cut`."""
 
     group: Any
     dim: int
     pieces: int
 
-    def cut(self, whole: Tensor) -> Tensor:
-        return meshes.chunk(whole, self.dim, self.group.size(), self.group.rank(), self.pieces)
+    def cut(self, full: Tensor) -> Tensor:
+        """This rank's slice of `full`."""
+        return meshes.chunk(full, self.dim, self.group.size(), self.group.rank(), self.pieces)
 
 
 @dataclass(eq=False)
 class LocalShard:
-    """This rank's part of one parameter."""
+    """This rank's shard of one parameter, and where it lies in the full parameter."""
 
-    shape: torch.Size  # of the whole
+    shape: torch.Size  # of the full parameter
     local: Tensor  # writing to it changes the model
     owner: Any  # what an optimizer holds: the parameter, or FSDP1's flat one
-    group: Any = None  # the ranks that hold the other parts; None if this is the whole
+    group: Any = None  # the ranks that hold the other shards; None if `local` is the full tensor
     bounds: tuple[tuple[int, int], ...] = ()  # each rank's start and stop along `dim`
     dim: int | None = None  # None stands for the flattened tensor
     span: slice | None = None  # where `local` lies in a flat `owner`
-    # In place of `bounds` and `dim`, for a DTensor that is strided or cut along several axes.
+    # In place of `bounds` and `dim`, for a DTensor that is strided, or split by several mesh axes.
     divisions: tuple[Division, ...] = ()  # in the order they are made; `group` is the last one's
 
     @classmethod
     def whole(cls, shape: torch.Size) -> "LocalShard":
-        """The layout of a tensor that is not sharded."""
+        """The layout of a tensor of `shape` that is not sharded. It has no data."""
         return cls(shape, empty := torch.empty(shape, device="meta"), empty)
 
     @property
     def groups(self) -> tuple[Any, ...]:
-        """Process groups that, taken in turn, reach every part once."""
+        """The process groups that shard the parameter. Reducing over each in turn counts every
+        shard once."""
         if self.divisions:
-            return tuple(each.group for each in self.divisions)
+            return tuple(division.group for division in self.divisions)
         return () if self.group is None else (self.group,)
 
     @property
     def is_rank_local(self) -> bool:
-        """Whether other ranks may hold something else under its name. A DTensor says what."""
+        """Whether other ranks may hold unrelated values under its name. A DTensor in
+        `ignored_params` does not count, since its placements say what each rank holds."""
         return rank_local.is_rank_local(self.owner) and not tensors.is_dtensor(self.owner)
 
     @property
     def nbytes(self) -> int:
+        """The size of the full parameter."""
         return self.shape.numel() * self.local.element_size()
 
-    def cut(self, whole: Tensor) -> Tensor:
-        """This rank's part of a tensor shaped like the parameter."""
+    def cut(self, full: Tensor) -> Tensor:
+        """This rank's slice of `full`, a tensor with the full parameter's shape."""
         if self.group is None:
-            return whole.reshape(self.local.shape)
+            return full.reshape(self.local.shape)
         if self.divisions:
-            return _divided(whole, self.divisions)
+            return _divided(full, self.divisions)
         start, stop = self.bounds[self.group.rank()]
         if self.dim is None:
-            return whole.reshape(-1)[start:stop]
-        return whole.narrow(self.dim, start, stop - start)
+            return full.reshape(-1)[start:stop]
+        return full.narrow(self.dim, start, stop - start)
 
     def locate(self, index: int) -> int | None:
-        """Where an element of the flattened parameter is in the flattened `local`, if it is."""
+        """The position in the flattened `local` of element `index` of the flattened full parameter,
+        or None if this rank does not hold that element."""
         if self.divisions:
+            # The indices that this rank holds along each dimension.
             held = [torch.arange(size, device="cpu") for size in self.shape]
-            for each in self.divisions:
-                held[each.dim] = each._replace(dim=0).cut(held[each.dim])
+            for division in self.divisions:
+                held[division.dim] = division._replace(dim=0).cut(held[division.dim])
             at = 0
             for dim, places in enumerate(held):
                 place = index // self.shape[dim + 1 :].numel() % self.shape[dim]
-                if not (found := (places == place).nonzero()).numel():
+                if not (matches := (places == place).nonzero()).numel():
                     return None
-                at = at * len(places) + int(found)
+                at = at * len(places) + int(matches)
             return at
         length = self.shape.numel() if self.dim is None else self.shape[self.dim]
         width = 1 if self.dim is None else self.shape[self.dim + 1 :].numel()
@@ -93,7 +100,8 @@ class LocalShard:
         return (outer * (stop - start) - start) * width + rest if is_held else None
 
     def last_division(self) -> "LocalShard":
-        """`local` as a plain range of what the divisions before the last have left to this rank."""
+        """`local`, described by `bounds` and `dim` as a shard of the tensor that the earlier
+        divisions left to this rank."""
         *earlier, (group, dim, pieces) = self.divisions
         left = _divided(torch.empty(self.shape, device="meta"), earlier)
         shape = left.unflatten(dim, (pieces, left.size(dim) // pieces)).shape
@@ -106,63 +114,66 @@ class LocalShard:
 
 
 class Reader:
-    """Finds the parts of a model. Give it each module, outermost first."""
+    """Finds the `LocalShard`s of a model. Call `note_units` on each module, the outermost first,
+    before asking for that module's `table`."""
 
     def __init__(self, in_gathered: bool) -> None:
         self.flat_groups: list[Any] = []  # FSDP1's process groups; the one that shards is last
         self.summoned = False  # inside FSDP1's `summon_full_params`
-        self._in_gathered = in_gathered  # so the unsharded values are newer than the shards
+        self._in_gathered = in_gathered  # there, unsharded values may be newer than the shards
         self._flat: dict[nn.Module, dict[str, LocalShard]] = {}
-        self._shards: dict[int, Any] = {}  # by the `id` of an unsharded parameter
-        self._known: dict[int, LocalShard] = {}
-        self._axes: dict[tuple[int, int], Any] = {}
+        # By the `id` of a registered parameter: its shard if it is unsharded, or None if it is
+        # one of FSDP1's flat parameters, which `table` leaves out.
+        self._shards: dict[int, Any] = {}
+        self._known: dict[int, LocalShard] = {}  # so that tied parameters share one
+        self._axes: dict[tuple[int, int], Any] = {}  # process groups, by mesh and axis
 
     def note_units(self, module: nn.Module) -> None:
-        """Take in what `module` shards, if it is an FSDP1 wrapper or an FSDP2 unit."""
+        """Record what `module` shards, if it is an FSDP1 wrapper or an FSDP2 unit."""
         if fsdp1.is_unit(module):
             self.flat_groups = self.flat_groups or [*fsdp1.process_groups(module)]
             for handle in fsdp1.handles(module):
                 summoned = fsdp1.is_summoned(handle)
                 self.summoned |= summoned
-                for (holder, key), part in _flat_shards(handle, summoned):
-                    self._flat.setdefault(holder, {})[key] = part
+                for (holder, key), shard in _flat_shards(handle, summoned):
+                    self._flat.setdefault(holder, {})[key] = shard
                 self._shards[id(handle.flat_param)] = None
         elif fsdp2.is_unit(module):
             for group in fsdp2.groups_of(module):
                 for param in () if group.is_sharded else group.fsdp_params:
-                    registered = param._module_info.module._parameters.get(
-                        param._module_info.param_name
-                    )
+                    info = param._module_info
+                    registered = info.module._parameters.get(info.param_name)
                     self._shards[id(registered)] = param.sharded_param
         for name, child in modules.children(module):
             if name.startswith(modules.HOLDER):
                 self._note_holder(child)
 
     def _note_holder(self, child: nn.Module) -> None:
-        """Its parameters count as being where they were before `fsdp1.uncalled` moved them."""
+        """`fsdp1/uncalled.py` moves parameters into such a child. Record them under the modules
+        that they came from."""
         for holder in wrappers.layers(child):
             self.note_units(holder)
         for (module, attribute), key in holder.keys.items():
             self._flat.setdefault(module, {})[attribute] = self.table(holder, "")[key]
 
     def flat_shards(self, module: nn.Module) -> dict[str, LocalShard]:
-        """Those of `table` that FSDP1 has flattened."""
+        """The entries of `table` that lie in a flat parameter of FSDP1."""
         return self._flat.get(module, {})
 
     def table(self, module: nn.Module, prefix: str) -> dict[str, LocalShard]:
-        """The parts of the module's own parameters."""
+        """The shards of the module's direct parameters, by name. `prefix` is for error messages."""
         flat = self.flat_shards(module)
-        found = {}
+        shards = {}
         for key, param in module._parameters.items():
             if key in flat:
-                found[key] = flat[key]
+                shards[key] = flat[key]
             elif param is not None and self._shards.get(id(param), param) is not None:
                 if id(param) not in self._known:
-                    self._known[id(param)] = self._part(param, prefix + key)
-                found[key] = self._known[id(param)]
-        return found | flat
+                    self._known[id(param)] = self._shard_of(param, prefix + key)
+                shards[key] = self._known[id(param)]
+        return shards | flat
 
-    def _part(self, registered: Any, name: str) -> LocalShard:
+    def _shard_of(self, registered: Any, name: str) -> LocalShard:
         param = self._shards.get(id(registered), registered)
         if not tensors.is_dtensor(param):
             if fsdp1.is_flattened(param):
@@ -180,21 +191,22 @@ class Reader:
                 f"{name} is laid out as {param.placements}, so no rank holds its values. "
                 "Redistribute it to Shard or Replicate."
             )
-        cuts = {
+        by_axis = {
             axis: Division(self._group(mesh, axis), dim, pieces)
             for axis, dim, pieces in meshes.cuts(param)
         }
-        is_newer = self._in_gathered and registered is not param and bool(cuts)
-        whole = tensors.local(registered).detach() if is_newer else local
-        if is_newer and whole.dtype == local.dtype and not subclasses.is_wrapper(whole):
-            # FSDP2 has gathered along its own axes, which come first, and not along the others.
+        is_newer = self._in_gathered and registered is not param and bool(by_axis)
+        unsharded = tensors.local(registered).detach() if is_newer else local
+        if is_newer and unsharded.dtype == local.dtype and not subclasses.is_wrapper(unsharded):
+            # FSDP2 has all-gathered along its own mesh axes, which come first, and not along those
+            # of tensor or expert parallelism.
             axes = mesh.ndim - (
                 registered.device_mesh.ndim if tensors.is_dtensor(registered) else 0
             )
-            local = _divided(whole, [each for axis, each in cuts.items() if axis < axes])
-        if not cuts:
+            local = _divided(unsharded, [by_axis[axis] for axis in by_axis if axis < axes])
+        if not by_axis:
             return LocalShard(shape, local, param)
-        *earlier, (group, dim, pieces) = divisions = tuple(cuts.values())
+        *earlier, (group, dim, pieces) = divisions = tuple(by_axis.values())
         if earlier or pieces > 1:
             return LocalShard(shape, local, param, group, divisions=divisions)
         return LocalShard(shape, local, param, group, _chunks(shape[dim], group.size()), dim)
@@ -205,13 +217,15 @@ class Reader:
         return self._axes[id(mesh), axis]
 
 
-def _divided(whole: Tensor, divisions: Iterable[Division]) -> Tensor:
+def _divided(full: Tensor, divisions: Iterable[Division]) -> Tensor:
     for division in divisions:
-        whole = division.cut(whole)
-    return whole
+        full = division.cut(full)
+    return full
 
 
 def _chunks(size: int, count: int) -> tuple[tuple[int, int], ...]:
+    """Each rank's start and stop, when `count` ranks divide `size` elements as `torch.chunk`
+    does."""
     return _bounds(0, size, -(-size // count), count)
 
 
@@ -222,6 +236,7 @@ def _bounds(offset: int, size: int, step: int, count: int) -> tuple[tuple[int, i
 
 
 def _flat_shards(handle: Any, summoned: bool) -> Iterator[tuple[Place, LocalShard]]:
+    """The shard of each original parameter in one of FSDP1's flat parameters."""
     flat, sharded = handle.flat_param, handle.uses_sharded_strategy
     resharded = not sharded or flat.size() == flat._sharded_size
     data = getattr(flat, "_local_shard", flat.data)  # unset before the first pass
@@ -229,22 +244,22 @@ def _flat_shards(handle: Any, summoned: bool) -> Iterator[tuple[Place, LocalShar
         data = flat.data  # it may have been moved
     rank, count = (handle.rank, handle.world_size) if sharded else (0, 1)
     group = handle.process_group if sharded else None
-    found: dict[Place, LocalShard] = {}
-    for index, whole in enumerate(fsdp1.spans(flat)):
+    shards: dict[Place, LocalShard] = {}
+    for index, in_flat in enumerate(fsdp1.spans(flat)):
         name, module, _ = flat._param_infos[index]
-        bounds = _bounds(whole.start, whole.stop - whole.start, data.numel(), count)
+        bounds = _bounds(in_flat.start, in_flat.stop - in_flat.start, data.numel(), count)
         start, stop = bounds[rank]
-        first = max(whole.start - rank * data.numel(), 0)
+        first = max(in_flat.start - rank * data.numel(), 0)
         span = slice(first, first + stop - start)
-        part = LocalShard(flat._shapes[index], data[span], flat, group, bounds, None, span)
+        shard = LocalShard(flat._shapes[index], data[span], flat, group, bounds, None, span)
         if handle._use_orig_params:
-            part.owner, part.span = flat._params[index], None
-            now = part.owner.data
+            shard.owner, shard.span = flat._params[index], None
+            now = shard.owner.data
             if now.dtype == data.dtype and resharded and now.numel() == stop - start:
-                part.local = now.view(-1)  # `.data = ...` reaches the flat one only later
+                shard.local = now.view(-1)  # `.data = ...` reaches the flat parameter only later
         if summoned and not resharded and flat.dtype == data.dtype:
-            part.local = part.cut(getattr(module, name).detach())
-        found[module, name] = part
-    yield from found.items()
+            shard.local = shard.cut(getattr(module, name).detach())
+        shards[module, name] = shard
+    yield from shards.items()
     for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
-        yield (module, name), found[first_module, first_name]
+        yield (module, name), shards[first_module, first_name]

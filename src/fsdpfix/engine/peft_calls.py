@@ -1,4 +1,4 @@
-"""PEFT's methods that compute with whole adapters outside a forward pass."""
+"""Refusing those of PEFT's methods that need full adapters outside a forward pass."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +14,7 @@ from .arguments import Arguments
 
 IsSharded = Callable[[nn.Module], bool]
 
+# What each method does, for the error message.
 _PURPOSES = {
     "update_and_allocate": "ranks and prunes whole adapters",  # AdaLoRA, AdaMSS
     "_get_kasa_loss": "computes a penalty from whole adapters",
@@ -22,15 +23,15 @@ _PURPOSES = {
 
 
 def refuse_on_shards(model: nn.Module, is_sharded: IsSharded, remedy: str) -> None:
-    """Calling it again takes in new modules."""
+    """Make each such method raise, with `remedy`, if it is called while `is_sharded(module)`. Call
+    this again after adding modules."""
     for module in filter(tree.holds_adapters, modules.walk(model)):
         configs = vars(module).get("peft_config", {}).values()
         has_kasa = any(getattr(config, "kasa_config", None) for config in configs)
         for name in _PURPOSES:
             if has_kasa or "kasa" not in name:
-                methods.wrap_once(
-                    module, name, partial(_check, name, is_sharded, remedy), "refuses"
-                )
+                check = partial(_check, name, is_sharded, remedy)
+                methods.wrap_once(module, name, check, "refuses")
 
 
 def _check(

@@ -1,4 +1,7 @@
-"""`ignored_params`: weights that are each rank's own, which fsdpfix leaves alone."""
+"""Rank-local parameters: those that the user passes to `apply_fsdp2` as `ignored_params`.
+
+Each rank has values of its own for them. They are never sharded, broadcast or averaged.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,10 +18,10 @@ _MARK = "_fsdpfix_ignored"
 
 @dataclass(frozen=True, eq=False)
 class _Mark:
-    ranks: Any  # that train the model
+    ranks: Any  # the ranks that train the model
 
     def __reduce__(self) -> Any:
-        return dict, ()  # a copy is no part of that model
+        return dict, ()  # a pickled or deep-copied parameter is not in that model
 
 
 # By module and key, since `to_empty` and `load_state_dict(assign=True)` replace a parameter.
@@ -26,11 +29,12 @@ _PLACES: WeakKeyDictionary[nn.Module, dict[str, _Mark]] = WeakKeyDictionary()
 
 
 def read(model: nn.Module, given: Any) -> set[nn.Parameter]:
-    """As in torch, a parameter of another model does not count."""
+    """Validate the `ignored_params` argument. As in torch, another model's parameters are
+    dropped."""
     if given is None:
         return set()
     listed = list(given) if isinstance(given, Iterable) and not isinstance(given, Tensor) else None
-    if listed is None or not all(isinstance(each, nn.Parameter) for each in listed):
+    if listed is None or not all(isinstance(param, nn.Parameter) for param in listed):
         raise FsdpFixError(
             "ignored_params must be a collection of parameters, such as set(experts.parameters())."
         )
@@ -38,27 +42,28 @@ def read(model: nn.Module, given: Any) -> set[nn.Parameter]:
 
 
 def with_buffers(model: nn.Module, params: set[nn.Parameter]) -> set[Tensor]:
-    """`params`, and the buffers of each module that has no other parameters."""
-    found: set[Tensor] = set(params)
+    """`params`, and the buffers of each module whose parameters are all among them."""
+    result: set[Tensor] = set(params)
     for module in model.modules() if params else ():
         if (inside := set(module.parameters())) and inside <= params:
-            found.update(module.buffers())
-    return found
+            result.update(module.buffers())
+    return result
 
 
 def mark(model: nn.Module, params: set[nn.Parameter], ranks: Any) -> None:
+    """Make `is_rank_local` true of `params`, and `ranks_of` return `ranks` for them."""
     for module in modules.walk(model) if params else ():
-        if keys := [key for key, each in modules.own_parameters(module).items() if each in params]:
+        if keys := [key for key, p in modules.own_parameters(module).items() if p in params]:
             _PLACES[module] = dict.fromkeys(keys, _Mark(ranks))
     refresh()
 
 
 def refresh() -> None:
-    """Make `is_rank_local` know the parameters that have taken the place of ignored ones."""
+    """Mark the parameters that have replaced rank-local ones since `mark`."""
     for module, marks in _PLACES.items():
-        for key, each in marks.items():
+        for key, marker in marks.items():
             if (param := modules.own_parameters(module).get(key)) is not None:
-                vars(param)[_MARK] = each
+                vars(param)[_MARK] = marker
 
 
 def is_rank_local(param: Tensor) -> bool:

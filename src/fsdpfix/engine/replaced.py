@@ -1,6 +1,7 @@
-"""Finding what took a parameter's place when the model was sharded.
+"""Finding the parameter that took another's place when the model was sharded.
 
-A list or an optimizer that was made before then holds parameters that never get a gradient.
+A list or an optimizer that was made before sharding holds predecessors, which never get a gradient.
+See Note [The module and the optimizer hold different tensors] in copies.py.
 """
 
 from collections import defaultdict
@@ -16,23 +17,25 @@ from ..errors import FsdpFixError
 from .local_shards import Reader
 
 _LINK = "_fsdpfix_replaced"
+# The predecessors, by module and key.
 _BEFORE: WeakKeyDictionary[nn.Module, WeakValueDictionary[str, Tensor]] = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
 class _Link:
-    """Kept on the old parameter, so that nothing here keeps that alive."""
+    """Leads from an old parameter to the new one. It is an attribute of the old parameter, so that
+    nothing here keeps that alive."""
 
-    table: dict[str, Any] = field(default_factory=dict)  # a module's own, or one for a flat one
+    table: dict[str, Any] = field(default_factory=dict)  # where the new parameter is, under `key`
     key: str = ""
-    members: int = 1  # how many parameters the new one stands for
+    members: int = 1  # how many old parameters the new one holds, if it is FSDP1's flat parameter
 
     def __reduce__(self) -> Any:
-        return dict, ()  # a saved parameter must not take the model along
+        return dict, ()  # pickling the old parameter must not pickle the model
 
 
 class Tracker:
-    """Make one before sharding, and call `finish` afterwards."""
+    """Links old parameters to new ones. Make it before sharding, and call `finish` afterwards."""
 
     def __init__(self, model: nn.Module) -> None:
         self._links: dict[tuple[nn.Module, str], _Link] = {}
@@ -47,7 +50,7 @@ class Tracker:
         reader, flats = Reader(in_gathered=False), defaultdict(list)
         for module in modules.walk(sharded):
             for param in filter(lambda p: p is not None, modules.own_parameters(module).values()):
-                vars(param).pop(_LINK, None)  # it has stayed
+                vars(param).pop(_LINK, None)  # it is still in the model
             reader.note_units(module)
             for key, shard in reader.flat_shards(module).items():
                 if shard.span is not None and (link := self._links.get((module, key))):
@@ -59,19 +62,26 @@ class Tracker:
 
 
 def _link(param: Tensor) -> _Link | None:
-    """With a gradient of its own, it is still in use: by an unsharded model that shares it."""
+    """The link of `param` if it has been replaced, or else None.
+
+    An old parameter that has a gradient does not count: an unsharded model that shares it is still
+    using it.
+    """
     link = vars(param).get(_LINK)
     is_stale = isinstance(link, _Link) and link.table.get(link.key) is not param
     return link if is_stale and param.grad is None else None
 
 
 def note_predecessors(model: nn.Module, leaving: Container[int]) -> None:
-    """`leaving` has the `id` of each parameter that is about to be replaced. torch could no longer
-    swap one that stayed, since it would be held weakly."""
+    """Remember, for `predecessor`, the parameters whose `id` is in `leaving`.
+
+    Pass only those that are about to be replaced. They are held by weak references, and
+    `torch.utils.swap_tensors` refuses a tensor that has one.
+    """
     for module in modules.walk(model):
-        own = modules.own_parameters(module).items()
-        if found := {k: p for k, p in own if id(p) in leaving and tensors.holds_values(p)}:
-            _BEFORE[module] = WeakValueDictionary(found)
+        params = modules.own_parameters(module).items()
+        if old := {k: p for k, p in params if id(p) in leaving and tensors.holds_values(p)}:
+            _BEFORE[module] = WeakValueDictionary(old)
 
 
 def predecessor(module: nn.Module, key: str) -> Tensor | None:
@@ -80,23 +90,25 @@ def predecessor(module: nn.Module, key: str) -> Tensor | None:
 
 
 def current(params: Iterable[Tensor], user: str) -> list[Tensor]:
-    """`params`, with what replaced each in its place."""
-    found, uses = [], defaultdict[int, set[_Link]](set)
+    """`params`, with each predecessor exchanged for what replaced it. `user` names who was given
+    them, for the error if that cannot be done."""
+    result, uses = [], defaultdict[int, set[_Link]](set)
     for param in params:
         if (link := _link(param)) is None:
-            found.append(param)
+            result.append(param)
         elif (new := link.table.get(link.key)) is None:
             raise _stale(user)
         else:
-            found += [] if id(new) in uses else [new]
+            result += [] if id(new) in uses else [new]
             uses[id(new)].add(link)
-    # A part of one of FSDP1's flat parameters cannot be told from the rest.
+    # One of FSDP1's flat parameters can stand for its members only if all of them were given.
     if any(link.members > len(links) for links in uses.values() for link in links):
         raise _stale(user)
-    return found
+    return result
 
 
 def refuse_stale(params: Sequence[Tensor], user: str) -> None:
+    """Raise if any of `params` is a predecessor whose replacement has a gradient."""
     for link in filter(None, map(_link, params)):
         if getattr(link.table.get(link.key), "grad", None) is not None:
             raise _stale(user)

@@ -1,4 +1,7 @@
-"""Noticing `zero_grad()` on a parameter that does not hold the real gradient."""
+"""Noticing `zero_grad()` on a parameter that does not hold the real gradient.
+
+See Note [The module and the optimizer hold different tensors] in copies.py.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +14,10 @@ from ..errors import FsdpFixError
 
 
 class Watch:
-    """For a parameter whose gradient is accumulating without sync. It is given zeros to clear.
+    """Watches the `.grad` of a shard while its real gradient accumulates elsewhere, without sync.
 
-    The methods take the parameter, since a load may replace it.
+    A shard that has no `.grad` is given zeros, so that `zero_grad()` has something to clear. The
+    methods take the parameter each time, since loading a state dict may replace it.
     """
 
     def __init__(self) -> None:
@@ -22,15 +26,17 @@ class Watch:
         self._marked = self._edited = False
 
     def _touched(self, param: Tensor) -> bool:
+        """Whether `.grad` was replaced, or may have been written to, since `start`."""
         if param.grad is not self._grad or _traces(self._grad) != self._traces:
             return True
         return self._marked and not watching.is_marked(tensors.local(self._grad))
 
     def start(self, param: Tensor) -> None:
-        """Take `.grad` as it is now. Call it again after each backward pass."""
+        """Start watching `.grad` as it is now. Call it again after each backward pass."""
         if param.grad is None:
             param.grad = torch.zeros_like(param)
-            tensors.local(param.grad).neg_()  # clipping leaves a negative zero; clearing does not
+            # Negative zeros: clipping keeps the sign, and `zero_()` clears it.
+            tensors.local(param.grad).neg_()
         if self._touched(param):
             local = tensors.local(param.grad)
             if local.is_cpu and local.numel() and (first := _first(local)) == 0:
@@ -39,7 +45,11 @@ class Watch:
             self._marked = bool(local.numel()) and watching.mark(local)
 
     def was_cleared(self, param: Tensor, before_step: bool) -> bool:
-        """`before_step` refuses any other edit, such as clipping."""
+        """Whether `.grad` was set to None or zeroed since `start`.
+
+        Any other edit, such as clipping, has missed the real gradient. With `before_step`, that
+        raises.
+        """
         if param.grad is None:
             return True
         if self._touched(param):
@@ -57,8 +67,12 @@ class Watch:
 
 
 def _traces(grad: Any) -> tuple[Any, ...]:
-    """`foreach` kernels leave a DTensor's own version as it is. Offloaded gradients are pinned,
-    and so cannot be marked, but on the CPU a value can be read without waiting for a device."""
+    """Values that a write to `grad` would change.
+
+    `foreach` kernels move only the version of a DTensor's local tensor, so both versions are taken.
+    On the CPU the first element is too: offloaded gradients are pinned, and so cannot be marked
+    copy-on-write, but reading them waits for no device.
+    """
     local = tensors.local(grad)
     value = repr(_first(local).item()) if local.is_cpu and local.numel() else None  # -0.0 == 0.0
     return tensors.version(grad), watching.version(local), value
@@ -69,9 +83,11 @@ def _first(tensor: Tensor) -> Tensor:
 
 
 def mirror(shard: Tensor, unsharded: Tensor) -> Callable[[Tensor], None] | None:
-    """For an unsharded parameter whose shard has a gradient. It is given NaN to clear.
+    """Let `zero_grad()` inside `gathered`, which sees `unsharded`, reach the gradient of `shard`.
 
-    The result takes what the module then holds, and clears the shard's gradient in the same way.
+    `unsharded` is given a gradient of NaN that takes one element of memory. Return a function to
+    call afterwards with the parameter that the module then holds: if that gradient was zeroed or
+    set to None, it does the same to the shard's. Return None if the shard has no gradient.
     """
     if shard.grad is None:
         return None
