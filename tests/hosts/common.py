@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import io
+import logging
 import os
 import runpy
 import sys
@@ -23,6 +24,16 @@ SILENT = "a wrong result, with no error"
 
 def version(package):
     return Version(importlib.metadata.version(package)).release
+
+
+@contextlib.contextmanager
+def said():
+    """Yield a list that gets fsdpfix's lines on stderr, with logging as a fresh process has it."""
+    logging.root.handlers.clear()
+    lines = []
+    with contextlib.redirect_stderr(io.StringIO()) as stream:
+        yield lines
+    lines += [line for line in stream.getvalue().splitlines() if "fsdpfix: " in line]
 
 
 def trainables(model):

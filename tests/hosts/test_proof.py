@@ -1,7 +1,5 @@
-"""The line that says how a model was sharded, and the warning that someone else did it."""
+"""The line that says how a model was sharded."""
 
-import contextlib
-import io
 import logging
 import os
 import re
@@ -15,27 +13,16 @@ from harness import count_collectives, device, needs_fsdp2, run_ranks
 from scenarios import models
 
 import fsdpfix
-from fsdpfix.compat import fsdp1, fsdp2, tensors
+from fsdpfix.compat import fsdp2, tensors
 
-from .common import make_accelerator
+from .common import make_accelerator, said
 
 pytestmark = needs_fsdp2
-WARNING = "did not shard"
 
 
 def llama():
     torch.manual_seed(0)
     return models.lora(models.llama())
-
-
-@contextlib.contextmanager
-def said():
-    """Yield a list that gets fsdpfix's lines on stderr, with logging as a fresh process has it."""
-    logging.root.handlers.clear()
-    lines = []
-    with contextlib.redirect_stderr(io.StringIO()) as stream:
-        yield lines
-    lines += [line for line in stream.getvalue().splitlines() if "fsdpfix: " in line]
 
 
 def train(model):
@@ -51,11 +38,6 @@ def stock(model):
         fsdp2.api().fully_shard(layer)
     fsdp2.api().fully_shard(model)
     return model
-
-
-def stock_fsdp1(model, **options):
-    wrapper = fsdp1.api().FullyShardedDataParallel
-    return wrapper(model, use_orig_params=True, device_id=device(), **options)
 
 
 @pytest.mark.slow
@@ -113,34 +95,20 @@ def taken_over():
     return fsdpfix.apply_fsdp2(stock(llama()))
 
 
-def with_our_policy():
-    return stock_fsdp1(model := llama(), auto_wrap_policy=fsdpfix.fsdp_auto_wrap_policy(model))
-
-
 def left_to_accelerate():
     return make_accelerator(fsdp_version=1).prepare(llama())
-
-
-def unpatched_again():
-    model = stock(llama())
-    fsdpfix.unpatch()
-    return model
 
 
 @pytest.mark.parametrize(
     ("build", "want"),
     [
-        pytest.param(lambda: stock(llama()), f"{WARNING}.*test_proof did, with plain FSDP2"),
-        pytest.param(taken_over, "with FSDP2", marks=pytest.mark.slow),
+        pytest.param(taken_over, "with FSDP2"),
         *(
             pytest.param(*case, marks=pytest.mark.extra)
             for case in [
-                (lambda: stock_fsdp1(llama()), f"{WARNING}.*plain FSDP1"),
                 (lambda: fsdpfix.apply_fsdp1(llama()), "with FSDP1"),
-                (with_our_policy, "plain FSDP1, under fsdpfix's wrap policy"),
                 (left_to_accelerate, "plain FSDP1, left to accelerate"),
-                (lambda: stock(models.llama()), None),
-                (unpatched_again, None),
+                (lambda: stock(llama()), None),
             ]
         ),
     ],
@@ -158,17 +126,3 @@ def test_each_model_gets_one_line(build, want):
     first, second = run_ranks(run)
     assert not second and len(first) == bool(want)
     assert not want or re.search(want, first[0])
-
-
-@pytest.mark.extra
-def test_adapters_that_are_added_to_a_sharded_base_count_too():
-    def run(rank):
-        fsdpfix.patch()
-        with said() as lines:
-            model = models.lora(stock(models.llama()))
-            for _ in range(2):
-                torch.optim.SGD(model.parameters(), lr=0.1).step()
-        return lines
-
-    [line] = run_ranks(run)[0]
-    assert WARNING in line

@@ -28,7 +28,7 @@ import fsdpfix.hosts.verl as ours
 from fsdpfix.compat import tensors
 from fsdpfix.fsdp2.runtime import runtimes_in
 
-from .common import distance, run_example, trainables, version
+from .common import distance, run_example, said, trainables, version
 from .verl_on_cpu import build_engine, train_step
 
 pytestmark = pytest.mark.slow
@@ -139,6 +139,19 @@ def test_fp32_adapters_on_a_bf16_base(strategy, path):
     results = trained(path, patched=True, **options)
     assert {each.dtype for each in results[0][0].values()} == {torch.float32}
     assert_right(results, path, tolerance=0.05, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "how"), [("fsdp2", "FSDP2"), ("fsdp", "plain FSDP1, under fsdpfix's wrap policy")]
+)
+def test_one_line_says_how_the_model_was_sharded(strategy, how, path):
+    def run(rank):
+        with said() as lines:
+            build_engine(path, patched=True, strategy=strategy)
+        return lines
+
+    [line], others = run_ranks(run)
+    assert f"with {how}: 2 ranks" in line and not others
 
 
 def test_lora_on_an_untied_head(path):

@@ -9,7 +9,7 @@ from .edits import Edit, Host, NotNeeded
 def _edits(module: Any) -> list[Edit]:
     if versions.audiocraft_reads_handle():
         raise NotNeeded("its purge_fsdp already handles torch 2.1 and later")
-    return [Edit("purge_fsdp", "model", purge_fsdp)]
+    return [Edit("purge_fsdp", "model", purge_fsdp, around=False)]
 
 
 HOST = Host({"audiocraft.optim.fsdp": _edits})

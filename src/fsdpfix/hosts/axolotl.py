@@ -3,17 +3,10 @@
 They are replaced in axolotl's own module, so that what it assigns to accelerate is already ours.
 """
 
-from typing import Any
-
 from .accelerate import host
-from .edits import Edit, Host
-
-
-def _edits(module: Any) -> list[Edit]:
-    return host.sharding_edits()
-
+from .edits import Host
 
 HOST = Host(
-    {"axolotl.monkeypatch.accelerate.fsdp2": _edits},
+    {"axolotl.monkeypatch.accelerate.fsdp2": host.sharding_edits},
     runs_on=("transformers", "accelerate", "peft", "trl"),
 )

@@ -1,7 +1,6 @@
 """How a host is described, and how one of its names is replaced and put back."""
 
 import functools
-import gc
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +12,6 @@ from weakref import WeakKeyDictionary
 
 Original = Callable[..., Any]  # the host's own function
 _REPLACEMENTS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # each with its edit's function
-_MOST_REFERENCES = 2000  # that are followed from a wrapper
 
 
 class Unrecognised(Exception):
@@ -31,14 +29,13 @@ class Edit:
     name: str  # within the module: "function" or "Class.method"
     parameters: str  # the original's, in order; a last "..." allows more
     function: Callable[..., Any]
-    around: bool = False  # `function` takes the original as its first argument
+    around: bool = True  # `function` takes the original as an extra first argument
     optional: bool = False  # only some versions have the name
     everywhere: bool = True  # also where other modules have imported it by name
 
     def apply(self, module: ModuleType, undo: ExitStack) -> bool:
         """Replace the name until `undo` is closed. Return whether this version has it."""
-        parent, _, attribute = self.name.rpartition(".")
-        owner = getattr(module, parent, None) if parent else module
+        owner, attribute = self._location(module)
         original = getattr(owner, attribute, None)
         if owner is None or not callable(original):
             if self.optional:
@@ -62,28 +59,25 @@ class Edit:
         undo.callback(_REPLACEMENTS.pop, replacement)
         undo.callback(_restore, owner, attribute, replacement, vars(owner).get(attribute))
         setattr(owner, attribute, replacement)
-        if self.everywhere and not parent:
+        if self.everywhere and owner is module:
             _rebind(original, replacement)
             undo.callback(_rebind, replacement, original)
         return True
 
     def overridden_by(self, module: ModuleType) -> str | None:
         """What has taken the name since `apply`, unless it refers to ours, as a wrapper does."""
-        parent, _, attribute = self.name.rpartition(".")
-        owner = getattr(module, parent, None) if parent else module
-        current: Any = getattr(owner, attribute, None)
-        found, seen = [current], {id(current)}
-        for each in found:
-            if self._made(each):
-                return None
-            if len(found) < _MOST_REFERENCES:
-                new = {id(x): x for x in _references(each, owner) if id(x) not in seen}
-                found += new.values()
-                seen.update(new)
-        current = getattr(current, "func", current)
+        current: Any = getattr(*self._location(module), None)
+        current = getattr(current, "func", current)  # through a `functools.partial`
+        if self._made(current):
+            return None
         if isinstance(current, FunctionType):  # `functools.wraps` may have given it other names
             return f"{current.__globals__.get('__name__')}.{current.__code__.co_name}"
         return f"{type(current).__module__}.{type(current).__name__}"
+
+    def _location(self, module: ModuleType) -> tuple[Any, str]:
+        """The module or class that holds the name, or None if it is missing, and the attribute."""
+        parent, _, attribute = self.name.rpartition(".")
+        return getattr(module, parent, None) if parent else module, attribute
 
     def _made(self, value: Any) -> bool:
         return type(value) is FunctionType and _REPLACEMENTS.get(value) is self.function
@@ -95,18 +89,6 @@ class Host:
 
     modules: Mapping[str, Callable[[Any], Sequence[Edit]]]
     runs_on: tuple[str, ...] = ()  # hosts that are patched along with it
-
-
-def _references(value: Any, owner: Any) -> list[Any]:
-    """What a call of `value` could reach. A wrapper may keep the old function on the `owner`."""
-    if type(value) is not FunctionType:
-        return [] if issubclass(type(value), type | ModuleType) else gc.get_referents(value)
-    tables, named = [value.__globals__, getattr(owner, "__dict__", {})], []
-    for name in value.__code__.co_names:  # in order of use, so a module comes before its names
-        named += (found := [table[name] for table in tables if name in table])
-        modules = (each for each in found if issubclass(type(each), ModuleType))
-        tables += [object.__getattribute__(each, "__dict__") for each in modules]
-    return [*named, value.__closure__, value.__defaults__, value.__kwdefaults__]
 
 
 def _restore(owner: Any, attribute: str, replacement: Any, own: Any) -> None:

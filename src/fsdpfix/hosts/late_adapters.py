@@ -15,7 +15,7 @@ from ..compat import tensors, watching
 from ..distributed.ranks import Ranks
 from ..engine import optimizer_hook
 from ..errors import FsdpFixError
-from . import presharded, stock_sharding
+from . import presharded
 
 _STEPS = 3
 # A share of the norm. Ranks that compute the same gradient in bf16 may round it differently.
@@ -29,7 +29,6 @@ def watch(model: nn.Module) -> None:
     if presharded.is_presharded(model):
         _WATCHES[model] = _Watch(model)
         optimizer_hook.HOOK.keep_for(_WATCHES[model])
-        stock_sharding.watch_if_new(model)
 
 
 def forget() -> None:

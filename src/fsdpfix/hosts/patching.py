@@ -13,7 +13,7 @@ from typing import Any
 from ..distributed import summary
 from ..errors import FsdpFixError, warn
 from ..planning.sizes import parse_budget, parse_compile, parse_replicate
-from . import audiocraft, axolotl, late_adapters, peft, settings, stock_sharding, trl, trlx, verl
+from . import audiocraft, axolotl, late_adapters, peft, settings, trl, trlx, verl
 from .accelerate import host as accelerate
 from .edits import Edit, NotNeeded, Unrecognised
 from .transformers import host as transformers
@@ -28,8 +28,6 @@ _HOSTS = {
     "audiocraft": audiocraft.HOST,
     "axolotl": axolotl.HOST,
 }
-_TORCH = "torch"  # only watched, so it is in no report
-_EDITED = _HOSTS | {_TORCH: stock_sharding.HOST}
 _ALIASES = {"trainer": "transformers"}
 _log = logging.getLogger("fsdpfix")
 
@@ -92,10 +90,10 @@ def patch(
     parse_compile(given.get("compile", settings.compile()))
     settings.chosen.update(given)
     summary.patched = True
-    for name in (*names, _TORCH):
+    for name in names:
         if name not in _states or _states[name].failure:
             _states[name] = _State()
-        for path in _EDITED[name].modules:
+        for path in _HOSTS[name].modules:
             if loaded := _imported(path, functools.partial(_on_import, name, path)):
                 _edit(name, path, loaded)
     report = _report(names)
@@ -109,7 +107,6 @@ def unpatch() -> None:
         _states.popitem()[1].undo.close()
     settings.chosen.clear()
     late_adapters.forget()
-    stock_sharding.forget()
     summary.patched = False
 
 
@@ -157,7 +154,7 @@ def _imported(path: str, later: Callable[[ModuleType], None]) -> ModuleType | No
 
 def _on_import(name: str, path: str, module: ModuleType) -> None:
     # A hook cannot be taken back, so it may outlive `unpatch`.
-    if name in _states and _edit(name, path, module) and name in _HOSTS:
+    if name in _states and _edit(name, path, module):
         report = _report([name])
         _log.log(logging.WARNING if report.failed else logging.INFO, "%s", report)
 
@@ -169,7 +166,7 @@ def _edit(name: str, path: str, module: ModuleType) -> bool:
         return False
     state.seen.append(module)
     try:
-        edits = _EDITED[name].modules[path](module)
+        edits = _HOSTS[name].modules[path](module)
         state.replaced += [(edit, module) for edit in edits if edit.apply(module, state.undo)]
     except NotNeeded as reason:
         state.not_needed = str(reason)

@@ -1,6 +1,7 @@
 """PEFT: its FSDP1 wrap policy, and its adding, saving and loading of a sharded model's adapter."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -51,35 +52,33 @@ def save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -
     return host_saving.save(wrapped.outermost(model), original, model, *args, **kwargs)
 
 
-def _add(model: nn.Module, add: Callable[[], Any]) -> Any:
-    # After a pass under `no_grad`, PEFT would freeze unsharded parameters and not their shards.
+def _add_adapter(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Around PEFT's functions that add an adapter to `model`, which may already be sharded."""
+    # A forward pass under `no_grad` leaves the root unsharded. PEFT would then freeze the unsharded
+    # parameters, and their shards would stay trainable.
     takeover.reshard(model)
-    result = add()
+    result = original(model, *args, **kwargs)
     late_adapters.watch(model)
     return result
 
 
 def _inject(original: Original, tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return _add(model, lambda: original(tuner, model, *args, **kwargs))
-
-
-def _add_prompt(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return _add(model, lambda: original(model, *args, **kwargs))
+    return _add_adapter(functools.partial(original, tuner), model, *args, **kwargs)
 
 
 def _tuners(module: Any) -> list[Edit]:
-    return [Edit("BaseTuner.inject_adapter", "self model ...", _inject, around=True)]
+    return [Edit("BaseTuner.inject_adapter", "self model ...", _inject)]
 
 
 def _peft_model(module: Any) -> list[Edit]:
     return [
-        Edit("PeftModel.save_pretrained", "self save_directory ...", save_pretrained, around=True),
-        Edit("PeftModel._setup_prompt_encoder", "self ...", _add_prompt, around=True),
+        Edit("PeftModel.save_pretrained", "self save_directory ...", save_pretrained),
+        Edit("PeftModel._setup_prompt_encoder", "self ...", _add_adapter),
     ]
 
 
 def _policy(module: Any) -> list[Edit]:
-    return [Edit("fsdp_auto_wrap_policy", "model", fsdp_auto_wrap_policy)]
+    return [Edit("fsdp_auto_wrap_policy", "model", fsdp_auto_wrap_policy, around=False)]
 
 
 def _needs_matrices(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -92,11 +91,11 @@ def _needs_matrices(original: Original, model: nn.Module, *args: Any, **kwargs: 
 
 
 def _riemannian(module: Any) -> list[Edit]:
-    return [Edit("create_riemannian_optimizer", "model ...", _needs_matrices, around=True)]
+    return [Edit("create_riemannian_optimizer", "model ...", _needs_matrices)]
 
 
 def _loading(module: Any) -> list[Edit]:
-    return [Edit("set_peft_model_state_dict", "model ...", _load, around=True)]
+    return [Edit("set_peft_model_state_dict", "model ...", _load)]
 
 
 HOST = Host(

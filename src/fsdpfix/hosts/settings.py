@@ -12,9 +12,9 @@ from ..compat import fsdp1, meshes, tensors
 from ..distributed.optimizers import Kind
 from ..distributed.ranks import Ranks
 from ..fsdp2.runtime import runtimes_in
-from ..planning import tree
 from ..planning.sizes import parse_replicate
 from ..unwrap import unwrap
+from . import wrapped
 
 chosen: dict[str, Any] = {}  # the arguments of `patch`
 _NEEDS: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # why its optimizer takes no shards
@@ -35,7 +35,7 @@ def compile() -> Any:
 
 def for_model(model: nn.Module) -> dict[str, Any]:
     """Keywords of `apply_fsdp2`. A model without adapters, such as a critic, is all sharded."""
-    adapted = isinstance(model, nn.Module) and bool(tree.adapter_ids(tree.build(model)))
+    adapted = isinstance(model, nn.Module) and wrapped.has_adapter_parameters(model)
     replicates: bool | None = adapted and (
         parse_replicate(replicate_adapters()) or optimizer_needs_replicas(model)
     )
@@ -47,7 +47,7 @@ def for_model(model: nn.Module) -> dict[str, Any]:
 def expect_optimizer(model: nn.Module, optimizer: Kind, generation: int) -> None:
     """Note what will step `model`, before it is sharded. Every rank must call this."""
     model = unwrap(model)
-    if runtimes_in(model) or fsdp1.units(model) or not tree.adapter_ids(tree.build(model)):
+    if runtimes_in(model) or fsdp1.units(model) or not wrapped.has_adapter_parameters(model):
         return
     reason, ranks, like = optimizer.known_objection(flat=False), Ranks.of_group(), None
     if generation == 2:

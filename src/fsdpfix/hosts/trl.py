@@ -40,7 +40,7 @@ def _as_under_fsdp(original: Original, generation: Any) -> Iterator[tuple[str, T
 def _sync(module: Any) -> list[Edit]:
     """From 1.21, TRL's own functions around the one that reads FSDP's shards rename the weights
     and add the buffers. Before that, the outermost merges the adapter in place."""
-    edit = functools.partial(Edit, around=True, optional=True)
+    edit = functools.partial(Edit, optional=True)
     if not hasattr(getattr(module, "VLLMGeneration", None), "_iter_model_params"):
         return [edit("VLLMGeneration._iter_named_params", "self", _merged)]
     return [
@@ -51,7 +51,7 @@ def _sync(module: Any) -> list[Edit]:
 
 def _loss(trainer: str, module: Any) -> list[Edit]:
     name = f"{trainer}.compute_loss"
-    return [Edit(name, "self model inputs ...", count_for_one_rank, around=True, optional=True)]
+    return [Edit(name, "self model inputs ...", count_for_one_rank, optional=True)]
 
 
 def _edits(module: Any) -> NoReturn:

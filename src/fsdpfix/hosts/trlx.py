@@ -42,8 +42,8 @@ def _init(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
 
 def _edits(module: Any) -> list[Edit]:
     return [
-        Edit("AcceleratePPOTrainer.__init__", "self ...", _init, around=True),
-        Edit("AcceleratePPOTrainer.__setattr__", "...", _set_attribute, around=True),
+        Edit("AcceleratePPOTrainer.__init__", "self ...", _init),
+        Edit("AcceleratePPOTrainer.__setattr__", "...", _set_attribute),
     ]
 
 

@@ -4,6 +4,7 @@ The public functions have verl's names and signatures, so they can be imported i
 `verl.utils.fsdp_utils`'s. Use them together: verl's own assume that adapters lie in the blocks.
 """
 
+import functools
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from ..weights.adapters.adapter_saving import adapter_state_dict
 from ..weights.merging import in_place
 from ..weights.merging.merged_weights import iter_merged_weights
 from ..wrap import clip_grad_norm_ as fsdp2_clip_grad_norm_
-from . import settings
+from . import settings, wrapped
 from .edits import Edit, Host, Original, require
 
 Weights = OrderedDict[str, Tensor]
@@ -85,16 +86,17 @@ def _offload(original: Original, model: nn.Module, *args: Any, **kwargs: Any) ->
 
 def _helpers(module: Any) -> list[Edit]:
     clipping = "parameters max_norm norm_type error_if_nonfinite foreach"
+    replace = functools.partial(Edit, around=False)
     return [
-        Edit("apply_fsdp2", "model fsdp_kwargs config", apply_fsdp2),
-        Edit("get_fsdp_wrap_policy", "module config is_lora", get_fsdp_wrap_policy),
-        Edit("collect_lora_params", "module layered_summon base_sync_done", collect_lora_params),
-        Edit("layered_summon_lora_params", "fsdp_module", layered_summon_lora_params),
-        Edit("merged_lora_context", "actor backup_adapters", merged_lora_context),
-        Edit("fsdp_merge_unmerge", "module do_merge", fsdp_merge_unmerge),
-        Edit("collect_merged_lora_params", "module", collect_merged_lora_params, optional=True),
-        Edit("fsdp2_clip_grad_norm_", clipping, fsdp2_clip_grad_norm_),
-        Edit("offload_fsdp2_model_to_cpu", "model ...", _offload, around=True),
+        replace("apply_fsdp2", "model fsdp_kwargs config", apply_fsdp2),
+        replace("get_fsdp_wrap_policy", "module config is_lora", get_fsdp_wrap_policy),
+        replace("collect_lora_params", "module layered_summon base_sync_done", collect_lora_params),
+        replace("layered_summon_lora_params", "fsdp_module", layered_summon_lora_params),
+        replace("merged_lora_context", "actor backup_adapters", merged_lora_context),
+        replace("fsdp_merge_unmerge", "module do_merge", fsdp_merge_unmerge),
+        replace("collect_merged_lora_params", "module", collect_merged_lora_params, optional=True),
+        replace("fsdp2_clip_grad_norm_", clipping, fsdp2_clip_grad_norm_),
+        Edit("offload_fsdp2_model_to_cpu", "model ...", _offload),
     ]
 
 
@@ -107,6 +109,13 @@ def _keep_adapters_fp32(original: Original, engine: Any, module: nn.Module) -> n
         for param in model.parameters():
             if param.requires_grad and param.dtype in (torch.bfloat16, torch.float16):
                 param.data = param.data.float()
+    return model
+
+
+def _log_fsdp1(original: Original, *args: Any, **kwargs: Any) -> nn.Module:
+    """verl calls FSDP1's constructor itself, so nothing else would show that the patch is on."""
+    model = original(*args, **kwargs)
+    wrapped.log_plain_fsdp(model, "under fsdpfix's wrap policy")
     return model
 
 
@@ -136,8 +145,9 @@ def _engine(verl: Any) -> list[Edit]:
         verl, "load_fsdp_model_to_gpu offload_fsdp_model_to_cpu get_device_id convert_weight_keys"
     )
     return [
-        Edit("FSDPEngine._build_lora_module", "self module", _keep_adapters_fp32, around=True),
-        Edit("FSDPEngine.get_per_tensor_param", "self ...", sync, around=True),
+        Edit("FSDPEngine._build_lora_module", "self module", _keep_adapters_fp32),
+        Edit("FSDPEngine._build_fsdp_module", "...", _log_fsdp1, optional=True),
+        Edit("FSDPEngine.get_per_tensor_param", "self ...", sync),
     ]
 
 

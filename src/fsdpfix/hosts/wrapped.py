@@ -1,10 +1,13 @@
 """Reading a model that a host has sharded, from whichever of its modules the host hands over."""
 
 import weakref
+from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
-from ..compat import fsdp_version, modules
+from ..compat import fsdp1, fsdp_version, modules, stock_units
+from ..distributed import summary
 from ..fsdp1 import summoning
 from ..planning import tree
 from ..unwrap import unwrap
@@ -36,6 +39,16 @@ def has_adapters(model: nn.Module) -> bool:
     return any(map(tree.holds_adapters, modules.walk(model)))
 
 
+def has_adapter_parameters(model: nn.Module) -> bool:
+    """Stricter and slower than `has_adapters`: the planner finds adapter parameters in it."""
+    return bool(tree.adapter_ids(tree.build(model)))
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    """The optimizer inside accelerate's wrapper, or `optimizer` if `prepare` has not wrapped it."""
+    return vars(optimizer).get("optimizer", optimizer)
+
+
 def sharded_view(model: nn.Module) -> View | None:
     return host_saving.sharded_view(outermost(model))
 
@@ -43,3 +56,12 @@ def sharded_view(model: nn.Module) -> View | None:
 def adapted_view(model: nn.Module) -> View | None:
     """None unless it has adapters, and FSDP shards it."""
     return sharded_view(model) if has_adapters(model) else None
+
+
+def log_plain_fsdp(model: nn.Module, how: str) -> None:
+    """Log the summary line for a model with adapters that a host sharded with torch's own FSDP."""
+    units = stock_units.units(model) or fsdp1.units(model)
+    if units and has_adapters(model) and dist.get_rank() == 0:
+        how = f"plain FSDP{1 if fsdp1.units(model) else 2}, {how}"
+        ranks = summary.counted(dist.get_world_size(), "rank")
+        summary.log(model, how, ranks, summary.counted(len(units), "unit"))

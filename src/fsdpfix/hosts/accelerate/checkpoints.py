@@ -134,8 +134,8 @@ def edits(module: Any) -> list[Edit]:
     model = "fsdp_plugin accelerator model {}_dir model_index ..."
     optimizer = "fsdp_plugin accelerator optimizer model {}_dir optimizer_index ..."
     return [
-        Edit("save_fsdp_model", model.format("output"), _save_model, around=True),
-        Edit("load_fsdp_model", model.format("input"), load_model, around=True),
-        Edit("save_fsdp_optimizer", optimizer.format("output"), _save_optimizer, around=True),
-        Edit("load_fsdp_optimizer", optimizer.format("input"), _load_optimizer, around=True),
+        Edit("save_fsdp_model", model.format("output"), _save_model),
+        Edit("load_fsdp_model", model.format("input"), load_model),
+        Edit("save_fsdp_optimizer", optimizer.format("output"), _save_optimizer),
+        Edit("load_fsdp_optimizer", optimizer.format("input"), _load_optimizer),
     ]

@@ -5,7 +5,7 @@ accelerate's.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from ...errors import FsdpFixError
 from ...fsdp1 import listener
 from ...fsdp2.runtime import runtimes_in
 from ...quantization import packing
-from .. import presharded, settings, stock_sharding, wrapped
+from .. import presharded, settings, wrapped
 from ..edits import Edit, Host, NotNeeded, Original
 from . import checkpoints, on_cpu, sharding
 
@@ -43,13 +43,20 @@ def _wraps(accelerator: Any) -> bool:
     return uses_ddp or _uses_fsdp1(accelerator)
 
 
+def _models_in(objects: Sequence[Any]) -> list[nn.Module]:
+    return [each for each in objects if isinstance(each, nn.Module)]
+
+
+def _optimizers_in(objects: Sequence[Any]) -> list[torch.optim.Optimizer]:
+    return [each for each in objects if isinstance(each, torch.optim.Optimizer)]
+
+
 def _prepare(original: Original, accelerator: Any, *objects: Any, **options: Any) -> Any:
     """Only here do a model and its optimizer come together."""
-    optimizers = [each for each in objects if isinstance(each, torch.optim.Optimizer)]
+    optimizers = [wrapped.inner_optimizer(optimizer) for optimizer in _optimizers_in(objects)]
     if accelerator.distributed_type != "FSDP" or not optimizers:
         return original(accelerator, *objects, **options)
-    optimizers = [vars(each).get("optimizer", each) for each in optimizers]  # if it was prepared
-    for model in (each for each in objects if isinstance(each, nn.Module)):
+    for model in _models_in(objects):
         for optimizer in optimizers:
             settings.expect_optimizer(model, Kind.of(optimizer), 1 + accelerator.is_fsdp2)
     prepared = original(accelerator, *objects, **options)
@@ -73,21 +80,19 @@ def _prepare_fsdp2_model(original: Original, accelerator: Any, model: nn.Module)
         return ours
     if not for_axolotl:
         return _left_to_accelerate(model, lambda: original(accelerator, model))
-    stock_sharding.accept(model := original(accelerator, model), "left to axolotl")
+    wrapped.log_plain_fsdp(model := original(accelerator, model), "left to axolotl")
     return model
 
 
 def _prepare_tp(original: Original, accelerator: Any, *objects: Any) -> Any:
     """accelerate would make a DTensor of every parameter, which PEFT's layers do not expect."""
-    models = [each for each in objects if isinstance(each, nn.Module)]
-    optimizers = [each for each in objects if isinstance(each, torch.optim.Optimizer)]
+    models, optimizers = _models_in(objects), _optimizers_in(objects)
     for model in filter(presharded.needs_taking_over, models):
         if accelerator.is_fsdp2:
             return objects
         if stock_units.units(model):  # nothing in accelerate would average the adapters
             for optimizer in optimizers:
-                inner = vars(optimizer).get("optimizer", optimizer)
-                settings.expect_optimizer(model, Kind.of(inner), 2)
+                settings.expect_optimizer(model, Kind.of(wrapped.inner_optimizer(optimizer)), 2)
             presharded.take_over(model, optimizers)
     return objects if any(map(runtimes_in, models)) else original(accelerator, *objects)
 
@@ -97,7 +102,7 @@ def _left_to_accelerate(model: nn.Module, shard: Callable[[], nn.Module]) -> nn.
     tracker = replaced.Tracker(model)
     tracker.finish(sharded := shard())
     wrapped.remember(sharded)
-    stock_sharding.accept(sharded, "left to accelerate")
+    wrapped.log_plain_fsdp(sharded, "left to accelerate")
     return sharded
 
 
@@ -139,11 +144,11 @@ def _prepare_again(original: Original, accelerator: Any, *objects: Any) -> Any:
     accelerate 1.8 matches parameters by `data_ptr()`, which is 0 for every shard. A second
     `Trainer.train()` would step one parameter in the place of all.
     """
-    model = next((each for each in objects if isinstance(each, nn.Module)), None)
+    model = next(iter(_models_in(objects)), None)
     if model is None or not runtimes_in(model):
         return original(accelerator, *objects)
-    optimizers = [each for each in objects if isinstance(each, torch.optim.Optimizer)]
-    stepped = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
+    groups = [group for optimizer in _optimizers_in(objects) for group in optimizer.param_groups]
+    stepped = {id(param) for group in groups for param in group["params"]}
     if not stepped <= set(map(id, model.parameters())):
         return original(accelerator, *objects)
     if model not in _models(accelerator):
@@ -194,33 +199,31 @@ def _get_state_dict(
     return original(accelerator, model, *args, **kwargs)
 
 
-def sharding_edits() -> list[Edit]:
-    edit = functools.partial(Edit, around=True)
+def sharding_edits(module: Any) -> list[Edit]:
     return [
-        edit("fsdp2_prepare_model", "accelerator model", _prepare_fsdp2_model),
-        edit("fsdp2_apply_ac", "accelerator model", _keep_random_state, optional=True),
+        Edit("fsdp2_prepare_model", "accelerator model", _prepare_fsdp2_model),
+        Edit("fsdp2_apply_ac", "accelerator model", _keep_random_state, optional=True),
     ]
 
 
 def _edits(module: Any) -> list[Edit]:
     if hasattr(module, "Accelerator") and not hasattr(module.Accelerator, "is_fsdp2"):
         raise NotNeeded("this version has no FSDP2")
-    edit = functools.partial(Edit, around=True)
     return [
-        *sharding_edits(),
-        edit("AcceleratorState.__init__", "self ...", on_cpu.use_fsdp2),
-        edit("Accelerator.prepare", "self args ...", _prepare),
-        edit(
+        *sharding_edits(module),
+        Edit("AcceleratorState.__init__", "self ...", on_cpu.use_fsdp2),
+        Edit("Accelerator.prepare", "self args ...", _prepare),
+        Edit(
             "Accelerator.prepare_model",
             "self model device_placement evaluation_mode",
             _prepare_model,
         ),
-        edit("Accelerator._prepare_fsdp2", "self args", _prepare_again, optional=True),
-        edit("Accelerator._prepare_tp", "self args", _prepare_tp, optional=True),
-        edit("Accelerator.clip_grad_norm_", "self parameters max_norm ...", _clip),
-        edit("Accelerator.clip_grad_value_", "self parameters ...", _clip_values),
-        edit("Accelerator.get_state_dict", "self model ...", _get_state_dict),
-        edit("Accelerator.save_state", "self output_dir ...", checkpoints.save_state),
+        Edit("Accelerator._prepare_fsdp2", "self args", _prepare_again, optional=True),
+        Edit("Accelerator._prepare_tp", "self args", _prepare_tp, optional=True),
+        Edit("Accelerator.clip_grad_norm_", "self parameters max_norm ...", _clip),
+        Edit("Accelerator.clip_grad_value_", "self parameters ...", _clip_values),
+        Edit("Accelerator.get_state_dict", "self model ...", _get_state_dict),
+        Edit("Accelerator.save_state", "self output_dir ...", checkpoints.save_state),
     ]
 
 

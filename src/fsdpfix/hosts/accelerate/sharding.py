@@ -208,11 +208,9 @@ def _ignored(plugin: Any, model: nn.Module) -> dict[str, nn.Parameter]:
 
 def _is_ours(model: nn.Module, ignored: dict[str, nn.Parameter]) -> bool:
     """accelerate would not average the gradients of ignored modules."""
-    return _has_adapters(model) or any(param.requires_grad for param in ignored.values())
-
-
-def _has_adapters(model: nn.Module) -> bool:
-    return bool(tree.adapter_ids(tree.build(model)))
+    return wrapped.has_adapter_parameters(model) or any(
+        param.requires_grad for param in ignored.values()
+    )
 
 
 def _require_replicas(plugin: Any, model: nn.Module, ignored: dict[str, nn.Parameter]) -> None:
@@ -220,7 +218,7 @@ def _require_replicas(plugin: Any, model: nn.Module, ignored: dict[str, nn.Param
 
     What is trained beside adapters is expected to start at random.
     """
-    is_adapted = _has_adapters(model)
+    is_adapted = wrapped.has_adapter_parameters(model)
     own = {name: p for name, p in ignored.items() if not (is_adapted and p.requires_grad)}
     if plugin.cpu_ram_efficient_loading or not own:
         return

@@ -100,7 +100,7 @@ def _before_optimizer(original: Original, trainer: Any, *args: Any, **kwargs: An
 def _optimizer_kind(trainer: Any) -> Kind | None:
     """The model may be sharded before the optimizer is made."""
     if trainer.optimizer is not None:
-        return Kind.of(vars(trainer.optimizer).get("optimizer", trainer.optimizer))
+        return Kind.of(wrapped.inner_optimizer(trainer.optimizer))
     with suppress(Exception):  # it wants the model, which it would change; Trainer will ask again
         given = getattr(trainer, "optimizer_cls_and_kwargs", None)
         cls, options = given or trainer.get_optimizer_cls_and_kwargs(trainer.args)
@@ -212,23 +212,13 @@ def _edits(module: Any) -> list[Edit]:
         require(module, "update_fsdp_plugin_peft _is_peft_model")
     wrap_model = functools.partial(_wrap_model, module)
     return [
-        Edit("Trainer._wrap_model", "self model ...", wrap_model, around=True),
-        Edit(
-            "Trainer._load_from_checkpoint", "self resume_from_checkpoint ...", _resume, around=True
-        ),
-        Edit(
-            "Trainer._prepare_for_training",
-            "self ...",
-            _before_optimizer,
-            around=True,
-            optional=True,
-        ),
-        Edit("Trainer.compute_loss", "self model inputs ...", count_for_one_rank, around=True),
-        Edit("Trainer.evaluation_loop", "self dataloader ...", _evaluate, around=True),
-        Edit("Trainer.save_model", "self output_dir _internal_call ...", _save_model, around=True),
-        Edit(
-            "unwrap_model", "model ...", _unwrap_model, around=True, optional=True, everywhere=False
-        ),
+        Edit("Trainer._wrap_model", "self model ...", wrap_model),
+        Edit("Trainer._load_from_checkpoint", "self resume_from_checkpoint ...", _resume),
+        Edit("Trainer._prepare_for_training", "self ...", _before_optimizer, optional=True),
+        Edit("Trainer.compute_loss", "self model inputs ...", count_for_one_rank),
+        Edit("Trainer.evaluation_loop", "self dataloader ...", _evaluate),
+        Edit("Trainer.save_model", "self output_dir _internal_call ...", _save_model),
+        Edit("unwrap_model", "model ...", _unwrap_model, optional=True, everywhere=False),
         *presharded_trainer.edits(module),
     ]
 
@@ -236,7 +226,7 @@ def _edits(module: Any) -> list[Edit]:
 def _model_edits(module: Any) -> list[Edit]:
     # For a model that has adapters from transformers' own `add_adapter`.
     name = "PreTrainedModel.save_pretrained"
-    saving = Edit(name, "self save_directory ...", peft.save_pretrained, around=True)
+    saving = Edit(name, "self save_directory ...", peft.save_pretrained)
     return [saving, *unloaded.edits(module)]
 
 

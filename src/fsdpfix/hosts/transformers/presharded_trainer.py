@@ -4,7 +4,6 @@ Trainer leaves such a model out of accelerate's FSDP, and cannot checkpoint it. 
 it over, and its checkpoints are those that Trainer writes under FSDP with `FULL_STATE_DICT`.
 """
 
-import functools
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -129,13 +128,12 @@ def _load_state(original: Original, trainer: Any, checkpoint: str | None) -> Non
 def edits(module: Any) -> list[Edit]:
     if not hasattr(getattr(module, "Trainer", None), "_sync_replicated_trainable_parameters"):
         return []
-    edit = functools.partial(Edit, around=True)
     return [
-        edit("Trainer.__init__", "self model args ...", _init),
-        edit("Trainer._sync_replicated_trainable_parameters", "self model", _sync),
-        edit("Trainer._has_mixed_mesh_grads", "self model", _has_mixed_meshes),
-        edit("has_mixed_dtensor", "...", _splits_groups, everywhere=False),
-        edit("Trainer._save_optimizer_and_scheduler", "self output_dir", _save_state),
-        edit("Trainer._load_optimizer_and_scheduler", "self checkpoint", _load_state),
-        edit("Trainer._load_best_model", "self", _load_best),
+        Edit("Trainer.__init__", "self model args ...", _init),
+        Edit("Trainer._sync_replicated_trainable_parameters", "self model", _sync),
+        Edit("Trainer._has_mixed_mesh_grads", "self model", _has_mixed_meshes),
+        Edit("has_mixed_dtensor", "...", _splits_groups, everywhere=False),
+        Edit("Trainer._save_optimizer_and_scheduler", "self output_dir", _save_state),
+        Edit("Trainer._load_optimizer_and_scheduler", "self checkpoint", _load_state),
+        Edit("Trainer._load_best_model", "self", _load_best),
     ]

@@ -69,6 +69,5 @@ def edits(module: Any) -> list[Edit]:
     name = "PreTrainedModel._move_missing_keys_from_meta_to_{}"
     function = functools.partial(_materialize, module)
     return [
-        Edit(name.format(place), "self ...", function, around=True, optional=True)
-        for place in ("cpu", "device")
+        Edit(name.format(place), "self ...", function, optional=True) for place in ("cpu", "device")
     ]
