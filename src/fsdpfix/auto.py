@@ -1,4 +1,4 @@
-"""Importing this module calls `fsdpfix.patch()`, for hosts that take only a module's name."""
+"""Importing this module calls `fsdpfix.patch()`, for settings that take only a module's name."""
 
 from .hosts import patch
 

@@ -175,11 +175,12 @@ def test_bad_arguments_change_nothing(write, hosts, options, message):
     [
         ("def new(model): ...", "user.new"),
         ("new = functools.wraps(host.purge_fsdp)(lambda model: None)", "user.<lambda>"),
-        ("old = host.purge_fsdp\ndef new(model): return old(model)", "user.new"),
+        ("old = host.purge_fsdp\ndef new(model): return old(model)", None),
+        ("new = (lambda old: lambda model: old(model))(host.purge_fsdp)", None),
         ("new = functools.partial(host.purge_fsdp)", None),
     ],
 )
-def test_the_report_names_who_took_a_name(write, source, taker):
+def test_the_report_names_who_took_a_name_unless_it_still_calls_ours(write, source, taker):
     write("audiocraft.optim.fsdp", PURGE)()
     fsdpfix.patch("audiocraft")
     imports = "import functools, audiocraft.optim.fsdp as host"

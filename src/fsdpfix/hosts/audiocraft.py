@@ -1,4 +1,4 @@
-"""audiocraft 1.0.0 to 1.2.0: `purge_fsdp` reads `_handles`, which torch 2.1 renamed."""
+"""audiocraft 1.0.0 to 1.2.0: its `purge_fsdp` reads FSDP1's `_handles`, which torch 2.1 renamed."""
 
 from typing import Any
 

@@ -1,6 +1,7 @@
-"""axolotl: the functions that it puts in the place of accelerate's.
+"""axolotl, which replaces accelerate's FSDP2 sharding functions with its own.
 
-They are replaced in axolotl's own module, so that what it assigns to accelerate is already ours.
+The patch edits them in axolotl's module. Whether axolotl assigns them to accelerate before or after
+`patch()`, accelerate then calls fsdpfix's.
 """
 
 from .accelerate import host

@@ -1,4 +1,4 @@
-"""How a host is described, and how one of its names is replaced and put back."""
+"""Describing a host's patch as a list of edits, and applying and undoing each one."""
 
 import functools
 import inspect
@@ -11,15 +11,16 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 Original = Callable[..., Any]  # the host's own function
-_REPLACEMENTS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # each with its edit's function
+# Each replacement that is in place, and the `Edit.function` that it calls.
+_REPLACEMENTS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class Unrecognised(Exception):
-    """The host's code does not look as expected."""
+    """The host's code lacks a name that the patch needs, or takes other parameters."""
 
 
 class NotNeeded(Exception):
-    """The host does not have the fault."""
+    """This version of the host does not have the fault that the patch fixes."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,11 @@ class Edit:
     """The replacement of one function or method."""
 
     name: str  # within the module: "function" or "Class.method"
-    parameters: str  # the original's, in order; a last "..." allows more
+    parameters: str  # the names that the original must take, in order; a final "..." allows more
     function: Callable[..., Any]
     around: bool = True  # `function` takes the original as an extra first argument
     optional: bool = False  # only some versions have the name
-    everywhere: bool = True  # also where other modules have imported it by name
+    everywhere: bool = True  # also replace it in the modules that have imported it by name
 
     def apply(self, module: ModuleType, undo: ExitStack) -> bool:
         """Replace the name until `undo` is closed. Return whether this version has it."""
@@ -42,12 +43,12 @@ class Edit:
                 return False
             raise Unrecognised(f"{module.__name__} has no {self.name}")
         if self._made(original):
-            return True  # another host has the same function, and the same edit
-        found = ", ".join(inspect.signature(original).parameters)
+            return True  # two hosts share this function, and the other one has been patched
+        actual = ", ".join(inspect.signature(original).parameters)
         expected = ", ".join(self.parameters.split())
         is_open = expected.endswith("...")
-        if not (f"{found}, ".startswith(expected[:-3]) if is_open else found == expected):
-            raise Unrecognised(f"{module.__name__}.{self.name} takes ({found}), not ({expected})")
+        if not (f"{actual}, ".startswith(expected[:-3]) if is_open else actual == expected):
+            raise Unrecognised(f"{module.__name__}.{self.name} takes ({actual}), not ({expected})")
         target = functools.partial(self.function, original) if self.around else self.function
 
         # A new object each time, so that undoing never rebinds a name imported from fsdpfix.
@@ -65,10 +66,14 @@ class Edit:
         return True
 
     def overridden_by(self, module: ModuleType) -> str | None:
-        """What has taken the name since `apply`, unless it refers to ours, as a wrapper does."""
+        """The name of the function that other code has put in the place of our replacement.
+
+        None if the replacement is still there, or if that function is a wrapper that keeps it in a
+        variable, as axolotl's `get_state_dict` does.
+        """
         current: Any = getattr(*self._location(module), None)
         current = getattr(current, "func", current)  # through a `functools.partial`
-        if self._made(current):
+        if any(map(self._made, [current, *_variables_of(current)])):
             return None
         if isinstance(current, FunctionType):  # `functools.wraps` may have given it other names
             return f"{current.__globals__.get('__name__')}.{current.__code__.co_name}"
@@ -80,27 +85,40 @@ class Edit:
         return getattr(module, parent, None) if parent else module, attribute
 
     def _made(self, value: Any) -> bool:
+        """Whether `value` is a replacement that `apply` made for this edit's function."""
         return type(value) is FunctionType and _REPLACEMENTS.get(value) is self.function
 
 
 @dataclass(frozen=True)
 class Host:
-    """A framework. Each of `modules` is edited once it is imported."""
+    """A framework that `patch` can edit."""
 
+    # For each import path, a function that is given the imported module and returns its edits.
     modules: Mapping[str, Callable[[Any], Sequence[Edit]]]
     runs_on: tuple[str, ...] = ()  # hosts that are patched along with it
 
 
-def _restore(owner: Any, attribute: str, replacement: Any, own: Any) -> None:
+def _variables_of(function: Any) -> list[Any]:
+    """The values of the closure variables and globals that `function` names."""
+    try:
+        variables = inspect.getclosurevars(function)
+    except (TypeError, ValueError):  # it is not a Python function, or a variable is not yet set
+        return []
+    return [*variables.nonlocals.values(), *variables.globals.values()]
+
+
+def _restore(owner: Any, attribute: str, replacement: Any, previous: Any) -> None:
+    """Undo one replacement. `previous` is what was in `owner`'s own dict before it, or None."""
     if vars(owner).get(attribute) is not replacement:
         return  # a patch that someone else has made on top of ours is theirs to undo
-    if own is None:  # it was inherited
+    if previous is None:  # the method was inherited
         delattr(owner, attribute)
     else:
-        setattr(owner, attribute, own)
+        setattr(owner, attribute, previous)
 
 
 def _rebind(old: Any, new: Any) -> None:
+    """Replace `old` with `new` in every loaded module, since some have imported it by name."""
     for module in list(sys.modules.values()):
         # `getattr` and `isinstance` would make a lazy module load.
         if issubclass(type(module), ModuleType):
@@ -109,7 +127,7 @@ def _rebind(old: Any, new: Any) -> None:
 
 
 def require(module: ModuleType, names: str) -> None:
-    """Check for names that a replacement calls."""
+    """Raise `Unrecognised` unless `module` has all `names`, which are separated by spaces."""
     for name in names.split():
         if not hasattr(module, name):
             raise Unrecognised(f"{module.__name__} has no {name}")

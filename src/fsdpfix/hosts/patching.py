@@ -1,4 +1,5 @@
-"""`patch` and `unpatch`."""
+"""`patch` and `unpatch`: applying each host's edits as its modules are imported, and undoing
+them."""
 
 import difflib
 import functools
@@ -34,7 +35,7 @@ _log = logging.getLogger("fsdpfix")
 
 @dataclass(frozen=True)
 class Report:
-    """Where each host stands. Every field maps a host's name to the details."""
+    """The status of each host. Every field maps a host's name to a line of details."""
 
     patched: dict[str, str] = field(default_factory=dict)
     pending: dict[str, str] = field(default_factory=dict)
@@ -52,7 +53,7 @@ class Report:
 
 @dataclass
 class _State:
-    """What has been done to one host since it was asked for."""
+    """What has been done to one host since `patch` was first called for it."""
 
     seen: list[ModuleType] = field(default_factory=list)
     replaced: list[tuple[Edit, ModuleType]] = field(default_factory=list)
@@ -77,7 +78,7 @@ def patch(
 
     Args:
         hosts: any of "verl", "transformers" (or "trainer"), "accelerate", "peft", "trl", "trlx",
-            "audiocraft" and "axolotl". None means all.
+            "audiocraft" and "axolotl". With no names, all of them are patched.
         resident: as for `apply_fsdp2`. The default is the variable `FSDPFIX_RESIDENT`, or False.
         replicate_adapters: likewise, with the variable `FSDPFIX_REPLICATE_ADAPTERS`.
         compile: likewise, with the variable `FSDPFIX_COMPILE`.
@@ -111,6 +112,7 @@ def unpatch() -> None:
 
 
 def _resolve(hosts: tuple[str, ...]) -> list[str]:
+    """The canonical names of `hosts`, followed in each case by those of the hosts it runs on."""
     names: list[str] = []
     for host in hosts or _HOSTS:
         name = _ALIASES.get(str(host).lower(), str(host).lower())
@@ -126,18 +128,20 @@ def _resolve(hosts: tuple[str, ...]) -> list[str]:
 
 
 def _imported(path: str, later: Callable[[ModuleType], None]) -> ModuleType | None:
-    """The module, if its import has ended. If not, `later` is called when it has."""
+    """The module at `path`, if it is fully imported. Otherwise None, and `later` is called with the
+    module when its import finishes."""
     from wrapt import register_post_import_hook
 
-    if path not in sys.modules:  # None there blocks the import
+    if path not in sys.modules:  # not `.get`: an entry of None means that the import is blocked
         register_post_import_hook(later, path)
         return None
     spec: Any = getattr(sys.modules[path], "__spec__", None)
     if not getattr(spec, "_initializing", False):
         return sys.modules[path]
 
-    # Under `fsdpfix run`, this module's own `import torch` has called `patch`. It is too late for
-    # an import hook, and the only sign of the import's end is that Python clears this flag.
+    # The module is still being imported: under `fsdpfix run`, its own `import torch` calls `patch`.
+    # It is too late for an import hook. The only sign that the import has finished is that Python
+    # clears `spec._initializing`, so give the spec a temporary subclass that notices that.
     kind: Any = type(spec)
 
     def set_flag(spec: Any, name: str, value: Any) -> None:
@@ -153,14 +157,15 @@ def _imported(path: str, later: Callable[[ModuleType], None]) -> ModuleType | No
 
 
 def _on_import(name: str, path: str, module: ModuleType) -> None:
-    # A hook cannot be taken back, so it may outlive `unpatch`.
+    # wrapt cannot remove an import hook, so this may be called after `unpatch`.
     if name in _states and _edit(name, path, module):
         report = _report([name])
         _log.log(logging.WARNING if report.failed else logging.INFO, "%s", report)
 
 
 def _edit(name: str, path: str, module: ModuleType) -> bool:
-    """Edit one module of a host, unless that has been tried. Return whether it was tried now."""
+    """Apply a host's edits to one of its modules. Return False if there was nothing to try, because
+    the module has been edited already or the host has failed."""
     state = _states[name]
     if state.failure or module in state.seen:
         return False
@@ -171,7 +176,7 @@ def _edit(name: str, path: str, module: ModuleType) -> bool:
     except NotNeeded as reason:
         state.not_needed = str(reason)
     except Unrecognised as reason:
-        state.undo.close()  # its other modules too: the replacements only work together
+        state.undo.close()  # in all the host's modules, as the replacements only work together
         state.failure = str(reason)
         warn(
             f"fsdpfix left {name} unpatched, as its code is not as expected: {reason}. "
@@ -188,9 +193,9 @@ def _report(names: list[str]) -> Report:
             report.failed[name] = state.failure
         elif state.replaced:
             takers = [(edit.name, edit.overridden_by(module)) for edit, module in state.replaced]
-            if ours := [each for each, taker in takers if not taker]:
+            if ours := [edited for edited, taker in takers if not taker]:
                 report.patched[name] = ", ".join(ours)
-            if lost := [f"{each} by {taker}" for each, taker in takers if taker]:
+            if lost := [f"{edited} by {taker}" for edited, taker in takers if taker]:
                 report.overridden[name] = ", ".join(lost)
         elif state.not_needed:
             report.not_needed[name] = state.not_needed

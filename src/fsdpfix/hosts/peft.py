@@ -1,4 +1,4 @@
-"""PEFT: its FSDP1 wrap policy, and its adding, saving and loading of a sharded model's adapter."""
+"""PEFT: its FSDP1 wrap policy, and adding, saving and loading the adapter of a sharded model."""
 
 import functools
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from .edits import Edit, Host, Original
 
 
 class _WithPlainNames:
-    """An FSDP1 wrapper that gives the unwrapped model's names, the same on every rank."""
+    """A proxy for an FSDP1 wrapper, whose parameters have the names of the unwrapped model."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -31,22 +31,31 @@ class _WithPlainNames:
             yield name.replace(f"{modules.IN_FSDP1}.", ""), param
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """PEFT reads only keys and shapes. The real one may be empty on all ranks but the first."""
+        """Meta tensors, since PEFT reads only the keys and shapes. FSDP1's real state dict may be
+        empty on every rank but the first."""
         view = View(self._model)
-        empty = {name: torch.empty(part.shape, device="meta") for name, part in view.shards.items()}
+        empty = {
+            name: torch.empty(shard.shape, device="meta") for name, shard in view.shards.items()
+        }
         return empty | view.buffers()
 
 
 def _load(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """peft 0.22 renames the keys to suit the names that the wrapper gives, and then loads none.
+    """Around `set_peft_model_state_dict`.
 
-    Trainer resumes through this function, so it would go on from a fresh adapter with no error.
+    peft 0.22 renames the saved keys to match an FSDP1 wrapper's parameter names, and then loads
+    none of them. Trainer resumes through this function, so it would silently restart from a fresh
+    adapter.
     """
     return original(_WithPlainNames(model) if fsdp_version(model) == 1 else model, *args, **kwargs)
 
 
 def save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """It calls modules and takes their state dicts, which hangs on one rank's shards."""
+    """Save an adapter from an unsharded clone of the model.
+
+    The original calls modules and takes their state dicts. On a sharded model those are
+    collectives, which hang when only one rank saves.
+    """
     if not host_saving.saves_adapters_alone(model):
         return original(model, *args, **kwargs)
     return host_saving.save(wrapped.outermost(model), original, model, *args, **kwargs)
@@ -84,7 +93,7 @@ def _policy(module: Any) -> list[Edit]:
 def _needs_matrices(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if any(fsdp1.is_flattened(param) and param.requires_grad for param in model.parameters()):
         raise FsdpFixError(
-            "The Riemannian optimizer needs whole LoRA matrices, and FSDP1 has flattened them. "
+            "The Riemannian optimizer needs the full LoRA matrices, and FSDP1 has flattened them. "
             "Build it first, and pass it to prepare() or Trainer together with the model."
         )
     return original(model, *args, **kwargs)

@@ -16,7 +16,11 @@ BY_TRANSFORMERS = "is_distributed_loading_by_transformers"
 
 
 def is_presharded(model: nn.Module) -> bool:
-    """A unit that a forward pass has left unsharded has no DTensors, nor has a pipeline's stage."""
+    """Whether something other than fsdpfix has sharded `model` with FSDP2 or DTensors.
+
+    Looking for DTensors is not enough: an FSDP unit that a forward pass has left unsharded shows
+    none, and neither does a pipeline stage that transformers loaded.
+    """
     return not runtimes_in(model) and (
         any(map(tensors.is_dtensor, model.parameters()))
         or bool(stock_units.units(model))
@@ -36,7 +40,8 @@ def unowned(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def take_over(model: nn.Module, optimizers: Sequence[Any]) -> None:
-    """`apply_fsdp2` with the model's own mesh and policies. The `optimizers` follow it."""
+    """Shard a presharded model with `apply_fsdp2`, which keeps its mesh and policies, and give the
+    `optimizers` the parameters that replace theirs."""
     wrap.apply_fsdp2(unwrap(model), **settings.for_model(model))
     for group in (group for optimizer in optimizers for group in optimizer.param_groups):
         group["params"] = replaced.current(group["params"], "The optimizer")

@@ -1,4 +1,4 @@
-"""`fsdpfix run`: become a command, with the patch on in every Python process under it."""
+"""`fsdpfix run`: exec a command, so that every Python process under it calls `patch()`."""
 
 import argparse
 import os
@@ -18,13 +18,15 @@ _NOT_INSTALLED = (
 
 
 def replace_process(args: argparse.Namespace) -> int:
-    """Return only if the command cannot start, with the status that a shell would give."""
+    """Exec the command. This returns only if it cannot start, with the status a shell would
+    give."""
     environment = _environment(args)
     command = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not command or not command[0]:
         raise FsdpFixError("run needs a command, as in `fsdpfix run -- torchrun train.py`.")
     with ExitStack() as undo:
-        for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores them, and exec keeps that
+        # Python ignores these two signals, and the command would inherit that through exec.
+        for number in signal.SIGPIPE, signal.SIGXFSZ:
             undo.callback(signal.signal, number, signal.signal(number, signal.SIG_DFL))
         try:
             os.execvpe(command[0], command, environment)
@@ -35,6 +37,7 @@ def replace_process(args: argparse.Namespace) -> int:
 
 
 def _environment(args: argparse.Namespace) -> dict[str, str]:
+    """The command's environment: the flags as variables, and `boot/` first on PYTHONPATH."""
     environment = dict(os.environ)
     if args.resident is not None:
         environment["FSDPFIX_RESIDENT"] = args.resident
@@ -47,7 +50,7 @@ def _environment(args: argparse.Namespace) -> dict[str, str]:
     try:
         parse_budget(environment.get("FSDPFIX_RESIDENT"))
         parse_compile(environment.get("FSDPFIX_COMPILE"))
-    except FsdpFixError as error:  # a bare flag takes the command's name as its value
+    except FsdpFixError as error:  # `--resident torchrun` takes the command for the flag's value
         raise FsdpFixError(f"{error} The command goes after `--`.") from None
     parse_replicate(environment.get("FSDPFIX_REPLICATE_ADAPTERS"))
     if os.pathsep in _BOOT:
@@ -55,7 +58,7 @@ def _environment(args: argparse.Namespace) -> dict[str, str]:
             f"PYTHONPATH cannot hold {_BOOT}, which has a {os.pathsep!r}. Install fsdpfix in "
             "another folder, or call fsdpfix.patch() in the script."
         )
-    environment["FSDPFIX_RUN"] = _BOOT  # for `fsdpfix_run.pth`, where PYTHONPATH is set anew
+    environment["FSDPFIX_RUN"] = _BOOT  # `fsdpfix_run.pth` reads it, in case PYTHONPATH is reset
     if not any(Path(entry, "fsdpfix_run.pth").is_file() for entry in sys.path):
         print(_NOT_INSTALLED, file=sys.stderr)
     path = environment.get("PYTHONPATH")

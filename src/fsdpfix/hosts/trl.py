@@ -16,12 +16,17 @@ from . import wrapped
 from .edits import Edit, Host, NotNeeded, Original
 from .transformers.host import count_for_one_rank
 
-_BENEATH = ("transformers", "accelerate", "peft")
+_RUNS_ON = ("transformers", "accelerate", "peft")
+# These trainers divide one rank's loss by the token count of all ranks. The keys are module names.
 _DIVIDE_BY_ALL_TOKENS = {"gkd": "GKDTrainer", "gold": "GOLDTrainer", "iw_opd": "IWOPDTrainer"}
 
 
 def _merged(original: Original, generation: Any, *args: Any) -> Iterator[tuple[str, Tensor]]:
-    """Under FSDP1 TRL sends PEFT's names, unmerged, and under FSDP2 it cannot merge into 4 bits."""
+    """Give vLLM the base model's weights with the adapter merged in.
+
+    Under FSDP1, TRL would send unmerged weights under PEFT's names. Under FSDP2 it cannot merge
+    into a 4-bit base.
+    """
     view = wrapped.adapted_view(generation.model)
     if view is None or "" not in view.peft_models():
         return original(generation, *args)
@@ -29,7 +34,10 @@ def _merged(original: Original, generation: Any, *args: Any) -> Iterator[tuple[s
 
 
 def _as_under_fsdp(original: Original, generation: Any) -> Iterator[tuple[str, Tensor]]:
-    """TRL knows only of accelerate's FSDP, and not of a model that transformers has sharded."""
+    """Make TRL take its FSDP2 path for any model that `apply_fsdp2` has sharded.
+
+    TRL goes by accelerate's FSDP settings, which are off if transformers sharded the model.
+    """
     backend = generation._dist  # noqa: SLF001
     version = 2 if runtimes_in(generation.model) else backend.fsdp_version
     with setting(backend, fsdp_version=version):
@@ -38,8 +46,12 @@ def _as_under_fsdp(original: Original, generation: Any) -> Iterator[tuple[str, T
 
 
 def _sync(module: Any) -> list[Edit]:
-    """From 1.21, TRL's own functions around the one that reads FSDP's shards rename the weights
-    and add the buffers. Before that, the outermost merges the adapter in place."""
+    """The edits of the weight sync, which depend on TRL's version.
+
+    From 1.21, only `_iter_fsdp_params` is replaced: the TRL functions that call it rename the
+    weights and add the buffers. Before that, the outermost function merges the adapter in place, so
+    that one is replaced.
+    """
     edit = functools.partial(Edit, optional=True)
     if not hasattr(getattr(module, "VLLMGeneration", None), "_iter_model_params"):
         return [edit("VLLMGeneration._iter_named_params", "self", _merged)]
@@ -55,7 +67,7 @@ def _loss(trainer: str, module: Any) -> list[Edit]:
 
 
 def _edits(module: Any) -> NoReturn:
-    raise NotNeeded(f"the patches of {', '.join(_BENEATH)} cover it")
+    raise NotNeeded(f"the patches of {', '.join(_RUNS_ON)} cover it")
 
 
 HOST = Host(
@@ -67,5 +79,5 @@ HOST = Host(
             for name, trainer in _DIVIDE_BY_ALL_TOKENS.items()
         },
     },
-    runs_on=_BENEATH,
+    runs_on=_RUNS_ON,
 )

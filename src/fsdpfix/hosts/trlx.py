@@ -1,7 +1,8 @@
-"""trlx: the PPO trainer asks the prepared model for three things that DDP does not pass on.
+"""trlx: its PPO trainer reads attributes of the prepared model that DDP does not forward.
 
-They are put on that one wrapper, at the moment when the trainer stores it, since the first
-access follows within `__init__`.
+They are `peft_type`, `frozen_head` and `forward_hydra`. The patch sets them on that one DDP wrapper
+at the moment when the trainer assigns `self.model`, because the trainer first reads them later in
+the same `__init__`.
 """
 
 import functools
@@ -14,7 +15,8 @@ from .edits import Edit, Host, Original
 
 
 def _has_reference_head(model: nn.Module) -> bool:
-    """trlx also builds a `frozen_head` when no layer is frozen, and that one is misaligned."""
+    """Whether `frozen_head` can serve as the reference model. trlx also builds one when no layer is
+    frozen, and that one gives wrong logits."""
     head = get_attr(model, "frozen_head", None)
     return head is not None and get_attr(model, "num_layers_unfrozen", 1) > 0
 
@@ -35,7 +37,8 @@ def _init(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
     original(trainer, *args, **kwargs)
     model = trainer.model
     if hasattr(model, "frozen_head") and not (model.peft_type or _has_reference_head(model)):
-        # Without DDP to hide the misaligned head, the trainer takes it for its reference model.
+        # With no DDP wrapper to hide it, the trainer would use the wrong `frozen_head` as its
+        # reference model. Give it a separate copy of the model instead.
         trainer.ref_model = trainer.get_arch(trainer.config).to(trainer.accelerator.device).eval()
         vars(model)["forward_hydra"] = trainer.ref_model.__call__
 

@@ -1,7 +1,8 @@
-"""verl: sharding, and the three ways in which weights reach the rollout engine.
+"""verl: sharding, and sending the rollout engine the adapter, the base, or the two merged.
 
-The public functions have verl's names and signatures, so they can be imported in place of
-`verl.utils.fsdp_utils`'s. Use them together: verl's own assume that adapters lie in the blocks.
+The public functions have verl's names and signatures, so they can be imported in place of those of
+`verl.utils.fsdp_utils`. Use them together: verl's own assume that every adapter lies in a block's
+FSDP unit, whereas fsdpfix may put adapters in the root.
 """
 
 import functools
@@ -28,7 +29,7 @@ Weights = OrderedDict[str, Tensor]
 
 
 class _NoBaseModel(FsdpFixError, ValueError):
-    """verl raises a ValueError here."""
+    """Also a ValueError, which is what verl's own function raises."""
 
 
 def apply_fsdp2(model: nn.Module, fsdp_kwargs: Any, config: Any) -> nn.Module:
@@ -41,12 +42,13 @@ def apply_fsdp2(model: nn.Module, fsdp_kwargs: Any, config: Any) -> nn.Module:
 
 
 def get_fsdp_wrap_policy(module: nn.Module, config: Any = None, is_lora: bool = False) -> Any:
-    """`fsdpfix.get_fsdp_wrap_policy`. verl passes False for an adapter that it did not create."""
+    """`fsdpfix.get_fsdp_wrap_policy`. verl passes `is_lora=False` for an adapter that it did not
+    create itself, so False here means: look at the model."""
     return wrap.get_fsdp_wrap_policy(module, config, is_lora or None)
 
 
 def layered_summon_lora_params(fsdp_module: nn.Module) -> Weights:
-    """The whole adapter on CPU, on every rank."""
+    """The full adapter on CPU, on every rank."""
     return OrderedDict(adapter_state_dict(fsdp_module))
 
 
@@ -74,13 +76,14 @@ def fsdp_merge_unmerge(module: nn.Module, do_merge: bool) -> None:
 
 @contextmanager
 def merged_lora_context(actor: nn.Module, backup_adapters: bool = False) -> Iterator[None]:
-    """Merge for the length of the block. The weights come back exactly, whatever the flag says."""
+    """Merge the adapters inside the `with` block. The weights are restored exactly afterwards,
+    whatever `backup_adapters` says."""
     with in_place.merged(actor):
         yield
 
 
 def _offload(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-    purge_fsdp(model)  # resident copies would stay on the device that the rollout needs
+    purge_fsdp(model)  # or resident weights would keep the GPU memory that the rollout needs
     original(model, *args, **kwargs)
 
 
@@ -101,10 +104,14 @@ def _helpers(module: Any) -> list[Edit]:
 
 
 def _keep_adapters_fp32(original: Original, engine: Any, module: nn.Module) -> nn.Module:
-    """Undo 0.9's cast to the base dtype. PEFT drew the values in that dtype, so none is lost."""
+    """Undo verl 0.9's cast of the adapters to the base dtype, which loses small updates.
+
+    PEFT initialised the values in that dtype, so casting there and back changes none.
+    """
     model = original(engine, module)
     config = engine.engine_config
-    # An FSDP1 unit has one dtype, and with no policy the model is one unit.
+    # An FSDP1 unit holds one dtype. With the wrap policy disabled the entire model is one unit, so
+    # the adapters must keep the base's dtype.
     if config.strategy == "fsdp2" or not config.wrap_policy.get("disable", False):
         for param in model.parameters():
             if param.requires_grad and param.dtype in (torch.bfloat16, torch.float16):
@@ -121,6 +128,7 @@ def _log_fsdp1(original: Original, *args: Any, **kwargs: Any) -> nn.Module:
 
 def _engine(verl: Any) -> list[Edit]:
     def stream(engine: Any) -> Iterator[tuple[str, Tensor]]:
+        """Yield the merged weights under the rollout engine's names, in bf16 as verl sends them."""
         model = engine.module
         buffers = {name.rpartition(".")[2] for name, _ in model.named_buffers()}
         if not getattr(engine, "_uses_fsdp2_cpu_offload_policy", False):

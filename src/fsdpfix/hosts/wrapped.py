@@ -1,4 +1,4 @@
-"""Reading a model that a host has sharded, from whichever of its modules the host hands over."""
+"""Inspecting the models and optimizers that a host passes to a patched function."""
 
 import weakref
 from typing import Any
@@ -21,12 +21,14 @@ _WRAPPERS: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = (
 
 
 def remember(wrapper: nn.Module) -> None:
+    """If `wrapper` is an FSDP1 wrapper, let `outermost` find it from any module inside it."""
     if fsdp_version(wrapper) == 1:
         for module in modules.walk(unwrap(wrapper)):
             _WRAPPERS[module] = weakref.ref(wrapper)
 
 
 def outermost(model: nn.Module) -> nn.Module:
+    """The FSDP1 wrapper around `model`, if one is known. Otherwise `model` itself."""
     if fsdp_version(model):
         return model
     if root := vars(model).get(summoning.ROOT):
@@ -36,6 +38,7 @@ def outermost(model: nn.Module) -> nn.Module:
 
 
 def has_adapters(model: nn.Module) -> bool:
+    """Whether any module of `model` is one of PEFT's layers, tuners or models."""
     return any(map(tree.holds_adapters, modules.walk(model)))
 
 
@@ -50,11 +53,12 @@ def inner_optimizer(optimizer: Any) -> Any:
 
 
 def sharded_view(model: nn.Module) -> View | None:
+    """A view of the model's local shards, or None if FSDP does not shard it."""
     return host_saving.sharded_view(outermost(model))
 
 
 def adapted_view(model: nn.Module) -> View | None:
-    """None unless it has adapters, and FSDP shards it."""
+    """Like `sharded_view`, but also None for a model without adapters."""
     return sharded_view(model) if has_adapters(model) else None
 
 

@@ -1,7 +1,8 @@
-"""accelerate's FSDP checkpoints: a state dict in one `torch.save` file, or in a DCP folder.
+"""The files of accelerate's FSDP checkpoints: a state dict in one `torch.save` file or a DCP
+folder.
 
-Reading one gives its tree, with a meta tensor for each tensor that has dimensions. A rank then
-fetches its own part of those that it wants.
+Reading takes two stages. `read` returns the nested state dict (the "tree") with a meta tensor in
+the place of every tensor but scalars. Each rank then fetches its slice of the tensors it needs.
 """
 
 import dataclasses
@@ -23,7 +24,8 @@ from ...weights.checkpoint import dcp_shards
 from ...weights.formats import commit, folders
 from ...weights.shards import pickling, transfer
 
-Wanted = Sequence[tuple[Tensor, LocalShard]]  # a meta tensor of the tree, and how to cut it
+# Pairs of a meta tensor of the tree, and the shard that says which slice of it this rank wants.
+Wanted = Sequence[tuple[Tensor, LocalShard]]
 
 
 @dataclass(frozen=True)
@@ -36,27 +38,32 @@ class Place:
 
 @dataclass(frozen=True)
 class Stored:
-    tree: dict[str, Any]
-    fetch: Callable[[Wanted], list[LocalShard]]  # on CPU; every rank must ask for the same
+    """A state dict that is opened for reading."""
 
-    def whole(self, values: Sequence[Tensor]) -> list[Tensor]:
-        """Tensors of the tree, with their values."""
+    tree: dict[str, Any]
+    fetch: Callable[[Wanted], list[LocalShard]]  # returns CPU slices; a collective
+
+    def full(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """The full values, on CPU, of some of the tree's tensors. Every rank must call this."""
         large = [(each, LocalShard.whole(each.shape)) for each in values if each.is_meta]
-        found = iter(self.fetch(large))
-        return [next(found).local if each.is_meta else each for each in values]
+        fetched = iter(self.fetch(large))
+        return [next(fetched).local if each.is_meta else each for each in values]
 
 
 def write(
     place: Place, tree: dict[str, Any], shards: Mapping[Any, LocalShard], ranks: Ranks
 ) -> None:
-    """Write the first rank's `tree`, with each of `shards` at its path in it."""
-    tree, found = tree if ranks.is_first else {}, dict[tuple[str, ...], Tensor]()
+    """Write the first rank's `tree`, and each of `shards` as a full tensor at its path in the tree.
+
+    Every rank must call this. A single file is gathered on the first rank, and a DCP folder is not.
+    """
+    tree, values = tree if ranks.is_first else {}, dict[tuple[str, ...], Tensor]()
     if place.root:
-        found = dcp_shards.to_write(shards, ranks)
+        values = dcp_shards.to_write(shards, ranks)
     for batch in () if place.root else transfer.in_batches(shards, transfer.BATCH):
         full = transfer.all_gather(batch.values(), ranks, transfer.CPU)
-        found |= {path: full[shard] for path, shard in batch.items() if ranks.is_first}
-    for path, value in found.items():
+        values |= {path: full[shard] for path, shard in batch.items() if ranks.is_first}
+    for path, value in values.items():
         dcp.put(tree, path, value)
     with _saving(place, ranks, on_all=bool(place.root)) as folder:
         if place.root:
@@ -65,15 +72,15 @@ def write(
             torch.save(tree, folder / place.path.name)
 
 
-def write_by_rank(place: Place, own: Any, ranks: Ranks) -> None:
-    """Write a file for each rank, which a reader is to take instead of `place`."""
+def write_by_rank(place: Place, state: Any, ranks: Ranks) -> None:
+    """Write each rank's `state` to a file of its own. A reader prefers these files to `place`."""
     with _saving(place, ranks, on_all=True) as folder:
-        file = folder / own_file(place, ranks).relative_to(place.path.parent)
+        file = folder / rank_file(place, ranks).relative_to(place.path.parent)
         folders.make(file.parent)
-        torch.save(own, file)
+        torch.save(state, file)
 
 
-def own_file(place: Place, ranks: Ranks) -> Path:
+def rank_file(place: Place, ranks: Ranks) -> Path:
     return (
         place.path.with_name(f"{place.path.stem}_by_rank") / f"{ranks.position}-of-{ranks.size}.pt"
     )
@@ -81,17 +88,20 @@ def own_file(place: Place, ranks: Ranks) -> Path:
 
 @contextmanager
 def _saving(place: Place, ranks: Ranks, on_all: bool) -> Iterator[Path]:
+    """Yield a staging folder, which is committed when the block ends. Per-rank files from an
+    earlier save are removed then, since a reader would prefer them."""
     action, folder = f"save to {place.path}", place.path.parent
     with commit.saving(folder, "state", ranks, action, writes=on_all or None) as staging:
         if staging.is_mine:
-            staging.stale += own_file(place, ranks).parent.glob("*.pt")
+            staging.stale += rank_file(place, ranks).parent.glob("*.pt")
         with ranks.raise_on_all_ranks(action):
             yield staging.path
 
 
 @contextmanager
 def replacing_state(folder: Path, ranks: Ranks) -> Iterator[Path]:
-    """Where to write a whole training state, whose files then replace the earlier ones together."""
+    """Yield a staging folder for all the files of `save_state`. When the block ends, they replace
+    those in `folder` together."""
     action = f"save to {folder}"
     with (
         commit.saving(folder, "state", ranks, action, writes=True) as staging,
@@ -102,32 +112,32 @@ def replacing_state(folder: Path, ranks: Ranks) -> Iterator[Path]:
 
 
 def read(place: Place, ranks: Ranks) -> Stored:
-    """Every rank must call this."""
+    """Open the state dict at `place`. Every rank must call this."""
     return _read_folder(place, ranks) if place.root else _read_file(place.path, ranks)
 
 
 def _read_file(file: Path, ranks: Ranks) -> Stored:
     """Only the first rank reads, since only its disk may have the file."""
-    outline, inside = None, list[Tensor]()
+    outline, stored = None, list[Tensor]()
     with ranks.raise_on_all_ranks(f"resume from {file}"):
         if ranks.is_first:
-            tensors.dtensor_api()  # which allows a DTensor to be unpickled
+            tensors.dtensor_api()  # importing it lets `weights_only` unpickle a DTensor
             with folders.reading(file):
-                rest, inside = pickling.split(torch.load(file, "cpu", weights_only=True))
-            if any(map(tensors.is_dtensor, inside)):
+                rest, stored = pickling.split(torch.load(file, "cpu", weights_only=True))
+            if any(map(tensors.is_dtensor, stored)):
                 raise FsdpFixError(
                     "The checkpoint holds only rank 0's shards of the adapter, as unpatched "
                     "accelerate wrote it. Start from its adapter_model.safetensors instead."
                 )
-            outline = rest, [each.to("meta") if each.ndim else each for each in inside]
+            outline = rest, [each.to("meta") if each.ndim else each for each in stored]
     rest, metas = ranks.gather(outline)[0]
-    values = dict(zip(map(id, metas), inside or metas, strict=True))
+    values = dict(zip(map(id, metas), stored or metas, strict=True))
 
     def fetch(wanted: Wanted) -> list[LocalShard]:
-        cut = (shard.cut(ranks.broadcast(values[id(meta)])) for meta, shard in wanted)
+        slices = (shard.cut(ranks.broadcast(values[id(meta)])) for meta, shard in wanted)
         return [
             dataclasses.replace(shard, local=local.to("cpu", copy=True).contiguous())
-            for (_, shard), local in zip(wanted, cut, strict=True)
+            for (_, shard), local in zip(wanted, slices, strict=True)
         ]
 
     return Stored(pickling.join(rest, metas), fetch)
@@ -150,7 +160,7 @@ def _read_folder(place: Place, ranks: Ranks) -> Stored:
             dcp.put(tree, paths[key], value)
         return contents, flat, tree.get(str(place.root), {})
 
-    def describe(found: Any) -> list[str]:
+    def describe(unused: Any) -> list[str]:
         return [f"a save with the checksum {dcp_shards.checksum(folder / '.metadata')}"]
 
     contents, flat, tree = consistency.agreed(ranks, action, outline, describe)
@@ -158,7 +168,7 @@ def _read_folder(place: Place, ranks: Ranks) -> Stored:
 
     def fetch(wanted: Wanted) -> list[LocalShard]:
         with ranks.raise_on_all_ranks(action):
-            found = dcp_shards.read(folder, contents, {keys[id(m)]: shard for m, shard in wanted})
-        return [found[keys[id(meta)]] for meta, _ in wanted]
+            slices = dcp_shards.read(folder, contents, {keys[id(m)]: shard for m, shard in wanted})
+        return [slices[keys[id(meta)]] for meta, _ in wanted]
 
     return Stored(tree, fetch)

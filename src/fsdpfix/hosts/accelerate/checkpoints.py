@@ -1,4 +1,8 @@
-"""accelerate's FSDP checkpoints. Those of a model with adapters go through its local shards."""
+"""The edits of accelerate's FSDP save and load functions.
+
+For a model with adapters, they read and write accelerate's files from the local shards, through
+`model_files` and `optimizer_files`.
+"""
 
 import functools
 import inspect
@@ -18,6 +22,7 @@ from .accelerate_folder import Place, replacing_state
 
 
 def _arguments(original: Original, args: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call by name, including the defaults."""
     call = inspect.signature(original).bind(*args, **options)
     call.apply_defaults()
     return call.arguments
@@ -32,6 +37,7 @@ def _place(call: dict[str, Any], kind: str) -> Place | None:
         return Place(folder / (f"{name}_{index}.bin" if index else f"{name}.bin"), None)
     if layout != "SHARDED_STATE_DICT" or not call.get("use_dcp", True):
         return None
+    # When loading, the caller may give the DCP folder itself instead of its parent.
     is_itself = "input_dir" in call and folder.name == f"{name}_{index}"
     return Place(folder if is_itself else folder / f"{name}_{index}", kind)
 
@@ -41,8 +47,9 @@ def _is_adapters_alone(call: dict[str, Any], view: View) -> bool:
     return bool(call.get("adapter_only")) and host_saving.is_peft_model(view.root)
 
 
-def _is_whole_model(place: Place, view: View) -> bool:
-    """Whether torch would load it from one file, and lose track of shared weights."""
+def _is_full_model_file(place: Place, view: View) -> bool:
+    """Whether this is a single-file checkpoint of a full FSDP2 model that `model_files` can load.
+    torch's own loader would lose track of its tied weights."""
     if place.root or view.is_fsdp1 or trained.with_extra_state(view):
         return False
     return len(view.peft_models()) == 1
@@ -54,11 +61,13 @@ def _save_model(original: Original, *args: Any, **options: Any) -> Any:
         barriers.wait_for_all(view.ranks(), "save_state() or save_fsdp_model()")
     if not (place := _place(call, "model")) or not view or not _is_adapters_alone(call, view):
         return original(*args, **options)
-    own_keys = place.root is None and not view.is_fsdp1 and versions.accelerate_saves_own_keys()
-    return model_files.save(view, place, peft_keys=not own_keys)
+    model_keys = place.root is None and not view.is_fsdp1 and versions.accelerate_saves_own_keys()
+    return model_files.save(view, place, peft_keys=not model_keys)
 
 
 class _AsFirstRank:
+    """A proxy for an `Accelerator` that claims to be rank 0."""
+
     process_index = 0
 
     def __init__(self, accelerator: Any) -> None:
@@ -68,10 +77,11 @@ class _AsFirstRank:
         return getattr(self._accelerator, name)
 
 
-def _load_model(host: Any, original: Original, *args: Any, **options: Any) -> Any:
+def _load_model(fsdp_utils: Any, original: Original, *args: Any, **options: Any) -> Any:
+    """Around `load_fsdp_model`. `fsdp_utils` is the module of accelerate that defines it."""
     call = _arguments(original, args, options)
     place, view = _place(call, "model"), wrapped.adapted_view(call["model"])
-    if place and view and (_is_adapters_alone(call, view) or _is_whole_model(place, view)):
+    if place and view and (_is_adapters_alone(call, view) or _is_full_model_file(place, view)):
         call["accelerator"].wait_for_everyone()
         return model_files.load(view, place)
     if place and not place.root and fsdp_version(call["model"]) == 1:
@@ -81,8 +91,8 @@ def _load_model(host: Any, original: Original, *args: Any, **options: Any) -> An
     if result is not None or call["accelerator"].is_main_process or not runtimes_in(call["model"]):
         return result
     # In accelerate 1.8 the other ranks return early, and rank 0 broadcasts to nobody.
-    sd_options = host._prepare_sd_options(call["fsdp_plugin"])  # noqa: SLF001
-    return host._set_model_state_dict(call["model"], {}, sd_options=sd_options)  # noqa: SLF001
+    sd_options = fsdp_utils._prepare_sd_options(call["fsdp_plugin"])  # noqa: SLF001
+    return fsdp_utils._set_model_state_dict(call["model"], {}, sd_options=sd_options)  # noqa: SLF001
 
 
 def _save_optimizer(original: Original, *args: Any, **options: Any) -> Any:
@@ -93,7 +103,11 @@ def _save_optimizer(original: Original, *args: Any, **options: Any) -> Any:
 
 
 def _load_optimizer(original: Original, *args: Any, **options: Any) -> Any:
-    """From a folder, accelerate reads only the state that the fresh optimizer has: none."""
+    """Around `load_fsdp_optimizer`.
+
+    From a DCP folder, accelerate loads only the keys that the optimizer's state dict already has. A
+    new optimizer has no state, so it would silently load none.
+    """
     call = _arguments(original, args, options)
     model, optimizer, place = call["model"], call["optimizer"], _place(call, "optimizer")
     from_folder = fsdp_version(model) if place and place.root else 0
@@ -105,6 +119,7 @@ def _load_optimizer(original: Original, *args: Any, **options: Any) -> Any:
         return original(*args, **options)
     from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
+    # This creates the optimizer's state, so that accelerate finds every key that it should load.
     wanted = get_optimizer_state_dict(model, optimizer)
     vars(optimizer)["state_dict"] = lambda: wanted
     try:
@@ -116,8 +131,12 @@ def _load_optimizer(original: Original, *args: Any, **options: Any) -> Any:
 def save_state(
     original: Original, accelerator: Any, output_dir: Any = None, *args: Any, **options: Any
 ) -> Any:
-    """accelerate overwrites an earlier save file by file, so a failure would leave a mix."""
+    """Write to a staging folder, and commit it at the end.
+
+    accelerate overwrites an earlier save file by file, so a failure would leave a mix of the two.
+    """
     views = map(wrapped.adapted_view, accelerator._models)  # noqa: SLF001
+    # With automatic naming, every save goes to a new folder.
     is_new = accelerator.project_configuration.automatic_checkpoint_naming
     if is_new or output_dir is None or not any(views):
         return original(accelerator, output_dir, *args, **options)
@@ -129,7 +148,7 @@ def save_state(
 
 def edits(module: Any) -> list[Edit]:
     if not hasattr(module, "_prepare_sd_options"):
-        return []  # it came with FSDP2's full checkpoints
+        return []  # this accelerate is older than its full checkpoints for FSDP2
     load_model = functools.partial(_load_model, module)
     model = "fsdp_plugin accelerator model {}_dir model_index ..."
     optimizer = "fsdp_plugin accelerator optimizer model {}_dir optimizer_index ..."

@@ -1,7 +1,7 @@
-"""accelerate: `prepare`, activation checkpointing and clipping.
+"""The edits of accelerate's `prepare`, activation checkpointing and gradient clipping.
 
-Compiling and the remapping of the optimizer happen around `fsdp2_prepare_model`, so they stay
-accelerate's.
+accelerate compiles the model and remaps the optimizer's parameters outside `fsdp2_prepare_model`,
+so replacing that function leaves both as they are.
 """
 
 import functools
@@ -25,8 +25,8 @@ from ..edits import Edit, Host, NotNeeded, Original
 from . import checkpoints, on_cpu, sharding
 
 _BUILD_FIRST = (
-    "Build it first, and pass it to prepare() together with the model, which then keeps the "
-    "adapters whole."
+    "Build it first, and pass it to prepare() together with the model, which then replicates the "
+    "adapters on every rank."
 )
 
 
@@ -39,6 +39,7 @@ def _uses_tp(accelerator: Any) -> bool:
 
 
 def _wraps(accelerator: Any) -> bool:
+    """Whether `prepare` puts the model inside a wrapper module: DDP's or FSDP1's."""
     uses_ddp = accelerator.distributed_type.startswith("MULTI_") and not _uses_tp(accelerator)
     return uses_ddp or _uses_fsdp1(accelerator)
 
@@ -52,7 +53,11 @@ def _optimizers_in(objects: Sequence[Any]) -> list[torch.optim.Optimizer]:
 
 
 def _prepare(original: Original, accelerator: Any, *objects: Any, **options: Any) -> Any:
-    """Only here do a model and its optimizer come together."""
+    """Around `Accelerator.prepare`, the only call that sees a model together with its optimizer.
+
+    Before sharding, record whether the optimizer needs replicated adapters. After it, under FSDP1,
+    update the optimizer's parameters, and refuse one that would be wrong on flat shards.
+    """
     optimizers = [wrapped.inner_optimizer(optimizer) for optimizer in _optimizers_in(objects)]
     if accelerator.distributed_type != "FSDP" or not optimizers:
         return original(accelerator, *objects, **options)
@@ -72,9 +77,11 @@ def _prepare(original: Original, accelerator: Any, *objects: Any, **options: Any
 
 
 def _prepare_fsdp2_model(original: Original, accelerator: Any, model: nn.Module) -> nn.Module:
+    """Around `fsdp2_prepare_model`: shard with fsdpfix, or fall back on the host's function."""
     if fsdp_version(model) and not presharded.is_presharded(model):
         return original(accelerator, model)
-    # Whichever name was replaced, since axolotl may have assigned its own before the patch.
+    # Go by where the original was defined, and not by where it was found: axolotl may have assigned
+    # its function to accelerate before the patch.
     for_axolotl = str(getattr(original, "__module__", "")).startswith("axolotl.")
     if (ours := sharding.with_fsdp2(accelerator, model, for_axolotl)) is not None:
         return ours
@@ -85,7 +92,8 @@ def _prepare_fsdp2_model(original: Original, accelerator: Any, model: nn.Module)
 
 
 def _prepare_tp(original: Original, accelerator: Any, *objects: Any) -> Any:
-    """accelerate would make a DTensor of every parameter, which PEFT's layers do not expect."""
+    """Skip accelerate's tensor-parallel step for a model that fsdpfix shards. That step makes a
+    DTensor of every parameter, which PEFT's layers do not expect."""
     models, optimizers = _models_in(objects), _optimizers_in(objects)
     for model in filter(presharded.needs_taking_over, models):
         if accelerator.is_fsdp2:
@@ -98,6 +106,8 @@ def _prepare_tp(original: Original, accelerator: Any, *objects: Any) -> Any:
 
 
 def _left_to_accelerate(model: nn.Module, shard: Callable[[], nn.Module]) -> nn.Module:
+    """Let accelerate `shard` the model, and record what clipping and saving will need: which
+    parameters it replaced, and the FSDP1 wrapper."""
     packing.prepare(model)
     tracker = replaced.Tracker(model)
     tracker.finish(sharded := shard())
@@ -109,6 +119,7 @@ def _left_to_accelerate(model: nn.Module, shard: Callable[[], nn.Module]) -> nn.
 def _prepare_model(
     original: Original, accelerator: Any, model: nn.Module, *args: Any, **options: Any
 ) -> nn.Module:
+    """Around `Accelerator.prepare_model`, which applies DDP or FSDP1."""
     evaluates = args[1] if len(args) > 1 else options.get("evaluation_mode")
     if not evaluates and _wraps(accelerator) and runtimes_in(model):
         raise FsdpFixError(
@@ -128,7 +139,8 @@ def _prepare_model(
 
 
 def _keep_random_state(original: Original, accelerator: Any, model: nn.Module) -> nn.Module:
-    """accelerate recomputes with new random numbers, and so with other dropout masks."""
+    """Make activation checkpointing preserve the RNG state. accelerate turns that off, so the
+    recomputation would draw different dropout masks and give wrong gradients."""
     sharding.turn_cache_off(model)
     model = original(accelerator, model)
     for module in model.modules():
@@ -139,10 +151,10 @@ def _keep_random_state(original: Original, accelerator: Any, model: nn.Module) -
 
 
 def _prepare_again(original: Original, accelerator: Any, *objects: Any) -> Any:
-    """Leave a model that is already sharded, and its optimizer, as they are.
+    """Leave a model that fsdpfix has already sharded, and its optimizer, as they are.
 
-    accelerate 1.8 matches parameters by `data_ptr()`, which is 0 for every shard. A second
-    `Trainer.train()` would step one parameter in the place of all.
+    accelerate 1.8 remaps an optimizer's parameters by `data_ptr()`, which is 0 for every DTensor.
+    In a second `Trainer.train()` it would map all of them to the same parameter.
     """
     model = next(iter(_models_in(objects)), None)
     if model is None or not runtimes_in(model):
@@ -162,12 +174,16 @@ def _models(accelerator: Any) -> list[nn.Module]:
 
 
 def _current(parameters: Any, user: str) -> list[Tensor]:
+    """`parameters`, with any from before sharding swapped for those that replaced them."""
     return replaced.current([parameters] if isinstance(parameters, Tensor) else parameters, user)
 
 
 def _clip(original: Original, accelerator: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
-    """Under FSDP1, accelerate takes each rank's own norm unless it is given a whole model's
-    parameters. Older accelerate does so under FSDP2 too, and fails on replicated parameters."""
+    """Clip by the norm over all ranks, where accelerate would not.
+
+    Under FSDP1, accelerate uses each rank's local norm unless it is given exactly all the
+    parameters of a model. Older versions do so under FSDP2 too, and fail on replicated parameters.
+    """
     models = _models(accelerator)
     if accelerator.distributed_type != "FSDP" and not any(map(runtimes_in, models)):
         return original(accelerator, parameters, *args, **kwargs)
@@ -175,6 +191,7 @@ def _clip(original: Original, accelerator: Any, parameters: Any, *args: Any, **k
     if not _uses_fsdp1(accelerator):
         ours = any(map(runtimes_in, models))
     else:
+        # accelerate is right only on all the parameters of a model that `apply_fsdp1` did not wrap.
         ids, stock = [*map(id, params)], (m for m in models if "fsdpfix" not in vars(m))
         ours = not any(ids == [*map(id, model.parameters())] for model in stock)
         for model in models if ours else ():
@@ -194,12 +211,14 @@ def _clip_values(
 def _get_state_dict(
     original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    """If only some ranks make this collective call, say so in the log instead of just hanging."""
     if accelerator.distributed_type == "FSDP" and (view := wrapped.adapted_view(model)):
         barriers.wait_for_all(view.ranks(), "get_state_dict() or save_model()")
     return original(accelerator, model, *args, **kwargs)
 
 
 def sharding_edits(module: Any) -> list[Edit]:
+    """The edits of the functions that both accelerate and axolotl define."""
     return [
         Edit("fsdp2_prepare_model", "accelerator model", _prepare_fsdp2_model),
         Edit("fsdp2_apply_ac", "accelerator model", _keep_random_state, optional=True),

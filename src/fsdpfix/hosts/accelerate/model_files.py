@@ -1,7 +1,7 @@
-"""An adapted model's part of a host's checkpoint.
+"""The model's file in an accelerate or Trainer checkpoint, for a model with adapters.
 
-A host's code assumes plain modules in many places, and keeps only the active adapter. These read
-and write the same files through local shards.
+The hosts' own code assumes unsharded modules in many places, and saves only the active adapter.
+These functions read and write the same files from the local shards.
 """
 
 import warnings
@@ -25,7 +25,11 @@ from .accelerate_folder import Place
 
 
 def save(view: View, place: Place, peft_keys: bool) -> None:
-    """With `peft_keys`, the active adapter has PEFT's keys. All else has the model's own."""
+    """Save the adapters, the other trained weights and the buffers.
+
+    With `peft_keys`, the active adapter is stored under the keys of PEFT's state dict. Everything
+    else is stored under its name in the model.
+    """
     ranks, peft_model = view.ranks(), view.peft_model()
     action = f"save to {place.path}"
     required = agreed(
@@ -37,7 +41,8 @@ def save(view: View, place: Place, peft_keys: bool) -> None:
     keys = adapter_saving.cached_keys(view, peft_model, active, "auto")
     if peft_keys or not keys.complete:
         tree = adapter_saving.export(view, active, "auto")[0]
-        # With several adapters, another may be active at the resume.
+        # Do not store the adapter again under the model's keys, unless there are several adapters:
+        # a different one may be active when the job resumes.
         if keys.complete and len(peft_model.peft_config) == 1:
             shards -= {view.shards[name] for name in keys.needed}
     tree |= {
@@ -53,32 +58,33 @@ def save(view: View, place: Place, peft_keys: bool) -> None:
 class _Match:
     """How the entries of a file fit the model."""
 
-    found: dict[LocalShard, Tensor]
-    for_peft: bool  # PEFT must convert some of them
-    unknown: list[str]
+    found: dict[LocalShard, Tensor]  # the saved tensor for each shard that has one
+    for_peft: bool  # some entries can be loaded only through PEFT's own conversion
+    unknown: list[str]  # saved keys that name nothing in the model
 
 
 def load(view: View, place: Place) -> None:
-    """It takes either kind of key, and so whatever any version of the host has written."""
+    """Load a file with PEFT's keys or with the model's, since accelerate's versions differ in
+    that."""
     ranks, peft_model, action = view.ranks(), view.peft_model(), f"resume from {place.path}"
     stored, active = accelerate_folder.read(place, ranks), adapter_saving.active(peft_model)[0]
     given = {modules.plain_name(key): value for key, value in stored.tree.items()}
 
-    def whole(keys: Iterable[str]) -> dict[str, Tensor]:
+    def full(keys: Iterable[str]) -> dict[str, Tensor]:
         keys = list(keys)
-        return dict(zip(keys, stored.whole([given[key] for key in keys]), strict=True))
+        return dict(zip(keys, stored.full([given[key] for key in keys]), strict=True))
 
-    now = view.buffers()
+    current = view.buffers()
     saved = {
-        ("buffer", name): (value, False if value.shape == now[name].shape else None)
-        for name, value in whole(key for key in given if key in now).items()
+        ("buffer", name): (value, False if value.shape == current[name].shape else None)
+        for name, value in full(key for key in given if key in current).items()
     }
     with ranks.raise_on_all_ranks(action):
         view.require_writable()
         match, buffers = _match(view, given, active), module_state.new_buffers(view, saved)
     if match.for_peft:
         pefts = adapter_saving.export(view, active, False)[0].keys() | set(match.unknown)
-        weights = whole(key for key in given if key in pefts)
+        weights = full(key for key in given if key in pefts)
         adapter = SavedAdapter(peft_model.peft_config[active], weights, None)
         adapter_loading.load_weights(view, adapter, active, action)
     large = [(value, shard) for shard, value in match.found.items() if value.is_meta]
@@ -89,19 +95,21 @@ def load(view: View, place: Place) -> None:
 
 
 def _match(view: View, given: dict[str, Tensor], active: str) -> _Match:
+    """Match the saved keys to the model's shards. Raise if a needed weight is missing or
+    misshapen."""
     peft_model, names = view.peft_model(), view.names()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # PEFT's, about embeddings
+        warnings.simplefilter("ignore")  # PEFT warns about saving embeddings
         keys, least = (
             adapter_saving.find_keys(view, peft_model, active, each) for each in (True, False)
         )
     found = {view.shards[name]: given[key] for key, name in keys.direct.items() if key in given}
     found |= {shard: given[name] for name, shard in view.shards.items() if name in given}
     known = {*view.shards, *view.buffers(), *keys.direct}
-    # A quantised weight's scales come under its name.
+    # A quantised weight's scales have keys that extend the weight's, such as `weight.absmax`.
     unknown = [k for k in given if known.isdisjoint([k, "".join(k.partition(".weight")[:2])])]
     missing = {name for s, name in names.items() if s.owner.requires_grad and s not in found}
-    # PEFT's entry for a prompt is only its encoder's output.
+    # For prompt learning PEFT stores only the encoder's output, so prefer the encoder's weights.
     is_prompt = "num_virtual_tokens" in vars(peft_model.peft_config[active])
     for_peft = bool(unknown) and not keys.complete and bool(missing or not is_prompt)
     shapes = {names[shard]: value.shape for shard, value in found.items()}
@@ -109,7 +117,7 @@ def _match(view: View, given: dict[str, Tensor], active: str) -> _Match:
     needed = () if for_peft else missing.intersection(least.needed)
     fingerprint.require_same_shapes(shapes, needed, view.shards, remedy)
     if others := missing.difference(least.needed):
-        warn(f"The checkpoint lacks {listed(others)}, which start anew.")
+        warn(f"The checkpoint lacks {listed(others)}, which keep their initial values.")
     if unknown and keys.complete:
         warn(f"The model has no place for the saved {listed(unknown)}.")
     return _Match(found, for_peft, unknown)

@@ -1,4 +1,4 @@
-"""Making a rehearsal on CPU ranks really shard, and saying so when accelerate shards nothing."""
+"""Making accelerate use FSDP2 on CPU ranks, and warning when it shards nothing."""
 
 import logging
 import os
@@ -14,10 +14,11 @@ from ..edits import Original
 
 
 def use_fsdp2(original: Original, state: Any, *args: Any, **kwargs: Any) -> None:
-    """accelerate uses FSDP only on accelerators. On CPU ranks it takes DDP without a word, or
-    without `cpu=True` lets each rank train alone.
+    """Around `AcceleratorState.__init__`: turn FSDP2 on for CPU ranks, if the plugin asks for it.
 
-    FSDP1 stays off: on the CPU its full state dicts read freed memory.
+    accelerate uses FSDP only on accelerators. On CPU ranks it silently uses DDP instead or, without
+    `cpu=True`, lets each rank train alone. FSDP1 stays off, because on the CPU its full state dicts
+    read freed memory.
     """
     from accelerate import DistributedType, PartialState
 
@@ -27,7 +28,7 @@ def use_fsdp2(original: Original, state: Any, *args: Any, **kwargs: Any) -> None
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not torch.accelerator.is_available():
         kwargs["cpu"] = True
         shared = PartialState._shared_state  # noqa: SLF001
-        if shared.get("distributed_type") == "NO":  # from Trainer's arguments
+        if shared.get("distributed_type") == "NO":  # set up earlier by TrainingArguments
             shared.clear()
     original(state, *args, **kwargs)
     if state.distributed_type == "MULTI_CPU" and state.device.type == "cpu":
@@ -36,12 +37,12 @@ def use_fsdp2(original: Original, state: Any, *args: Any, **kwargs: Any) -> None
         state.fsdp_plugin = plugin
         if state.mixed_precision != "no":
             plugin.set_mixed_precision(state.mixed_precision)
-        if hasattr(plugin.cpu_offload, "pin_memory"):  # which takes an accelerator
+        if hasattr(plugin.cpu_offload, "pin_memory"):  # pinning memory needs an accelerator
             plugin.cpu_offload.pin_memory = False
 
 
 def say_if_unsharded(accelerator: Any, model: nn.Module) -> None:
-    """For a model that accelerate is about to prepare without FSDP."""
+    """accelerate is about to prepare `model` without FSDP. If that may be a mistake, log why."""
     was_asked = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
     if not (was_asked or wrapped.has_adapters(model)) or wrapped.sharded_view(model):
         return

@@ -1,4 +1,4 @@
-"""accelerate's FSDP plugin, carried out by `apply_fsdp2` or `apply_fsdp1`."""
+"""Carrying out the settings of accelerate's FSDP plugin with `apply_fsdp2` or `apply_fsdp1`."""
 
 import logging
 import os
@@ -30,7 +30,7 @@ _FSDP1_KEYWORDS = "cpu_offload backward_prefetch forward_prefetch param_init_fn"
 
 
 def with_fsdp2(accelerator: Any, model: nn.Module, for_axolotl: bool = False) -> nn.Module | None:
-    """None leaves the model to accelerate."""
+    """Shard `model` as the plugin asks. Return None if the host should shard it instead."""
     plugin = accelerator.state.fsdp_plugin
     ignored = _ignored(plugin, model)
     if not _is_ours(model, ignored):
@@ -38,7 +38,7 @@ def with_fsdp2(accelerator: Any, model: nn.Module, for_axolotl: bool = False) ->
     host = "axolotl" if for_axolotl else "accelerate"
     if accelerator.mixed_precision == "fp8":
         return _leave(host, "it uses fp8")
-    if for_axolotl:  # it has chosen the dtypes itself
+    if for_axolotl:  # axolotl has chosen the dtypes itself, so nothing is upcast
         if feature := axolotl_limits.feature(accelerator, model):
             return _leave(host, f"it uses {feature}")
         pins = os.environ.get("FSDP_CPU_OFFLOAD_PIN_MEMORY", "").lower() != "false"
@@ -52,7 +52,7 @@ def with_fsdp2(accelerator: Any, model: nn.Module, for_axolotl: bool = False) ->
     )
     if from_first or any(param.requires_grad for param in ignored.values()):
         _require_replicas(plugin, model, ignored)
-    elif ignored:  # they may be each rank's own
+    elif ignored:  # all frozen, and they may differ between the ranks, so keep them rank-local
         for param in ignored.values():
             param.data = param.data.to(accelerator.device)
         kwargs["ignored_params"], ignored = set(ignored.values()), {}
@@ -61,6 +61,7 @@ def with_fsdp2(accelerator: Any, model: nn.Module, for_axolotl: bool = False) ->
         offload = isinstance(plugin.cpu_offload, fsdp2.api().CPUOffloadPolicy)
         loading = weights_from_first_rank(model, Ranks.of_mesh(kwargs["mesh"]), offload)
     options = settings.for_model(model)
+    # If plain FSDP2 already shards the root and every trained weight, it is correct as it is.
     runs_as_it_is = fsdp2.is_unit(model) and not presharded.unowned(model)
     try:
         with loading:
@@ -72,12 +73,15 @@ def with_fsdp2(accelerator: Any, model: nn.Module, for_axolotl: bool = False) ->
 
 
 def _leave(host: str, reason: str) -> Any:
+    """Warn that `host` will shard the model, and return None."""
     warn(f"fsdpfix leaves this model to {host}'s own sharding, because {reason}.")
 
 
 def _fsdp2_kwargs(accelerator: Any, model: nn.Module) -> dict[str, Any]:
     plugin = accelerator.state.fsdp_plugin
-    if stock_units.units(model):  # it keeps its own, but for what the user has turned on
+    if stock_units.units(
+        model
+    ):  # a presharded model keeps its policies, unless the plugin sets one
         offloads = isinstance(plugin.cpu_offload, fsdp2.api().CPUOffloadPolicy)
         casts = getattr(plugin.mixed_precision_policy, "param_dtype", None) is not None
         return {
@@ -93,7 +97,8 @@ def _fsdp2_kwargs(accelerator: Any, model: nn.Module) -> dict[str, Any]:
 
 
 def _is_quantized(model: nn.Module) -> bool:
-    """Then transformers has loaded it on every rank."""
+    """transformers loads a quantised model on every rank, even under
+    `cpu_ram_efficient_loading`."""
     return (
         any(map(tensors.is_packed, model.parameters()))
         or any(map(fp8.parameter_names, model.modules()))
@@ -102,7 +107,8 @@ def _is_quantized(model: nn.Module) -> bool:
 
 
 def with_fsdp1(accelerator: Any, model: nn.Module) -> nn.Module | None:
-    """None leaves the model to accelerate, wherever plain FSDP1 runs it rightly."""
+    """Shard `model` with `apply_fsdp1` if plain FSDP1 would fail or be wrong on it. Otherwise
+    return None, and accelerate wraps it."""
     plugin = accelerator.state.fsdp_plugin
     ignored = _ignored(plugin, model)
     if not _is_ours(model, ignored):
@@ -111,11 +117,11 @@ def with_fsdp1(accelerator: Any, model: nn.Module) -> nn.Module | None:
         logging.getLogger("fsdpfix").warning(
             "fsdpfix compiles nothing here: `compile` needs FSDP2."
         )
-    whole: Sequence[str] = ()
+    adapters: Sequence[str] = ()
     if settings.optimizer_needs_replicas(model):
-        whole = plan_sharding(model, replicate_adapters=True).replicated
-    kept = [*ignored.values(), *map(model.get_parameter, whole)]
-    if not (reason := _limit_of_plain_fsdp1(plugin, model, kept)):
+        adapters = plan_sharding(model, replicate_adapters=True).replicated
+    replicated = [*ignored.values(), *map(model.get_parameter, adapters)]
+    if not (reason := _limit_of_plain_fsdp1(plugin, model, replicated)):
         return None
     logging.getLogger("fsdpfix").info("apply_fsdp1 shards this model, because %s.", reason)
     _require_replicas(plugin, model, ignored)
@@ -123,34 +129,38 @@ def with_fsdp1(accelerator: Any, model: nn.Module) -> nn.Module | None:
     policy = plugin.auto_wrap_policy
     config = policy.config if isinstance(policy, Policy) else _config(plugin, model)
     if plugin.activation_checkpointing:
-        from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as torchs
+        from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as checkpointing
 
         units = plan_sharding(model, config).units
         blocks = {model.get_submodule(unit.name) for unit in units if unit.kind == "block"}
-        torchs.apply_activation_checkpointing(model, check_fn=blocks.__contains__)
+        checkpointing.apply_activation_checkpointing(model, check_fn=blocks.__contains__)
     kwargs = {key: getattr(plugin, key) for key in _FSDP1_KEYWORDS.split()}
     kwargs |= {
         "sharding_strategy": plugin.sharding_strategy or plugin.reshard_after_forward,
         "mixed_precision": plugin.mixed_precision_policy,
-        "ignored_states": kept,
+        "ignored_states": replicated,
         "device_id": accelerator.device,
     }
     return apply_fsdp1(model, kwargs, config)
 
 
-def _limit_of_plain_fsdp1(plugin: Any, model: nn.Module, whole: list[nn.Parameter]) -> str | None:
-    if any(param.requires_grad for param in whole):
-        return "FSDP1 does not average the gradients of weights that stay whole"
+def _limit_of_plain_fsdp1(
+    plugin: Any, model: nn.Module, replicated: list[nn.Parameter]
+) -> str | None:
+    """Why plain FSDP1 cannot train `model` correctly, or None if it can."""
+    if any(param.requires_grad for param in replicated):
+        return "FSDP1 does not average the gradients of weights that are not sharded"
     if any(map(adalora.is_adalora, _peft_configs(model))):
         return "AdaLoRA's penalty reads every adapter at once"
     param_dtype = getattr(plugin.mixed_precision_policy, "param_dtype", None)
-    if reason := packed.limit(model, set(map(id, whole)), param_dtype):
+    if reason := packed.limit(model, set(map(id, replicated)), param_dtype):
         return reason
     if settings.trainer_will(model, "use_transformers_continuous_batching"):
         return "ranks finish generate_batch at different times"
     if not isinstance(policy := plugin.auto_wrap_policy, Policy):
-        return _limit_of_torchs_policy(plugin, model, whole)
-    # These come of making a unit of each trained layer, which only a call of it unshards.
+        return _limit_of_torchs_policy(plugin, model, replicated)
+    # The rest follow from PEFT's policy. It makes a unit of each trained layer, and such a unit is
+    # unsharded only while that layer is being called.
     for module in (module for module in model.modules() if "forward" in vars(module)):
         if any(getattr(each, "modules_to_save", None) for each in module.modules()):
             return "a fused kernel may read a module of modules_to_save without calling it"
@@ -162,24 +172,31 @@ def _limit_of_plain_fsdp1(plugin: Any, model: nn.Module, whole: list[nn.Paramete
     return policy.limit(model)
 
 
-def _limit_of_torchs_policy(plugin: Any, model: nn.Module, whole: list[nn.Parameter]) -> str | None:
-    """It flattens adapters together with their base. A policy of the user's may not."""
+def _limit_of_torchs_policy(
+    plugin: Any, model: nn.Module, replicated: list[nn.Parameter]
+) -> str | None:
+    """torch's wrap policies, like none at all, put adapters in the same flat parameter as their
+    base. A custom policy may separate them, so it is trusted."""
     policy = getattr(plugin.auto_wrap_policy, "func", plugin.auto_wrap_policy)
     if policy and not getattr(policy, "__name__", "").startswith(("transformer_", "size_based_")):
         return None
-    params = set(model.parameters()).difference(whole)
+    params = set(model.parameters()).difference(replicated)
     kinds = {(param.dtype, plugin.use_orig_params or param.requires_grad) for param in params}
     return "a flat parameter would mix dtypes, or frozen weights" if len(kinds) > 1 else None
 
 
 def _peft_configs(model: nn.Module) -> list[Any]:
     holders = (module for module in model.modules() if tree.holds_adapters(module))
-    found = (getattr(module, "peft_config", None) for module in holders)
-    return list(next((each for each in found if isinstance(each, dict)), {}).values())
+    configs = (getattr(module, "peft_config", None) for module in holders)
+    return list(next((each for each in configs if isinstance(each, dict)), {}).values())
 
 
 def turn_cache_off(model: nn.Module) -> None:
-    """A recomputed block would add to the key-value cache again. `generate` asks for its own."""
+    """Set `use_cache` to False in a model with adapters, for activation checkpointing.
+
+    A recomputed block would append to the key-value cache a second time. `generate` is unaffected,
+    as it asks for a cache itself.
+    """
     if not wrapped.has_adapters(model):
         return
     if any(config.peft_type == "PREFIX_TUNING" for config in _peft_configs(model)):
@@ -193,9 +210,11 @@ def turn_cache_off(model: nn.Module) -> None:
 
 
 def _ignored(plugin: Any, model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters of the plugin's `ignored_modules`, which is a list of modules or a regex."""
     given = getattr(plugin, "ignored_modules", None) or ()
     if isinstance(given, str):
-        # FSDP2's activation checkpointing has added steps to the names by now.
+        # Under FSDP2, activation checkpointing has already put its wrapper into the modules' names,
+        # so match each name both with and without it.
         names = (
             (n.replace(f".{modules.IN_CHECKPOINT}", ""), n, m) for n, m in model.named_modules()
         )
@@ -207,22 +226,27 @@ def _ignored(plugin: Any, model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _is_ours(model: nn.Module, ignored: dict[str, nn.Parameter]) -> bool:
-    """accelerate would not average the gradients of ignored modules."""
+    """Whether fsdpfix should shard `model`: it has adapters, or it trains ignored modules, whose
+    gradients accelerate would not average."""
     return wrapped.has_adapter_parameters(model) or any(
         param.requires_grad for param in ignored.values()
     )
 
 
 def _require_replicas(plugin: Any, model: nn.Module, ignored: dict[str, nn.Parameter]) -> None:
-    """Ignored modules may be each rank's own experts, which must not be made the first rank's.
+    """Refuse to replicate ignored weights that differ between the ranks.
 
-    What is trained beside adapters is expected to start at random.
+    Replicating gives every rank the first rank's values, which would destroy each rank's own
+    experts, for example. Two cases may differ: trained weights beside adapters, which are expected
+    to start at random, and everything under `cpu_ram_efficient_loading`.
     """
     is_adapted = wrapped.has_adapter_parameters(model)
-    own = {name: p for name, p in ignored.items() if not (is_adapted and p.requires_grad)}
-    if plugin.cpu_ram_efficient_loading or not own:
+    to_compare = {name: p for name, p in ignored.items() if not (is_adapted and p.requires_grad)}
+    if plugin.cpu_ram_efficient_loading or not to_compare:
         return
-    lines = [f"{n} {watching.is_readable(p) and watching.checksum(p)}" for n, p in own.items()]
+    lines = [
+        f"{n} {watching.is_readable(p) and watching.checksum(p)}" for n, p in to_compare.items()
+    ]
     if not consistency.same_everywhere(lines, Ranks.of_group()):
         raise FsdpFixError(
             f"ignored_modules has {'frozen ' * is_adapted}weights that differ between the ranks, "
@@ -232,7 +256,10 @@ def _require_replicas(plugin: Any, model: nn.Module, ignored: dict[str, nn.Param
 
 
 def _upcast(accelerator: Any, model: nn.Module) -> None:
-    """accelerate's master weights are fp32. Setting a DTensor's `data` would not cast its shard."""
+    """Under mixed precision, keep trained weights in fp32, as accelerate does.
+
+    DTensors are skipped, since setting a DTensor's `data` would not cast its local shard.
+    """
     for param in model.parameters() if accelerator.mixed_precision != "no" else ():
         if param.requires_grad and not tensors.is_dtensor(param):
             param.data = param.data.to(torch.float32)
@@ -248,7 +275,11 @@ def _mesh(accelerator: Any) -> Any:
 
 
 def _config(plugin: Any, model: nn.Module) -> dict[str, Any]:
-    """What the user asked for. The classes that accelerate filled in are only the model's hints."""
+    """The wrap config that the user asked for.
+
+    If the user names no classes, accelerate fills in the model's `_no_split_modules`. Those are not
+    passed on, so that the planner stays free to choose.
+    """
     policy = getattr(plugin.auto_wrap_policy, "func", plugin.auto_wrap_policy)
     if getattr(policy, "__name__", "") == "size_based_auto_wrap_policy":
         return {"min_num_params": plugin.min_num_params}

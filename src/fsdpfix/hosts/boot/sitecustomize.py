@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 
 
 class _Finder:
-    """Watches fsdpfix too: if the script imports that first, torch ends inside its import."""
+    """An import hook that gives torch and fsdpfix a `_Loader`.
+
+    It watches fsdpfix too because, if the script imports that first, torch's import finishes while
+    fsdpfix is only half imported, which is too early to call `patch`.
+    """
 
     def __init__(self) -> None:
         self.finding: set[str] = set()
@@ -35,6 +39,8 @@ class _Finder:
 
 
 class _Loader:
+    """Wraps a module's loader, and patches once neither torch nor fsdpfix is mid-import."""
+
     def __init__(self, loader: "Any") -> None:
         self._loader = loader
 
@@ -57,7 +63,7 @@ class _Loader:
 def _patch() -> None:
     try:
         __import__("fsdpfix").patch()
-    except Exception as error:  # it may be a helper program with an environment of its own
+    except Exception as error:  # this may be another Python, in which fsdpfix is not installed
         print(
             f"fsdpfix run: {sys.executable} imports torch, and goes on without the patch: "
             f"{type(error).__name__}: {error}. If it trains, it needs a working fsdpfix.",
@@ -68,7 +74,8 @@ def _patch() -> None:
 _finder = _Finder()
 sys.meta_path.insert(0, _finder)
 
-# Hand over to the user's own. If there is none, `site` ignores the ImportError, as it always does.
+# Run the user's own sitecustomize, which this file hides. If there is none, `site` ignores the
+# ImportError.
 _here = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
 del sys.modules["sitecustomize"]

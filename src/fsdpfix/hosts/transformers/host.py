@@ -1,6 +1,7 @@
-"""transformers: Trainer's wrapping under FSDP1, its choice of optimizer, and saving.
+"""The edits of transformers: how Trainer wraps, scales the loss, evaluates, saves and resumes.
 
-Under FSDP1 it must wrap once, with PEFT's policy, and always run the wrapper.
+Under FSDP1, Trainer must wrap the model exactly once, with PEFT's policy, and from then on always
+call the wrapper. In these functions `host` is the module `transformers.trainer`.
 """
 
 import functools
@@ -40,9 +41,10 @@ def _uses_fsdp1(trainer: Any) -> bool:
 
 
 def _wrap_model(host: Any, original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Both `train` and `evaluate` start here, and run the model that it returns.
+    """Around `Trainer._wrap_model`, which both `train` and `evaluate` call to get the model to run.
 
-    Left alone, `evaluate` wraps without PEFT's policy, and 4.53.0's `train` drops the wrapper.
+    Unpatched, `evaluate` wraps the model without PEFT's policy, and in 4.53.0 `train` discards the
+    wrapper.
     """
     _take_over(trainer)
     model: nn.Module = original(trainer, *args, **kwargs)
@@ -56,27 +58,36 @@ def _wrap_model(host: Any, original: Original, trainer: Any, *args: Any, **kwarg
         settings.expect_trainer(model, trainer.args)
         _set_policy(host, trainer)
         model = trainer.model = trainer.model_wrapped = trainer.accelerator.prepare(model)
-        if "fsdpfix" not in vars(model):  # `apply_fsdp1` has done it
+        if "fsdpfix" not in vars(model):  # `apply_fsdp1` wraps `generate` itself
             methods.wrap(unwrap(model), "generate", functools.partial(_generate, model))
     return model
 
 
 def _generate(wrapper: Any, model: nn.Module, method: Any, call: Arguments) -> Any:
-    """FSDP1 hands the call inward, and trainers unwrap the model, with the root still in shards."""
+    """Run `generate` with the FSDP1 root unsharded.
+
+    FSDP1 forwards `generate` to the inner model, and trainers often unwrap the model before calling
+    it. Either way the root's `forward`, which would unshard its parameters, never runs.
+    """
     with fsdp2.setting(model, generate=method):
         return call.run(functools.partial(call_method, wrapper, "generate"))
 
 
 def _load_as_trainer_does(host: Any, trainer: Any) -> None:
-    """A subclass whose loader takes no model, as sentence-transformers' does, knows no FSDP. It
-    would fail to resume, and log a failure to load the best model."""
+    """Make a subclass that cannot load FSDP checkpoints use Trainer's own loaders.
+
+    Under FSDP, Trainer passes the model to `_load_from_checkpoint`. An override that takes no
+    model, as in sentence-transformers, would fail to resume, and only log its failure to load the
+    best model.
+    """
     if len(inspect.signature(trainer._load_from_checkpoint).parameters) > 1:  # noqa: SLF001
         return
-    own_best = trainer._load_best_model  # noqa: SLF001
+    subclass_load_best = trainer._load_best_model  # noqa: SLF001
 
     def load_best() -> None:
+        # Run the subclass's method for its other effects, with the loading turned into a no-op.
         with fsdp2.setting(trainer, _load_from_checkpoint=id):
-            own_best()  # for what else it does
+            subclass_load_best()
         host.Trainer._load_best_model(trainer)  # noqa: SLF001
 
     load = MethodType(host.Trainer._load_from_checkpoint, trainer)  # noqa: SLF001
@@ -84,7 +95,11 @@ def _load_as_trainer_does(host: Any, trainer: Any) -> None:
 
 
 def _take_over(trainer: Any) -> None:
-    """Not in `__init__`, after which a subclass or the user may still change the model."""
+    """Give a model that transformers has sharded to `apply_fsdp2`, if that is still to do.
+
+    This does not happen in `Trainer.__init__`, because a subclass or the user may change the model
+    after that.
+    """
     if not presharded_trainer.needs_taking_over(trainer):
         return
     if optimizer := _optimizer_kind(trainer):
@@ -98,10 +113,13 @@ def _before_optimizer(original: Original, trainer: Any, *args: Any, **kwargs: An
 
 
 def _optimizer_kind(trainer: Any) -> Kind | None:
-    """The model may be sharded before the optimizer is made."""
+    """The class and settings of Trainer's optimizer, which may not be built yet. None if
+    unknown."""
     if trainer.optimizer is not None:
         return Kind.of(wrapped.inner_optimizer(trainer.optimizer))
-    with suppress(Exception):  # it wants the model, which it would change; Trainer will ask again
+    # For some optimizers this raises unless it is given the model, which it would then change. Any
+    # real error comes again when Trainer builds the optimizer.
+    with suppress(Exception):
         given = getattr(trainer, "optimizer_cls_and_kwargs", None)
         cls, options = given or trainer.get_optimizer_cls_and_kwargs(trainer.args)
         return Kind(cls, options) if isinstance(cls, type) else None
@@ -109,16 +127,20 @@ def _optimizer_kind(trainer: Any) -> Kind | None:
 
 
 def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Trainer gathers the whole base for an adapter, or with sharded state dicts saves nothing."""
+    """Around `Trainer.save_model`: gather only the adapters.
+
+    Unpatched, Trainer gathers the full base to save an adapter or, with sharded state dicts,
+    silently saves nothing.
+    """
     view = wrapped.adapted_view(trainer.model) if trainer.is_fsdp_enabled else None
     if view is None:
         return original(trainer, *args, **kwargs)
     accelerator, in_checkpoint = trainer.accelerator, any(args[1:]) or kwargs.get("_internal_call")
     plugin, call = accelerator.state.fsdp_plugin, None if in_checkpoint else "save_model()"
-    # A subclass may read any weight from the state dict.
-    own_save = type(trainer)._save.__module__ != original.__module__  # noqa: SLF001
+    # A subclass that overrides `_save` may read any weight, so it gets the full state dict.
+    overrides_save = type(trainer)._save.__module__ != original.__module__  # noqa: SLF001
     with ExitStack() as undo:
-        if adapters_alone := host_saving.saves_adapters_alone(view.root) and not own_save:
+        if adapters_alone := host_saving.saves_adapters_alone(view.root) and not overrides_save:
             state = host_saving.gathered_clone(view, host_saving.wanted(view), call).state_dict()
             vars(accelerator)["get_state_dict"] = lambda *args, **kwargs: state
             undo.callback(vars(accelerator).pop, "get_state_dict")
@@ -133,7 +155,11 @@ def _save_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> 
 def _resume(
     original: Original, trainer: Any, resume_from_checkpoint: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Trainer does not see the PEFT model in an FSDP1 wrapper, as after `save_only_model`."""
+    """Around `Trainer._load_from_checkpoint`.
+
+    A checkpoint from `save_only_model` holds only the adapter's files. Trainer would not load them
+    under FSDP1, because it does not recognise a PEFT model inside the wrapper.
+    """
     folder = resume_from_checkpoint
     _take_over(trainer)
     if presharded_trainer.is_ours(trainer):
@@ -149,17 +175,18 @@ def _resume(
 
 
 def _evaluate(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Trainer counts a batch once for each tensor-parallel rank that shares it."""
+    """Gather each evaluation batch once. Trainer would count it once for each of the
+    tensor-parallel ranks that share it."""
     accelerator = trainer.accelerator
-    share = getattr(getattr(accelerator, "parallelism_config", None), "tp_size", 1)
-    if share == 1 or not wrapped.has_adapters(trainer.model):
+    tp_size = getattr(getattr(accelerator, "parallelism_config", None), "tp_size", 1)
+    if tp_size == 1 or not wrapped.has_adapters(trainer.model):
         return original(trainer, *args, **kwargs)
     from accelerate.utils import recursively_apply
 
     gather, for_metrics = accelerator.gather, trainer.gather_function
 
     def first_of_each(rows: Tensor) -> Tensor:
-        return torch.cat(rows.tensor_split(accelerator.num_processes)[::share])
+        return torch.cat(rows.tensor_split(accelerator.num_processes)[::tp_size])
 
     def gather_once(data: Any) -> Any:
         vars(accelerator)["gather"] = lambda data: recursively_apply(first_of_each, gather(data))
@@ -173,11 +200,12 @@ def _evaluate(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> An
 
 
 def count_for_one_rank(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Around a `compute_loss`, which is given the number of tokens on all the ranks.
+    """Around a `compute_loss`, whose `num_items_in_batch` counts the tokens of all the ranks.
 
-    Trainer multiplies the loss by the number of ranks, which is wrong if the model ignored that
-    count, as BERT and T5 do. GKD divides by it and does not multiply. With one rank's share of the
-    count and no multiplication, the mean over the ranks is right in each case.
+    Trainer multiplies the loss by the number of ranks to make up for that count, which is wrong if
+    the model ignored it, as BERT and T5 do. TRL's GKD divides by the count and does not multiply.
+    So pass the mean count per rank and turn the multiplication off: FSDP's mean over the ranks is
+    then right in every case.
     """
     count, accelerator = kwargs.get("num_items_in_batch"), trainer.accelerator
     is_sharded = accelerator.distributed_type == "FSDP" or presharded_trainer.is_ours(trainer)
@@ -190,17 +218,19 @@ def count_for_one_rank(original: Original, trainer: Any, *args: Any, **kwargs: A
 
 
 def _unwrap_model(original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-    """Before version 5, `train` unwraps every unit of a wrapped model, leaving only shards."""
+    """Before transformers 5, `train` removes every FSDP1 wrapper from a model that is already
+    wrapped, which leaves the layers with only their shards. Skip that."""
     if kwargs.get("recursive") and _is_wrapped(model):
         return model
     return original(model, *args, **kwargs)
 
 
 def _set_policy(host: Any, trainer: Any) -> None:
-    """Trainer's own step that chooses PEFT's policy and QLoRA's dtype."""
+    """Run the step of Trainer that sets PEFT's wrap policy and QLoRA's dtype on the FSDP plugin."""
     plugin = trainer.accelerator.state.fsdp_plugin
     if not plugin.use_orig_params and wrapped.has_adapters(trainer.model):
-        plugin.auto_wrap_policy = fsdp_auto_wrap_policy(trainer.model)  # it may be no PeftModel
+        # Trainer sets the policy only for a PeftModel, and other models can have adapters too.
+        plugin.auto_wrap_policy = fsdp_auto_wrap_policy(trainer.model)
     if hasattr(host.Trainer, "_fsdp_qlora_plugin_updates"):
         trainer._fsdp_qlora_plugin_updates()  # noqa: SLF001
     elif host._is_peft_model(trainer.model):  # noqa: SLF001

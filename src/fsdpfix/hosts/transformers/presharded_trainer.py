@@ -1,7 +1,8 @@
-"""Trainer, for a model with adapters that transformers sharded while it loaded it.
+"""The edits of Trainer for a model with adapters that transformers sharded while loading it.
 
-Trainer leaves such a model out of accelerate's FSDP, and cannot checkpoint it. `apply_fsdp2` takes
-it over, and its checkpoints are those that Trainer writes under FSDP with `FULL_STATE_DICT`.
+Trainer does not pass such a model to accelerate's FSDP, and cannot checkpoint it. With the patch,
+`apply_fsdp2` takes the model over, and its checkpoints have the files that Trainer writes under
+FSDP with `FULL_STATE_DICT`.
 """
 
 from collections.abc import Iterable
@@ -26,6 +27,7 @@ _MODEL, _OPTIMIZER, _SCHEDULER = "pytorch_model_fsdp", "optimizer", "scheduler.p
 
 
 def is_ours(trainer: Any) -> bool:
+    """Whether Trainer's model was sharded by transformers, and has been taken over by fsdpfix."""
     model = trainer.model
     return bool(vars(trainer).get(_FLAG) and runtimes_in(model)) and wrapped.has_adapters(model)
 
@@ -35,7 +37,8 @@ def needs_taking_over(trainer: Any) -> bool:
 
 
 def _init(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    """Trainer refuses checkpoints if it sees that transformers has sharded the model."""
+    """Hide from `Trainer.__init__` that transformers sharded the model, or it would refuse to save
+    checkpoints. Trainer's own flag is set afterwards."""
     model: Any = args[0] if args else kwargs.get("model")
     if not (getattr(model, _FLAG, False) and wrapped.has_adapters(model)):
         return original(trainer, *args, **kwargs)
@@ -47,34 +50,39 @@ def _init(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
                 undo.enter_context(fsdp2.setting(module, **{f"_{_FLAG}": False}))
         original(trainer, *args, **kwargs)
     trainer.place_model_on_device = False
-    # With FSDP turned on as well, accelerate's `prepare` takes it over.
+    # If FSDP is turned on as well, leave the flag off: accelerate's `prepare` takes the model over.
     vars(trainer)[_FLAG] = not trainer.is_fsdp_enabled
 
 
 def _sync(original: Original, trainer: Any, model: nn.Module) -> None:
+    """Skip Trainer's syncing of replicated trained weights, which fsdpfix keeps equal itself."""
     if not runtimes_in(model):
         original(trainer, model)
 
 
 def _has_mixed_meshes(original: Original, trainer: Any, model: nn.Module) -> bool:
-    """fsdpfix's clipping takes them, and unlike Trainer's it unscales fp16's gradients."""
+    """Keep Trainer from using its own clipping for gradients on different meshes. fsdpfix's
+    clipping handles those, and unlike Trainer's it unscales fp16 gradients first."""
     return not runtimes_in(model) and original(trainer, model)
 
 
 def _splits_groups(original: Original, given: Iterable[Tensor]) -> bool:
-    """The scheduler keeps a rate for each group, so the groups must not depend on the layout."""
+    """Keep Trainer from splitting parameter groups by how they are sharded. The scheduler saves one
+    learning rate for each group, so it could not resume on another layout."""
     given = list(given)
     return not any(map(tensors.is_our_shard, given)) and original(given)
 
 
 def _place(folder: Any, name: str, root: str) -> Place | None:
+    """Where the checkpoint in `folder` keeps `name`, as a file or a DCP folder. None if it has
+    none."""
     if (file := Path(folder, f"{name}.bin")).is_file():
         return Place(file, None)
     return Place(path, root) if (path := Path(folder, f"{name}_0")).is_dir() else None
 
 
 def _agreed_place(view: View, folder: Any, name: str, root: str) -> Place | None:
-    """Only the first rank's disk may have the file."""
+    """`_place` as the first rank sees it, since only that rank's disk may have the file."""
     return view.ranks().gather(_place(folder, name, root))[0]
 
 
@@ -98,6 +106,7 @@ def load_model(trainer: Any, folder: Any) -> None:
 
 
 def load_adapters(view: View, folder: Any) -> None:
+    """Load each of the model's adapters from the files that `save_pretrained` wrote to `folder`."""
     for name in view.peft_configs():
         if name == "default" or Path(folder, name).is_dir():
             load_adapter(view.model, Path(folder), name, check_base=False)
@@ -118,7 +127,8 @@ def _load_state(original: Original, trainer: Any, checkpoint: str | None) -> Non
         with view.ranks().raise_on_all_ranks(f"resume from {checkpoint}"):
             state = torch.load(Path(checkpoint, _SCHEDULER), weights_only=True)
             return trainer.lr_scheduler.load_state_dict(state)
-    original(trainer, checkpoint)  # one process or DDP may have saved it, whole
+    # One process or DDP may have saved the checkpoint. Load its full tensors, and then shard them.
+    original(trainer, checkpoint)
     for param, state in trainer.optimizer.state.items():
         for key, value in state.items() if tensors.is_dtensor(param) else ():
             if type(value) is Tensor and value.shape == param.shape:

@@ -15,12 +15,16 @@ from ...compat import tensors
 from ...errors import FsdpFixError
 from ..edits import Edit, Original
 
-_SAMPLES = 4  # one real matrix may well be all zeros
+_SAMPLES = 4  # layers to check; one is too few, as a real weight may be all zeros
 
 
 @dataclass
 class _Check:
-    """A pre-hook on a few layers, until one of them is called."""
+    """A forward pre-hook on a few sampled layers.
+
+    The first time one is called, it raises if all their weights are still empty. Otherwise it
+    removes itself.
+    """
 
     model: str
     weights: dict[nn.Module, Any]
@@ -40,16 +44,21 @@ class _Check:
             handle.remove()
 
     def __deepcopy__(self, memo: Any) -> "_Check":
-        return self  # with a copy of one layer, copies of the others would never be filled in
+        # Copying one layer would otherwise copy the other sampled layers too. Nothing would fill
+        # those copies in, so the check would raise wrongly.
+        return self
 
 
 def _is_empty(layer: nn.Module, weight: Any) -> bool:
-    """FSDP replaces a parameter, or flattens it."""
+    """Whether `layer` still has the zeroed `weight`. Once FSDP has replaced or flattened it, it
+    counts as filled in."""
     is_own = any(each is weight for each in layer.parameters(recurse=False))
     return is_own and weight.ndim > 1 and not weight.is_meta and not weight.any()
 
 
 def _materialize(host: Any, original: Original, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Around the step in which transformers allocates the weights that this rank did not load. If
+    it did so for the sampled layers, zero them and hook a `_Check` on them."""
     if not host.is_fsdp_enabled() or host.is_local_dist_rank_0():
         return original(model, *args, **kwargs)
     layers: list[Any] = [m for m in model.modules() if type(m) in (nn.Linear, nn.Embedding)]
