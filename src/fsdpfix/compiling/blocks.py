@@ -1,4 +1,4 @@
-"""Compiling each block's own `forward`. Its hooks, and so FSDP's work, stay outside the graph."""
+"""Compiling the `forward` of each block. Its hooks, and so FSDP's work, stay outside the graph."""
 
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
@@ -17,8 +17,11 @@ from .function import Compiler
 
 
 class Blocks:
-    """`is_active` tells whether a call should be compiled at all. `writes_near` gives what watches
-    a block's trained weights for writes."""
+    """Wraps the `forward` of each block. The blocks of one class share their compiled code.
+
+    `is_active()` says whether the present call should be compiled at all. `writes_near(block)`
+    returns the `Writes` that are watching the trainable weights which that block may read.
+    """
 
     def __init__(
         self,
@@ -29,6 +32,7 @@ class Blocks:
         writes_near: Callable[[nn.Module], list[Writes]],
     ) -> None:
         self._graphs, self._is_active, self._writes_near = graphs, is_active, writes_near
+        # A block that the user has compiled is left alone.
         blocks = [b for b in blocks if modules.IN_COMPILE not in modules.own_children(b)]
         self._checkpointed = list(filter(recomputation.is_around_call, blocks))
         for cls in dict.fromkeys(map(type, blocks)):
@@ -39,7 +43,7 @@ class Blocks:
                 methods.wrap(block, "forward", hook)
 
     def __deepcopy__(self, memo: Any) -> "Blocks":
-        return self
+        return self  # a copied block brings its wrapped `forward` along
 
     def begin_forward(self) -> None:
         self._graphs.begin_forward()
@@ -50,12 +54,13 @@ class Blocks:
         args, kwargs, method = call.args, call.kwargs, recomputation.around_forward(block, method)
         if not self._is_active():
             return method(*args, **kwargs)
-        if (given := cache.among(call)) is not None:
+        if (kv_cache := cache.among(call)) is not None:
             if torch.is_grad_enabled():
-                code.say_why(f"it is given a {type(given).__name__}; pass use_cache=False")
+                code.say_why(f"it is given a {type(kv_cache).__name__}; pass use_cache=False")
             return method(*args, **kwargs)
         shapes = _shapes((*args, *kwargs.values()))
-        # Compiled kernels clear the marks that tell of a write, though a graph writes to no weight.
+        # Compiled kernels clear the weights' copy-on-write marks, although a graph that writes to a
+        # weight is never compiled. See Note [How writes are noticed] in compat/watching.py.
         for writes in (watching := self._writes_near(block)):
             writes.check_marks()
         copy_out = self._graphs.copy_out if self._graphs.admits(block, shapes) else None
@@ -66,9 +71,9 @@ class Blocks:
 
 
 def _shapes(value: Any) -> Hashable:
-    """All in the arguments that dynamic shapes would cover."""
+    """The shapes and integers in a call's arguments: all that dynamic shapes would let vary."""
     if isinstance(value, Tensor):
         return value.shape
     if isinstance(value, tuple | list):
-        return tuple([_shapes(each) for each in value if each is not None])
+        return tuple([_shapes(item) for item in value if item is not None])
     return value if type(value) is int else None

@@ -1,7 +1,7 @@
 """Keeping transformers' key-value cache out of a training pass.
 
-A block finds its place in the cache by its own number, so with a cache each block would be compiled
-by itself. And unless it is told otherwise, transformers fills a cache even in training.
+Unless it is told otherwise, transformers fills a cache even in training. A block finds its entry in
+the cache by its layer index, so with a cache each block would have to be compiled separately.
 """
 
 import dataclasses
@@ -14,11 +14,12 @@ from torch import nn
 from ..engine.arguments import Arguments
 from ..errors import FsdpFixError
 
-_NAMES = "cache", "past_key_values"  # of the argument and of the output, by version
+_NAMES = "cache", "past_key_values"  # what transformers calls it, as an argument and an output
 
 
 class NotFilled:
-    """Stands in an output for the cache. Passing None back would silently mean an empty one."""
+    """Takes the cache's place in the model's output, and raises if it is used. A None there could
+    be passed to the next call, which would silently start from an empty cache."""
 
     def _refuse(self, *unused: Any) -> NoReturn:
         raise FsdpFixError(
@@ -36,7 +37,7 @@ def among(call: Arguments) -> Any:
 
 
 def is_optional(parameters: list[str]) -> bool:
-    """Whether a `forward` with these can be asked for no cache."""
+    """Whether a `forward` with these parameter names can be told to fill no cache."""
     return "use_cache" in parameters and any(name in parameters for name in _NAMES)
 
 
@@ -47,12 +48,14 @@ def call_without(
     method: Any,
     call: Arguments,
 ) -> Any:
-    """Call `forward`, with no cache if it computes gradients and only the config asks for one."""
+    """A `methods.Hook` for `forward`. It passes `use_cache=False` if the call computes gradients,
+    and nothing but the config's default asks for a cache."""
     given = dict(zip(parameters, call.args, strict=False)) | call.kwargs
     config: Any = getattr(module, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
     is_asked = any(given.get(name) is not None for name in ("use_cache", *_NAMES))
-    # transformers looks for packed sequences among such positions, but only if it has no cache.
+    # Given positions and no mask, transformers looks for packed sequences, but only if it has no
+    # cache. Dropping the cache could change the result there.
     is_asked |= given.get("position_ids") is not None and given.get("attention_mask") is None
     by_default = getattr(config, "use_cache", False) and not is_asked
     is_keyword = parameters.index("use_cache") >= len(call.args)

@@ -1,4 +1,7 @@
-"""A formula for logits: operations that treat each token's row by itself."""
+"""A formula for logits: a tree of operations, each of which treats every token's row by itself.
+
+So the formula can be evaluated for any chunk of the tokens.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,13 +12,15 @@ from torch import Tensor
 
 
 class Rows(NamedTuple):
-    """A tensor with a row for each token: hidden states, or logits that are small."""
+    """A leaf with one row for each token: hidden states, or logits that are small enough to
+    keep."""
 
     tensor: Tensor
 
 
 class Call(NamedTuple):
-    """`linear`, or a method of the first argument. The others may be formulas, too."""
+    """`F.linear`, or the tensor method `name` of the first argument. Any argument may be a
+    formula."""
 
     name: str
     args: tuple[Any, ...]
@@ -29,45 +34,37 @@ def evaluate(formula: Any) -> Any:
         return formula.tensor
     if not isinstance(formula, Call):
         return formula
-    args = [evaluate(each) for each in formula.args]
-    return (
-        F.linear(*args) if formula.name == "linear" else getattr(args[0], formula.name)(*args[1:])
-    )
+    args = [evaluate(arg) for arg in formula.args]
+    if formula.name == "linear":
+        return F.linear(*args)
+    return getattr(args[0], formula.name)(*args[1:])
 
 
 def evaluate_plainly(formula: Formula) -> Tensor:
-    """In the dtypes that it has, whatever autocast is on by now."""
+    """`evaluate` with autocast off, so that the dtypes are those from when the formula was made."""
     with torch.autocast(tensors_in(formula)[0].device.type, enabled=False):
         return evaluate(formula)
 
 
-def with_rows(formula: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """The formula for other rows. `change` selects them from each tensor that has rows."""
+def mapped(formula: Any, change: Callable[[Tensor], Tensor], *, weights: bool) -> Any:
+    """The formula with `change` applied to each `Rows`, and with `weights` to its other tensors."""
     if isinstance(formula, Rows):
         return Rows(change(formula.tensor))
     if isinstance(formula, Call):
-        return Call(formula.name, tuple(with_rows(each, change) for each in formula.args))
-    return formula
-
-
-def mapped(formula: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """With `change` applied to every tensor, the weights too."""
-    if isinstance(formula, Rows):
-        return Rows(change(formula.tensor))
-    if isinstance(formula, Call):
-        return Call(formula.name, tuple(mapped(each, change) for each in formula.args))
-    return change(formula) if isinstance(formula, Tensor) else formula
+        args = tuple(mapped(arg, change, weights=weights) for arg in formula.args)
+        return Call(formula.name, args)
+    return change(formula) if weights and isinstance(formula, Tensor) else formula
 
 
 def tensors_in(formula: Any) -> list[Tensor]:
     if isinstance(formula, tuple):
-        return [tensor for each in formula for tensor in tensors_in(each)]
+        return [tensor for arg in formula for tensor in tensors_in(arg)]
     return [formula] if isinstance(formula, Tensor) else []
 
 
 def weights_in(formula: Any) -> list[Tensor]:
-    """Those of its `linear` calls."""
+    """The weights of the formula's `linear` calls."""
     if not isinstance(formula, Call):
         return []
-    inner = [weight for each in formula.args for weight in weights_in(each)]
+    inner = [weight for arg in formula.args for weight in weights_in(arg)]
     return [*inner, formula.args[1]] if formula.name == "linear" else inner

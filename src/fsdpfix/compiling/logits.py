@@ -1,9 +1,9 @@
 """Logits that are computed only if someone reads them.
 
-The head returns a `Logits`, which holds the formula for its rows. What models do between the head
-and the loss (scaling, capping, casting, shifting, flattening) extends the formula, and
-`cross_entropy` evaluates it chunk by chunk. Any other use computes the whole tensor, with its
-gradient, and goes on with that. So the model's own code decides what the loss is.
+The head returns a `Logits`, a tensor subclass that holds a formula and no data. What models do
+between the head and the loss (scaling, capping, casting, shifting, flattening) extends the formula,
+and `F.cross_entropy` evaluates it chunk by chunk. Any other use computes the full tensor, with its
+autograd graph, and goes on with that. So the model's own code still decides what the loss is.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from . import formulas, loss
 from .formulas import Call, Formula, Rows
 from .function import Compiler
 
+# The operations that extend a formula.
 _POINTWISE = """add sub mul div neg tanh sigmoid float bfloat16 half to contiguous __add__ __radd__
     __sub__ __mul__ __rmul__ __truediv__ __neg__"""
 _RESHAPING = "view", "reshape", "flatten", "__getitem__"
@@ -27,13 +28,16 @@ _RESHAPING = "view", "reshape", "flatten", "__getitem__"
 
 @dataclass
 class _State:
+    """What one `Logits` stands for."""
+
     formula: Formula
     like: Tensor  # on the meta device, with the strides that the real tensor would have
     code: Compiler
-    view_of: tuple["_State", Callable[[Tensor], Tensor]] | None = None  # and how it is taken
-    computed: Tensor | None = None
+    # If these logits are a view of others: those, and the function that takes the view.
+    view_of: tuple["_State", Callable[[Tensor], Tensor]] | None = None
+    computed: Tensor | None = None  # the real tensor, once someone has read it
     node: Any = None  # the `grad_fn` that `computed` began with
-    bypassed: bool = False  # a gradient may go around it, through a formula that was made of it
+    bypassed: bool = False  # the formula was reused, so a gradient may not pass through this tensor
 
     def __post_init__(self) -> None:
         self.inputs = formulas.tensors_in(self.formula)
@@ -43,18 +47,21 @@ class _State:
 
     @property
     def is_pending(self) -> bool:
-        """Whether the formula still holds. What has been computed may have been changed."""
+        """Whether the formula still describes the logits. Once they are computed, or the logits
+        that they are a view of, they may have been changed in place."""
         return self.computed is None and (self.view_of is None or self.view_of[0].is_pending)
 
     @property
     def is_extensible(self) -> bool:
-        """Whether a longer formula would get the gradient that the real operation gets here."""
-        is_cut_off = self.requires_grad and not torch.is_grad_enabled()
+        """Whether an operation may extend the formula here. Under `no_grad` or inside another
+        checkpoint, the longer formula would not get the gradients of the real operation."""
+        loses_grad = self.requires_grad and not torch.is_grad_enabled()
         is_recomputed = compiler.saved_tensors_hook() is not self.saved_tensors_hook
-        return self.is_pending and not (is_cut_off or is_recomputed)
+        return self.is_pending and not (loses_grad or is_recomputed)
 
     def bypass(self) -> Formula:
-        """The formula, for one that is not a view of these logits."""
+        """Return the formula for use in another result, whose gradient will go to the inputs
+        without passing through these logits."""
         self.require_same_inputs()
         self.bypassed = True
         if self.view_of is not None:
@@ -69,13 +76,15 @@ class _State:
             )
 
     def compute(self) -> Tensor:
+        """The real tensor, which is computed on the first call."""
         if self.computed is not None:
             return self.computed
         self.require_same_inputs()
         with (
             torch.inference_mode(self.inputs[0].is_inference()),
             torch.set_grad_enabled(self.requires_grad),
-            # A checkpoint around the reader would not find these tensors again: this is done once.
+            # Save tensors in the ordinary way. A checkpoint around the reader could not recompute
+            # them, since the logits are computed only once.
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
         ):
             if self.view_of is None:
@@ -99,7 +108,7 @@ class Logits(Tensor):
         is_extensible = state and state.is_extensible
         if is_extensible and (result := _without_computing(func, name, args, kwargs)) is not None:
             return result
-        if any(type(each) is cls and each.state.bypassed for each in _asked(func, args, kwargs)):
+        if any(type(arg) is cls and arg.state.bypassed for arg in _asked(func, args, kwargs)):
             raise FsdpFixError(
                 "The gradient of the logits was asked for, and `compile` computes the loss in "
                 "chunks without going through them. Call the model without labels, and compute the "
@@ -109,7 +118,7 @@ class Logits(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """For callers in C++. Autograd has recorded their call already."""
+        """Reached only by callers in C++, whose call autograd has recorded already."""
         with torch.no_grad():
             return func(*_computed(args), **_computed(kwargs or {}))
 
@@ -121,7 +130,8 @@ class Logits(Tensor):
 
 
 class _Define(torch.autograd.Function):
-    """Makes a `Logits`. Its node is needed only by a custom autograd function that takes it."""
+    """Makes a `Logits` that has a `grad_fn`. Its backward runs only if the `Logits` was given to a
+    custom autograd function, or to other code that bypasses `__torch_function__`."""
 
     @staticmethod
     def forward(ctx: Any, state: _State, *inputs: Tensor) -> Any:
@@ -139,15 +149,15 @@ class _Define(torch.autograd.Function):
                 "which `compile` cannot follow. Use logits.clone() for both."
             )
         with torch.enable_grad():
-            formula = formulas.mapped(state.formula, _as_leaf)
+            formula = formulas.mapped(state.formula, _as_leaf, weights=True)
             inputs = formulas.tensors_in(formula)
-            wanted = [each for each in inputs if each.requires_grad]
+            wanted = [tensor for tensor in inputs if tensor.requires_grad]
             grads = iter(torch.autograd.grad(formulas.evaluate_plainly(formula), wanted, grad))
-        return None, *(next(grads) if each.requires_grad else None for each in inputs)
+        return None, *(next(grads) if tensor.requires_grad else None for tensor in inputs)
 
 
 def _asked(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """The tensors whose own gradient this call wants."""
+    """The tensors whose own gradients this call asks for."""
     if func in (Tensor.register_hook, Tensor.retain_grad):
         return [args[0]]
     inputs = args[1] if func is torch.autograd.grad and len(args) > 1 else kwargs.get("inputs")
@@ -166,27 +176,32 @@ def _computed(value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)(map(_computed, value))
     if type(value) is dict:
-        return {key: _computed(each) for key, each in value.items()}
+        return {key: _computed(item) for key, item in value.items()}
     return value.state.compute() if type(value) is Logits else value
 
 
 def of_linear(code: Compiler, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, for a head."""
+    """`F.linear(hidden, weight, bias)` for a head, as a `Logits`."""
     formula: Formula
-    if hidden.numel() <= weight.size(1) ** 2:  # the logits are no larger than the weight
+    if hidden.numel() <= weight.size(1) ** 2:  # the logits are no larger than the weight: keep them
         real = F.linear(hidden, weight, bias)
-        formula, dtype = Call("clone", (Rows(real),)), real.dtype  # a reader may change its own
-    else:  # copies, since FSDP frees the weights and an optimizer changes them
-        dtype = F.linear(hidden.new_empty(0, weight.size(1)), weight, bias).dtype  # by autocast
-        copies = (None if each is None else each.to(dtype, copy=True) for each in (weight, bias))
-        # With the view, backward enters the head's call on every rank, whatever its tokens.
+        formula, dtype = Call("clone", (Rows(real),)), real.dtype  # a reader may edit its clone
+    else:  # the formula holds copies, since FSDP frees the weights and an optimizer changes them
+        dtype = F.linear(
+            hidden.new_empty(0, weight.size(1)), weight, bias
+        ).dtype  # as autocast has it
+        copies = (
+            None if tensor is None else tensor.to(dtype, copy=True) for tensor in (weight, bias)
+        )
+        # The view adds a node inside the head's call. So backward enters that call on every rank,
+        # whatever tokens the rank has.
         formula = Call("linear", (Rows(hidden.to(dtype).view_as(hidden)), *copies))
     like = torch.empty(*hidden.shape[:-1], len(weight), dtype=dtype, device="meta")
     return _define(_State(formula, like, code))
 
 
 def _without_computing(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The result of `func`, or None if it needs the whole logits."""
+    """The result of `func`, or None if it needs the real logits."""
     state: _State = args[0].state
     if func is F.cross_entropy:
         return _cross_entropy(state, *args[1:], **kwargs)
@@ -202,25 +217,27 @@ def _without_computing(func: Any, name: str, args: Any, kwargs: dict[str, Any]) 
 
 
 def _pointwise(func: Any, name: str, args: Any) -> Tensor | None:
+    """A `Logits` for an elementwise operation, or None if the formula cannot express it."""
     state: _State = args[0].state
     shape, operands = state.like.shape, list[Any]()
-    for each in args:
-        if type(each) is Logits:
-            if not each.state.is_extensible or each.shape != shape:
+    for arg in args:
+        if type(arg) is Logits:
+            if not arg.state.is_extensible or arg.shape != shape:
                 return None
-            operands.append(each.state.formula)
-        elif isinstance(each, Tensor):  # a scale or a bias, which may be a weight of FSDP's
-            is_row = each.shape == (1,) * (each.ndim - 1) + shape[-1:] and each.ndim <= len(shape)
-            if name == "to" or not (is_row or each.ndim == 0):
+            operands.append(arg.state.formula)
+        elif isinstance(arg, Tensor):  # a scale or a bias: copy it, since FSDP may free it
+            is_row = arg.shape == (1,) * (arg.ndim - 1) + shape[-1:] and arg.ndim <= len(shape)
+            if name == "to" or not (is_row or arg.ndim == 0):
                 return None
-            operands.append(each.reshape(each.shape[-1:]).clone())
+            operands.append(arg.reshape(arg.shape[-1:]).clone())
         else:
-            operands.append(each)
+            operands.append(arg)
+    # Run the operation on empty tensors, to learn the dtype and the device of its result.
     no_rows = [
-        torch.empty(0, shape[-1], dtype=each.dtype, device=each.device)
-        if type(each) is Logits
+        torch.empty(0, shape[-1], dtype=arg.dtype, device=arg.device)
+        if type(arg) is Logits
         else operand
-        for each, operand in zip(args, operands, strict=True)
+        for arg, operand in zip(args, operands, strict=True)
     ]
     result = func(*no_rows)
     if name != "contiguous" and result is no_rows[0]:
@@ -228,17 +245,18 @@ def _pointwise(func: Any, name: str, args: Any) -> Tensor | None:
     if result.device != args[0].device or not result.is_floating_point():
         return None
     like = torch.empty(shape, dtype=result.dtype, device="meta")
-    for each in filter(lambda each: type(each) is Logits, args):
-        each.state.bypass()
+    for arg in filter(lambda arg: type(arg) is Logits, args):
+        arg.state.bypass()
     return _define(_State(Call(name, tuple(operands)), like, state.code))
 
 
 def _reshaped(state: _State, func: Any, args: Any) -> Tensor | None:
-    """If it leaves each row as it is."""
+    """A `Logits` for a view, a reshape or an index, or None unless that keeps each token's row
+    intact."""
     index = None
     if func.__name__ == "__getitem__":
         index = args[0] if isinstance(args[0], tuple) else args
-        if not all(type(each) in (int, slice, type(...)) for each in index):
+        if not all(type(item) in (int, slice, type(...)) for item in index):
             return None
         reaches_rows = ... in index or len(index) == state.like.ndim
         if reaches_rows and index[-1] not in (..., slice(None)):
@@ -251,9 +269,9 @@ def _reshaped(state: _State, func: Any, args: Any) -> Tensor | None:
         return rows.reshape(*like.shape[:-1], rows.size(-1)) if index is None else rows[index]
 
     is_view = tensors.storage_key(like) == tensors.storage_key(state.like)
-    view_of = (state, lambda whole: func(whole, *args)) if is_view else None
+    view_of = (state, lambda full: func(full, *args)) if is_view else None
     state.require_same_inputs()
-    formula = formulas.with_rows(state.formula if is_view else state.bypass(), change)
+    formula = formulas.mapped(state.formula if is_view else state.bypass(), change, weights=False)
     return _define(_State(formula, like, state.code, view_of))
 
 
@@ -265,6 +283,7 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
     **others: Any,
 ) -> Tensor | None:
+    """`F.cross_entropy` in chunks, or None for arguments that this does not support."""
     is_usual = reduction in ("mean", "sum", "none") and all(v is None for v in others.values())
     fits = target.shape == state.like.shape[:-1] and target.ndim == 1 and len(target) > 0
     if not (is_usual and fits and target.dtype == torch.int64):

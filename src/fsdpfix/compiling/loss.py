@@ -1,9 +1,10 @@
-"""Cross entropy of a formula for logits, with one chunk of them in memory at a time.
+"""Cross entropy of a formula for logits, with only one chunk of the logits in memory at a time.
 
-torch's `linear_cross_entropy` takes nothing between the product and the loss, such as a cap.
+torch's `linear_cross_entropy` will not do: it allows no operation between the head and the loss,
+such as a soft cap.
 """
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -21,15 +22,19 @@ def cross_entropy(
     code: Compiler, formula: Formula, target: Tensor, ignore_index: int, label_smoothing: float
 ) -> Tensor:
     """Each row's loss, in at least float32."""
-    # A chunk's logits take about as much memory as the head's weight.
-    widths = [each.size(1) for each in formulas.weights_in(formula)]
+    # With as many rows as the head has inputs, a chunk's logits are the size of the head's weight.
+    widths = [weight.size(1) for weight in formulas.weights_in(formula)]
     rows = min(max(_LEAST_ROWS, *widths), _MOST_ROWS) if widths else len(target)
     split = cache(lambda tensor: tensor.split(rows) if len(tensor) > rows else (tensor,))
+
+    def chunk_of(at: int, tensor: Tensor) -> Tensor:
+        return split(tensor)[at]
+
     function = _recomputed if widths and torch.is_grad_enabled() else _losses
     losses = []
     with torch.autocast(target.device.type, enabled=False):
         for at, labels in enumerate(split(target)):
-            chunk = formulas.with_rows(formula, lambda tensor, at=at: split(tensor)[at])  # type: ignore[misc]
+            chunk = formulas.mapped(formula, partial(chunk_of, at), weights=False)
             args = chunk, labels, ignore_index, label_smoothing
             losses.append(code.run(function, args, {}, function, labels.shape)[0])
     return torch.cat(losses) if len(losses) > 1 else losses[0]
@@ -43,4 +48,5 @@ def _losses(formula: Formula, target: Tensor, ignore_index: int, label_smoothing
 
 
 def _recomputed(*args: object) -> Tensor:
+    """`_losses`, with the chunk's logits recomputed in backward and not saved."""
     return checkpoint(lambda: _losses(*args), use_reentrant=False)  # type: ignore[arg-type]

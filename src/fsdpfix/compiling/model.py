@@ -19,7 +19,8 @@ from .function import Compiler
 
 
 class Compiled:
-    """The last two arguments are as for `Blocks`."""
+    """Wraps the methods of `model` that `compile=` changes. `blocks` are the names of its blocks,
+    and `is_active` and `writes_near` are as for `Blocks`."""
 
     def __init__(
         self,
@@ -50,6 +51,7 @@ class Compiled:
         return self  # a copied layer brings its wrapped methods along
 
     def _note_labels(self, position: int, module: nn.Module, method: Any, call: Arguments) -> Any:
+        """Record, for `_head`, whether this call or one around it was given labels."""
         before, self._has_labels = self._has_labels, call.get(position, "labels") is not None
         self._has_labels |= before
         try:
@@ -58,7 +60,8 @@ class Compiled:
             self._has_labels = before
 
     def _head(self, layer: nn.Linear, method: Any, call: Arguments) -> Any:
-        """Only a call of the model with labels is likely to want no more than the loss."""
+        """Return a `Logits` if the model was called with labels, since only such a call is likely
+        to need no more than the loss."""
         hidden, weight = call.get(0, "input"), layer.weight
         is_wanted = self._has_labels and self._is_active() and not tensors.in_functorch()
         if not (is_wanted and _is_dense(hidden) and _is_dense(weight)):
@@ -67,22 +70,23 @@ class Compiled:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    """A plain matrix or a batch of them: not quantised, cut over ranks or nested."""
+    """Whether it is a plain matrix or a batch of them: not quantised, a DTensor or nested."""
     is_special = tensors.is_dtensor(tensor) or subclasses.is_wrapper(tensor) or tensor.is_nested
     return not is_special and tensors.holds_values(tensor) and tensor.ndim > 1
 
 
 def _output_layers(model: nn.Module) -> list[nn.Module]:
-    """The plain linear layers that give logits: the head, and any adapter's last factor on it."""
+    """The plain linear layers that produce logits: the head, and the last factor of any adapter on
+    it, such as `lora_B`."""
     root = tree.build(model)
-    found = []
+    layers = []
     for head in embeddings.find_heads(root, embeddings.find_embeddings(root)):
         width = getattr(tree.base_layer(head.core), "out_features", None)
-        found += [
+        layers += [
             layer
             for layer in modules.walk(head.module)
             if type(layer).forward is nn.Linear.forward
             and layer.out_features == width
             and "forward" not in vars(layer)
         ]
-    return found
+    return layers

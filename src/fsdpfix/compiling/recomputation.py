@@ -1,7 +1,7 @@
-"""Moving transformers' checkpoint from around a block's call to around its `forward`.
+"""Moving transformers' activation checkpoint from around a block's `__call__` to around `forward`.
 
-That is where newer transformers has it. FSDP's hooks then run once, and the recomputation is a part
-of the compiled graph.
+Newer transformers puts it there by itself. FSDP's hooks then run only once, and the recomputation
+becomes part of the compiled graph.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,8 @@ _FUNCTION = "_gradient_checkpointing_func"  # an attribute of each block
 
 
 class _Postponed:
-    """Takes the place of the checkpoint function, and only notes that it was called."""
+    """Takes the place of a block's checkpoint function. It checkpoints nothing, and only tells
+    `around_forward` that a checkpoint is due."""
 
     def __init__(self, checkpoint: Callable[..., Any]) -> None:
         self.checkpoint, self.is_due = checkpoint, False
@@ -28,12 +29,14 @@ class _Postponed:
 
 
 def is_around_call(block: nn.Module) -> bool:
-    homes = (cls for cls in type(block).__mro__ if "__call__" in vars(cls))
-    return next(homes).__name__ == "GradientCheckpointingLayer"
+    """Whether the block's `__call__` is that of transformers, which applies the checkpoint."""
+    definers = (cls for cls in type(block).__mro__ if "__call__" in vars(cls))
+    return next(definers).__name__ == "GradientCheckpointingLayer"
 
 
 def postpone(block: nn.Module) -> None:
-    """Call it before each pass, since the user may turn checkpointing on at any time."""
+    """Replace the block's checkpoint function. Call it before each pass, since the user may turn
+    checkpointing on at any time."""
     if not isinstance(function := vars(block).get(_FUNCTION), _Postponed | None):
         vars(block)[_FUNCTION] = _Postponed(function)
 

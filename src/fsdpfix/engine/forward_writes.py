@@ -51,7 +51,6 @@ class Writes:
     def __init__(
         self, copies: Sequence[Tensor], buffers: Sequence[Tensor], tensor_parallel: bool = False
     ) -> None:
-        """If they may be `cut` by model parallelism, a home is that of the local tensor."""
         self._copies, self._buffers = copies, buffers
         self._locals = list(map(tensors.local, copies)) if tensor_parallel else copies
         for at in self._moved():  # since the last `finish`, as in a recomputation

@@ -16,9 +16,9 @@ IsSharded = Callable[[nn.Module], bool]
 
 # What each method does, for the error message.
 _PURPOSES = {
-    "update_and_allocate": "ranks and prunes whole adapters",  # AdaLoRA, AdaMSS
-    "_get_kasa_loss": "computes a penalty from whole adapters",
-    "get_variational_loss": "computes a penalty from whole adapters",  # MonteCLoRA's samplers
+    "update_and_allocate": "ranks and prunes full adapters",  # AdaLoRA, AdaMSS
+    "_get_kasa_loss": "computes a penalty from full adapters",
+    "get_variational_loss": "computes a penalty from full adapters",  # MonteCLoRA's samplers
 }
 
 

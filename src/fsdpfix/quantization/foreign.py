@@ -1,6 +1,8 @@
-"""Layers of the schemes that fsdpfix cannot decode, such as GPTQ, AWQ, HQQ and AQLM.
+"""Layers of the "foreign" schemes, which fsdpfix cannot dequantise: GPTQ, AWQ, HQQ, AQLM and
+others.
 
-They are told by what they hold, since a model need not come with a config that names its scheme.
+They are recognised by the tensors that they hold, since a model need not come with a config that
+names its scheme.
 """
 
 from collections.abc import Iterator
@@ -13,8 +15,9 @@ from ..compat import modules, tensors
 from ..errors import FsdpFixError
 from . import bnb, fp8, schemes
 
-_HQQ = "W_q"  # its packed weight, which may be viewed as floats
-_WIDTHS = {"in_features", "infeatures"}
+_HQQ = "W_q"  # HQQ's packed weight, which may be viewed as floats
+_WIDTHS = {"in_features", "infeatures"}  # attributes that show a module to be a linear layer
+# The schemes that transformers can dequantise while loading, with the config that asks for it.
 _DEQUANTIZING = {
     "compressed-tensors": "CompressedTensorsConfig",
     "metal": "MetalConfig",
@@ -27,66 +30,77 @@ def layers(model: nn.Module) -> list[nn.Module]:
 
 
 def codes(module: nn.Module) -> dict[str, Tensor]:
-    """The module's packed weights, if it is such a layer."""
+    """The module's packed weights by name, if it is a layer of a foreign scheme. Otherwise
+    empty."""
     held = {**vars(module), **modules.own_parameters(module), **modules.own_buffers(module)}
-    own = {key: value for key, value in held.items() if isinstance(value, Tensor)}
-    if _HQQ in own and isinstance(held.get("meta"), dict):  # which has its scales
-        return {_HQQ: own[_HQQ]}
-    found = {key: value for key, value in own.items() if value.ndim > 1 and _is_narrow(value)}
-    if not found or ("weight" in own and "weight" not in found):  # a mask or an index beside it
+    held_tensors = {key: value for key, value in held.items() if isinstance(value, Tensor)}
+    if _HQQ in held_tensors and isinstance(held.get("meta"), dict):  # `meta` has HQQ's scales
+        return {_HQQ: held_tensors[_HQQ]}
+    narrow = {
+        key: value for key, value in held_tensors.items() if value.ndim > 1 and _is_narrow(value)
+    }
+    # Beside an ordinary `weight`, a narrow tensor is a mask or an index.
+    if not narrow or ("weight" in held_tensors and "weight" not in narrow):
         return {}
-    if any(map(tensors.is_packed, found.values())):
+    if any(map(tensors.is_packed, narrow.values())):
         return {}
     if bnb.is_layer(module) or fp8.scales_of_weights(module):
         return {}
-    params = [each for each in found.values() if isinstance(each, nn.Parameter)]
-    has_scales = any("scale" in key for key in own)
-    if not has_scales and all(each.is_floating_point() for each in found.values()):
-        return {}  # values that are stored in float8, for a policy to cast
+    params = [tensor for tensor in narrow.values() if isinstance(tensor, nn.Parameter)]
+    has_scales = any("scale" in key for key in held_tensors)
+    if not has_scales and all(tensor.is_floating_point() for tensor in narrow.values()):
+        return {}  # plain values stored in float8, which a mixed-precision policy may cast
     if not _WIDTHS.isdisjoint(held):
-        return found if params or has_scales or "weight" in found else {}
-    # Without widths, a buffer is more likely an index. Fused experts have three dimensions.
-    is_weight = "weight" in found or any(has_scales or each.ndim > 2 for each in params)
-    return found if is_weight and not modules.own_children(module) else {}
+        return narrow if params or has_scales or "weight" in narrow else {}
+    # In a module that is not a linear layer, a narrow buffer is more likely an index than a weight.
+    # Fused experts are parameters of three dimensions.
+    is_weight = "weight" in narrow or any(has_scales or tensor.ndim > 2 for tensor in params)
+    return narrow if is_weight and not modules.own_children(module) else {}
 
 
 def _is_narrow(tensor: Tensor) -> bool:
+    """Whether its dtype is one that quantised weights use: float8, or an integer below 64 bits."""
     if tensor.is_floating_point() or tensor.is_complex():
         return tensor.element_size() == 1
     return tensor.dtype not in (torch.bool, torch.int64)
 
 
 def unshardable(model: nn.Module) -> list[Tensor]:
-    """A library's kernel may keep the address of its weight, or lay it out anew at the first call.
+    """The packed weights that must stay replicated.
 
-    HQQ reads its weight afresh in each call. With no config that names a library, the layers are
-    taken for the user's own, whose parameters are sharded like any others.
+    A library's kernel may keep the address of its weight, or change its layout at the first call.
+    HQQ is the exception: it reads its weight afresh in each call. If no config names a library, the
+    layers are taken to be the user's own, and their parameters are sharded like any others.
     """
-    found = layers(model) if _configured(model) else ()
-    return [each for layer in found for key, each in codes(layer).items() if key != _HQQ]
+    quantised = layers(model) if _configured(model) else ()
+    return [weight for layer in quantised for key, weight in codes(layer).items() if key != _HQQ]
 
 
 def beside_parameters(layer: nn.Module) -> Iterator[Tensor]:
-    """What the layer keeps in buffers and attributes, which FSDP does not shard."""
+    """The tensors that the layer keeps in buffers and attributes, which FSDP does not shard."""
     for key, value in vars(layer).items():
         if value is not modules.own_parameters(layer) and not key.endswith("hooks"):
-            parts = value.values() if isinstance(value, dict) else [value]
-            yield from (part for part in parts if isinstance(part, Tensor))
+            items = value.values() if isinstance(value, dict) else [value]
+            yield from (item for item in items if isinstance(item, Tensor))
 
 
 def name(model: nn.Module) -> str | None:
-    """The scheme, if it is one of these: as a config spells it, or else its layers' class."""
+    """The name of the model's foreign scheme, from its config or else its layers' class. None if it
+    has none."""
     return _configured(model) or next((type(layer).__name__ for layer in layers(model)), None)
 
 
 def _configured(model: nn.Module) -> str | None:
     methods = (schemes.method_of(vars(module).get("config")) for module in modules.walk(model))
-    return next((each for each in methods if each and each not in schemes.SUPPORTED), None)
+    return next((method for method in methods if method and method not in schemes.SUPPORTED), None)
 
 
 def require_usable(model: nn.Module, trains_adapters: bool) -> None:
+    """Raise if the base is quantised in a way that FSDP cannot manage, or that adapters cannot be
+    trained through."""
     for module in modules.walk(model):
-        # After that pass, the library's own cache stands in for each layer's table of parameters.
+        # compressed-tensors has a hook until its first forward pass. After that pass, its own cache
+        # has replaced each layer's dict of parameters.
         is_cached = not isinstance(modules.own_parameters(module), dict)
         if "ct_decompress_hook" in vars(module) or (
             is_cached and "quantization_scheme" in vars(module)

@@ -1,4 +1,4 @@
-"""What transformers will make of a scheme that fsdpfix cannot decode, found before a long load."""
+"""Finding out, before a long load, what transformers will do with a foreign quantisation scheme."""
 
 import copy
 import warnings
@@ -16,7 +16,12 @@ from . import foreign, schemes
 def placement(
     stored: Any, options: Mapping[str, Any], device: torch.device, has_adapter: bool
 ) -> dict[str, Any]:
-    """The loader's `device_map`, given the source's config. Refuses what would not train."""
+    """The `device_map` keyword for transformers' loader, or none if the model will load
+    dequantised.
+
+    `stored` is the checkpoint's config, and `options` are the user's keywords for the loader. It
+    raises for a scheme that could not be loaded or trained.
+    """
     on_device = {"device_map": {"": device}}
     saved, asked = schemes.config_of(stored), options.get("quantization_config")
     method = schemes.method(asked if saved is None else saved)
@@ -29,14 +34,14 @@ def placement(
             f"The base is quantised with {method}, which transformers cannot load here "
             f"({type(error).__name__}: {error})."
         ) from error
-    if quantizer is None and not options.get("trust_remote_code"):  # which may bring the layers
+    if quantizer is None and not options.get("trust_remote_code"):  # remote code may implement it
         raise FsdpFixError(
             f"The base is quantised with {method}, which transformers does not know, so it would "
             "read the weights without their scales. Load the unquantised model. If the weights "
             "are plain, delete quantization_config from config.json."
         )
     if quantizer is None or _dequantizes(quantizer.quantization_config):
-        return {}  # a plain model, which no device need hold whole
+        return {}  # it will be a plain model, so no device needs to hold all of it
     if getattr(quantizer.quantization_config, "is_quantization_compressed", False):
         raise foreign.replaces_weights()
     if has_adapter:
@@ -45,6 +50,8 @@ def placement(
 
 
 def _quantizer(saved: Any, asked: Any, where: Mapping[str, Any]) -> Any:
+    """The quantizer that transformers would make from the `saved` and the `asked` configs, or None
+    if it does not know the scheme."""
     from transformers.quantizers import AutoHfQuantizer
 
     knows = getattr(AutoHfQuantizer, "supports_quant_method", bool)
@@ -65,7 +72,8 @@ def _dequantizes(scheme: Any) -> bool:
 
 
 def warn_if_dequantized(model: nn.Module, method: str | None, options: Mapping[str, Any]) -> None:
-    """transformers does so by itself where a kernel is missing, and only logs it."""
+    """Warn if transformers dequantised the model unasked. It does so where a kernel is missing, and
+    only logs it."""
     if method in (None, *schemes.SUPPORTED) or _dequantizes(options.get("quantization_config")):
         return
     left = schemes.config_of(model.config)

@@ -1,4 +1,7 @@
-"""What a quantised model costs beyond what its user expects."""
+"""Warnings about a quantised model that takes more memory, or learns less, than its user expects.
+
+Each function returns the text of one warning, or None if it does not apply.
+"""
 
 from collections.abc import Container
 
@@ -8,25 +11,26 @@ from ..compat import modules, subclasses, tensors
 from ..errors import listed, size
 from . import bnb, foreign, fp8
 
-_LARGE = 10**6  # elements of an integer tensor that is a weight, and no index
+_LARGE = 10**6  # an integer tensor with more elements is taken for a weight, and not an index
 
 
 def on_full_weights(model: nn.Module, replicated: Container[str]) -> str | None:
-    named = set(map(id, foreign.unshardable(model)))
-    whole = [
+    """About quantised weights among `replicated`, except those that `on_foreign_layers` reports."""
+    reported = set(map(id, foreign.unshardable(model)))
+    unsharded = [
         param
         for name, param in modules.named_parameters(model)
-        if name in replicated and param.ndim and id(param) not in named
+        if name in replicated and param.ndim and id(param) not in reported
         if tensors.is_packed(param) or (not param.is_floating_point() and param.numel() > _LARGE)
     ]
-    if not whole:
+    if not unsharded:
         return None
     remedy = "apply_fsdp2 shards them."
-    if any(hasattr(param, "quant_state") for param in whole):
+    if any(hasattr(param, "quant_state") for param in unsharded):
         remedy = "Use apply_fsdp2, or set bnb_4bit_quant_storage=torch.bfloat16."
     return (
-        f"{len(whole)} quantised or large integer weights cannot be sharded here, so every rank "
-        f"holds them whole: {size(sum(map(subclasses.nbytes, whole)))}. {remedy}"
+        f"{len(unsharded)} quantised or large integer weights cannot be sharded here, so every "
+        f"rank holds them whole: {size(sum(map(subclasses.nbytes, unsharded)))}. {remedy}"
     )
 
 
@@ -42,19 +46,20 @@ def on_fp8_adapters(model: nn.Module) -> str | None:
 
 def on_foreign_layers(model: nn.Module) -> str | None:
     layers = foreign.layers(model)
-    beside = (each for layer in layers for each in foreign.beside_parameters(layer))
-    whole = {id(each): each for each in (*foreign.unshardable(model), *beside)}
-    if not whole:
+    beside = (tensor for layer in layers for tensor in foreign.beside_parameters(layer))
+    unsharded = {id(tensor): tensor for tensor in (*foreign.unshardable(model), *beside)}
+    if not unsharded:
         return None
     return (
         f"{len(layers)} layers are quantised with {foreign.name(model)}, and keep "
-        f"{size(sum(map(subclasses.nbytes, whole.values())))} that cannot be sharded, so every "
+        f"{size(sum(map(subclasses.nbytes, unsharded.values())))} that cannot be sharded, so every "
         "rank holds that whole. To shard all of the base, quantise it with bitsandbytes or torchao."
     )
 
 
 def on_experts(model: nn.Module, *, is_quantized: bool = False) -> str | None:
-    """Fused experts are parameters of three dimensions, and most quantisers take only layers."""
+    """About fused experts that were left unquantised. They are parameters of three dimensions, and
+    most quantisers convert only linear layers."""
     experts, others = {}, 0
     for prefix, module in model.named_modules():
         scaled = fp8.parameter_names(module)

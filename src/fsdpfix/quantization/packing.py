@@ -1,8 +1,8 @@
-"""A quantised parameter as a plain tensor that FSDP can shard, and what turns that back.
+"""Turning a quantised parameter into a plain tensor that FSDP can shard, and back.
 
-scheme                       sharded                            whole on every rank
-bitsandbytes, 4 or 8 bits    the weight's own elements          its scales
-a frozen tensor subclass     its inner tensors, as one of bytes nothing
+scheme                       what is sharded                    what every rank holds in full
+bitsandbytes, 4 or 8 bits    the packed weight                  its scales
+a frozen tensor subclass     its inner tensors, as bytes        nothing
 FP8                          the weight and its scales          a scale that is a scalar
 """
 
@@ -20,11 +20,14 @@ from . import bnb, foreign, fp8
 
 @dataclass(frozen=True, eq=False)
 class Packing:
-    """With no field set, the parameter is a plain one that nothing may cast."""
+    """How to rebuild a quantised parameter from its all-gathered `payload`.
 
-    cls: Any = None  # bitsandbytes' class of parameter
-    attributes: dict[str, Any] = field(default_factory=dict)  # its own, such as the scales
-    layout: ByteLayout | None = None
+    With no field set, it marks a plain parameter that must never be cast.
+    """
+
+    cls: Any = None  # bitsandbytes' subclass of `Parameter`
+    attributes: dict[str, Any] = field(default_factory=dict)  # of such a parameter, like its scales
+    layout: ByteLayout | None = None  # for a tensor subclass, such as torchao's
 
     @property
     def is_plain(self) -> bool:
@@ -39,7 +42,8 @@ class Packing:
         return made
 
     def attach(self, shard: Tensor) -> None:
-        """Give a shard what bitsandbytes and PEFT read off the weight, such as `quant_state`."""
+        """Mark `shard` with this packing, and give it the attributes that bitsandbytes and PEFT
+        read from a weight, such as `quant_state`."""
         vars(shard).update(self.attributes, **{tensors.PACKING: self})
         if self.cls is not None:
             # torch's `get_model_state_dict` looks up each key, such as `weight.absmax`, by name.
@@ -50,24 +54,31 @@ class Packing:
 
 
 def of(param: Any) -> Packing | None:
-    """None also for a shard that a tensor subclass has cut by itself."""
+    """The packing of a parameter or a shard. None if it is not quantised, or is the shard of a
+    tensor subclass that `cuts_itself`."""
     if known := vars(param).get(tensors.PACKING):
         return known
     if tensors.is_dtensor(param) or not tensors.is_packed(param):
         return None
     if subclasses.is_wrapper(param):
         return Packing(layout=ByteLayout.of(param))
-    own = {key: value for key, value in vars(param).items() if key[0] != "_"}
-    return Packing(type(param), own | {"CB": None} if "CB" in own else own)  # CB is the weight
+    public = {key: value for key, value in vars(param).items() if key[0] != "_"}
+    return Packing(
+        type(param), public | {"CB": None} if "CB" in public else public
+    )  # CB aliases the weight
 
 
 def payload(param: Tensor) -> Tensor:
-    """The plain tensor that is sharded in place of a whole parameter."""
+    """The plain tensor that is sharded in place of the full parameter `param`."""
     return subclasses.as_bytes(param) if subclasses.is_wrapper(param) else param.data
 
 
 def cuts_itself(param: Any, shards: int) -> bool:
-    """Whether it is a tensor subclass with FSDP2's extensions, which can divide it evenly."""
+    """Whether `param` is a tensor subclass that FSDP2 can shard as it is.
+
+    It must implement FSDP2's all-gather extensions. A frozen one must also divide evenly into
+    `shards`, and is otherwise sharded as bytes.
+    """
     if not hasattr(param, "fsdp_pre_all_gather"):
         return False
     if param.requires_grad:
@@ -80,11 +91,12 @@ def cuts_itself(param: Any, shards: int) -> bool:
 
 
 def prepare(model: nn.Module) -> None:
-    """Make the quantised layers of `model` fit for weights that come and go."""
+    """Prepare the quantised layers of `model` for sharding, and mark the weights that must not be
+    cast."""
     for module in modules.walk(model):
         bnb.prepare(module)
         for codes in filter(tensors.holds_values, foreign.codes(module).values()):
-            vars(codes)[tensors.PACKING] = Packing()  # viewed as floats, which a policy would cast
+            vars(codes)[tensors.PACKING] = Packing()  # bytes viewed as floats: never cast them
     for param in scaled_parameters(model):
         vars(param).setdefault(tensors.PACKING, Packing())
 

@@ -1,4 +1,4 @@
-"""The scheme that a transformers config names."""
+"""Reading the quantisation scheme from a transformers config, given as an object or as a dict."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,25 +7,25 @@ SUPPORTED = ("bitsandbytes", "fp8", "torchao")  # as `quant_method` spells them
 
 
 def method_of(config: Any) -> str | None:
-    """Of a model's config, or of the dict that is saved for one. None if it is not quantised."""
+    """The name of the scheme in a model's config, or None if the model is not quantised."""
     return method(config_of(config))
 
 
 def config_of(config: Any) -> Any:
-    """Its quantisation config, as an object or a dict."""
-    for each in config, _fields(config).get("text_config"):
-        if (scheme := _fields(each).get("quantization_config")) is not None:
+    """The quantisation config in a model's config or in its `text_config`, or None."""
+    for candidate in config, _fields(config).get("text_config"):
+        if (scheme := _fields(candidate).get("quantization_config")) is not None:
             return scheme
     return None
 
 
 def method(scheme: Any) -> str | None:
-    """Of a quantisation config."""
+    """The name of the scheme in a quantisation config, or None."""
     fields = _fields(scheme)
     if fields.get("load_in_4bit") or fields.get("load_in_8bit"):  # early configs name no method
         return "bitsandbytes"
-    found = fields.get("quant_method", getattr(scheme, "quant_method", None))
-    return None if found is None else str(getattr(found, "value", found))
+    name = fields.get("quant_method", getattr(scheme, "quant_method", None))
+    return None if name is None else str(getattr(name, "value", name))
 
 
 def _fields(config: Any) -> Mapping[str, Any]:
