@@ -8,11 +8,14 @@ These reach beyond a model too, and are made elsewhere:
 
 - `optimizer_hook.HOOK` is a global hook before `optimizer.step()`, registered through torch's
   public API. `keep_for` keeps it for as long as the assignments.
+- `weights/host_guards.py` puts a check before one function of safetensors and one of PEFT, so that
+  shards get an error in place of a hang or an obscure failure. It lasts as long as an FSDP2 model.
 - `compiling/dora.py` gives dynamo a traceable substitute for one function of PEFT's, the first time
   that `compile=` is used. It is never undone, and changes no eager call.
 - `fsdpfix.patch()` changes the frameworks in `hosts/` until `unpatch()`.
 - `compat.fsdp2.shard` and `compat.meshes.without_accelerator` each replace one global of torch's,
-  and restore it before they end.
+  and restore it before they end. Loading a model or adding an adapter likewise holds one of
+  `nn.Module`'s global registration hooks, only while it runs.
 """
 
 import importlib
