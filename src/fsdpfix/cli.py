@@ -1,4 +1,5 @@
-"""The `fsdpfix` command."""
+"""The `fsdpfix` command. `plan` and `check` each have a `command.py` with `examine`, which returns
+a result and the facts that `--json` prints, and `show`, which prints them for a reader."""
 
 import importlib.util
 import json
@@ -18,7 +19,10 @@ _CLI_EXTRA = ("omegaconf", "rapidjson", "rich", "yaml")  # the modules that `fsd
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. Return 0, 1 if a check fails, or 2 for bad input. `run` does not return."""
+    """Run a command, and return its exit status: 0, 1 if a check fails, or 2 for bad input.
+
+    `run` replaces this process, so it returns only if its command cannot start.
+    """
     try:
         args = parser().parse_args(argv)
         if args.command == "run":
@@ -30,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = importlib.import_module(f".tools.{args.command}.command", __package__)
         with warnings.catch_warnings(), output.stdout_to_stderr():
             if not sys.warnoptions:
-                warnings.simplefilter("ignore")  # they concern weights, and these are made up
+                warnings.simplefilter("ignore")  # they are about weights, which are random here
             result, facts = command.examine(args)
         if args.json:
             print(json.dumps(facts, indent=2))

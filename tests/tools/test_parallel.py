@@ -48,7 +48,7 @@ def test_bad_flags_are_refused_before_the_model_is_read(cli, flags, message):
         ({"model_type": "bert"}, "--tp 2", "no tp_plan for BertForMaskedLM"),
         (LLAMA_70B, "--tp 16", "num_key_value_heads is 8"),
         (MOE, "--ep 4", "the 6 experts"),
-        ({**MOE, "mlp_only_layers": [0, 1]}, "--ep 2", "cuts no experts"),
+        ({**MOE, "mlp_only_layers": [0, 1]}, "--ep 2", "splits no experts"),
         (SMALL, "--tp 2 --quantize nf4", "quantised (nf4)"),
         ({**MOE, "quantization_config": {"quant_method": "fp8"}}, "--ep 2", "quantised (fp8)"),
         ({**SMALL, "distributed_config": {"pp_size": 2}}, "", PIPELINE),

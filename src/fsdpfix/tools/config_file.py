@@ -1,4 +1,5 @@
-"""`--config`: the settings that matter in verl's or accelerate's config, or in a part of one."""
+"""`--config`: reading the sharding settings from verl's or accelerate's config, or a section of
+one."""
 
 import difflib
 import functools
@@ -12,7 +13,8 @@ from ..errors import PIPELINE, FsdpFixError
 from ..planning.config import CLASSES, WrapConfig, read_config, read_flag
 from .files import entries, read_yaml_or_json
 
-# From the outside in. A file may start at any of these. The actor is the model that is trained.
+# The sections that may enclose the FSDP settings, outermost first. A file may start at any level.
+# In verl, the actor is the model that is trained.
 _NESTING = ("actor_rollout_ref", "actor", "model", "fsdp_config", "engine", "fsdp")
 # These mark a file as verl's even if it leaves every FSDP setting at its default.
 _OF_VERL = ("actor_rollout_ref", "fsdp_config", "engine", "defaults")
@@ -22,7 +24,8 @@ _FSDP = (*_POLICY, "wrap_policy", _RESHARD, _STRATEGY, "forward_prefetch", "fsdp
 _ALIASES = {f"fsdp_{key}": key for key in _FSDP}  # accelerate's names for the same settings
 # FSDP1's ShardingStrategy, which accelerate also numbers from 1 in this order.
 _STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2")
-# Where the trained model's layout is written. A rollout engine's pipeline is its own affair.
+# The sections in which pipeline parallelism is refused. A rollout engine's is left out on purpose:
+# it does not affect the trained model.
 _LAYOUTS = (*_NESTING, "megatron", "megatron_lm_config", "parallelism_config", "distributed_config")
 _STAGES = re.compile(r"(\w+_)?(pp|pipeline(_model)?_parallel)_(size|degree)")
 _MOST_INTERPOLATED = 20_000  # a whole verl config has about 1,100 values
@@ -41,9 +44,9 @@ class Settings:
 def load_settings(path: Path | None) -> Settings:
     if path is None:
         return Settings(read_config(None))
-    whole = read_yaml_or_json(path)
+    root = read_yaml_or_json(path)
     try:
-        return _settings(_Document(whole))
+        return _settings(_Document(root))
     except FsdpFixError as error:
         raise FsdpFixError(f"{path}: {error}") from error
 
@@ -52,10 +55,10 @@ def load_settings(path: Path | None) -> Settings:
 class _Document:
     """A config whose `${...}` are resolved only when read, so that unrelated ones do no harm."""
 
-    whole: dict[str, Any]
+    root: dict[str, Any]
 
     def get(self, *keys: str) -> Any:
-        value: Any = self.whole
+        value: Any = self.root
         for key in keys:
             value = value.get(key) if isinstance(value, dict) else None
             if not isinstance(value, dict) and "${" in str(value):
@@ -63,7 +66,7 @@ class _Document:
         return value
 
     def section(self, keys: tuple[str, ...], known: tuple[str, ...]) -> dict[str, Any]:
-        """The `known` settings under `keys`. A near miss of one is refused."""
+        """The `known` settings under `keys`. A key that looks like a typo of one is refused."""
         found = {}
         for key in self.get(*keys):
             if (name := _ALIASES.get(key, key)) in known:
@@ -94,14 +97,15 @@ class _Document:
     def _omegaconf(self) -> Any:
         from omegaconf import OmegaConf
 
-        # OmegaConf copies each alias, and resolves a value anew each time that it is referred to.
-        values = list(entries(self.whole))
+        # OmegaConf copies each alias, and resolves a value again for every reference to it, so a
+        # small file can take very long. Estimate that work first.
+        values = list(entries(self.root))
         texts = [(key, each) for key, each in values if isinstance(each, str) and "${" in each]
         referred = {word for _, text in texts for word in re.findall(r"[\w-]+", text)}
         repeats = math.prod(text.count("${") for key, text in texts if key in referred)
         if len(values) + repeats > _MOST_INTERPOLATED:
             raise FsdpFixError(f"it is over the limit of {_MOST_INTERPOLATED:,} values for ${{}}.")
-        return OmegaConf.create(self.whole, flags={"allow_objects": True})  # such as dates
+        return OmegaConf.create(self.root, flags={"allow_objects": True})  # such as dates
 
 
 def _refuse_pipeline(section: Any, deeper: tuple[str, ...]) -> None:
@@ -113,10 +117,10 @@ def _refuse_pipeline(section: Any, deeper: tuple[str, ...]) -> None:
 
 
 def _settings(document: _Document) -> Settings:
-    _refuse_pipeline(document.whole, _LAYOUTS)
-    whole, keys = document.whole, _find_fsdp(document, (), _NESTING)
-    if keys is None and whole.keys().isdisjoint(_OF_VERL):
-        kind = whole.get("distributed_type")
+    _refuse_pipeline(document.root, _LAYOUTS)
+    root, keys = document.root, _find_fsdp(document, (), _NESTING)
+    if keys is None and root.keys().isdisjoint(_OF_VERL):
+        kind = root.get("distributed_type")
         raise FsdpFixError(
             f"it has no FSDP settings{f' (its distributed_type is {kind})' if kind else ''}. Give "
             f"verl's or accelerate's config, its fsdp_config, or a wrap_policy with "
@@ -130,10 +134,10 @@ def _settings(document: _Document) -> Settings:
             fsdp["wrap_policy"] = document.section((*keys, "wrap_policy"), _POLICY)
     size = max(_whole_number(fsdp.get("fsdp_size"), "fsdp_size", -1) or 0, 0)
     hybrid = strategy in ("HYBRID_SHARD", "HYBRID_SHARD_ZERO2")
-    if hybrid and not size and {"num_processes", "num_machines"} <= whole.keys():
-        ranks, machines = (_whole_number(whole[k], k, 1) for k in ("num_processes", "num_machines"))
+    if hybrid and not size and {"num_processes", "num_machines"} <= root.keys():
+        ranks, machines = (_whole_number(root[k], k, 1) for k in ("num_processes", "num_machines"))
         size = ranks // machines if ranks and machines else 0
-    at = ("actor_rollout_ref", "model") if "actor_rollout_ref" in whole else ("model",)
+    at = ("actor_rollout_ref", "model") if "actor_rollout_ref" in root else ("model",)
     has_model = isinstance(document.get(*at), dict)
     return Settings(
         wrap=read_config(fsdp),
@@ -155,7 +159,7 @@ def _find_fsdp(
         if (found := _find_fsdp(document, (*keys, key), deeper[depth:])) is not None:
             return found
     known = any(_ALIASES.get(key, key) in _FSDP for key in value)
-    return keys if known or not document.whole else None
+    return keys if known or not document.root else None
 
 
 def _strategy(fsdp: dict[str, Any], written: dict[str, Any]) -> str | None:
@@ -166,7 +170,8 @@ def _strategy(fsdp: dict[str, Any], written: dict[str, Any]) -> str | None:
     if fsdp.get(key) is None:
         return None
     names = {name: name for name in _STRATEGIES}
-    if is_fsdp1 and (key == _STRATEGY or f"fsdp_{key}" in written):  # else a number counts ranks
+    # Only in these cases is a number a strategy. Under FSDP2 it would be a count of ranks.
+    if is_fsdp1 and (key == _STRATEGY or f"fsdp_{key}" in written):
         names |= {str(number): name for number, name in enumerate(_STRATEGIES, 1)}
     if name := names.get(str(fsdp[key]).strip().upper()):
         return name

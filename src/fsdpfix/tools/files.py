@@ -1,4 +1,4 @@
-"""Reading JSON and YAML as people save them."""
+"""Reading JSON and YAML written by people: in any common encoding, and with clear errors."""
 
 import io
 import itertools
@@ -21,7 +21,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_yaml_or_json(path: Path) -> dict[str, Any]:
-    """A mapping. JSON may have any file name, and YAML would refuse its tabs and comments."""
+    """A mapping from a YAML or JSON file. JSON is also recognised by its first characters, since it
+    may have any file name, and a YAML parser would refuse its tabs and comments."""
     text = _read_text(path, _MOST_YAML_BYTES)
     is_json = path.suffix.lower() == ".json" or re.match(r'\s*(/|\{\s*["/])', text)
     return _mapping(path, _parse_json(path, text) if is_json else _parse_yaml(path, text))
@@ -73,7 +74,8 @@ def _parse_json(path: Path, text: str) -> Any:
 def _parse_yaml(path: Path, text: str) -> Any:
     import yaml
 
-    # YAML takes these for letters. As indentation, they would move a setting with no error.
+    # YAML treats a no-break space or an undecodable byte as a letter. In the indentation, one would
+    # silently move a setting to another section.
     for number, line in enumerate(text.split("\n"), 1):
         if found := re.match("[^#'\"]*([\xa0\ufffd])", line):
             what = "a no-break space" if found[1] == "\xa0" else "a byte that is not UTF-8"

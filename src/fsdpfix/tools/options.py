@@ -1,4 +1,4 @@
-"""The command line's grammar."""
+"""The argument parser of the `fsdpfix` command."""
 
 import argparse
 import math
@@ -14,14 +14,21 @@ from .models.schemes import NAMED
 
 DEFAULT_RANK = 16
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_RESIDENT_HELP = "keep frozen weights unsharded: all of them, or up to a size such as 8GiB"
+_REPLICATE_HELP = "keep a full copy of the adapters on every rank, and shard only the base"
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises `FsdpFixError` for bad arguments, so that they are reported like any other bad
+    input."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)  # --rank is not short for --ranks
 
     def error(self, message: str) -> NoReturn:
-        if message.endswith("bandwidth: expected one argument"):  # as after "-1GB/s"
+        if message.endswith(
+            "bandwidth: expected one argument"
+        ):  # argparse takes "-1GB/s" for a flag
             message += ", a rate above 0 such as 100Gb/s"
         raise FsdpFixError(f"{message}. See `{self.prog} --help`.")
 
@@ -41,7 +48,8 @@ def _number(kind: type, least: float, most: float) -> Callable[[str], Any]:
 
 
 def _bandwidth(text: str) -> float:
-    """Bytes a second. Case is all that tells bits from bytes, so "gb/s" is not guessed at."""
+    """Parse a rate into bytes a second. Only the case of the "b" tells bits from bytes, so a sloppy
+    "gb/s" is refused and not guessed at."""
     match = re.fullmatch(r"(.*?)\s*([MGT])(i?)(B|b|bit)(/s|ps)", text.strip())
     if not match:
         raise argparse.ArgumentTypeError(
@@ -91,9 +99,11 @@ def parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", help=about, description=description, epilog=epilog)
     add, ranks = check.add_argument, _number(int, 1, MOST_RANKS)
     add("--ranks", type=ranks, metavar="N", help="(default: 2, or twice --tp or --ep)")
-    add("--tp", type=ranks, default=1, metavar="N", help="ranks that cut a layer: tensor parallel")
-    add("--ep", type=ranks, default=1, metavar="N", help="ranks that share out the experts")
-    add("--pp", type=ranks, default=1, help=argparse.SUPPRESS)  # to be refused by name
+    add("--tp", type=ranks, default=1, metavar="N", help="the tensor-parallel size")
+    add("--ep", type=ranks, default=1, metavar="N", help="the expert-parallel size")
+    add(
+        "--pp", type=ranks, default=1, help=argparse.SUPPRESS
+    )  # accepted only to explain the refusal
     add("--steps", type=_number(int, 1, 1000), default=3, metavar="N", help="(default: 3)")
     add("--fsdp", type=int, choices=(1, 2), help="which FSDP (default: 2, if torch has it)")
     add("--device", choices=("cpu", "cuda"), help="(default: GPUs, if there is one for each rank)")
@@ -127,10 +137,15 @@ def _add_shared(command: argparse.ArgumentParser, dtype: str) -> None:
     add("--quantize", type=_scheme, metavar="SCHEME", help=scheme)
     policy = "compute in this dtype, by a mixed-precision policy that reduces in float32"
     add("--param-dtype", type=_dtype, metavar="DTYPE", help=policy)
-    budget = "keep frozen weights unsharded: all of them, or up to a size such as 8GiB"
-    add("--resident", nargs="?", const="true", default="false", metavar="BUDGET", help=budget)
-    replicate = "keep the adapters whole on every rank, and shard only the base"
-    add("--replicate-adapters", action="store_true", help=replicate)
+    add(
+        "--resident",
+        nargs="?",
+        const="true",
+        default="false",
+        metavar="BUDGET",
+        help=_RESIDENT_HELP,
+    )
+    add("--replicate-adapters", action="store_true", help=_REPLICATE_HELP)
     config = "a wrap config in YAML or JSON: verl's or accelerate's, or its FSDP part"
     add("--config", "--wrap-config", type=Path, metavar="FILE", help=config)
 
@@ -141,10 +156,8 @@ def _add_run(commands: Any) -> None:
     usage = f"%(prog)s {flags} -- COMMAND..."
     description = f"{about[0].upper()}{about[1:]}."
     add = commands.add_parser("run", help=about, usage=usage, description=description).add_argument
-    budget = "keep frozen weights unsharded: all of them, or up to a size such as 8GiB"
-    add("--resident", nargs="?", const="true", metavar="BUDGET", help=budget)
-    replicate = "keep the adapters whole on every rank, and shard only the base"
-    add("--replicate-adapters", action="store_true", help=replicate)
+    add("--resident", nargs="?", const="true", metavar="BUDGET", help=_RESIDENT_HELP)
+    add("--replicate-adapters", action="store_true", help=_REPLICATE_HELP)
     mode = "compile the blocks and the loss; the mode reduce-overhead adds CUDA graphs"
     add("--compile", nargs="?", const="true", metavar="MODE", help=mode)
     add("--quiet", action="store_true", help="leave out the line that says how a model is sharded")

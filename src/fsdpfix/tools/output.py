@@ -1,6 +1,8 @@
-"""Printing. Whatever comes from a model or a file is text, never markup or a control code.
+"""Printing the commands' results.
 
-rich is imported where it is used, since errors are printed through this module without it.
+Text that comes from a model or a file is printed literally, never as rich markup or a terminal
+control code. rich is imported where it is used, because errors are printed through this module even
+when it is not installed.
 """
 
 import os
@@ -52,7 +54,8 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: Seq
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """Keep what libraries and ranks print out of the result, which may be JSON."""
+    """Send whatever libraries and child processes print to stderr, so that stdout holds only the
+    result, which may be JSON."""
     sys.stdout.flush()
     with ExitStack() as undo, redirect_stdout(sys.stderr):
         with suppress(OSError):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 ROWS, TOKENS, SIDE = 2, 8, 16
-WIDTH = -1  # in a shape: as wide as the layer that reads it
-_GRID = 8  # latents that come as a sequence are one square frame
+WIDTH = -1  # in a shape, a placeholder for the input width of the layer that reads the tensor
+_GRID = 8  # latents that are passed as a sequence stand for one square frame with this side
 _PATCHES = _GRID**2
 
 
@@ -18,7 +18,7 @@ class Form:
 
     shape: tuple[int, ...]
     fill: str = "noise"  # or "times", "positions", "integers" or "mask"
-    is_list: bool = False  # of its rows
+    is_list: bool = False  # pass a list of the rows, and not one tensor
 
     def draw(self, width: int, dtype: torch.dtype, generator: torch.Generator) -> Any:
         shape = [width if size == WIDTH else size for size in self.shape]
@@ -46,7 +46,7 @@ def _ids(count: int) -> list[Form]:
 _VIDEOS = _forms("noise", (WIDTH, 2, SIDE, SIDE), (2, WIDTH, SIDE, SIDE), (2, SIDE, SIDE, WIDTH))
 _LATENTS = _forms("noise", (WIDTH, SIDE, SIDE), (_PATCHES, WIDTH), (WIDTH, _PATCHES)) + _VIDEOS
 _LATENTS += [Form((ROWS, WIDTH, 1, SIDE, SIDE), is_list=each) for each in (False, True)]
-# What a model scales down many times.
+# Larger inputs, for models that downsample many times.
 _PIXELS = _forms("noise", (WIDTH, 64, 64), (WIDTH, 9, 32, 32), (WIDTH, 2048))
 _VECTORS = _forms("noise", (WIDTH,), (1, WIDTH))
 _TEXT = _forms("noise", (TOKENS, WIDTH), (512, WIDTH), (1, WIDTH))  # Wan counts on 512 tokens
@@ -88,6 +88,7 @@ USUAL = re.compile(
     r"encoder_hidden_states(_mask|_t5|_llama3)?|text_\w+_mask\w*|pooled_\w+|timesteps?"
     r"|(img|txt)_ids|img_shapes|txt_seq_lens|height|width|(audio_)?num_frames|added_cond_kwargs\.\w+"
 )
+# The keys that the argument `added_cond_kwargs` may hold.
 ADDED = ("text_embeds", "time_ids", "image_embeds", "hint", "resolution", "aspect_ratio")
 
 

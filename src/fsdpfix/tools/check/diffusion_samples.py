@@ -1,7 +1,7 @@
 """Making up batches for a diffusers model, by a search over the forms of its inputs.
 
-The search goes on from whichever inputs took the model through the most layers. A layer that is
-given the wrong width tells the right one.
+It is a best-first search, which continues from the inputs that took the model through the most
+layers. When a layer fails on an input of the wrong width, its weight shows the right width.
 """
 
 import heapq
@@ -45,11 +45,11 @@ class Sample:
 
 @dataclass
 class Attempt:
-    """How far one forward pass came."""
+    """How far one forward pass got. `enter` and `leave` are the hooks that record it."""
 
     sample: Sample
-    rows: dict[nn.Module, int] = field(default_factory=dict)  # the vectors that each layer made
-    widths: tuple[int, int] | None = None  # given and wanted, of a layer that did not return
+    rows: dict[nn.Module, int] = field(default_factory=dict)  # how many vectors each layer output
+    widths: tuple[int, int] | None = None  # (given, expected) input widths of the layer that failed
     error: str | None = None
     line: int = 0
 
@@ -102,6 +102,7 @@ def make_batches(model: Any) -> Batches:
 
 
 def first_that_runs(model: Any) -> Attempt:
+    """Search for inputs on which `model` runs. Raise if there are none."""
     forms, unknown = {}, []
     for name, parameter in inspect.signature(model.forward).parameters.items():
         is_needed = parameter.default is parameter.empty and "VAR" not in parameter.kind.name
@@ -112,7 +113,7 @@ def first_that_runs(model: Any) -> Attempt:
                 unknown.append(key)
     why = f"it needs {', '.join(unknown)}" if unknown else "it takes no latents"
     if forms and not unknown:
-        # Odd widths that differ show which input a layer was given.
+        # Start each input at a different odd width, so a failure shows which one a layer was given.
         widths = dict(zip(forms, itertools.count(37, 2)))
         widths[next(iter(forms))] = model.config.get("in_channels") or 3
         found = _search(model, Sample(forms, widths), _MOST_ATTEMPTS)
@@ -126,6 +127,7 @@ def first_that_runs(model: Any) -> Attempt:
 
 
 def _idle(model: nn.Module, attempt: Attempt) -> list[str]:
+    """The names of the linear and convolution layers that `attempt` did not reach."""
     return [
         name
         for name, layer in model.named_modules()
@@ -177,7 +179,11 @@ def _attempt(model: Any, sample: Sample) -> Attempt:
 
 
 def _other_widths(attempt: Attempt) -> Iterator[Sample]:
-    """An input reaches its first layer as it is, cut into patches, or joined to others."""
+    """Samples with one input's width changed to suit the layer that failed.
+
+    An input reaches its first layer as it is or split into patches, in which case its width is
+    scaled, or concatenated with others, in which case the difference is added.
+    """
     sample, (given, wanted) = attempt.sample, attempt.widths or (0, 0)
     free = {
         name: sample.widths[name]

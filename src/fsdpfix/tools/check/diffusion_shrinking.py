@@ -14,7 +14,7 @@ _NARROW = 128
 _HEADS = re.compile(r"(?!.*(kv|key_value))(\w*?)_?n?(um)?_?(attention_)?heads")
 _WIDTH_KEYS = ("hidden_size", "dim", "model_dim", "embed_dim", "dit_dim", "d_model")
 _WIDE = re.compile(r"dim|(hidden|intermediate)_size|(caption|states)_channels|d_ff|d_model")
-# The first is a sum of other widths, and the rest are sizes of a head.
+# `input_dim` is a sum of other widths, and the other names are sizes within one head.
 _NOT_WIDE = re.compile(r"input_dim|head|axes|rope")
 _LEVELS = re.compile(r"\w*block_out_channels")
 _CAPS = (
@@ -39,7 +39,7 @@ def candidates(config: Mapping[str, Any]) -> Iterator[Values]:
 
 
 def _each(value: Any, change: Any) -> Any:
-    """A setting is a number, or one for each level of a UNet."""
+    """Apply `change` to a setting, which is an integer or has one for each level of a UNet."""
     if isinstance(value, list | tuple):
         return type(value)(_each(each, change) for each in value)
     return change(value) if type(value) is int else value
@@ -47,7 +47,8 @@ def _each(value: Any, change: Any) -> Any:
 
 def _capped(key: str, value: Any, blocks: int) -> Any:
     if isinstance(value, list | tuple) and re.search(r"_layers$|layer_ids$", key):
-        # Which blocks are of another kind or, with repeats, something for each block.
+        # Without repeats, the list numbers the blocks of a special kind: keep block 0 as one. With
+        # repeats, it has an entry for each block.
         return type(value)([0] * (blocks if len({*value}) < len(value) else bool(value)))
     cap = next((cap for pattern, cap in _CAPS if pattern.fullmatch(key)), None)
     return _each(value, lambda each: min(each, cap)) if cap else value
@@ -74,7 +75,7 @@ def _narrower(values: Values, every_width: bool) -> Values:
 
 
 def _widths(values: Values) -> dict[int, int]:
-    """The width of each kind of attention, and what it is with two heads."""
+    """Map the width of each kind of attention in the config to its width with only two heads."""
     counts = {key: value for key, value in values.items() if type(value) is int and value > 0}
     widths: dict[int, int] = {}
     for key in sorted(filter(_HEADS.fullmatch, counts), key=len):

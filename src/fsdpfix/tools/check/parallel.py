@@ -1,4 +1,5 @@
-"""`check --tp` and `--ep`: transformers cuts the model while it loads it, by its own plans."""
+"""`check --tp` and `--ep`: transformers splits the model as it loads it, by the model's own
+plans."""
 
 import argparse
 import copy
@@ -18,11 +19,10 @@ from torch import nn
 from ...compat import meshes
 from ...errors import PIPELINE, FsdpFixError
 from ...weights.loading.pretrained import from_pretrained
+from .. import MOST_RANKS
+from ..cli_options import CliOptions
 from ..models import sources
 from ..models.building import ALL_LINEAR, Recipe
-from ..request import CliOptions
-from ..verify.verification import MOST_RANKS
-from .shrinking import parts_of
 
 _DROPOUT = re.compile(r"dropout(_prob|_rate)?$|pdrop$")
 
@@ -35,16 +35,17 @@ class Sizes:
 
     @property
     def flags(self) -> str:
-        """Those that cut the model, which is none under FSDP alone."""
+        """The --tp and --ep flags as text, for messages. Empty under FSDP alone."""
         return " ".join(f"--{key} {n}" for key, n in (("tp", self.tp), ("ep", self.ep)) if n > 1)
 
 
 def read_sizes(args: argparse.Namespace) -> Sizes:
-    """From the flags alone, so that a refusal does not wait for a model."""
+    """Validate the sizes from the flags alone, so that a refusal comes before any model is
+    built."""
     if args.pp > 1:
         raise FsdpFixError(f"--pp is {args.pp}. {PIPELINE}")
     group = max(args.tp, args.ep)
-    # With two groups, FSDP shards the cut weights too.
+    # Default to two groups, so that FSDP also shards the weights that are already split.
     sizes = Sizes(args.ranks or (2 * group if 2 * group <= MOST_RANKS else group), args.tp, args.ep)
     if not sizes.flags:
         return sizes
@@ -54,7 +55,7 @@ def read_sizes(args: argparse.Namespace) -> Sizes:
         raise FsdpFixError(f"{sizes.flags}: transformers needs --ep to be a multiple of --tp.")
     if sizes.ranks % group:
         raise FsdpFixError(
-            f"{sizes.flags} cuts the model among groups of {group} ranks, and --ranks is "
+            f"{sizes.flags} splits the model among groups of {group} ranks, and --ranks is "
             f"{sizes.ranks}. Give a multiple of {group}, or leave it out."
         )
     hf = sources.require("transformers")
@@ -66,36 +67,39 @@ def read_sizes(args: argparse.Namespace) -> Sizes:
     return sizes
 
 
-def fitted(request: CliOptions, sizes: Sizes) -> tuple[CliOptions, list[str]]:
-    """The request as it is checked, and notes on that. Refuse what the real job could not cut."""
-    recipe = request.recipe
+def fitted(options: CliOptions, sizes: Sizes) -> tuple[CliOptions, list[str]]:
+    """The options as they are checked, and notes on what was changed.
+
+    Raise if the real model, before it is shrunk, could not be split by these sizes.
+    """
+    recipe = options.recipe
     asked = getattr(recipe.config, "distributed_config", None)
     if isinstance(asked, Mapping) and (stages := asked.get("pp_size")) not in (None, 1):
         raise FsdpFixError(f"The model's config has pp_size={stages}. {PIPELINE}")
     if not sizes.flags:
-        return request, []
+        return options, []
     if recipe.is_diffusers:
         raise FsdpFixError(
-            f"{sizes.flags} cuts a model by transformers' plans, and this is a diffusers model. "
+            f"{sizes.flags} splits a model by transformers' plans, and this is a diffusers model. "
             "Check it with FSDP alone."
         )
-    if request.scheme:
+    if options.scheme:
         raise FsdpFixError(
-            f"{sizes.flags} does not work on a base that is quantised ({request.scheme.name}). "
+            f"{sizes.flags} does not work on a base that is quantised ({options.scheme.name}). "
             "Check it with FSDP alone, or without --quantize and the config's quantization_config."
         )
     with torch.device("meta"):
         base = recipe.base()
     _require_plans(base, sizes)
-    _require_whole_heads(base, sizes.tp)
+    _require_divisible_heads(base, sizes.tp)
     recipe = replace(recipe, config=copy.deepcopy(recipe.config), adapter=copy.copy(recipe.adapter))
     experts = _experts(base, sizes.ep) if sizes.ep > 1 else []
     if experts and getattr(recipe.adapter, "target_modules", None) == ALL_LINEAR:
         recipe.adapter.target_parameters = experts
     notes = []
     if sizes.tp > 1 and _turn_dropout_off(recipe):
-        notes.append("Dropout is off: a cut layer would not draw the masks that one process does.")
-    return replace(request, recipe=recipe), notes
+        notes.append("Dropout is off: a split layer would not draw the same masks as one process.")
+    return replace(options, recipe=recipe), notes
 
 
 def _require_plans(base: Any, sizes: Sizes) -> None:
@@ -108,28 +112,31 @@ def _require_plans(base: Any, sizes: Sizes) -> None:
             )
 
 
-def _require_whole_heads(base: Any, tp: int) -> None:
-    """Other styles join their outputs again, or repeat heads on several ranks."""
+def _require_divisible_heads(base: Any, tp: int) -> None:
+    """Refuse a `tp` that would split an attention head. Only the "colwise" style can do that: the
+    others gather their outputs again, or repeat heads on several ranks."""
     for name, style in base.tp_plan.items():
         key = "num_key_value_heads" if re.search(r"\.[kv]_proj$", name) else "num_attention_heads"
         if tp > 1 and style == "colwise" and re.search("attn|attention", name):
             count = getattr(base.config.get_text_config(), key, None)
             if isinstance(count, int) and count % tp:
                 raise FsdpFixError(
-                    f"--tp {tp} would cut through a head of {name}: {key} is {count}. "
+                    f"--tp {tp} would split a head of {name}: {key} is {count}. "
                     "Give a number that divides it."
                 )
 
 
 def _experts(base: Any, ep: int) -> list[str]:
-    """The stacks of matrices that the plan cuts, by their names within a block."""
+    """The fused expert weights that the model's `ep_plan` splits, by their names within a block."""
     stacks = {
         re.sub(r".*\.\d+\.", "", name): len(param)
         for name, param in base.named_parameters()
         if param.ndim == 3 and any(fnmatchcase(name, rule) for rule in base.ep_plan)
     }
     if not stacks:
-        raise FsdpFixError(f"The ep_plan of {type(base).__name__} cuts no experts. Leave out --ep.")
+        raise FsdpFixError(
+            f"The ep_plan of {type(base).__name__} splits no experts. Leave out --ep."
+        )
     for name, count in stacks.items():
         if count % ep:
             raise FsdpFixError(
@@ -140,21 +147,22 @@ def _experts(base: Any, ep: int) -> list[str]:
 
 
 def _turn_dropout_off(recipe: Recipe) -> bool:
-    """Return whether there was any."""
+    """Set dropout to 0 in the model's and the adapter's configs. Return whether there was any."""
     found = [
-        (part, key)
-        for part in filter(None, (*parts_of(recipe.config), recipe.adapter))
-        for key, value in vars(part).items()
+        (config, key)
+        for config in filter(None, (*sources.all_configs(recipe.config), recipe.adapter))
+        for key, value in vars(config).items()
         if _DROPOUT.search(key) and isinstance(value, float) and value
     ]
-    for part, key in found:
-        setattr(part, key, 0.0)
+    for config, key in found:
+        setattr(config, key, 0.0)
     return bool(found)
 
 
 @dataclass(frozen=True)
 class Saved:
-    """A shrunken model on disk. transformers cuts only what it loads."""
+    """A shrunken model on disk, since transformers can split only a model that it loads from
+    files."""
 
     folder: Path
     cls: Any
@@ -165,15 +173,15 @@ class Saved:
         """Where the adapter's starting values are."""
         return self.recipe.adapter and self.folder / "adapter"
 
-    def whole(self) -> nn.Module:
+    def load_unsharded(self) -> nn.Module:
         return self.cls.from_pretrained(str(self.folder / "base"), **self._options()).train()
 
-    def cut(self, sizes: Sizes, **sharding: Any) -> nn.Module:
-        """On a rank, as a user loads it."""
+    def load_sharded(self, sizes: Sizes, **sharding: Any) -> nn.Module:
+        """Load the model on one rank, with `from_pretrained`, as a user would."""
         layout = {"fsdp_size": sizes.ranks // sizes.tp, "tp_size": sizes.tp, "ep_size": sizes.ep}
-        # Reading a weight whole along two axes brings advice on speed from every rank.
+        # Gathering a weight over two mesh dimensions makes every rank log a performance warning.
         logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
-        # transformers takes the machine's accelerator, also if these ranks are on the CPU.
+        # transformers takes the machine's accelerator, even if these ranks are on the CPU.
         on_cpu = meshes.without_accelerator()
         with on_cpu if dist.get_backend() == "gloo" else nullcontext():
             return from_pretrained(

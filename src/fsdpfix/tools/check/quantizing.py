@@ -1,4 +1,4 @@
-"""Really quantising a small model, for `check`."""
+"""Quantising the shrunken model for `check`, with real values and not stand-ins."""
 
 import importlib
 import math
@@ -18,7 +18,10 @@ from ..models.schemes import Scheme
 
 
 def fitted(scheme: Scheme, model: Any) -> Scheme:
-    """With blocks that divide each weight of a shrunken model on meta, which may be changed."""
+    """`scheme`, with its block size reduced until it divides every weight of the shrunken `model`.
+
+    `model` is on the meta device, and may be modified.
+    """
     if scheme.name == "fp8":
         converting.to_fp8_layers(model, scheme)
         weights = [getattr(m, key) for m in model.modules() for key in fp8.scales_of_weights(m)]
@@ -39,7 +42,7 @@ def fitted(scheme: Scheme, model: Any) -> Scheme:
 
 
 def quantized(model: Any, scheme: Scheme, device: str) -> nn.Module:
-    """As transformers would load it. `model` is used up."""
+    """The model quantised as transformers would load it. Do not use `model` afterwards."""
     if scheme.name == "fp8":
         return _in_fp8(model, scheme)
     if is_diffusers_model(model):
@@ -70,7 +73,7 @@ def _bitsandbytes(scheme: Scheme, dtype: torch.dtype) -> Any:
 
 
 def _in_bitsandbytes(model: Any, scheme: Scheme, device: str) -> nn.Module:
-    """diffusers quantises only on a GPU."""
+    """Quantise a diffusers model layer by layer, since diffusers does so only on a GPU."""
     bnb, is_int8 = importlib.import_module("bitsandbytes").nn, scheme.name == "int8"
     for name, layer in converting.linear_layers(model, scheme).items():
         sizes = layer.in_features, layer.out_features, layer.bias is not None
@@ -101,7 +104,7 @@ def _torchao(scheme: Scheme, dtype: torch.dtype) -> Any:
 
 @torch.no_grad()
 def _in_fp8(model: Any, scheme: Scheme) -> nn.Module:
-    """transformers quantises to FP8 only on a GPU."""
+    """Quantise to FP8 here, since transformers does so only on a GPU."""
     before = dict(model.named_modules())
     converting.to_fp8_layers(model, scheme)
     for name, module in model.named_modules():
@@ -119,10 +122,14 @@ def _in_fp8(model: Any, scheme: Scheme) -> nn.Module:
 
 
 def _blocks(values: Tensor, weight: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """`values` for an FP8 `weight`, and those of its `scales`, which each cover an equal share."""
+    """Quantise `values` in equal blocks, one for each scale. Return the scaled values and the
+    scales.
+
+    `weight` and `scales` give only the shapes and dtypes.
+    """
     rows, columns = scales.shape[-2:] if scales.ndim > 1 else (1, 1)
     blocks = values.float().unflatten(-1, (columns, -1)).unflatten(-3, (rows, -1))
-    found = blocks.abs().amax((-3, -1), keepdim=True).clamp(1e-12) / torch.finfo(weight.dtype).max
+    scale = blocks.abs().amax((-3, -1), keepdim=True).clamp(1e-12) / torch.finfo(weight.dtype).max
     if scales.element_size() == 1:  # ue8m0 holds only powers of two
-        found = found.log2().ceil().exp2()
-    return (blocks / found).view(weight.shape), found.view(scales.shape)
+        scale = scale.log2().ceil().exp2()
+    return (blocks / scale).view(weight.shape), scale.view(scales.shape)

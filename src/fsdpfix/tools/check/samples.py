@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import FsdpFixError
-from .shrinking import parts_of
+from ..models.sources import all_configs
 
 _ROWS, _TOKENS = 2, 8
 _MEDIA_INPUTS = {
@@ -85,20 +85,22 @@ def loss_of(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
 
 
 def off_target(output: Tensor) -> Tensor:
+    """The mean squared distance of `output` from a fixed pattern, as a stand-in for a loss."""
     target = torch.arange(output.numel(), device=output.device).view(output.shape).sin()
     return (output.float() - target).square().mean()
 
 
 def make_batches(model: Any) -> Batches:
-    parts = list(parts_of(model.config))
+    """Find a batch that runs for each kind of input that `model` takes: text, image or audio."""
+    configs = list(all_configs(model.config))
     special = {
         each
-        for part in parts
-        for key, value in vars(part).items()
+        for config in configs
+        for key, value in vars(config).items()
         if re.search(r"token_(ids?|index)$", key)
         for each in (value if isinstance(value, list) else [value])
     }
-    limit = min([100, *(size for part in parts if (size := getattr(part, "vocab_size", 0)))])
+    limit = min([100, *(size for config in configs if (size := getattr(config, "vocab_size", 0)))])
     tokens = torch.tensor([at for at in range(limit) if at > 2 and at not in special] or [0])
     errors: list[str] = []
 
@@ -113,17 +115,19 @@ def make_batches(model: Any) -> Batches:
         return errors[-1]
 
     inputs = set(inspect.signature(model.forward).parameters)
-    text = _text(parts, inputs)
+    text = _text(configs, inputs)
     found = {
-        kind: _first_that_runs(_with_media(text, kind, media(parts, inputs), parts), attempt, parts)
+        kind: _first_that_runs(
+            _with_media(text, kind, media(configs, inputs), configs), attempt, configs
+        )
         for kind, media in (("image", _images), ("audio", _sounds))
         if any(_MEDIA_INPUTS[kind].fullmatch(name) for name in inputs)
     }
     missed = [kind for kind, sample in found.items() if sample is None]
     if "input_ids" in text.token_inputs:
-        end = _setting(parts, "eos_token_id")
+        end = _setting(configs, "eos_token_id")
         texts = [text, replace(text, end=end)] if isinstance(end, int) else [text]
-        found["text"] = _first_that_runs(texts, attempt, parts)
+        found["text"] = _first_that_runs(texts, attempt, configs)
     samples = [_labelled(sample, inputs, attempt) for sample in found.values() if sample]
     if not samples:
         why = errors[0] if errors else "it takes no text, image or sound"
@@ -134,65 +138,71 @@ def make_batches(model: Any) -> Batches:
     return Batches(samples, missed, (tokens, model.dtype), loss_of)
 
 
-def _text(parts: list[Any], inputs: set[str]) -> Sample:
+def _text(configs: list[Any], inputs: set[str]) -> Sample:
     token_inputs = tuple(name for name in ("input_ids", "decoder_input_ids") if name in inputs)
-    if "input_ids" in token_inputs and not getattr(parts[0], "is_encoder_decoder", False):
+    if "input_ids" in token_inputs and not getattr(configs[0], "is_encoder_decoder", False):
         token_inputs = ("input_ids",)
-    multimodal = _placeholder(parts, "image") is not None
+    multimodal = _placeholder(configs, "image") is not None
     marks = tuple(inputs & {"token_type_ids", "mm_token_type_ids"}) if multimodal else ()
     return Sample("text", token_inputs=token_inputs, marks=marks)
 
 
-def _setting(parts: list[Any], *names: str) -> Any:
-    values = (getattr(part, name, None) for name in names for part in parts)
+def _setting(configs: list[Any], *names: str) -> Any:
+    """The first value that any of the `configs` has for any of the `names`, or None."""
+    values = (getattr(config, name, None) for name in names for config in configs)
     return next((value for value in values if value is not None), None)
 
 
-def _placeholder(parts: list[Any], kind: str) -> int | None:
-    return _setting(parts, f"{kind}_token_id", f"{kind}_token_index")
+def _placeholder(configs: list[Any], kind: str) -> int | None:
+    return _setting(configs, f"{kind}_token_id", f"{kind}_token_index")
 
 
 Media = Iterator[tuple[dict[str, Shape], dict[str, Any]]]
 
 
-def _images(parts: list[Any], inputs: set[str]) -> Media:
+def _images(configs: list[Any], inputs: set[str]) -> Media:
+    """The usual forms of an image input, each as the shapes to draw and the fixed arguments."""
+
     def square(value: Any) -> Shape:
         return tuple(value[-2:]) if isinstance(value, list | tuple) else (value, value)
 
-    parts = [getattr(parts[0], "vision_config", None) or parts[0], *parts]
-    size = square(_setting(parts, "image_size") or 64)
-    patch = square(_setting(parts, "patch_size") or 16)
-    image = (_setting(parts, "num_channels", "in_channels") or 3, *size)
+    configs = [getattr(configs[0], "vision_config", None) or configs[0], *configs]
+    size = square(_setting(configs, "image_size") or 64)
+    patch = square(_setting(configs, "patch_size") or 16)
+    image = (_setting(configs, "num_channels", "in_channels") or 3, *size)
     if "flattened_patches" in inputs:
-        rows = torch.rand(_ROWS, 4, 2 + _setting(parts, "patch_embed_hidden_size")) + 1
+        rows = torch.rand(_ROWS, 4, 2 + _setting(configs, "patch_embed_hidden_size")) + 1
         yield {}, {"flattened_patches": rows}
     if "pixel_values" not in inputs:
         return
     if "image_grid_thw" in inputs:
-        width = image[0] * (_setting(parts, "temporal_patch_size") or 1) * patch[0] * patch[1]
+        width = image[0] * (_setting(configs, "temporal_patch_size") or 1) * patch[0] * patch[1]
         grid = torch.tensor([[1, 4, 4]] * _ROWS)
         yield {"pixel_values": (_ROWS * 16, width)}, {"image_grid_thw": grid}
     if "aspect_ratio_ids" in inputs:
-        tiles = _setting(parts, "max_num_tiles")
+        tiles = _setting(configs, "max_num_tiles")
         ratios = {"aspect_ratio_ids": torch.ones(_ROWS, 1, dtype=torch.long)}
         ratios["aspect_ratio_mask"] = torch.ones(_ROWS, 1, tiles, dtype=torch.long)
         yield {"pixel_values": (_ROWS, 1, tiles, *image)}, ratios
     sizes = {"image_sizes": torch.tensor([size] * _ROWS)} if "image_sizes" in inputs else {}
     if sizes:
         yield {"pixel_values": (_ROWS, *image)}, {}
-    for frames in (), (1,), (_setting(parts, "num_frames") or 2,), (3,):
+    for frames in (), (1,), (_setting(configs, "num_frames") or 2,), (3,):
         yield {"pixel_values": (_ROWS, *frames, *image)}, sizes
 
 
-def _sounds(parts: list[Any], inputs: set[str]) -> Media:
-    parts = [getattr(parts[0], "audio_config", None) or parts[0], *parts]
-    bins = _setting(parts, "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim")
-    bins = bins or _setting(parts, "input_dim") or 80
+def _sounds(configs: list[Any], inputs: set[str]) -> Media:
+    """The same for an audio input."""
+    configs = [getattr(configs[0], "audio_config", None) or configs[0], *configs]
+    bins = _setting(
+        configs, "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim"
+    )
+    bins = bins or _setting(configs, "input_dim") or 80
     if "input_values" in inputs:
         yield {"input_values": (_ROWS, 8000)}, {}
-        yield {"input_values": (_ROWS, _setting(parts, "max_length") or 64, bins)}, {}
+        yield {"input_values": (_ROWS, _setting(configs, "max_length") or 64, bins)}, {}
     if "input_features" in inputs:
-        frames = 2 * (_setting(parts, "max_source_positions") or 16)
+        frames = 2 * (_setting(configs, "max_source_positions") or 16)
         masks = inputs & {"feature_attention_mask", "input_features_mask"}
         for names in masks, set():
             ones = dict.fromkeys(names, torch.ones(_ROWS, frames, dtype=torch.long))
@@ -200,9 +210,9 @@ def _sounds(parts: list[Any], inputs: set[str]) -> Media:
             yield {"input_features": (_ROWS, frames, bins)}, ones
 
 
-def _with_media(text: Sample, kind: str, media: Media, parts: list[Any]) -> Iterator[Sample]:
-    token = _placeholder(parts, kind)
-    opening = getattr(parts[0], "vision_start_token_id", None) if kind == "image" else None
+def _with_media(text: Sample, kind: str, media: Media, configs: list[Any]) -> Iterator[Sample]:
+    token = _placeholder(configs, kind)
+    opening = getattr(configs[0], "vision_start_token_id", None) if kind == "image" else None
     media_ids = () if token is None else (token,) if opening is None else (opening, token)
     marks = text.marks if kind == "image" else ()
     for noise, fixed in media:
@@ -210,10 +220,18 @@ def _with_media(text: Sample, kind: str, media: Media, parts: list[Any]) -> Iter
 
 
 def _first_that_runs(
-    samples: Iterable[Sample], attempt: Callable[[Sample], str | None], parts: list[Any]
+    samples: Iterable[Sample], attempt: Callable[[Sample], str | None], configs: list[Any]
 ) -> Sample | None:
-    """How many tokens stand for an image differs by model, and its error message tells."""
-    widths = {1, *(size for part in parts if type(size := getattr(part, "hidden_size", 0)) is int)}
+    """The first sample that the model accepts, or None.
+
+    The number of placeholder tokens for an image or a sound differs between models. When it is
+    wrong, the model's error message usually holds the right one, or that times the rows or a hidden
+    size. So the numbers in the message are tried as counts.
+    """
+    widths = {
+        1,
+        *(size for config in configs if type(size := getattr(config, "hidden_size", 0)) is int),
+    }
     for sample in samples:
         if (message := attempt(sample)) is None:
             return sample
@@ -231,6 +249,7 @@ def _first_that_runs(
 
 
 def _labelled(sample: Sample, inputs: set[str], attempt: Callable[[Sample], str | None]) -> Sample:
+    """`sample` with the first kind of labels that the model accepts, if there is one."""
     kinds = ["tokens", "classes"] * ("labels" in inputs) + ["pairs"] * ("return_loss" in inputs)
     options = (replace(sample, labels=kind) for kind in kinds)
     return next((option for option in options if attempt(option) is None), sample)

@@ -43,70 +43,74 @@ _CAPS = (
 def candidates(config: Any, tp: int = 1, ep: int = 1) -> Iterator[Any]:
     """Versions of `config`, the smallest first and `config` itself last.
 
-    The heads and widths that `tp` divides, and the experts that `ep` does, stay divisible.
+    Head counts and widths that are divisible by `tp` stay so, as do expert counts that are by `ep`.
     """
-    # Most models that state their heads' size can be narrower than their heads together.
+    # Each try is (thin, narrow, cap). `thin` makes the hidden size less than heads times head_dim,
+    # which most models with an explicit head_dim allow.
     tries = [(True, True, True)] * (tp > 1)
     tries += [(False, True, True), (False, False, True), (False, False, False)]
     for thin, narrow, cap in tries:
         try:
             values = copy.deepcopy(config.to_dict())
-            parts = list(_parts(values))
-            for part in parts:
-                _fewer_layers(part)
+            sections = list(_sections(values))
+            for section in sections:
+                _fewer_layers(section)
             if cap:
-                _cap_counts(parts, tp, ep)
+                _cap_counts(sections, tp, ep)
             if narrow:
-                _narrower(parts, tp, thin)
+                _narrower(sections, tp, thin)
             yield type(config).from_dict(values)
         except Exception:  # configs validate themselves, each in its own way
             continue
     yield config
 
 
-def _parts(values: Values) -> Iterator[Values]:
+def _sections(values: Values) -> Iterator[Values]:
+    """`values` and the dicts of the sub-configs inside it, such as `vision_config`."""
     yield values
     for key, value in values.items():
         if isinstance(value, dict) and (key.endswith("config") or "model_type" in value):
-            yield from _parts(value) if key != "per_layer_config" else value.values()
+            yield from _sections(value) if key != "per_layer_config" else value.values()
 
 
-def _counts(part: Values) -> dict[str, int]:
-    return {key: value for key, value in part.items() if type(value) is int and value > 0}
+def _counts(section: Values) -> dict[str, int]:
+    """The settings that are positive integers."""
+    return {key: value for key, value in section.items() if type(value) is int and value > 0}
 
 
-def _fewer_layers(part: Values) -> None:
-    if isinstance(part.get("depths"), list):
-        part["depths"] = [min(depth, 1) for depth in part["depths"]]
-    depths = {key: value for key, value in _counts(part).items() if _DEPTH.fullmatch(key)}
-    if not depths or "depths" in part:
+def _fewer_layers(section: Values) -> None:
+    if isinstance(section.get("depths"), list):
+        section["depths"] = [min(depth, 1) for depth in section["depths"]]
+    depths = {key: value for key, value in _counts(section).items() if _DEPTH.fullmatch(key)}
+    if not depths or "depths" in section:
         return
-    if "stage_names" in part:  # a backbone's outputs, which default to its last layer
+    if "stage_names" in section:  # a backbone's outputs, which default to its last layer
         for key in "stage_names", "out_features", "out_indices", "_out_features", "_out_indices":
-            part.pop(key, None)
-    for key, value in _counts(part).items():
+            section.pop(key, None)
+    for key, value in _counts(section).items():
         if re.search(r"layer_(period|interval)$|sparse_step$|moe_layer_step$|_pattern$", key):
-            part[key] = min(value, 2)
+            section[key] = min(value, 2)
         elif re.search(r"layer_offset$", key):
-            part[key] = value % 2
+            section[key] = value % 2
         elif key in ("first_k_dense_replace", "num_dense_layers"):
-            part[key] = 1
+            section[key] = 1
         elif key == "num_kv_shared_layers":
-            part[key] = 0
-    kept = _keep_each_kind(part, depths.get("num_hidden_layers", max(depths.values())))
-    part.update({key: min(value, kept) for key, value in depths.items()})
-    if isinstance(part.get("attention_types"), list):  # [[kinds, repeats], ...]
-        part["attention_types"] = [[part.get("attention_layers"), 1]]
+            section[key] = 0
+    kept = _keep_each_kind(section, depths.get("num_hidden_layers", max(depths.values())))
+    section.update({key: min(value, kept) for key, value in depths.items()})
+    if isinstance(section.get("attention_types"), list):  # [[kinds, repeats], ...]
+        section["attention_types"] = [[section.get("attention_layers"), 1]]
 
 
-def _keep_each_kind(part: Values, depth: int) -> int:
-    """Cut the settings that describe single layers down to a few layers. Return how many."""
+def _keep_each_kind(section: Values, depth: int) -> int:
+    """Choose a few layers that include one of each kind, and shorten the per-layer settings to
+    those. Return how many layers are kept."""
     numbered, per_layer = {}, {}
-    for key, value in part.items():
+    for key, value in section.items():
         if not isinstance(value, list | str) or not value or key.startswith("conv_"):
             continue
-        whole = all(type(each) is int and 0 <= each < depth for each in value)
-        distinct = whole and len({*value}) == len(value)
+        are_layer_numbers = all(type(each) is int and 0 <= each < depth for each in value)
+        distinct = are_layer_numbers and len({*value}) == len(value)
         if distinct and _LAYER_NUMBERS.search(key) and "token" not in key:
             numbered[key] = value
         elif len(value) == depth > 2 and (isinstance(value, list) or key.endswith("pattern")):
@@ -119,27 +123,28 @@ def _keep_each_kind(part: Values, depth: int) -> int:
     kept = sorted({*firsts, *range(min(depth, 3))})
     for key, value in per_layer.items():
         chosen = [value[at] for at in kept]
-        part[key] = chosen if isinstance(value, list) else "".join(chosen)
+        section[key] = chosen if isinstance(value, list) else "".join(chosen)
     for key, value in numbered.items():
         numbers = [new for new, old in enumerate(kept) if old in value]
         # Where these layers' outputs are joined end to end, their count sets a width.
-        part[key] = (numbers * len(value))[: len(value)] if "intermediate" in key else numbers
-    if isinstance(special := part.get("per_layer_config"), dict):
+        section[key] = (numbers * len(value))[: len(value)] if "intermediate" in key else numbers
+    if isinstance(special := section.get("per_layer_config"), dict):
         by_number = {int(key): value for key, value in special.items()}
-        part["per_layer_config"] = {
+        section["per_layer_config"] = {
             n: by_number[old] for n, old in enumerate(kept) if old in by_number
         }
     return len(kept)
 
 
 def _capped(value: int, cap: int, ways: int) -> int:
-    """About `cap`, and as evenly shared among `ways` ranks as `value` is."""
+    """`value` limited to about `cap`, keeping the factors that it has in common with `ways`."""
     step = math.gcd(value, ways)
     return min(value, step * math.ceil(cap / step))
 
 
-def _cap_counts(parts: list[Values], tp: int, ep: int) -> None:
-    """Fewer tokens, experts and image patches."""
+def _cap_counts(sections: list[Values], tp: int, ep: int) -> None:
+    """Reduce the vocabulary, the experts and the image patches, and renumber special tokens to
+    fit."""
     moved: dict[int, int] = {}
 
     def token(value: Any) -> Any:
@@ -148,71 +153,64 @@ def _cap_counts(parts: list[Values], tp: int, ep: int) -> None:
         large = type(value) is int and value >= _VOCABULARY // 2
         return moved.setdefault(value, _VOCABULARY - 1 - len(moved)) if large else value
 
-    tiled = any("image_grid_pinpoints" in part for part in parts)
-    for part in parts:
-        part.update({key: token(value) for key, value in part.items() if _TOKEN.search(key)})
-        counts = _counts(part)
+    tiled = any("image_grid_pinpoints" in section for section in sections)
+    for section in sections:
+        section.update({key: token(value) for key, value in section.items() if _TOKEN.search(key)})
+        counts = _counts(section)
         for key, value in counts.items():
             ways = (
                 ep if key.endswith("experts") and "top" not in key else tp if "vocab" in key else 1
             )
             caps = (_capped(value, cap, ways) for pattern, cap in _CAPS if pattern.fullmatch(key))
-            part[key] = min([value, *caps])
-        if {"image_size", "patch_size"} <= {*counts} and "depths" not in part and not tiled:
-            part["image_size"] = min(part["image_size"], 4 * part["patch_size"])
-        if "mm_tokens_per_image" in part:
-            part["mm_tokens_per_image"] = 4
+            section[key] = min([value, *caps])
+        if {"image_size", "patch_size"} <= {*counts} and "depths" not in section and not tiled:
+            section["image_size"] = min(section["image_size"], 4 * section["patch_size"])
+        if "mm_tokens_per_image" in section:
+            section["mm_tokens_per_image"] = 4
 
 
-def _narrower(parts: list[Values], tp: int, thin: bool) -> None:
-    scales = [_scale(part, tp, thin) for part in parts]
-    # A projector's width is another part's, so a width changes alike wherever it appears.
-    for at, (part, (old, new, heads)) in enumerate(zip(parts, scales, strict=True)):
+def _narrower(sections: list[Values], tp: int, thin: bool) -> None:
+    scales = [_scale(section, tp, thin) for section in sections]
+    # A projector has the width of another section, so a width must change alike in all sections.
+    for at, (section, (old, new, heads)) in enumerate(zip(sections, scales, strict=True)):
         elsewhere = {each[0]: each[1] for each in reversed(scales[:at] + scales[at + 1 :])}
-        part.pop("mamba_headdim", None)  # it follows from the width
-        for key, value in _counts(part).items():
+        section.pop("mamba_headdim", None)  # it follows from the width
+        for key, value in _counts(section).items():
             if key in _WIDTH_KEYS or (_WIDE.search(key) and not _NOT_WIDE.search(key)):
                 if value == old and not (key.startswith("out") and value in elsewhere):
-                    part[key] = new
+                    section[key] = new
                 elif value in elsewhere and not _FEED.search(key):
-                    part[key] = elsewhere[value]
+                    section[key] = elsewhere[value]
                 elif old and (value % old == 0 or "ssm" in key):
-                    part[key] = value * new // old
+                    section[key] = value * new // old
                 elif _FEED.search(key):
-                    part[key] = _capped(value, _FEED_FORWARD, tp)
+                    section[key] = _capped(value, _FEED_FORWARD, tp)
             elif heads and re.search(r"(^|_)heads?$", key) and key not in ("d_head", "dim_head"):
                 fewer = _capped(value, max(1, value * _heads_kept(heads, tp) // heads), tp)
-                part[key] = value if key.endswith("d_head") else fewer
+                section[key] = value if key.endswith("d_head") else fewer
             elif heads and re.fullmatch(r"(mamba_)?n_groups|num_query_groups", key):
-                part[key] = 1
+                section[key] = 1
 
 
 def _heads_kept(heads: int, tp: int) -> int:
-    """Two on each rank, so that they can share a key-value head."""
+    """Two heads for each tensor-parallel rank, so that two can still share a key-value head."""
     return min(heads, 2 * math.gcd(heads, tp))
 
 
-def _scale(part: Values, tp: int, thin: bool) -> tuple[int, int, int]:
-    """A part's width, the width that it gets, and its number of heads if they become fewer."""
-    counts = _counts(part)
+def _scale(section: Values, tp: int, thin: bool) -> tuple[int, int, int]:
+    """A section's width, its new width, and its head count, which is 0 if the heads are
+    unchanged."""
+    counts = _counts(section)
     width = next((counts[key] for key in _WIDTH_KEYS if key in counts), 0)
     heads = next((counts[key] for key in _HEAD_KEYS if key in counts), 0)
-    if not width or "depths" in part or "hidden_sizes" in part:
+    if not width or "depths" in section or "hidden_sizes" in section:
         return 0, 0, 0
     if not heads:
         return width, min(width, 64), 0
     if heads <= 2:
         return width, width, 0
     kept = _heads_kept(heads, tp)
-    if not part.get("head_dim"):
+    if not section.get("head_dim"):
         return width, kept * width // heads, heads
     narrow, step = (2 if thin else kept) * width // heads, math.lcm(16, kept)
     return width, step * math.ceil(narrow / step), heads
-
-
-def parts_of(config: Any) -> Iterator[Any]:
-    """`config` and the configs inside it."""
-    yield config
-    for value in vars(config).values():
-        if hasattr(value, "model_type") and hasattr(value, "to_dict"):
-            yield from parts_of(value)

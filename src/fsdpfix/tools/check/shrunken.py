@@ -1,15 +1,15 @@
-"""The small model that stands for a large one."""
+"""Finding the smallest version of a model that still runs, which `check` trains in its place."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from ...errors import FsdpFixError
 from ..models import diffusion
-from ..models.building import Recipe, for_fewer_layers
+from ..models.building import Recipe
 from . import diffusion_samples, diffusion_shrinking, samples, shrinking
 
 MOST_PARAMETERS = 200_000_000  # every rank holds the shrunken model a few times over
@@ -21,7 +21,7 @@ def smallest(full: Recipe, tp: int = 1, ep: int = 1) -> tuple[Recipe, samples.Ba
     second_best = None
     maker = diffusion_samples if full.is_diffusers else samples
     for config in _candidates(full, tp, ep):
-        recipe = replace(full, config=config, adapter=for_fewer_layers(full.adapter))
+        recipe = replace(full, config=config, adapter=_for_fewer_layers(full.adapter))
         try:
             with torch.device("meta"):
                 empty = recipe.base()
@@ -43,6 +43,18 @@ def smallest(full: Recipe, tp: int = 1, ep: int = 1) -> tuple[Recipe, samples.Ba
     return second_best
 
 
+def _for_fewer_layers(adapter: Any) -> Any:
+    """A copy of the adapter's config whose block and token numbers fit a shrunken model."""
+    adapter = copy.deepcopy(adapter)
+    if getattr(adapter, "layers_to_transform", None) is not None:
+        adapter.layers_to_transform = [1]
+    if isinstance(getattr(adapter, "trainable_token_indices", None), list):
+        adapter.trainable_token_indices = [3, 4, 5]
+    if getattr(adapter, "is_prompt_learning", False):  # PEFT fills these in from the model
+        vars(adapter).update(dict.fromkeys(["token_dim", "num_layers", "num_attention_heads"]))
+    return adapter
+
+
 def _candidates(full: Recipe, tp: int, ep: int) -> Iterator[Any]:
     if not full.is_diffusers:
         return shrinking.candidates(full.config, tp, ep)
@@ -50,24 +62,3 @@ def _candidates(full: Recipe, tp: int, ep: int) -> Iterator[Any]:
         model: Any = full.base()  # it fills in defaults, and replaces a class that is outdated
     found = diffusion_shrinking.candidates(model.config)
     return (diffusion.Config(type(model), values) for values in found)
-
-
-def token_shares(full: Recipe, model: nn.Module) -> dict[nn.Module, float]:
-    """The share of the tokens that each layer of a diffusers model sees, as in the shrunken one.
-
-    A modulation sees one vector a sample, and each level of a UNet a quarter of the one above.
-    """
-    recipe, _ = smallest(replace(full, dtype=torch.float32))
-    small = recipe.base()
-    rows = diffusion_samples.first_that_runs(small).rows
-    shares, most = {}, max(rows.values())
-
-    def visit(module: nn.Module, twin: nn.Module) -> None:
-        twins = dict(twin.named_children())
-        if not twins:
-            shares[module] = rows.get(twin, 0) / most
-        for key, child in module.named_children() if twins else ():
-            visit(child, twins.get(key, [*twins.values()][-1]))
-
-    visit(model, small)
-    return shares

@@ -15,13 +15,12 @@ from torch import nn
 from ...errors import FsdpFixError
 from ...weights.adapters import adapter_folder
 from ...weights.adapters.adapter_folder import LORA
-from ..check.shrinking import parts_of
 from ..files import read_json
 from . import diffusion, sources
 
 MOST_MODULES = 300_000  # 61 blocks of 384 separate experts make 120,000
 ALL_LINEAR = "all-linear"
-# For a config that names no class: the first of these that knows it.
+# A config that names no architecture is built by the first of these that supports it.
 _AUTO_CLASSES = [
     "AutoModelForImageTextToText",
     "AutoModelForVision2Seq",
@@ -40,7 +39,7 @@ _AUTO_CLASSES = [
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that it takes to build a model."""
+    """Everything that is needed to build a model and its adapter."""
 
     config: Any
     dtype: torch.dtype
@@ -56,6 +55,7 @@ class Recipe:
         return self.config.notes if self.is_diffusers else ()
 
     def base(self) -> nn.Module:
+        """The model without its adapter, with random weights, on the default device."""
         modules, before = itertools.count(1), torch.get_default_dtype()
 
         def count_module(*unused: Any) -> None:
@@ -77,7 +77,8 @@ class Recipe:
             torch.set_default_dtype(before)
 
     def adapter_for(self, base: nn.Module) -> Any:
-        """The adapter's config, with its targets found among layers that are not yet quantised."""
+        """A copy of the adapter's config, with "all-linear" expanded to the layers of `base`. Call
+        it before `base` is quantised, which changes the layers' types."""
         adapter = copy.deepcopy(self.adapter)
         if getattr(adapter, "target_modules", None) == ALL_LINEAR and not _left_to_peft(base):
             adapter.target_modules = _linear_layers(base)
@@ -134,7 +135,9 @@ def saved_adapter(source: str) -> Any:
         raise FsdpFixError(f"{path} has no peft_type. Is it an adapter's config?")
     raw["inference_mode"] = False
     if isinstance(raw.get("init_lora_weights"), str):
-        raw["init_lora_weights"] = True  # PiSSA and its like read weights, and change no shape
+        raw["init_lora_weights"] = (
+            True  # PiSSA and the like need real weights; the shapes are equal
+        )
     sources.require("peft")
     cls = adapter_folder.config_class(path, raw)
     try:
@@ -143,18 +146,6 @@ def saved_adapter(source: str) -> Any:
             return cls.from_pretrained(folder)
     except Exception as error:
         raise FsdpFixError(f"PEFT rejects {path}. {type(error).__name__}: {error}") from error
-
-
-def for_fewer_layers(adapter: Any) -> Any:
-    """An adapter that names blocks or tokens by number, made to fit a shrunken model."""
-    adapter = copy.deepcopy(adapter)
-    if getattr(adapter, "layers_to_transform", None) is not None:
-        adapter.layers_to_transform = [1]
-    if isinstance(getattr(adapter, "trainable_token_indices", None), list):
-        adapter.trainable_token_indices = [3, 4, 5]
-    if getattr(adapter, "is_prompt_learning", False):  # PEFT fills these in from the model
-        vars(adapter).update(dict.fromkeys(["token_dim", "num_layers", "num_attention_heads"]))
-    return adapter
 
 
 def describe_adapter(adapter: Any) -> str:
@@ -175,8 +166,8 @@ def _instantiate(config: Any, dtype: torch.dtype, trusted: bool) -> nn.Module:
     if trusted and remote:
         auto = getattr(hf, min(remote, key=_AUTO_CLASSES.index))
         return auto.from_config(config, trust_remote_code=True).to(dtype)
-    for part in parts_of(config):
-        vars(part).update({key: dtype for key in ("dtype", "torch_dtype") if key in vars(part)})
+    for each in sources.all_configs(config):
+        vars(each).update({key: dtype for key in ("dtype", "torch_dtype") if key in vars(each)})
     config.architectures = config.architectures or []
     for name in config.architectures:
         cls = getattr(hf, str(name), None)
@@ -203,15 +194,17 @@ def _is_mixer(module: nn.Module) -> bool:
 
 
 def _left_to_peft(model: nn.Module) -> bool:
-    """PEFT's own "all-linear" also reaches fused experts, which are parameters and not layers."""
+    """Whether to let PEFT expand "all-linear" itself. Only PEFT's expansion reaches fused experts,
+    which are parameters and not layers."""
     fused = any(p.ndim == 3 and ".experts." in name for name, p in model.named_parameters())
-    # It would also take a router that subclasses Linear but returns a tuple.
+    # But PEFT would also adapt a router that subclasses Linear and returns a tuple, and a mixer.
     odd = (isinstance(each, nn.Linear) and type(each) is not nn.Linear for each in model.modules())
     return fused and not any(odd) and not any(map(_is_mixer, model.modules()))
 
 
 def _linear_layers(model: Any) -> list[str]:
-    """PEFT's "all-linear", on any PEFT, less the layers that it refuses or are never called."""
+    """The layers that PEFT's "all-linear" means, found here so that it works on any PEFT version,
+    without those that PEFT refuses or that the model never calls."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
     names = [
         f"{path}.{key}".lstrip(".")

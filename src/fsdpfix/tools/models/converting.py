@@ -1,4 +1,4 @@
-"""Which of a model's layers a scheme quantises. transformers decides, where it has the means."""
+"""Which layers a scheme quantises. Where transformers has a function that decides, it is used."""
 
 import importlib
 import re
@@ -15,7 +15,8 @@ from .schemes import Scheme
 
 
 def linear_layers(model: Any, scheme: Scheme) -> dict[str, Any]:
-    """Those that bitsandbytes or torchao takes. Neither takes fused experts."""
+    """The layers that bitsandbytes or torchao would quantise, by name. Neither takes fused
+    experts."""
 
     def is_taken(layer: nn.Module) -> bool:
         if scheme.library == "torchao":
@@ -34,7 +35,7 @@ def linear_layers(model: Any, scheme: Scheme) -> dict[str, Any]:
 def _not_skipped(model: Any, scheme: Scheme, names: Iterable[str]) -> list[str]:
     given = None if scheme.skipped is None else list(scheme.skipped)
     kept = list(getattr(model, "_keep_in_fp32_modules", None) or ())
-    if is_diffusers_model(model):  # its rule: a layer's name, its path or a part above it
+    if is_diffusers_model(model):  # it skips a layer by its name, its path or a parent's name
         return [
             name
             for name in names
@@ -47,7 +48,7 @@ def _not_skipped(model: Any, scheme: Scheme, names: Iterable[str]) -> list[str]:
         base = _from_quantizers("base", "HfQuantizer")
         skipped = _as_one(base.get_modules_to_not_convert(model, given, kept))
         return [name for name in names if converts(name, skipped)]
-    # transformers 4 looks for each of them anywhere in a layer's name.
+    # transformers 4 looks for each skipped name anywhere in a layer's name.
     head = model.get_output_embeddings()
     heads = [name for name, module in model.named_modules() if module is head]
     skipped = [*(heads if given is None else given), *kept]
@@ -55,7 +56,11 @@ def _not_skipped(model: Any, scheme: Scheme, names: Iterable[str]) -> list[str]:
 
 
 def _as_one(patterns: list[str]) -> list[str]:
-    """transformers would compile each for every module, once there are too many for re's cache."""
+    """Join skip patterns into one regex that matches the same names.
+
+    transformers tries every pattern on every module. With more patterns than `re` caches, it would
+    compile each of them again for each module.
+    """
     endings = "|".join(map(re.escape, patterns))
     return ["|".join([*patterns, f".*(?:{endings})$"])] if patterns else []
 
@@ -67,7 +72,8 @@ def _from_quantizers(module: str, name: str) -> Any:
 
 
 def separate_experts(model: Any, scheme: Scheme) -> None:
-    """A few models' experts are stored as linear layers under bitsandbytes, such as Llama 4's."""
+    """Replace fused experts with linear layers where a quantised checkpoint stores them so, as
+    Llama 4's does under bitsandbytes."""
     known = _from_quantizers("base", "MODULES_TO_PATCH_FOR_QUANTIZATION") or {}
     for name, module in list(model.named_modules()) if scheme.stored else ():
         entry = known.get(type(module).__name__)
@@ -77,7 +83,7 @@ def separate_experts(model: Any, scheme: Scheme) -> None:
 
 
 def keep_in_float32(model: Any) -> None:
-    """As transformers' loader does with some of the weights that it leaves unquantised."""
+    """Cast to float32 the weights that transformers' loader keeps in float32."""
     patterns: Any = getattr(model, "_get_dtype_plan", lambda dtype: {})(model.dtype)
     for name, param in model.named_parameters():
         if any(re.search(each.replace("*", ".*"), name) for each in patterns):

@@ -34,22 +34,23 @@ def read_config(raw: dict[str, Any], source: str) -> Config:
         if isinstance(default, int | float) and (isinstance(value, str) or value != value):
             kind = "true or false" if isinstance(default, bool) else "a number"
             raise FsdpFixError(f"{source} has {key} = {json.dumps(value)}. Give {kind}, unquoted.")
-        values[key] = value if isinstance(default, float) else _whole(value)
+        values[key] = value if isinstance(default, float) else _as_int(value)
         near = difflib.get_close_matches(key.strip().lower(), defaults.keys() - raw.keys(), 1, 0.9)
         if near and key not in defaults:
             notes.append(f"diffusers ignores the config's {key!r}. Did you mean {near[0]}?")
     return Config(cls, values, tuple(notes))
 
 
-def _whole(value: Any) -> Any:
+def _as_int(value: Any) -> Any:
     """Some tools write 16 as 16.0, which torch does not take for a size."""
     if isinstance(value, list):
-        return [_whole(each) for each in value]
+        return [_as_int(each) for each in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 class _NoEmptyTensors(TorchFunctionMode):
-    """Some parameters get their values only from a checkpoint, and would differ in each build."""
+    """Makes `torch.empty` return zeros. diffusers leaves some parameters uninitialised until a
+    checkpoint is loaded, and they would differ from one build to the next."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -58,7 +59,7 @@ class _NoEmptyTensors(TorchFunctionMode):
 
 
 def instantiate(config: Config, dtype: torch.dtype) -> nn.Module:
-    """With the dtypes that diffusers' `from_pretrained` gives."""
+    """Build the model, with the dtypes that diffusers' `from_pretrained` would give its weights."""
     try:
         with _NoEmptyTensors():
             model = config.cls.from_config(config.values)

@@ -21,13 +21,13 @@ _TORCHAO = re.compile(r"(nf4|int8|float8)_?weight_?only(config)?", re.IGNORECASE
 class Scheme:
     name: str  # a key of NAMED
     library: str
-    # The rows and columns that share a scale; 0 means all. For torchao's NF4, which flattens a
-    # weight, the scales that share a scale of their own, and the values that share one.
+    # How many rows and columns share one scale; 0 means all of them. torchao's NF4 flattens the
+    # weight and quantises the scales too, so there it is (scaler_block_size, block_size).
     block: tuple[int, int] = (0, 0)
     stored: bool = False  # the checkpoint is already quantised
-    skipped: tuple[str, ...] | None = None  # None leaves the choice to transformers
+    skipped: tuple[str, ...] | None = None  # unquantised layers; None lets transformers choose
     storage: torch.dtype = torch.uint8  # of bitsandbytes' 4-bit weights
-    double_quant: bool = True  # likewise
+    double_quant: bool = True  # also only for 4-bit weights
     options: Mapping[str, Any] = field(default_factory=dict)  # the rest of an FP8 config
 
 
@@ -47,10 +47,13 @@ NAMED = {
 
 def take_out(config: dict[str, Any]) -> Any:
     """Remove every quantisation config, and return the one that transformers would load with."""
-    parts = [config, *(config.get(key) for key in ("text_config", "decoder", "generator"))]
-    found = next((part[KEY] for part in parts if isinstance(part, dict) and part.get(KEY)), None)
-    for key, part in list(entries(config)):
-        if isinstance(part, dict) and (other := part.pop(KEY, None)) and not found:
+    sections = [config, *(config.get(key) for key in ("text_config", "decoder", "generator"))]
+    found = next(
+        (section[KEY] for section in sections if isinstance(section, dict) and section.get(KEY)),
+        None,
+    )
+    for key, section in list(entries(config)):
+        if isinstance(section, dict) and (other := section.pop(KEY, None)) and not found:
             found = {"quant_method": f"{schemes.method(other)} in its {key} alone"}
     return found
 
@@ -58,7 +61,11 @@ def take_out(config: dict[str, Any]) -> Any:
 def choose(
     name: str | None, four_bit: bool, saved: Any, has_adapter: bool
 ) -> tuple[Scheme | None, str | None]:
-    """The scheme to apply. Or else, if the checkpoint is quantised, why none is applied."""
+    """Reconcile the flags with the checkpoint's quantisation config, `saved`.
+
+    Return the scheme to apply, or None. With None for a quantised checkpoint, also return the
+    reason.
+    """
     flag = f"--quantize {name}" if name else "--load-in-4bit"
     wanted = [name] if name else ["nf4", "fp4"] * four_bit
     if four_bit and name not in (None, "nf4", "fp4"):
@@ -67,25 +74,29 @@ def choose(
         raise FsdpFixError(f"{flag} needs an adapter to train. Give a --rank above 0.")
     if saved is None:
         return NAMED[wanted[0]] if wanted else None, None
-    own = _read(saved)
-    label = own.name if isinstance(own, Scheme) else own
-    if wanted and not (isinstance(own, Scheme) and label in wanted):
+    stored_scheme = _read(saved)
+    label = stored_scheme.name if isinstance(stored_scheme, Scheme) else stored_scheme
+    if wanted and not (isinstance(stored_scheme, Scheme) and label in wanted):
         if name is None:
-            return NAMED["nf4"], None  # --load-in-4bit counts any model so
+            return NAMED["nf4"], None  # --load-in-4bit overrides the checkpoint's own scheme
         raise FsdpFixError(
             f"{flag} contradicts the checkpoint, which is quantised with {label}. Its own scheme "
             "comes first, as in transformers. Leave the flag out, or give an unquantised model."
         )
     has = f"The checkpoint is quantised with {label}"
-    if not isinstance(own, Scheme):
+    if not isinstance(stored_scheme, Scheme):
         return None, f"{has}, which this command does not support"
-    if own.options.get("dequantize"):
+    if stored_scheme.options.get("dequantize"):
         return None, f"{has}, and its config asks to be dequantised"
-    return (own, None) if has_adapter else (None, f"{has}, which trains only under an adapter")
+    return (
+        (stored_scheme, None)
+        if has_adapter
+        else (None, f"{has}, which trains only under an adapter")
+    )
 
 
 def _read(saved: Any) -> Scheme | str:
-    """A scheme that is not supported comes as its name."""
+    """Parse a quantisation config. For a scheme that is not supported, return only its name."""
     if not isinstance(saved, dict):
         raise FsdpFixError(f"The {KEY} is {json.dumps(saved)[:60]}. It should be keys with values.")
     _get(saved, "quant_method", None, "a name", lambda value: isinstance(value, str))
@@ -156,6 +167,7 @@ def _torchao(saved: dict[str, Any]) -> Scheme | str:
 
 
 def _get(saved: Any, key: str, default: Any, expected: str, test: Callable[[Any], bool]) -> Any:
+    """The value of `key`, or `default` if it is missing or null. Raise if it fails `test`."""
     if (value := saved.get(key)) is None:
         return default
     if not test(value):
@@ -172,7 +184,7 @@ def _switch(saved: dict[str, Any], key: str) -> bool:
 
 
 def _one_of(saved: dict[str, Any], key: str, *names: str) -> str:
-    """The first is the default."""
+    """The value of `key`, which must be one of `names`. The first of them is the default."""
 
     def plain(value: Any) -> str:
         return str(value).lower().removeprefix("torch.")

@@ -6,13 +6,13 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ...errors import FsdpFixError
 from ...weights.formats import diffusers_folder
-from ..check.shrinking import parts_of
 from ..files import entries, read_json
 from . import diffusion, schemes
 
@@ -28,6 +28,7 @@ _KERNEL_CHOICE = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 
 
 def require(package: str, install: str = "transformers peft") -> Any:
+    """Import `package`, or raise an error that says what to `install`."""
     try:
         return importlib.import_module(package)
     except ImportError as error:
@@ -48,7 +49,7 @@ def locate(source: str, filename: str) -> Path:
     hub = require("huggingface_hub")
     try:
         return Path(hub.hf_hub_download(name[1], f"{name[2]}/{filename}".lstrip("/")))
-    except Exception as error:  # each version of the client has its own
+    except Exception as error:  # the exception types differ between its versions
         raise FsdpFixError(
             f"{source} is not a folder, and the hub gave no {filename} for it "
             f"({type(error).__name__}). Check the name, the connection and, for a gated model, "
@@ -57,11 +58,11 @@ def locate(source: str, filename: str) -> Path:
 
 
 def _find_config(source: str, subfolder: str | None) -> tuple[Path, dict[str, Any]]:
-    """A model's config.json and what it holds. Of a pipeline, that of its denoiser."""
+    """The path and contents of a model's config.json. For a pipeline, those of its denoiser."""
     given = Path(os.path.expanduser(source))
-    home = str(given.parent) if os.path.isfile(given) else source
+    folder = str(given.parent) if os.path.isfile(given) else source
     if subfolder:
-        path = locate(home, f"{subfolder.strip('/')}/config.json")
+        path = locate(folder, f"{subfolder.strip('/')}/config.json")
         return path, read_json(path)
     try:
         path = locate(source, "config.json")
@@ -76,14 +77,14 @@ def _find_config(source: str, subfolder: str | None) -> tuple[Path, dict[str, An
             path = locate(source, _INDEX)
             raw = read_json(path)
     if path.name == _INDEX or re.search("Pipeline", str(raw.get("_class_name"))):
-        return _find_config(home, diffusers_folder.denoiser(raw))
+        return _find_config(folder, diffusers_folder.denoiser(raw))
     return path, raw
 
 
 def load_config(source: str, subfolder: str | None, trust_remote_code: bool) -> tuple[Any, Any]:
-    """The config, and apart from it the quantisation config as it was saved, or None."""
+    """The model's config without its quantisation config, and that as it was saved, or None."""
     path, raw = _find_config(source, subfolder)
-    quantization = schemes.take_out(raw)  # transformers fails on some, without saying why
+    quantization = schemes.take_out(raw)  # transformers fails obscurely on some of them
     _check_limits(raw, source)
     if not trust_remote_code:
         os.environ["USE_HUB_KERNELS"] = "0"
@@ -98,10 +99,12 @@ def load_config(source: str, subfolder: str | None, trust_remote_code: bool) -> 
     try:
         if remote:
             is_local = os.path.exists(os.path.expanduser(source))
-            home, inside = (str(path.parent), "") if is_local else (source, subfolder or "")
-            config = hf.AutoConfig.from_pretrained(home, subfolder=inside, trust_remote_code=True)
-            for part in parts_of(config):
-                vars(part).pop(schemes.KEY, None)
+            location, inside = (str(path.parent), "") if is_local else (source, subfolder or "")
+            config = hf.AutoConfig.from_pretrained(
+                location, subfolder=inside, trust_remote_code=True
+            )
+            for inner in all_configs(config):
+                vars(inner).pop(schemes.KEY, None)
             return config, quantization
         with tempfile.TemporaryDirectory() as folder:  # transformers reads only strict JSON
             Path(folder, "config.json").write_text(json.dumps(raw))
@@ -112,7 +115,16 @@ def load_config(source: str, subfolder: str | None, trust_remote_code: bool) -> 
     return config, quantization
 
 
+def all_configs(config: Any) -> Iterator[Any]:
+    """`config` and the configs inside it."""
+    yield config
+    for value in vars(config).values():
+        if hasattr(value, "model_type") and hasattr(value, "to_dict"):
+            yield from all_configs(value)
+
+
 def _check_limits(raw: dict[str, Any], source: str) -> None:
+    """Refuse counts that are negative, or so large that building the model would not end."""
     for key, value in entries({k: v for k, v in raw.items() if k not in ("id2label", "label2id")}):
         if not isinstance(value, int | float):
             continue

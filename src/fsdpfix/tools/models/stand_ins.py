@@ -4,18 +4,39 @@ It needs neither bitsandbytes nor torchao.
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...compat import modules, subclasses
+from ...compat import modules, subclasses, tensors
 from ...errors import FsdpFixError
 from ...quantization import fp8
-from ..plan.costs import StandIn
+from ...quantization.packing import Packing
 from . import converting
 from .building import Recipe, with_adapter
 from .schemes import Scheme
+
+_STAND_IN = "_fsdpfix_stand_in"
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """Attached to a meta parameter that has the shape and dtype of a quantised weight."""
+
+    numel: int  # of the weight before it was quantised; 0 for scales
+    scale_bytes: int = 0  # of the scales that every rank keeps in full, and never sends
+
+    def mark(self, data: torch.Tensor) -> nn.Parameter:
+        param = nn.Parameter(data, requires_grad=False)
+        vars(param).update({_STAND_IN: self, tensors.PACKING: Packing()})
+        return param
+
+    @staticmethod
+    def of(param: torch.Tensor) -> "StandIn":
+        """The stand-in of `param`. An unquantised parameter simply has its own `numel`."""
+        return vars(param).get(_STAND_IN) or StandIn(param.numel())
 
 
 def on_meta(recipe: Recipe, scheme: Scheme) -> nn.Module:
@@ -30,7 +51,7 @@ def on_meta(recipe: Recipe, scheme: Scheme) -> nn.Module:
             layers = converting.linear_layers(base, scheme)
         model = with_adapter(base, adapter)  # PEFT must see the true shapes
         for name, layer in layers.items():
-            _require_whole_blocks(name, layer.weight, scheme)
+            _require_divisible(name, layer.weight, scheme)
             packed = _torchao if scheme.library == "torchao" else _bitsandbytes
             layer.weight = packed(layer, scheme)
     for module in modules.walk(model):
@@ -38,7 +59,7 @@ def on_meta(recipe: Recipe, scheme: Scheme) -> nn.Module:
     return model
 
 
-def _require_whole_blocks(name: str, weight: Tensor, scheme: Scheme) -> None:
+def _require_divisible(name: str, weight: Tensor, scheme: Scheme) -> None:
     """bitsandbytes lets a last block be short. torchao does not."""
     if scheme.name == "torchao-nf4":
         count, block, unit = weight.numel(), math.prod(scheme.block), "values"
@@ -62,7 +83,7 @@ def _bitsandbytes(layer: Any, scheme: Scheme) -> nn.Parameter:
         scales = blocks + 4 * (-(-blocks // 256) + 1 + 256)
     width = torch.empty(0, dtype=scheme.storage).element_size()
     data = torch.empty((count + 1) // (2 * width), 1, dtype=scheme.storage)
-    return StandIn(count, scales + 4 * 16).mark(data)  # with the values that 4 bits stand for
+    return StandIn(count, scales + 4 * 16).mark(data)  # plus the table of 16 floats
 
 
 def _torchao(layer: Any, scheme: Scheme) -> nn.Parameter:
@@ -81,5 +102,5 @@ def _torchao(layer: Any, scheme: Scheme) -> nn.Parameter:
 def _mark_fp8(module: nn.Module) -> None:
     own, weights = modules.own_parameters(module), fp8.scales_of_weights(module)
     for key in fp8.parameter_names(module):
-        each = 1 if own[key].is_floating_point() else 2  # int8 holds pairs of FP4
-        own[key] = StandIn(each * own[key].numel() * (key in weights)).mark(own[key].data)
+        per_element = 1 if own[key].is_floating_point() else 2  # int8 holds pairs of FP4
+        own[key] = StandIn(per_element * own[key].numel() * (key in weights)).mark(own[key].data)

@@ -9,9 +9,10 @@ from ...errors import FsdpFixError, size
 from ...planning import Plan
 from ...quantization.notes import on_experts
 from .. import output
-from ..request import CliOptions, describe, read_request
+from ..cli_options import CliOptions, describe, read_options
+from ..models.stand_ins import StandIn
 from . import dominance, estimate
-from .costs import Costs, Job, StandIn, Traffic
+from .costs import Costs, Job, Traffic
 
 _KINDS = ("all_gather", "reduce_scatter", "all_reduce")
 _MEMORY = {
@@ -27,8 +28,8 @@ _MEMORY = {
 
 def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
     rates = estimate.read_rates(args)
-    request = read_request(args)
-    settings, world = request.settings, args.world_size
+    options = read_options(args)
+    settings, world = options.settings, args.world_size
     if settings.hybrid and not (args.fsdp_size or settings.fsdp_size):
         raise FsdpFixError(
             f"{args.config} asks for hybrid sharding, and has no num_processes and num_machines. "
@@ -37,22 +38,23 @@ def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
     shards = args.fsdp_size or min(settings.fsdp_size or world, world)
     if world % shards:
         raise FsdpFixError(f"An FSDP size of {shards} does not divide the world size, {world}.")
-    model = request.on_meta()
-    plan = request.plan(model)
-    dtype, replicates = request.param_dtype, request.replicate_adapters
-    job = Job(world, shards, request.budget, settings.reshard, dtype, replicates)
+    model = options.on_meta()
+    plan = options.plan(model)
+    dtype, replicates = options.param_dtype, options.replicate_adapters
+    job = Job(world, shards, options.budget, settings.reshard, dtype, replicates)
     costs = Costs(model, plan, job)
     plan = _with_logical_counts(plan, model)
     memory = costs.memory()
-    facts = request.facts(model)
-    notes = ["Activations are left out of the memory figures.", *request.recipe.notes]
-    if request.recipe.is_diffusers and not args.dtype:
+    facts = options.facts(model)
+    notes = ["Activations are left out of the memory figures.", *options.recipe.notes]
+    if options.recipe.is_diffusers and not args.dtype:
         notes.append("A diffusers config has no dtype. If you load it in 16 bits, give --dtype.")
-    notes += _on_quantization(request, model, facts["dtype"])
+    notes += _on_quantization(options, model, facts["dtype"])
     if plan.towers and 2 * plan.units[0].numel > sum(unit.numel for unit in plan.units):
         notes.append(
-            "Most of the model is in the root, which is unsharded whole. If every rank runs those "
-            "blocks (LayerDrop is off, or each batch has an image), name their class in --config."
+            "Most of the model is in the root, which is unsharded all at once. If every rank runs "
+            "the blocks in it (LayerDrop is off, or each batch has an image), name their class in "
+            "--config."
         )
     elif shards > 1 and settings.reshard:
         notes += dominance.notes(model, plan, costs, settings.wrap)
@@ -76,7 +78,7 @@ def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
         },
         "notes": notes,
         **(
-            {"estimate": estimate.examine(request.recipe, model, plan, costs, rates)}
+            {"estimate": estimate.examine(options.recipe, model, plan, costs, rates)}
             if rates
             else {}
         ),
@@ -84,20 +86,21 @@ def examine(args: argparse.Namespace) -> tuple[Plan, dict[str, Any]]:
 
 
 def _with_logical_counts(plan: Plan, model: Any) -> Plan:
-    """A quantised weight counts as the values that it stands for, and its scales as nothing."""
+    """`plan` with each quantised weight counted as before quantisation, and scales as nothing."""
     numel = {name: StandIn.of(param).numel for name, param in modules.named_parameters(model)}
     units = (replace(unit, numel=sum(numel[n] for n in unit.parameters)) for unit in plan.units)
     return replace(plan, units=tuple(units))
 
 
-def _on_quantization(request: CliOptions, model: Any, dtype: str) -> list[str]:
-    if request.scheme is None:
-        why = request.why_unquantized
+def _on_quantization(options: CliOptions, model: Any, dtype: str) -> list[str]:
+    """Notes on what the scheme leaves unquantised, and on what the figures assume."""
+    if options.scheme is None:
+        why = options.why_unquantized
         return [f"{why}. It is counted here in {dtype}, as if it were not."] if why else []
     found = [on_experts(model, is_quantized=True)]
     if not any(map(tensors.is_packed, model.parameters())):
-        found.append(f"{request.scheme.name} quantises none of this model's weights.")
-    elif request.scheme.name == "fp8" and not request.keeps_fp8(model):
+        found.append(f"{options.scheme.name} quantises none of this model's weights.")
+    elif options.scheme.name == "fp8" and not options.keeps_fp8(model):
         found.append(
             "These figures need a GPU with FP8 matrix products. On any other device the base stays "
             "in FP8 only under plain LoRA on linear layers, and this adapter has it dequantised."
@@ -130,7 +133,7 @@ def show(plan: Plan, facts: dict[str, Any]) -> None:
     why = "as asked" if facts["replicate_adapters"] else "since FSDP cannot shard them"
     exceptions = {
         "In the root, since a rank may skip them": plan.towers,
-        f"Whole on every rank, {why}": plan.replicated,
+        f"Replicated on every rank, {why}": plan.replicated,
     }
     for label, names in exceptions.items():
         if names:

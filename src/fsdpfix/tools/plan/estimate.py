@@ -1,12 +1,16 @@
-"""The part of `fsdpfix plan` that says whether the all-gathers are hidden."""
+"""The estimate in `fsdpfix plan` of whether computation hides the all-gathers: flags and output."""
 
 import argparse
+from dataclasses import replace
 from typing import Any
+
+import torch
+from torch import nn
 
 from ...errors import FsdpFixError, size
 from ...planning import Plan
 from .. import output
-from ..check import shrunken
+from ..check import diffusion_samples, shrunken
 from ..models.building import Recipe
 from . import overlap
 from .costs import Costs
@@ -15,6 +19,7 @@ _NEEDED, _OF_NODE = ("tokens", "tflops", "bandwidth"), ("node_size", "node_bandw
 
 
 def read_rates(args: argparse.Namespace) -> overlap.Rates | None:
+    """The hardware's rates from the flags, or None if no estimate is asked for."""
     keys = _NEEDED + _OF_NODE * any(getattr(args, key) for key in _OF_NODE)
     flags = {f"--{key.replace('_', '-')}": getattr(args, key) for key in keys}
     if not any(flags.values()):
@@ -32,9 +37,7 @@ def examine(
     shares = None
     if recipe.is_diffusers:
         try:
-            shares = shrunken.token_shares(
-                recipe, model.get_base_model() if recipe.adapter else model
-            )
+            shares = _token_shares(recipe, model.get_base_model() if recipe.adapter else model)
         except FsdpFixError as error:
             raise FsdpFixError(
                 "--tokens needs a run of the shrunken model, to see which layers the tokens "
@@ -48,6 +51,29 @@ def examine(
         "resident": None if now.hidden else overlap.with_resident(*given),
         "hybrid": None if now.hidden else overlap.with_hybrid(*given),
     }
+
+
+def _token_shares(full: Recipe, model: nn.Module) -> dict[nn.Module, float]:
+    """The share of the tokens that each layer of a diffusers `model` sees, measured by running a
+    shrunken version of it.
+
+    They differ widely: a modulation layer sees one vector for each sample, and each level of a UNet
+    sees a quarter of the tokens of the level above.
+    """
+    recipe, _ = shrunken.smallest(replace(full, dtype=torch.float32))
+    small = recipe.base()
+    rows = diffusion_samples.first_that_runs(small).rows
+    shares, most = {}, max(rows.values())
+
+    def visit(module: nn.Module, twin: nn.Module) -> None:
+        twins = dict(twin.named_children())
+        if not twins:
+            shares[module] = rows.get(twin, 0) / most
+        for key, child in module.named_children() if twins else ():
+            visit(child, twins.get(key, [*twins.values()][-1]))
+
+    visit(model, small)
+    return shares
 
 
 def show(facts: dict[str, Any]) -> None:

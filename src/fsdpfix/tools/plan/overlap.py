@@ -1,8 +1,9 @@
-"""An estimate of whether each block's all-gather hides behind computation.
+"""An estimate of whether each block's all-gather is hidden behind computation.
 
-FSDP fetches one block ahead, so time to spare in one block is of no use to a later one, and each
-is judged alone. The forward pass decides: backward gathers no more, and computes as much for a
-frozen weight, which has no gradient of its own, or twice as much for a trained one.
+FSDP prefetches only one block ahead, so time to spare in one block is of no use to a later one, and
+each block is judged alone. Only the forward pass is estimated, since it is the tighter one:
+backward gathers no more, and computes as much for a frozen weight and twice as much for a trained
+one.
 """
 
 import math
@@ -16,7 +17,8 @@ from torch import nn
 from ...compat import modules, tensors
 from ...planning.plan import Plan
 from ...planning.sizes import budget_text, least_budget, parse_budget
-from .costs import Costs, StandIn
+from ..models.stand_ins import StandIn
+from .costs import Costs
 
 _EXPERTS = re.compile(r"(moe_)?n(um)?_(local_|routed_)?experts")
 _CHOSEN = re.compile(r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts|num_selected_experts")
@@ -33,7 +35,7 @@ class Rates:
 
 @dataclass(frozen=True)
 class Overlap:
-    """The blocks in one forward pass."""
+    """The estimate for one forward pass. The times are sums over the blocks."""
 
     hidden: bool
     hidden_from_tokens: int | None  # None if there is no computation to hide behind
@@ -45,19 +47,22 @@ class Overlap:
 
 
 def _setting(config: Any, key: re.Pattern[str]) -> int | None:
+    """The first positive integer in `config` or its sub-configs whose name matches `key`."""
     values = getattr(config, "__dict__", {})
     found = [value for name, value in values.items() if key.fullmatch(name)]
     found = [min(each) if isinstance(each, list) and each else each for each in found]  # by layer
-    found += [_setting(part, key) for name, part in values.items() if name.endswith("_config")]
+    found += [_setting(inner, key) for name, inner in values.items() if name.endswith("_config")]
     return next((each for each in found if type(each) is int and each > 0), None)
 
 
 def block_flops(
     model: nn.Module, plan: Plan, shares: Mapping[nn.Module, float] | None = None
 ) -> dict[str, float]:
-    """The FLOPs of a token in each block: two for each element of a matrix that it meets.
+    """The FLOPs of one token in each block: two for each element of a matrix that it passes
+    through.
 
-    `shares` has the layers that see only some of the tokens.
+    `shares` gives the share of the tokens for layers that do not see them all. Routed experts are
+    counted by the share of them that a token uses.
     """
     seen = {each: share for layer, share in (shares or {}).items() for each in layer.modules()}
     units = {model.get_submodule(unit.name): unit.name for unit in plan.units}
@@ -84,7 +89,7 @@ def block_flops(
 
 
 def _in_node(costs: Costs, rates: Rates) -> int:
-    """A group of ranks stays inside a node if its size divides this."""
+    """The most ranks that a group can have and stay inside a node. Its divisors stay inside too."""
     node, world = rates.node_size or 1, costs.job.world_size
     return world if world <= node else math.gcd(node, world)
 
@@ -100,7 +105,8 @@ def _seconds(costs: Costs, flops: dict[str, float], rates: Rates) -> dict[str, t
 
 
 def _tokens_to_hide(gather: float, token: float) -> float:
-    # Rounding keeps a float's last bit from costing a token.
+    """How many tokens, at `token` seconds each, take at least `gather` seconds to compute."""
+    # Round first, or a floating-point error in an exact ratio would add a token.
     return math.ceil(round(gather / token, 6)) if token else math.inf if gather else 0
 
 
@@ -108,7 +114,7 @@ def estimate(costs: Costs, flops: dict[str, float], rates: Rates) -> Overlap:
     seconds = _seconds(costs, flops, rates)
     blocks = [seconds[name] for name in flops]
     others = sum(gather for name, (gather, _) in seconds.items() if name not in flops)
-    if not blocks:  # nothing computes until the root has come
+    if not blocks:  # nothing computes until the root is gathered
         blocks, others = [(others, 0.0)], 0.0
     least = max(_tokens_to_hide(*each) for each in blocks)
     return Overlap(
@@ -134,7 +140,8 @@ def with_resident(costs: Costs, flops: dict[str, float], rates: Rates) -> dict[s
 
 
 def with_hybrid(costs: Costs, flops: dict[str, float], rates: Rates) -> dict[str, Any] | None:
-    """The largest group inside a node that hides the all-gathers, or else that shortens them."""
+    """The largest shard group inside a node that hides the all-gathers. Failing that, the largest
+    one, if it shortens the wait."""
     job, now = costs.job, estimate(costs, flops, rates)
     node, meshes = _in_node(costs, rates), []
     for size in range(min(node, job.shards - 1), 1, -1):

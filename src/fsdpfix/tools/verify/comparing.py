@@ -1,4 +1,4 @@
-"""Measuring how far a rank is from the one process."""
+"""Measuring how far a rank's run is from that of the unsharded process."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -11,6 +11,7 @@ from .training import Trace
 
 
 def distance(got: Tensor | None, want: Tensor) -> float:
+    """The norm of the difference. Infinite if `got` is missing, misshapen or not finite."""
     if got is None or got.shape != want.shape:
         return math.inf
     difference = got - want if want.is_complex() else got.double() - want.double()
@@ -24,9 +25,10 @@ def _finite(value: float) -> float:
 def compare(
     stage: str, where: str, got: Tensors, want: Tensors, sizes: Mapping[str, float], floor: float
 ) -> Iterator[Gap]:
-    """Each tensor's distance as a share of its size.
+    """Each tensor's distance from the expected one, as a share of its entry in `sizes`.
 
-    A size counts as at least `floor` times the largest: what should be zero holds rounding noise.
+    A size counts as at least `floor` times the largest. Otherwise a tensor that should be zero
+    would fail on rounding noise alone.
     """
     least = floor * max(sizes.values(), default=0) or 1e-30
     for name, tensor in want.items():

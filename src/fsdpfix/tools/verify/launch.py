@@ -1,4 +1,9 @@
-"""Starting local processes, and ending them whatever happens."""
+"""Starting local processes, collecting their results, and killing them whatever happens.
+
+`torch.multiprocessing.start_processes` is not enough here. It returns no results and has no
+deadline, it reports the first process that it sees exit and not the one that failed first, and in
+older versions it waits forever for a rank that ignores SIGTERM.
+"""
 
 import importlib
 import math
@@ -44,7 +49,8 @@ class Launcher:
 
     def run(self, task: Task, count: int = 1, deadline: float = math.inf) -> list[Any]:
         """Run `task` in `count` processes, for at most `deadline` seconds."""
-        # multiprocessing's own pickler would put the weights in memory that the ranks share.
+        # Pickle it here: multiprocessing's pickler would put the weights in shared memory, and the
+        # ranks would then update the same tensors.
         payload = task if self.method == "fork" else _pickled(task)
         context: Any = multiprocessing.get_context(self.method)
         sys.stdout.flush()
@@ -67,7 +73,8 @@ class Launcher:
 
 
 def choose_launcher(count: int, device: str | None, method: str | None) -> Launcher:
-    """GPUs if there is one for each rank. Forking, if it works here: it needs no pickling."""
+    """By default, use GPUs if there is one for each rank, and fork if a trial backward pass works
+    in a forked process. Forking is preferred because the task need not be picklable."""
     gpus = torch.cuda.device_count()
     if device not in (None, "cpu", "cuda"):
         raise FsdpFixError(f"device is {device!r}. Give 'cpu', 'cuda' or None.")
@@ -100,6 +107,7 @@ def _pickled(task: Task) -> bytes:
 
 
 def _main(payload: Task | bytes, launcher: Launcher, rank: int, folder: Path) -> None:
+    """The body of a child process. It leaves its result or its error in a file in `folder`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the ranks
     code = 0
     try:
@@ -111,8 +119,9 @@ def _main(payload: Task | bytes, launcher: Launcher, rank: int, folder: Path) ->
         (folder / f"{rank}.result").write_bytes(pickle.dumps(task(rank, folder)))
     except BaseException as error:
         report = time.time(), rank, f"{type(error).__name__}: {error}", traceback.format_exc()
-        (folder / f"{rank}.part").write_bytes(pickle.dumps(report))
-        (folder / f"{rank}.part").rename(folder / f"{rank}.error")
+        # Rename it when it is complete, since the parent may kill this process at any time.
+        (folder / f"{rank}.tmp").write_bytes(pickle.dumps(report))
+        (folder / f"{rank}.tmp").rename(folder / f"{rank}.error")
         code = 1
     sys.stdout.flush()
     os._exit(code)  # a clean exit would wait for collectives that a failure left open
@@ -124,7 +133,7 @@ def as_rank(task: Task, device: str, count: int, timeout: float, rank: int, fold
     if loopback:
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
-    os.environ.setdefault("FSDPFIX_DEBUG", "1")  # an error that names the units, and not a hang
+    os.environ.setdefault("FSDPFIX_DEBUG", "1")  # ranks out of step raise instead of hanging
     backend = "nccl" if device == "cuda" else "gloo"
     store, limit = dist.FileStore(f"{folder}/store", count), timedelta(seconds=timeout)
     dist.init_process_group(backend, store=store, timeout=limit, world_size=count, rank=rank)
@@ -135,6 +144,7 @@ def as_rank(task: Task, device: str, count: int, timeout: float, rank: int, fold
 
 
 def _await(processes: Sequence[Any], deadline: float) -> None:
+    """Wait until all the processes have ended, one has failed, or the deadline has passed."""
     while time.monotonic() < deadline and any(each.is_alive() for each in processes):
         if any(each.exitcode for each in processes):
             deadline = min(deadline, time.monotonic() + 0.5)  # time for the others to report

@@ -1,4 +1,4 @@
-"""Reading whole weights and gradients out of a model, however it was sharded."""
+"""Reading full weights and gradients out of a model, however it was sharded."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -16,16 +16,19 @@ Tensors = dict[str, Tensor]
 def weights(outer: nn.Module, inner: nn.Module) -> Tensors:
     """The parameters of `inner`, which `outer` is or wraps. Every rank must call this."""
     with _summoned(outer, with_grads=False):
-        return {plain_name(name): _whole(param) for name, param in inner.named_parameters()}
+        return {plain_name(name): _full_on_cpu(param) for name, param in inner.named_parameters()}
 
 
 def gradients(outer: nn.Module, inner: nn.Module, names: set[str]) -> Tensors | None:
-    """The gradients of `names`, with zeros for none. None if FSDP1 has only flat ones."""
+    """The full gradients of `names`, with zeros where there is none. Return None under FSDP1 if
+    only its flat parameters have gradients."""
     if fsdp1.shows_flat_parameters(outer):
         return None
     with _summoned(outer, with_grads=True):
         return {
-            plain_name(name): _whole(torch.zeros_like(param) if param.grad is None else param.grad)
+            plain_name(name): _full_on_cpu(
+                torch.zeros_like(param) if param.grad is None else param.grad
+            )
             for name, param in inner.named_parameters()
             if plain_name(name) in names
         }
@@ -37,8 +40,8 @@ def _summoned(model: nn.Module, with_grads: bool) -> AbstractContextManager[Any]
     return units[0].summon_full_params(model, writeback=False, with_grads=with_grads)
 
 
-def _whole(value: Tensor) -> Tensor:
-    """What is quantised comes as its bytes."""
+def _full_on_cpu(value: Tensor) -> Tensor:
+    """A copy of the full tensor on CPU. A quantised tensor is returned as its raw bytes."""
     how = packing.of(value)
     full = tensors.full_tensor(value) if tensors.is_dtensor(value) else value
     is_wrapped = tensors.is_packed(value) and subclasses.is_wrapper(full)

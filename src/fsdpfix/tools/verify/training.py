@@ -18,7 +18,7 @@ from .reading import Tensors
 
 @dataclass
 class Trace:
-    """What one run leaves to compare."""
+    """What one training run recorded, for the comparison."""
 
     losses: dict[tuple[int, int], float] = field(default_factory=dict)  # by (step, rank)
     gradients: list[Tensors | None] = field(default_factory=list)  # by step
@@ -31,12 +31,14 @@ class Trace:
 
 @dataclass(frozen=True)
 class Trial:
+    """Everything that the sharded run and the unsharded one have in common."""
+
     model: nn.Module | Callable[[], nn.Module]
     batches: Sequence[Sequence[Any]]  # by step, then by rank // tp
     loss: Callable[[nn.Module, Any], Tensor]
     optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer]
     device: str
-    tp: int = 1  # how many ranks in a row share a batch
+    tp: int = 1  # the tensor-parallel size: this many consecutive ranks share a batch
 
     def build(self) -> nn.Module:
         """A fresh model, the same each time."""
@@ -51,7 +53,10 @@ class Trial:
     def train(
         self, outer: nn.Module, inner: nn.Module, trained: set[str], ranks: Sequence[int]
     ) -> Trace:
-        """Train on the batches of `ranks`: one rank's own, or all of them in the one process."""
+        """Train on the batches of `ranks`: one rank's own, or all of them in the unsharded process.
+
+        `outer` is the module to call, and `inner` the model, which `outer` is or wraps.
+        """
         trace = Trace()
         optimizer = self.optimizer([param for param in outer.parameters() if param.requires_grad])
         leaves = [module for module in inner.modules() if next(module.children(), None) is None]
@@ -78,7 +83,7 @@ def seed(value: int) -> None:
         numpy.random.seed(value)
 
 
-def own_loss(model: nn.Module, batch: Any) -> Tensor:
+def model_loss(model: nn.Module, batch: Any) -> Tensor:
     """Call the model on the batch, and take the loss that it returns."""
     if isinstance(batch, Mapping):
         output = model(**batch)
@@ -97,7 +102,8 @@ def own_loss(model: nn.Module, batch: Any) -> Tensor:
 
 
 def adamw(params: list[nn.Parameter]) -> torch.optim.Optimizer:
-    # Weight decay tells a zero gradient from none. A large eps keeps rounding noise small.
+    # Weight decay makes a zero gradient and a missing one give different weights. A large eps keeps
+    # Adam from amplifying rounding noise.
     return torch.optim.AdamW(params, lr=3e-3, eps=1e-3, weight_decay=0.1, foreach=False)
 
 

@@ -1,4 +1,4 @@
-"""`verify`."""
+"""`verify`: training on local ranks and in one process, and comparing the two runs."""
 
 import itertools
 import math
@@ -26,7 +26,7 @@ from . import reading
 from .comparing import compare, compare_runs, distance
 from .launch import Launcher, Stopped, as_rank, choose_launcher
 from .report import STAGES, Gap, Report
-from .training import Trace, Trial, adamw, own_loss
+from .training import Trace, Trial, adamw, model_loss
 
 Shard = Callable[[nn.Module], Any]
 Sharded = Callable[[], tuple[nn.Module, nn.Module]]  # a fresh wrapper, and the model inside it
@@ -54,7 +54,7 @@ def verify(
     Call it from a plain process: it starts the ranks itself, and leaves `model` as it is.
 
     Args:
-        model: an unsharded module, or a function that builds one. Each rank holds it whole.
+        model: an unsharded module, or a function that builds one. Each rank holds all of it.
         batches: given to the ranks in turn, and used again if they run out; or a function of
             (step, rank). A dict is the model's keyword arguments, and a tuple its arguments.
         shard: takes the model, and shards it in place or returns a wrapper. `apply_fsdp2` if None.
@@ -78,7 +78,7 @@ def verify(
             raise FsdpFixError(f"{name} is a {type(function).__name__}. Pass a function, or None.")
     by_step = _by_step_and_rank(batches, steps, ranks)
     launcher = choose_launcher(ranks, device, start_method)
-    trial = Trial(model, by_step, loss or own_loss, optimizer or adamw, launcher.device)
+    trial = Trial(model, by_step, loss or model_loss, optimizer or adamw, launcher.device)
     sharded = partial(_shard, trial, shard or apply_fsdp2)
     return run_trial(trial, sharded, launcher, tolerance, adapter, timeout)
 
@@ -91,7 +91,8 @@ def run_trial(
     adapter: bool,
     timeout: float,
 ) -> Report:
-    """`verify`, on ranks that may come by their model in any way."""
+    """The body of `verify`. Each rank calls `sharded` to get its model, so that may also load
+    it."""
     steps, ranks = len(trial.batches), len(trial.batches[0]) * trial.tp
     began = time.monotonic()
     try:
@@ -156,6 +157,8 @@ def _by_step_and_rank(batches: Any, steps: int, ranks: int) -> list[list[Any]]:
 
 @dataclass(frozen=True)
 class _Reference:
+    """The run in one unsharded process, with which the ranks compare themselves."""
+
     trace: Trace
     trained: set[str]
     adapters: set[str]  # those of `trained` that belong to an adapter
@@ -188,6 +191,7 @@ def _shard(trial: Trial, shard: Shard) -> tuple[nn.Module, nn.Module]:
 def _run_sharded(
     trial: Trial, sharded: Sharded, reference: _Reference, adapter: bool, rank: int, folder: Path
 ) -> tuple[tuple[Gap, ...], bool]:
+    """Train on one rank. Return its worst gaps, and whether either run computed in 16 bits."""
     (outer, inner), batch = sharded(), rank // trial.tp
     trace = trial.train(outer, inner, reference.trained, [batch])
     low = trace.low_precision or reference.trace.low_precision

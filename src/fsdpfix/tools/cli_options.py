@@ -1,4 +1,4 @@
-"""What both commands make of their shared flags."""
+"""Turning the flags that `plan` and `check` share into a model to build and how to shard it."""
 
 import argparse
 from dataclasses import dataclass
@@ -14,25 +14,27 @@ from .config_file import Settings, load_settings
 from .models import building, schemes, sources, stand_ins
 from .models.building import Recipe
 from .options import DEFAULT_RANK
-from .plan.costs import StandIn
 
 
 @dataclass(frozen=True)
 class CliOptions:
+    """The shared flags, merged with the `--config` file and the model's config."""
+
     recipe: Recipe
     settings: Settings
-    budget: float
+    budget: float  # bytes a rank for resident weights
     param_dtype: torch.dtype | None
     replicate_adapters: bool
     scheme: schemes.Scheme | None = None
-    why_unquantized: str | None = None  # if the checkpoint is quantised, and there is no scheme
+    why_unquantized: str | None = None  # why a quantised checkpoint is treated as unquantised
     compile: bool = False
 
     def on_meta(self) -> Any:
+        """The model with its adapter on the meta device, with stand-ins for quantised weights."""
         return stand_ins.on_meta(self.recipe, self.scheme) if self.scheme else self.recipe.on_meta()
 
     def keeps_fp8(self, model: Any) -> bool:
-        """Whether the adapter lets the base stay in FP8 where there is no FP8 matrix product."""
+        """Whether this adapter lets the base stay in FP8 on a device without FP8 matmuls."""
         return fp8.is_plain_lora(self.recipe.adapter) and fp8.adapts_only_outputs(model)
 
     def plan(self, model: Any) -> Plan:
@@ -46,7 +48,7 @@ class CliOptions:
             "replicate_adapters": self.replicate_adapters,
             "dtype": str(self.recipe.dtype).removeprefix("torch."),
             "quantization": self.scheme and self.scheme.name,
-            "numel": sum(StandIn.of(param).numel for param in model.parameters()),
+            "numel": sum(stand_ins.StandIn.of(param).numel for param in model.parameters()),
         }
 
 
@@ -55,10 +57,14 @@ def describe(facts: dict[str, Any]) -> str:
     return f"{facts['model']}: {facts['architecture']} in {facts['dtype']}{scheme}"
 
 
-def read_request(args: argparse.Namespace, dtype: torch.dtype | None = None) -> CliOptions:
-    """A flag outranks the config file. With no `dtype` from either, the model's own counts."""
+def read_options(args: argparse.Namespace, dtype: torch.dtype | None = None) -> CliOptions:
+    """A flag takes precedence over the config file. `dtype` is the default for `--dtype`; if it is
+    None too, the model's config decides."""
     if args.adapter is not None and (args.rank is not None or args.targets):
-        raise FsdpFixError("A saved adapter has its own rank and targets. Give it or them.")
+        raise FsdpFixError(
+            "A saved adapter has its own rank and targets. Give either --adapter, or --rank and "
+            "--targets."
+        )
     if args.rank == 0 and args.targets:
         raise FsdpFixError("--rank 0 means no adapter, so --targets has no use. Leave one out.")
     budget = parse_budget(args.resident)
