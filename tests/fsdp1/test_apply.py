@@ -1,6 +1,8 @@
 """What `apply_fsdp1` promises besides equal weights: traffic, memory, state dicts, refusals."""
 
 import copy
+import gc
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -197,6 +199,22 @@ def test_param_init_fn_fills_a_meta_model_and_keeps_its_tie():
 
     first, second = run_ranks(rank)
     assert first == second
+
+
+def test_the_listener_lasts_as_long_as_the_inner_model_and_no_longer():
+    def rank(rank):
+        inner = build("plain")
+        listener = weakref.ref(apply_fsdp1(inner).fsdpfix_listener)
+        gc.collect()
+        trained = [param for param in inner.parameters() if param.requires_grad]
+        with pytest.raises(FsdpFixError, match="outside the graph"):
+            torch.autograd.grad(loss(inner), trained)
+        assert listener() is not None
+        unused = weakref.ref(apply_fsdp1(build("plain")).fsdpfix_listener)
+        gc.collect()
+        assert unused() is None
+
+    run_ranks(rank)
 
 
 def test_ignored_modules_stay_whole():

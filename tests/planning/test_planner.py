@@ -17,6 +17,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from fsdpfix import FsdpFixError, plan_sharding
+from fsdpfix.planning.planner import Survey
 
 pytestmark = pytest.mark.stack
 CLASSES = "transformer_layer_cls_to_wrap"
@@ -624,3 +625,10 @@ def test_planning_a_70b_model_grows_linearly(blocks):
         assert len(names(plan)) == depth
         calls.append(count)
     assert calls[1] <= 10 * calls[0]
+
+
+def test_one_survey_gives_the_same_plans_as_separate_calls():
+    model = m.lora(m.Plain(), ["up"])
+    survey = Survey(model)
+    for options in {"replicate_adapters": True}, {"is_lora": False}, {}:
+        assert survey.plan(**options) == plan_sharding(model, **options)

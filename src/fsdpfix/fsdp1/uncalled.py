@@ -13,7 +13,8 @@ from typing import Any
 from torch import nn
 
 from ..compat import fsdp1, modules, wrappers
-from .flat_param import Place
+
+Place = tuple[nn.Module, str]  # a module, and the name of one of its parameters
 
 
 class _Function(nn.Module):
