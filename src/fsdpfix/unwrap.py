@@ -28,8 +28,8 @@ def get_attr(model: nn.Module, name: str, default: Any = _MISSING) -> Any:
     """
     value: Any = model
     try:
-        for part in name.split("."):
-            value = _one_attr(value, part)
+        for key in name.split("."):
+            value = _one_attr(value, key)
     except AttributeError:
         if default is _MISSING:
             raise
@@ -64,15 +64,17 @@ def call_method(model: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> An
         raise FsdpFixError(f"{name} is a {type(method).__name__}, not a method. Use get_attr.")
     if name == "forward":
         return model(*args, **kwargs)
+    # Call the outermost wrapper with `method` in the place of the model's `forward`. The chain
+    # leaves out compile and checkpoint wrappers, which would record or replay the wrong function.
     *outer, inner = wrappers.layers(model)
     chain = [*(wrapper for wrapper in outer if not wrappers.replays_forward(wrapper)), inner]
     if not has_attr(inner, name) or (len(chain) == 1 and not fsdp2.is_unit(inner)):
         return method(*args, **kwargs)
-    # Some wrappers fail on a call with no arguments.
+    # Some wrappers fail on a call with no arguments, so they get a None that `run` takes off again.
     padding = () if args or kwargs else (None,)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        detour.close()  # the method may call the model itself
+        detour.close()  # put everything back first, since the method may call the model itself
         return method(*args[len(padding) :], **kwargs)
 
     with wrappers.summoned_units_bypassed(model), ExitStack() as detour:

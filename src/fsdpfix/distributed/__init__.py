@@ -1,1 +1,1 @@
-"""What both engines send between ranks, besides weights and their gradients."""
+"""What ranks tell each other under either generation of FSDP, besides shards."""

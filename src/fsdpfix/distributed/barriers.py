@@ -1,4 +1,4 @@
-"""Waiting for the other ranks in a call that needs them all, and saying which are missing."""
+"""Monitored barriers: waiting for the other ranks, and naming those that do not come."""
 
 import logging
 import os
@@ -24,21 +24,23 @@ _EVERY_RANK = (
 
 
 def wait_for_all(ranks: Ranks, call: str) -> None:
-    """A barrier that names `call`: in the log after a short wait, and in the error at a timeout."""
+    """A barrier at the start of `call`. It names the call and the missing ranks in the log after a
+    short wait, and in the error if the process group times out."""
     if ranks.size == 1 or ranks.simulated:
         return
-    with _arrived(ranks, call, _EVERY_RANK) as (_, absent):
+    with _monitored(ranks, call, _EVERY_RANK) as (_, who_is_absent):
         try:
             ranks.maximum([0])
         except RuntimeError as error:
-            raise FsdpFixError(f"{absent()} ({error})") from error
+            raise FsdpFixError(f"{who_is_absent()} ({error})") from error
 
 
 def require_all(ranks: Ranks, call: str, remedy: str = _EVERY_RANK) -> None:
-    """The same, for a `call` that scripts often make under `if rank == 0`.
+    """Like `wait_for_all`, for a `call` that scripts often make under `if rank == 0`.
 
-    The others may then be in a collective of their own, which ours must not be matched with. So the
-    ranks count themselves in the process group's store, and give up just before that would.
+    The other ranks may then be in an unrelated collective, which a collective of ours would be
+    matched with. So the ranks count themselves in the process group's store instead. They give up
+    just before the group's timeout, so that this error comes before the others' less helpful one.
     """
     if len(ranks.groups) > 1 and ranks.size != dist.get_world_size():
         ranks = ranks.shards()
@@ -47,12 +49,12 @@ def require_all(ranks: Ranks, call: str, remedy: str = _EVERY_RANK) -> None:
     limit = cpu_group.seconds_to_wait(ranks.shard_group, ranks.device)
     limit, start = max(0.9 * limit, limit - 5), time.monotonic()
     with (
-        _arrived(ranks, call, remedy) as (store, absent),
+        _monitored(ranks, call, remedy) as (store, who_is_absent),
         closing(_lead(store, ranks.size) if ranks.is_first else _follow(store)) as waiting,
     ):
         for _ in waiting:
             if (waited := time.monotonic() - start) > limit:
-                raise FsdpFixError(absent())
+                raise FsdpFixError(who_is_absent())
             time.sleep(min(0.001 + waited / 10, 0.2))
 
 
@@ -60,7 +62,8 @@ def require_all(ranks: Ranks, call: str, remedy: str = _EVERY_RANK) -> None:
 def finishing_together(ranks: Ranks, action: str) -> Iterator[None]:
     """Leave only once all ranks have run the body, or raise if it failed on one.
 
-    Unlike `raise_on_all_ranks`, the body may have collectives: a rank that fails does not wait.
+    Unlike that of `Ranks.raise_on_all_ranks`, the body may have collectives. A rank that fails
+    writes the cause to the store and raises at once, without a collective of its own.
     """
     if ranks.size == 1 or ranks.simulated:
         yield
@@ -85,15 +88,18 @@ def finishing_together(ranks: Ranks, action: str) -> Iterator[None]:
 
 
 @contextmanager
-def _arrived(ranks: Ranks, call: str, remedy: str) -> Iterator[tuple[Any, Callable[[], str]]]:
-    """Note that this rank waits. Yield the store, and a function that says for whom."""
+def _monitored(ranks: Ranks, call: str, remedy: str) -> Iterator[tuple[Any, Callable[[], str]]]:
+    """Watch over a wait from a second thread, which logs a warning if it is long.
+
+    Yield a store for these ranks, and a function that says which of them have not arrived.
+    """
     is_world = ranks.size == dist.get_world_size()
     members = dist.get_process_group_ranks(dist.group.WORLD if is_world else ranks.shard_group)
-    named = zlib.crc32(repr(members).encode())
-    store = dist.PrefixStore(f"fsdpfix/calls/{named}", cpu_group.default_store())
+    group_key = zlib.crc32(repr(members).encode())
+    store = dist.PrefixStore(f"fsdpfix/calls/{group_key}", cpu_group.default_store())
     rank, start = dist.get_rank(), time.monotonic()
 
-    def absent() -> str:
+    def who_is_absent() -> str:
         missing = []
         with suppress(RuntimeError):  # the store has gone with the rank that served it
             missing = [str(n) for n in members if n != rank and not store.add(f"waits/{n}", 0)]
@@ -102,28 +108,31 @@ def _arrived(ranks: Ranks, call: str, remedy: str) -> Iterator[tuple[Any, Callab
         return f"Rank {rank} called {call}, and after {waited:.0f} s {who} has not. {remedy}"
 
     def watch() -> None:
-        """Ranks that meet in good time write nothing: the store may be a file on a full disk."""
-        if over.wait(patience / 2):
+        """Tell the other ranks that this one is waiting, and then warn. Ranks that arrive in good
+        time write nothing, since the store may be a file on a full disk."""
+        if done.wait(patience / 2):
             return
         with suppress(RuntimeError):
             store.add(f"waits/{rank}", 1)
-        if not over.wait(patience / 2):
-            _log.warning("%s Still waiting.", absent())
-        over.wait()
+        if not done.wait(patience / 2):
+            _log.warning("%s Still waiting.", who_is_absent())
+        done.wait()
         with suppress(RuntimeError):
             store.add(f"waits/{rank}", -1)
 
-    patience, over = _patience(), threading.Event()
+    patience, done = _seconds_before_warning(), threading.Event()
     (watcher := threading.Thread(target=watch, daemon=True)).start()
     try:
-        yield store, absent
+        yield store, who_is_absent
     finally:
-        over.set()
+        done.set()
         watcher.join()
 
 
-# Each meeting has a number of its own, since the store may outlive ranks that died in one.
-# `add(key, 0)` reads a key without waiting for it.
+# A barrier in the store. The first rank opens a round, the others count themselves as present, and
+# the first rank closes it once all are. Each round has a number of its own, since the store may
+# outlive ranks that died or gave up in an earlier one. Both functions yield while they must wait.
+# `add(key, 0)` reads a key without blocking until it exists.
 
 
 def _lead(store: Any, size: int) -> Generator[None, None, None]:
@@ -143,12 +152,12 @@ def _follow(store: Any) -> Generator[None, None, None]:
             if latest != joined and not store.add(f"{latest}/over", 0):
                 store.add(f"{(joined := latest)}/present", 1)
             yield
-    except GeneratorExit:
+    except GeneratorExit:  # this rank has given up
         store.add(f"{joined}/present", -1)
         raise
 
 
-def _patience() -> float:
+def _seconds_before_warning() -> float:
     try:
         return float(os.environ.get(_VARIABLE, _SECONDS))
     except ValueError:

@@ -1,4 +1,4 @@
-"""Refusals that both generations of FSDP share. They change nothing."""
+"""Refusals and warnings that `apply_fsdp1` and `apply_fsdp2` share. They change nothing."""
 
 import difflib
 import os
@@ -30,13 +30,15 @@ def refuse_keyword(key: Any, known: Sequence[str], taker: str) -> NoReturn:
 
 
 def require_classes(kwargs: Mapping[str, Any], generation: str, **classes: type) -> None:
+    """Refuse a keyword whose value is not of the class that `classes` gives for it."""
     for key, cls in classes.items():
         if key in kwargs and not isinstance(kwargs[key], cls):
             raise FsdpFixError(f"{key} is {kwargs[key]!r}. Pass {generation}'s {cls.__name__}.")
 
 
 def require_shardable(model: nn.Module, *, takes_over: bool = False) -> None:
-    """With `takes_over`, it may have DTensors, and units of plain `fully_shard`."""
+    """Refuse a model that FSDP cannot shard. With `takes_over`, it may already have DTensors, and
+    units made by plain `fully_shard`."""
     for name, module in model.named_modules():
         may_be_unit = takes_over and any(map(fsdp2.is_stock_unit, wrappers.layers(module)))
         is_sharded = fsdp_version(module) and not may_be_unit
@@ -48,8 +50,8 @@ def require_shardable(model: nn.Module, *, takes_over: bool = False) -> None:
     for name, param in model.named_parameters():
         if tensors.is_dtensor(param) and not (takes_over or shards.is_early(param)):
             raise FsdpFixError(
-                f"{name} is already sharded (a DTensor). Pass a model whose parameters are whole, "
-                "or use apply_fsdp2."
+                f"{name} is already sharded (a DTensor). Pass a model whose parameters are plain "
+                "tensors, or use apply_fsdp2."
             )
         if nn.parameter.is_lazy(param):
             raise FsdpFixError(f"{name} has no shape yet. Run one forward pass before sharding.")
@@ -65,25 +67,31 @@ def require_shardable(model: nn.Module, *, takes_over: bool = False) -> None:
 
 
 def warn_of_quantization(model: nn.Module, replicated: Container[str]) -> None:
-    whole = notes.on_full_weights(model, replicated)
+    first = notes.on_full_weights(model, replicated)
     others = notes.on_foreign_layers, notes.on_experts, notes.on_fp8_adapters
-    for note in filter(None, [whole, *(find(model) for find in others)]):
+    for note in filter(None, [first, *(find(model) for find in others)]):
         warn(note)
 
 
 def frozen_base(model: nn.Module) -> dict[str, Tensor]:
-    """What ranks are expected to have alike. Adapters, and all that is trained, start at random."""
+    """The frozen parameters and the buffers outside adapters, which should be the same on all
+    ranks.
+
+    Adapters and other trained weights start at random, so it is no surprise if they differ.
+    """
     named = (*modules.named_parameters(model), *model.named_buffers())
     adapters: set[int] = set()
     for module in filter(tree.holds_adapters, modules.walk(model)):
-        for each in module.children():
-            if isinstance(each, tree.DICTS) or next(each.parameters(), None) is None:
-                adapters.update(map(id, (*each.parameters(), *each.buffers())))
-    return {name: each for name, each in named if not (each.requires_grad or id(each) in adapters)}
+        for child in module.children():
+            # PEFT's `BufferDict` is no torch dict, and is told by having no parameters.
+            if isinstance(child, tree.DICTS) or next(child.parameters(), None) is None:
+                adapters.update(map(id, (*child.parameters(), *child.buffers())))
+    return {name: t for name, t in named if not (t.requires_grad or id(t) in adapters)}
 
 
 def warn_of_replaced(names: Collection[str]) -> None:
-    # With this set, transformers loads the weights on the first rank alone.
+    """Warn that these tensors of `frozen_base` were overwritten with the first rank's values."""
+    # With this variable set, transformers loads the weights on the first rank alone, on purpose.
     if names and os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() not in ("1", "true"):
         warn(
             f"{listed(names)}: frozen, but not the same on every rank. All now have the first "
@@ -92,23 +100,31 @@ def warn_of_replaced(names: Collection[str]) -> None:
         )
 
 
-def warn_of_rank_local(model: nn.Module, plan: Plan, own: set[nn.Parameter]) -> None:
-    adapters = set(plan.adapters) if any(param.requires_grad for param in own) else ()
+def warn_of_rank_local(model: nn.Module, plan: Plan, local: set[nn.Parameter]) -> None:
+    """Warn of trained adapters among the rank-local parameters, which are never averaged."""
+    adapters = set(plan.adapters) if any(param.requires_grad for param in local) else ()
     named = modules.named_parameters(model)
-    if names := [name for name, p in named if name in adapters and p.requires_grad and p in own]:
+    if names := [name for name, p in named if name in adapters and p.requires_grad and p in local]:
         warn(
             f"{listed(names)}: in ignored_params, so each rank trains its own. For one adapter "
-            "that is whole on every rank, pass replicate_adapters=True instead."
+            "that is the same on every rank, pass replicate_adapters=True instead."
         )
 
 
 def require_same_everywhere(
-    model: nn.Module, plan: Plan, settings: str, ranks: Ranks, own: Container[Tensor] = frozenset()
+    model: nn.Module,
+    plan: Plan,
+    settings: str,
+    ranks: Ranks,
+    local: Container[Tensor] = frozenset(),
 ) -> None:
-    """The tensors that are each rank's `own` may differ, but for the names of the trained."""
-    found = consistency.model_tensors(model)
-    lines = consistency.describe((name, each) for name, each in found if each not in own)
-    lines += [f"its own {name}" for name, each in found if each in own and each.requires_grad]
+    """Refuse unless all ranks have the same tensors' names, shapes and dtypes, plan and `settings`.
+
+    The `local` tensors may differ between the ranks, except for the names of the trained ones.
+    """
+    named = consistency.model_tensors(model)
+    lines = consistency.describe((name, value) for name, value in named if value not in local)
+    lines += [f"its own {name}" for name, value in named if value in local and value.requires_grad]
     lines += [f"{name} replicated" for name in plan.replicated]
     lines += [f"a unit '{unit.name}' of {unit.numel} elements" for unit in reversed(plan.units)]
     consistency.require_same([*lines, settings], ranks)

@@ -17,7 +17,8 @@ from ..engine import optimizer_hook, rank_local, replaced
 from ..errors import FsdpFixError
 from .ranks import Ranks, current_device
 
-Sharding = tuple[Any, ...]  # the device type to communicate on, then the groups that share a tensor
+# The device type to communicate on, followed by the process groups that a tensor is sharded over.
+Sharding = tuple[Any, ...]
 
 # A view of a flat parameter is a plain tensor, which does not know its process group.
 _FLAT_SHARDINGS = WeakIdKeyDictionary()
@@ -56,24 +57,24 @@ def clip_grad_norm_(
     if not norm_type > 0:
         raise FsdpFixError(f"norm_type is {norm_type}. Give a positive number, or inf.")
     by_sharding: dict[Sharding, list[Tensor]] = defaultdict(list)
-    by_layout: dict[Any, list[Tensor]] = {}  # asking a mesh for its groups is slow
-    own: dict[Any, list[Tensor]] = defaultdict(list)  # ignored parameters, by their model's ranks
+    by_placement: dict[Any, list[Tensor]] = {}  # a cache: asking a mesh for its groups is slow
+    rank_locals: dict[Ranks, list[Tensor]] = defaultdict(list)  # parameters, by their model's ranks
     for param in params:
         if rank_local.is_rank_local(param) and not tensors.is_dtensor(param):
-            own[rank_local.ranks_of(param)] += [param] if param.requires_grad else []
+            rank_locals[rank_local.ranks_of(param)] += [param] if param.requires_grad else []
         elif fsdp1.is_flattened(param):
-            # A rank that holds no part of any gradient must still join the others.
+            # A rank that holds no slice of any gradient must still join the collective.
             by_sharding[_flat_sharding(param)] += [] if param.grad is None else [param.grad]
         elif (grad := param.grad) is not None:
-            layout, local = tensors.placement_and_local(grad)
-            if layout not in by_layout:
-                by_layout[layout] = by_sharding[_sharding_of(grad)]
-            by_layout[layout].append(local)
+            key, local = tensors.placement_and_local(grad)
+            if key not in by_placement:
+                by_placement[key] = by_sharding[_sharding_of(grad)]
+            by_placement[key].append(local)
     batches = {where: _batches(grads) for where, grads in by_sharding.items()}
-    norms = [_norm(each, norm_type, *where) for where, each in batches.items()]
-    for ranks, each in filter(itemgetter(1), own.items()):
-        norms.append(_norm_of_ignored(each, norm_type, ranks))
-        batches[(ranks,)] = _batches([param.grad for param in each if param.grad is not None])
+    norms = [_norm(grads, norm_type, *where) for where, grads in batches.items()]
+    for ranks, trained in filter(itemgetter(1), rank_locals.items()):
+        norms.append(_norm_of_rank_local(trained, norm_type, ranks))
+        batches[(ranks,)] = _batches([param.grad for param in trained if param.grad is not None])
     if not norms:
         return torch.tensor(0.0)
     total = _combine(norms, norm_type, norms[0].device)
@@ -106,6 +107,7 @@ def _sharding_of(grad: Any) -> Sharding:
 
 
 def _batches(grads: list[Tensor]) -> list[list[Tensor]]:
+    """Group the non-empty gradients by device and dtype, as `foreach` kernels need them."""
     alike: dict[Any, list[Tensor]] = defaultdict(list)
     for grad in grads:
         if grad.numel():
@@ -114,21 +116,26 @@ def _batches(grads: list[Tensor]) -> list[list[Tensor]]:
 
 
 def _norm(batches: list[list[Tensor]], order: float, device_type: str, *groups: Any) -> Tensor:
+    """The norm of gradients that are sharded over `groups`."""
     device = current_device(device_type)
     norms = [torch.zeros((), device=device)]  # this rank's shards may all be empty
     for batch in batches:
         norms.append(_reduce(torch.stack(tensors.norms(batch, order)).float(), order))
     norm = _combine(norms, order, device)
     for group in groups:
-        # Gathering, unlike a maximum, carries a NaN to every rank.
-        parts = [torch.empty_like(norm) for _ in range(group.size())]
-        dist.all_gather(parts, norm, group)
-        norm = _combine(parts, order, device)
+        # An all-gather carries a NaN to every rank, which an all-reduce with MAX may not.
+        per_rank = [torch.empty_like(norm) for _ in range(group.size())]
+        dist.all_gather(per_rank, norm, group)
+        norm = _combine(per_rank, order, device)
     return norm
 
 
-def _norm_of_ignored(params: list[Tensor], order: float, ranks: Ranks) -> Tensor:
-    """Each rank's gradient counts, but only once where a framework has made several equal."""
+def _norm_of_rank_local(params: list[Tensor], order: float, ranks: Ranks) -> Tensor:
+    """The norm over every rank's own gradient of each parameter.
+
+    A framework may have averaged those among some ranks. So equal norms of one parameter count
+    once.
+    """
     grads = [torch.zeros(1) if param.grad is None else param.grad for param in params]
     norms = torch.stack(
         [tensors.norms([grad], order)[0].float().to(ranks.device) for grad in grads]

@@ -14,6 +14,9 @@ from ..planning import tree
 from ..quantization import bnb
 from .ranks import Ranks
 
+_T = TypeVar("_T")
+ALONE = Ranks((), None, torch.device("cpu"))  # this process by itself, with no process group
+
 
 def require_same(lines: Sequence[str], ranks: Ranks) -> None:
     """Refuse, on every rank, unless all describe their model with the same `lines`."""
@@ -25,12 +28,13 @@ def require_same(lines: Sequence[str], ranks: Ranks) -> None:
 
 
 def same_everywhere(lines: Sequence[str], ranks: Ranks) -> bool:
+    """Whether all ranks gave the same `lines`. Only a checksum is sent."""
     digest = zlib.crc32("\n".join(lines).encode())
     return ranks.maximum([digest, -digest]) == [digest, -digest]
 
 
 def first_difference(lines: Sequence[str], ranks: Ranks) -> str:
-    """What follows "rank 0 has" in a message."""
+    """The first line on which the ranks differ, worded to follow "rank 0 has" in a message."""
     first, *others = ranks.gather(list(lines))
     rank, other = next((rank, other) for rank, other in enumerate(others, 1) if other != first)
     ours, theirs = next((a, b) for a, b in zip_longest(first, other, fillvalue="nothing") if a != b)
@@ -45,7 +49,7 @@ def describe(params: Iterable[tuple[str, Tensor]]) -> list[str]:
 
 
 def model_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
-    """Parameters, buffers, and what PEFT's layers keep beside them."""
+    """Named parameters and buffers, and the tensors that PEFT's layers keep in plain dicts."""
     beside = [
         (f"{path}.{name}.{key}", value)
         for path, module in model.named_modules()
@@ -66,26 +70,21 @@ def start_from_first_rank(values: Sequence[Tensor], ranks: Ranks) -> list[Tensor
         return []
     on_meta = ranks.maximum([value.is_meta for value in values])
     real = [value for value, meta in zip(values, on_meta, strict=True) if not meta]
-    parts = [(v, part) for v in real for part in (*subclasses.leaves(v), *bnb.scales(v))]
-    parts = [(whole, part) for whole, part in parts if not tensors.is_dtensor(part)]
-    sums, differed = [watching.checksum(part) for _, part in parts], {}
-    # For a memory-mapped model, that was the first read from disk.
-    bounds = ranks.maximum([*sums, *(-each for each in sums)], long_timeout=True)
-    for index, (whole, value) in enumerate(parts):
-        if bounds[index] != -bounds[len(parts) + index]:
-            differed[id(whole)] = whole
-            first = ranks.broadcast(value.data)
+    # A quantised value consists of several plain tensors, which are compared one by one.
+    pairs = [(v, plain) for v in real for plain in (*subclasses.leaves(v), *bnb.scales(v))]
+    pairs = [(value, plain) for value, plain in pairs if not tensors.is_dtensor(plain)]
+    sums, differed = [watching.checksum(plain) for _, plain in pairs], {}
+    # The long timeout: for a memory-mapped model, the checksums were the first read from disk.
+    bounds = ranks.maximum([*sums, *(-checksum for checksum in sums)], long_timeout=True)
+    for index, (value, plain) in enumerate(pairs):
+        if bounds[index] != -bounds[len(pairs) + index]:
+            differed[id(value)] = value
+            first = ranks.broadcast(plain.data)
             if watching.checksum(first) != sums[index]:
                 with torch.no_grad():
-                    value.data.copy_(first)
-            del first  # or the device holds two
+                    plain.data.copy_(first)
+            del first  # free it before the next broadcast allocates
     return list(differed.values())
-
-
-_T = TypeVar("_T")
-
-
-ALONE = Ranks((), None, torch.device("cpu"))  # needs no process group
 
 
 def agreed(
@@ -103,6 +102,7 @@ def agreed(
         finally:
             ranks.cpu_barrier(long_timeout=True)
     except Exception:
+        # The other ranks are in `same_everywhere`. No CRC is this large, so it fails for them.
         ranks.maximum([2**32, 2**32])
         with ranks.raise_on_all_ranks(action):
             raise

@@ -1,7 +1,8 @@
-"""gloo beside an accelerator's process group, for the numbers that only the host needs.
+"""A gloo group beside an accelerator's process group, for numbers that only the CPU needs.
 
-Reading the result of a collective on the device makes the host wait for every kernel before it.
-These groups are made without `new_group`, which the ranks outside a sub-mesh would have to call.
+Reading the result of a collective on the device is a host sync: it waits for every kernel before
+it. These groups are made without `new_group`, which ranks outside a sub-mesh would have to call
+too.
 """
 
 import os
@@ -20,23 +21,26 @@ from ..errors import warn
 
 _TRIAL = timedelta(seconds=10)
 _LONG = timedelta(hours=24)
-_TORCHS_DEFAULTS = timedelta(minutes=10), timedelta(minutes=30)  # NCCL's, and the others'
+_TORCHS_DEFAULTS = timedelta(minutes=10), timedelta(minutes=30)  # NCCL's, and other backends'
 
 
 @dataclass(frozen=True)
 class _Groups:
-    """Two, since older torch cannot change a group's timeout."""
+    """Two gloo groups of the same ranks, since older torch cannot change a group's timeout."""
 
     usual: Any  # waits as long as the device's group does
-    long: Any
+    long: Any  # for waits on a rank that is loading or saving
 
 
 _made: "WeakKeyDictionary[Any, _Groups | None]" = WeakKeyDictionary()
-_registered: "WeakKeyDictionary[Any, Any]" = WeakKeyDictionary()  # gloo, for each world
+_registered: "WeakKeyDictionary[Any, Any]" = WeakKeyDictionary()  # `for_objects`' group, by world
 
 
 def beside(group: Any, device: torch.device) -> _Groups | None:
-    """None if `group` is on the CPU itself, or gloo cannot connect. Every rank gets the same."""
+    """The gloo groups beside `group`, made by the first call, which is a collective.
+
+    None, on every rank, if `group` is on the CPU itself or is fake, or if gloo cannot connect.
+    """
     if device.type == "cpu" or dist.get_backend(group) == "fake":
         return None
     if group not in _made:
@@ -45,9 +49,11 @@ def beside(group: Any, device: torch.device) -> _Groups | None:
 
 
 def for_objects(group: Any, device: torch.device) -> Any:
-    """A group like `group` for torch's gather and scatter of objects, on gloo if that can be had.
+    """A group with the ranks of `group` for torch's gather and scatter of objects: gloo if
+    possible.
 
-    For those NCCL connects pairs of ranks, which takes memory that a full device does not have.
+    For those calls NCCL connects pairs of ranks, which takes memory that a full device does not
+    have.
     """
     if group.size() != dist.get_world_size() or not beside(group, device):
         return group
@@ -71,8 +77,11 @@ def _maximum_on_device(values: list[int], group: Any, device: torch.device) -> l
 
 
 def _reduce(gloo: Any, tensor: Tensor) -> Tensor:
-    """The maximum, in log2(ranks) exchanges. gloo's own all-reduce is a ring, which takes two for
-    each rank. A rank that is counted twice does not change a maximum."""
+    """All-reduce `tensor` in place with MAX, in log2(ranks) exchanges.
+
+    gloo's own all-reduce is a ring, which takes two exchanges for each rank. Here a rank's value
+    may be counted twice, which does not change a maximum.
+    """
     rank, size, other = gloo.rank(), gloo.size(), torch.empty_like(tensor)
     for distance in (2**power for power in range((size - 1).bit_length())):
         receiving = gloo.recv([other], (rank - distance) % size, 0)
@@ -83,8 +92,10 @@ def _reduce(gloo: Any, tensor: Tensor) -> Tensor:
 
 
 def _make(group: Any, device: torch.device) -> _Groups | None:
-    mine = [secrets.randbits(62), _short_of_sockets(group.size())]
-    token, short = _maximum_on_device(mine, group, device)
+    """Connect the ranks of `group`. A trial with a short timeout comes first, so that a network on
+    which gloo does not work costs seconds, and not the group's full timeout."""
+    proposed = [secrets.randbits(62), _short_of_sockets(group.size())]
+    token, short = _maximum_on_device(proposed, group, device)
     if short:
         _warn("a rank may open too few files", "Raise `ulimit -n`.")
         return None
@@ -100,7 +111,7 @@ def _make(group: Any, device: torch.device) -> _Groups | None:
     except (AttributeError, RuntimeError) as error:
         failure = str(error)
     (failed,) = _maximum_on_device([failure is not None], group, device)
-    del trial  # no rank uses it now
+    del trial  # only now, when no rank is still using it
     if failed:
         _warn(failure or "another rank failed", "Name an interface in GLOO_SOCKET_IFNAME.")
         return None
@@ -109,7 +120,8 @@ def _make(group: Any, device: torch.device) -> _Groups | None:
 
 
 def _short_of_sockets(ranks: int) -> bool:
-    """gloo aborts the process if it runs out. Each group has one for each rank, and a few more."""
+    """Whether two gloo groups would come near the limit on open files, at which gloo aborts the
+    process. Each group has a socket for each rank, and a few more."""
     if os.name != "posix":
         return False
     free = os.sysconf("SC_OPEN_MAX") - len(os.listdir("/dev/fd"))
@@ -118,7 +130,7 @@ def _short_of_sockets(ranks: int) -> bool:
 
 def _warn(cause: str, remedy: str) -> None:
     warn(
-        f"gloo cannot connect the ranks ({cause}). Training is right without it, but each step "
+        f"gloo cannot connect the ranks ({cause}). Training is still correct, but each step "
         "waits for the device, and a slow load or save must end within the process group's "
         f"timeout. {remedy}"
     )
@@ -133,20 +145,21 @@ def seconds_to_wait(group: Any, device: torch.device) -> float:
 
 
 def inherit_timeout(groups: Iterable[Any], device: torch.device) -> None:
-    """torch gives each axis of a mesh its default timeout, however long the world's is."""
+    """Raise the timeout of `groups` to that of the world, unless the user has set theirs. torch
+    gives each axis of a mesh its default timeout, however long the world's is."""
     if not carries(dist.group.WORLD, device.type):
         return
     wanted = _timeout(dist.group.WORLD, device)
     for group in groups:
         if (limit := _timeout(group, device)) in _TORCHS_DEFAULTS and limit < wanted:
             backend = group._get_backend(device)
-            own = getattr(backend, "_set_default_timeout", None)
-            (own or getattr(backend, "set_timeout", id))(wanted)
+            private = getattr(backend, "_set_default_timeout", None)
+            (private or getattr(backend, "set_timeout", id))(wanted)
 
 
 def _timeout(group: Any, device: torch.device) -> timedelta:
     options = getattr(group._get_backend(device), "options", None)
-    return getattr(options, "_timeout", _LONG)  # not every backend tells
+    return getattr(options, "_timeout", _LONG)  # not every backend exposes it
 
 
 def carries(group: Any, device_type: str) -> bool:

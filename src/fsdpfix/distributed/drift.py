@@ -1,7 +1,8 @@
 """Noticing that ranks no longer hold the same replicated parameters.
 
-Each rank updates its own copy, so an update that depends on the rank would go unseen. The sum of
-the parameters' norms travels with the mask. A device's is read a step late, to save waiting for it.
+Each rank updates its own copy, so an update that depends on the rank would go unseen. So now and
+then each rank sums the parameters' norms, and sends that in the all-reduce of the used-parameter
+mask. A sum that is computed on a device is sent one step later, which avoids a host sync.
 """
 
 import zlib
@@ -16,40 +17,42 @@ from torch import Tensor
 from ..compat import tensors
 from ..errors import FsdpFixError
 
-_NOTHING = -(2**62)
-_SCALE = 2**24
-_TOLERANCE = 1e-6  # unlike devices may round an optimizer's step differently
+_NOTHING = -(2**62)  # sent when there is no measurement: it loses every maximum
+_SCALE = 2**24  # the sum travels as an integer
+_TOLERANCE = 1e-6  # different kinds of device may round an optimizer's step differently
 
 
 class Drift:
     def __init__(self) -> None:
-        self._steps = self._versions = self._writes = self._which = 0
-        self._sum: Tensor | None = None
-        self._copied: Any = None  # an event
+        self._steps = 0
+        self._versions = 0  # the sum of the parameters' version counters
+        self._writes = 0  # by how much that grew in the last step
+        self._which = 0  # a checksum of which parameters went into `_sum`
+        self._sum: Tensor | None = None  # of their norms, on the CPU
+        self._copied: Any = None  # the event that ends the copy of `_sum` from a device
 
     def bounds(self, params: Sequence[Tensor], trained: Sequence[Tensor]) -> list[int]:
-        """Four numbers, whose maxima over the ranks go to `check`. Call it once a step.
+        """Return four numbers, whose maxima over the ranks go to `check`. Call it once a step.
 
-        `trained` are those that some rank trained in the last step, if there was one.
+        `params` are the replicated parameters. `trained` are those that some rank trained in the
+        last step, and is empty in the first.
         """
         arrived = self._sum if self._copied is not None and self._copied.query() else None
         which = self._which
         self._sum = self._copied = None
         self._steps += 1
-        # An optimizer writes as often in each step. Anything else may be a new initialisation.
+        # An optimizer writes the same number of times in each step. Any other number may mean a new
+        # initialisation, so it is measured at once.
         writes = sum(map(tensors.version, params)) - self._versions
-        unusual, self._writes, self._versions = (
-            writes != self._writes,
-            writes,
-            self._versions + writes,
-        )
+        unusual, self._writes = writes != self._writes, writes
+        self._versions += writes
         if unusual or self._steps <= 4 or self._steps % 16 == 0:
             ids = set(map(id, trained or [param for param in params if param.requires_grad]))
             chosen = [id(param) in ids and param.is_floating_point() for param in params]
             self._measure(list(compress(params, chosen)))
             self._which = zlib.crc32(bytes(chosen))
         total = arrived
-        if self._sum is not None and self._copied is None:
+        if self._sum is not None and self._copied is None:  # on the CPU it is ready at once
             total, which = self._sum, self._which
         if total is None or not abs(value := total.item() * _SCALE) < -_NOTHING:
             return [_NOTHING] * 4
@@ -59,7 +62,7 @@ class Drift:
         batches: dict[torch.dtype, list[Tensor]] = defaultdict(list)
         for param in filterfalse(tensors.has_no_data, params):
             batches[param.dtype].append(param)
-        if norms := [norm.float() for each in batches.values() for norm in tensors.norms(each, 2)]:
+        if norms := [norm.float() for same in batches.values() for norm in tensors.norms(same, 2)]:
             total = torch.stack(norms).sum()
             self._sum = total.to("cpu", non_blocking=True)
             if not total.is_cpu:

@@ -1,7 +1,8 @@
-"""Finding out whether an optimizer steps shards as it would step whole weights.
+"""Finding out whether an optimizer steps shards as it would step the full weights.
 
-One that takes a norm or a sum of what it is given, as Prodigy does, gets another value on each
-rank. So a second optimizer of its kind takes a few steps on a small matrix, whole and then sharded.
+One that takes a norm or a sum of what it is given, as Prodigy does, gets a different value on each
+rank. So in a trial, a second optimizer of the same kind takes a few steps on a small matrix, once
+unsharded and once sharded, and the updates are compared.
 """
 
 import inspect
@@ -19,13 +20,14 @@ from torch import Tensor, nn
 from ..compat import fsdp1, fsdp2, meshes, tensors
 from .ranks import Ranks
 
-_STEPS = 12  # some begin as Adam, and adapt only later
+_STEPS = 12  # some optimizers begin as Adam, and adapt only later
 _TOLERANCE = 0.05  # of the update. Products of shards round differently in bfloat16.
-# The trial cannot build these, which need names or a closure, or would not say why they fail.
+# Refused by class name, with these reasons. The trial either cannot run them, since they need
+# parameter names or a closure, or could not say why they fail.
 _KNOWN = {
     "adafactor": "keeps statistics of each weight's rows and columns",
-    "lorafa": "multiplies each gradient by a whole lora_A",
-    "riemannian": "multiplies each gradient by a whole lora_A or lora_B",
+    "lorafa": "multiplies each gradient by the full lora_A",
+    "riemannian": "multiplies each gradient by the full lora_A or lora_B",
     "lbfgs": "takes all the weights as one vector",
 }
 
@@ -35,26 +37,30 @@ class Kind:
     """What it takes to build another optimizer like a given one."""
 
     cls: Any
-    settings: Mapping[str, Any]  # those that the constructor does not name are left out
-    params: Sequence[Tensor] = ()  # of the given one, whose gradients the trial must not reach
+    settings: Mapping[str, Any]  # candidates for the constructor's keywords
+    params: Sequence[Tensor] = ()  # the given optimizer's, whose gradients the trial hides
 
     @classmethod
     def of(cls, optimizer: Any) -> "Kind":
         defaults = vars(optimizer).get("defaults", {})
         group: dict[str, Any] = next(iter(optimizer.param_groups), {})
-        rate = {"lr": defaults["lr"]} if "lr" in defaults else {}  # a warm-up starts from zero
-        params = [param for each in optimizer.param_groups for param in each["params"]]
+        # The default rate, since a warm-up may have set the group's to zero.
+        rate = {"lr": defaults["lr"]} if "lr" in defaults else {}
+        params = [param for g in optimizer.param_groups for param in g["params"]]
         return cls(type(optimizer), {**vars(optimizer), **defaults, **group, **rate}, params)
 
     def known_objection(self, *, flat: bool) -> str | None:
-        names = " ".join(each.__name__ for each in self.cls.__mro__).lower()
-        if not flat and any(e.__module__.startswith("bitsandbytes") for e in self.cls.__mro__):
+        """Why it cannot step shards, if its class alone tells. `flat` means FSDP1's shards."""
+        names = " ".join(base.__name__ for base in self.cls.__mro__).lower()
+        if not flat and any(c.__module__.startswith("bitsandbytes") for c in self.cls.__mro__):
             return "has kernels that take only plain tensors"
         return next((reason for name, reason in _KNOWN.items() if name in names), None)
 
     def objection(self, ranks: Ranks, like: Any = None) -> str | None:
-        """Why it cannot step DTensors that are sharded `like` that one, or else FSDP1's flat
-        shards. Every one of `ranks` must call this."""
+        """Why it cannot step shards, or None. Every one of `ranks` must call this.
+
+        The shards are DTensors on the mesh of the DTensor `like`, or FSDP1's if that is None.
+        """
         reason = self.known_objection(flat=like is None)
         if reason or ranks.simulated or self.cls.step.__module__.startswith("torch.optim"):
             return reason
@@ -70,22 +76,27 @@ class Kind:
             unknown, fails, differs = ranks.maximum(self._try(ranks, shard))
         if unknown or not (fails or differs):
             return None
-        return "fails on shards" if fails else "updates a shard otherwise than a whole weight"
+        return "fails on shards" if fails else "updates a shard differently from a full weight"
 
     def _try(self, ranks: Ranks, shard: Callable[[Tensor], Tensor]) -> tuple[bool, bool, bool]:
-        """Whether nothing can be told, whether it fails on shards, and whether they differ."""
+        """Return whether the trial is inconclusive, whether the optimizer raises on shards, and
+        whether its update of a shard differs."""
         try:
-            whole, again = (self._update(ranks, Tensor.clone) for _ in range(2))
+            full, again = (self._update(ranks, Tensor.clone) for _ in range(2))
         except Exception:  # it needs more than its settings and a matrix
             return True, False, False
-        is_random = _differ(again, whole)
+        is_random = _differ(again, full)
         try:
-            return is_random, False, _differ(self._update(ranks, shard), shard(whole))
+            return is_random, False, _differ(self._update(ranks, shard), shard(full))
         except Exception:
             return False, True, False
 
     def _update(self, ranks: Ranks, shard: Callable[[Tensor], Tensor]) -> Tensor:
-        """The rows differ in scale, and the later ones' gradients change sign at each step."""
+        """The change that a few steps make to the shard of a small matrix.
+
+        Its rows differ in scale, and the gradients of the later rows change sign at each step, so
+        that no statistic of one shard equals that of the matrix.
+        """
         rows = ranks.size * -(-8 // ranks.size)
         values = torch.randn(2, rows, 4, generator=torch.Generator().manual_seed(0), device="cpu")
         start, grad = values.to(ranks.device) * torch.logspace(0, 1, rows).to(ranks.device)[:, None]
@@ -101,17 +112,18 @@ class Kind:
 
     def _keywords(self) -> dict[str, Any]:
         names: list[str] = []
-        for cls in self.cls.__mro__:  # as long as each passes `**kwargs` on
+        for cls in self.cls.__mro__:  # for as long as each class passes `**kwargs` on
             taken = list(inspect.signature(cls.__init__).parameters.values())[2:]
-            names += [each.name for each in taken if each.name != "defaults"]
-            if all(each.kind is not each.VAR_KEYWORD for each in taken):
+            names += [arg.name for arg in taken if arg.name != "defaults"]
+            if all(arg.kind is not arg.VAR_KEYWORD for arg in taken):
                 break
         given = {name: self.settings[name] for name in names if name in self.settings}
         return {name: value for name, value in given.items() if _is_plain(value)}
 
 
 def _is_plain(setting: Any) -> bool:
-    """The second optimizer must get no model, callback or optimizer of the user's."""
+    """Whether the trial's optimizer may be given `setting`. It must get no model, callback or
+    optimizer of the user's, which it could change."""
     if isinstance(setting, tuple | list):
         return all(map(_is_plain, setting))
     is_number = isinstance(setting, Tensor) and not setting.ndim and not setting.requires_grad
@@ -123,14 +135,14 @@ def _differ(got: Tensor, expected: Tensor) -> bool:
     return bool((got - expected).norm() > _TOLERANCE * expected.norm())
 
 
-def _flat_shard(group: Any, whole: Tensor) -> Tensor:
-    return whole.flatten().chunk(group.size())[group.rank()].clone()
+def _flat_shard(group: Any, full: Tensor) -> Tensor:
+    return full.flatten().chunk(group.size())[group.rank()].clone()
 
 
-def _shard(like: Any, whole: Tensor) -> Tensor:
+def _shard(like: Any, full: Tensor) -> Tensor:
     mesh = like.device_mesh
-    placements = [each if each.is_replicate() else meshes.shard(0) for each in like.placements]
-    mine = whole
-    for axis in (axis for axis, each in enumerate(placements) if each.is_shard()):
-        mine = meshes.chunk(mine, 0, mesh.size(axis), mesh.get_local_rank(axis))
-    return tensors.from_local(mine.clone(), mesh, placements, whole.shape)
+    placements = [p if p.is_replicate() else meshes.shard(0) for p in like.placements]
+    local = full
+    for axis in (axis for axis, p in enumerate(placements) if p.is_shard()):
+        local = meshes.chunk(local, 0, mesh.size(axis), mesh.get_local_rank(axis))
+    return tensors.from_local(local.clone(), mesh, placements, full.shape)

@@ -1,4 +1,4 @@
-"""The small collectives that keep ranks consistent."""
+"""The ranks that train a model, their device, and the small collectives among them."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -18,17 +18,17 @@ from . import cpu_group
 class Ranks:
     """The ranks that train one model."""
 
-    groups: tuple[Any, ...]  # process groups that, taken in turn, span them all
+    groups: tuple[Any, ...]  # a collective on each of these in turn reaches them all
     shard_group: Any  # the ranks that hold the other shards of this rank's replica
     device: torch.device  # where a tensor must be to be sent
     replica: int = 0  # which replica this rank belongs to, under hybrid sharding
-    is_model_parallel: bool = False  # so all of them, in any replica, must run the same units
+    is_model_parallel: bool = False  # if so, even different replicas must run the same units
 
     @classmethod
     def of_group(cls, group: Any = None) -> "Ranks":
         """The ranks of one process group; by default, of all."""
         group = group or dist.group.WORLD
-        return cls((group,), group, current_device(default_device_type(group)))
+        return cls((group,), group, current_device(_default_device_type(group)))
 
     @classmethod
     def of_mesh(cls, mesh: Any) -> "Ranks":
@@ -63,7 +63,8 @@ class Ranks:
         return bool(self.groups) and dist.get_backend(self.shard_group) == "fake"
 
     def shards(self) -> "Ranks":
-        """Those that must agree on what to all-gather."""
+        """The ranks that must agree on what to all-gather: those of this rank's replica, or all
+        under tensor or expert parallelism."""
         if self.is_model_parallel:
             return self
         return Ranks((self.shard_group,), self.shard_group, self.device)
@@ -74,15 +75,18 @@ class Ranks:
 
     @property
     def cpu_groups(self) -> list[Any]:
-        """Those of `groups` on which `maximum` goes around the accelerator."""
+        """Those of `groups` that have a gloo group beside them: see `cpu_group`."""
         groups = self.groups if self.size > 1 else ()
         return [group for group in groups if cpu_group.beside(group, self.device)]
 
     def maximum(self, values: Sequence[int], *, long_timeout: bool = False) -> list[int]:
         """The largest of each value over the ranks.
 
-        With host groups it does not wait for the device, and `long_timeout` replaces the process
-        group's.
+        The ranks all have the same `x` exactly if `maximum([x, -x]) == [x, -x]`, which is how
+        callers compare a value in one collective.
+
+        With `cpu_groups` it causes no host sync, and `long_timeout` waits a day or more in place of
+        the process group's timeout.
         """
         values = list(values)
         for group in self.groups if values and self.size > 1 else ():
@@ -90,7 +94,7 @@ class Ranks:
         return values
 
     def cpu_barrier(self, *, long_timeout: bool = False) -> None:
-        """A barrier, where there are host groups."""
+        """A barrier on `cpu_groups`. Without any, it does nothing."""
         for group in self.cpu_groups:
             cpu_group.maximum([0], group, self.device, long_timeout)
 
@@ -113,9 +117,9 @@ class Ranks:
         if self.simulated:
             return values
         for group in reversed(self.groups):
-            parts: list[Any] = [None] * group.size()
-            dist.all_gather_object(parts, values, group)
-            values = [each for part in parts for each in part]
+            per_rank: list[Any] = [None] * group.size()
+            dist.all_gather_object(per_rank, values, group)
+            values = [item for items in per_rank for item in items]
         return values
 
     @contextmanager
@@ -143,7 +147,7 @@ class Ranks:
         raise FsdpFixError(f"Cannot {action}{where}. {reports[rank]}") from failure
 
 
-def default_device_type(group: Any = None) -> str:
+def _default_device_type(group: Any = None) -> str:
     """The accelerator, unless there is none or the process group is gloo alone."""
     if dist.get_backend(group) == "gloo":
         return "cpu"
@@ -157,22 +161,22 @@ def default_device_type(group: Any = None) -> str:
 
 def device_type_for(model: Any, group: Any = None) -> str:
     """Where to shard `model`, unless the user says. Every rank of `group` must call this."""
-    default = default_device_type(group)
+    default = _default_device_type(group)
     if default != "cpu":
         return default
     params = model.parameters() if isinstance(model, torch.nn.Module) else ()
-    mine = {param.device.type for param in params} - {"cpu", "meta"}
+    held = {param.device.type for param in params} - {"cpu", "meta"}
     ranks = Ranks.of_group(group)
-    if not ranks.maximum([bool(mine)])[0]:
+    if not ranks.maximum([bool(held)])[0]:
         return default
-    found = min(set().union(*ranks.gather(mine)))
-    if not cpu_group.carries(group, found):
+    device_type = min(set().union(*ranks.gather(held)))
+    if not cpu_group.carries(group, device_type):
         raise FsdpFixError(
-            f"The model is on {found}, but the process group's backend, {dist.get_backend(group)}, "
-            f"cannot send {found} tensors. Start the process group with that device's backend, or "
-            "call model.cpu() to train on the CPU."
+            f"The model is on {device_type}, but the process group's backend, "
+            f"{dist.get_backend(group)}, cannot send {device_type} tensors. Start the process "
+            "group with that device's backend, or call model.cpu() to train on the CPU."
         )
-    return found
+    return device_type
 
 
 def current_device(device_type: str) -> torch.device:

@@ -15,11 +15,13 @@ from ..planning import Plan
 from ..planning.sizes import budget_text
 from ..unwrap import unwrap
 
-patched = False  # then nothing in the script shows that fsdpfix took effect
+# Set by `patch()`. Then nothing in the script shows that fsdpfix took effect, so the line is
+# printed even if logging would hide it.
+patched = False
 
 
 def log(model: nn.Module, how: str, layout: str, units: str, resident: int = 0) -> None:
-    """Call it on one rank. It reads sizes only, so it never waits for a device."""
+    """Log the line. Call it on one rank. It reads sizes only, so it causes no host sync."""
     logger = logging.getLogger("fsdpfix")
     prints = patched and not _is_silenced(logger) and not _shows_info(logger)
     if not (prints or logger.isEnabledFor(logging.INFO)):
@@ -35,7 +37,8 @@ def log(model: nn.Module, how: str, layout: str, units: str, resident: int = 0) 
 
 
 def _is_silenced(logger: logging.Logger) -> bool:
-    """The root's level does not count: it is WARNING by default, and frameworks set it."""
+    """Whether the user has asked for quiet. The root logger's level does not count: it is WARNING
+    by default, and frameworks set it."""
     quiet = os.environ.get("FSDPFIX_QUIET", "").lower() not in ("", "0", "false", "no", "off")
     return quiet or max(logger.level, logger.manager.disable + 1) > logging.INFO
 
@@ -43,13 +46,13 @@ def _is_silenced(logger: logging.Logger) -> bool:
 def _shows_info(logger: logging.Logger) -> bool:
     handlers = [*logger.handlers, *(logging.root.handlers if logger.propagate else ())]
     return logger.isEnabledFor(logging.INFO) and any(
-        each.level <= logging.INFO and not isinstance(each, logging.NullHandler)
-        for each in handlers
+        handler.level <= logging.INFO and not isinstance(handler, logging.NullHandler)
+        for handler in handlers
     )
 
 
 def base_bytes(model: nn.Module, plan: Plan, param_dtype: torch.dtype | None) -> int:
-    """The frozen weights, unsharded. Which of them fit a budget is settled by the first pass."""
+    """The unsharded size of the frozen base, which is the most that `resident=` can keep."""
     names = {name for unit in plan.units for name in unit.parameters}.difference(plan.adapters)
     size = 0
     for name, param in modules.named_parameters(model):
@@ -76,8 +79,8 @@ def units_of(plan: Plan) -> str:
 def mesh_of(ranks: int, replicas: int, beside: Iterable[Any] = ()) -> str:
     """`beside` has the meshes of tensor and expert parallelism."""
     text = counted(ranks, "rank") + f" in {replicas} replicas" * (replicas > 1)
-    cuts = [f"{'/'.join(meshes.names(mesh)) or 'a mesh'} of {mesh.size()}" for mesh in beside]
-    return f"{text}, beside {' and '.join(cuts)}" if cuts else text
+    others = [f"{'/'.join(meshes.names(mesh)) or 'a mesh'} of {mesh.size()}" for mesh in beside]
+    return f"{text}, beside {' and '.join(others)}" if others else text
 
 
 def counted(count: int, noun: str) -> str:

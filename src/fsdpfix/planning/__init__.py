@@ -1,4 +1,4 @@
-"""From a module tree to a `Plan`. Pure: no process group, no values, no changes to the model."""
+"""From a module tree to a `Plan`. It needs no process group, reads no values, changes nothing."""
 
 from .plan import Plan, Unit
 from .planner import plan_sharding

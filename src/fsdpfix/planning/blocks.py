@@ -1,4 +1,8 @@
-"""Finding the modules that become units."""
+"""Finding the blocks: the repeated layers that become units.
+
+A "stack" is a run of sibling modules of one class, usually in a list. A "hint" is a class name in
+transformers' `_no_split_modules`.
+"""
 
 import difflib
 from collections import Counter
@@ -30,17 +34,18 @@ def find_blocks(
     reasons |= dict.fromkeys(_unhinted(root, hinted), "it is one of several like siblings")
     always_run, skipped = towers.split(root, reasons, embeddings)
     if always_run and not config.min_num_params:
-        inner = "it is a part of an oversized block"
+        split_off = "it is a part of an oversized block"
         blocks = _split(root, always_run)
         if len(blocks) > 1 and _embeds_labels(blocks[0]):
-            del blocks[0]  # as in DiT, the output layer may call that embedding again
-        return {node: reasons.get(node, inner) for node in blocks}, skipped
+            del blocks[0]  # DiT's output layer calls that embedding again, from outside the block
+        return {node: reasons.get(node, split_off) for node in blocks}, skipped
     minimum = config.min_num_params or _SMALLEST_BY_SIZE
     found: list[Node] = []
     # What lies between a tower and the blocks, such as a projector, is skipped with the tower.
     for node in always_run if skipped else root.children:
         _by_size(node, minimum, found)
-    # The model inside a wrapper is entered by `generate` or `.forward()`, around a unit's hooks.
+    # A complete model inside a wrapper, such as PEFT's, cannot be a unit: it is entered through
+    # `generate` or `.forward()`, which bypass a unit's hooks.
     models = ancestors_of(embeddings)
     found = [
         node
@@ -51,6 +56,8 @@ def find_blocks(
 
 
 def _matches(root: Node, names: Collection[str], *, nested: bool) -> list[Node]:
+    """The modules of the named classes. With `nested`, also those inside another match."""
+
     def is_match(node: Node) -> bool:
         classes = (*type(node.core).__mro__, *type(base_layer(node.core)).__mro__)
         named = node is not root and any(cls.__name__ in names for cls in classes)
@@ -83,6 +90,7 @@ def _hints(node: Node) -> Collection[str]:
 
 
 def _hinted(root: Node) -> list[Node]:
+    """The blocks that the hints name."""
     names = {name for node in root.above_layers() for name in _hints(node)}
     found = _matches(root, names, nested=False)
     choices = set(filter(towers.is_choice, ancestors_of(found)))
@@ -90,11 +98,12 @@ def _hinted(root: Node) -> list[Node]:
     siblings = Counter((node.parent, type(node.core)) for node in found)
     blocks: dict[Node, None] = {}
     for node in filter(lambda node: choices.isdisjoint(node.ancestors()), found):
-        # Some hints name only a part of the block, such as its attention.
+        # Some hints name only a submodule of the block, such as its attention. Then the block is
+        # the nearest member of a list above it, unless that has hints, and so is a model.
         member = next(filter(_is_member, (node, *node.ancestors())), None)
         if member is not None:
             widen = member is not node and member.callable
-            widen = widen and not any(map(_hints, member.above_layers()))  # a model, not a block
+            widen = widen and not any(map(_hints, member.above_layers()))
             blocks[member if widen else node] = None
         elif siblings[node.parent, type(node.core)] > 1:
             blocks[node] = None
@@ -102,11 +111,13 @@ def _hinted(root: Node) -> list[Node]:
 
 
 def _is_member(node: Node) -> bool:
+    """Whether `node` is directly inside a `ModuleList` or a `Sequential`."""
     return node.parent is not None and isinstance(node.parent.core, LISTS)
 
 
 def _unhinted(root: Node, hinted: list[Node]) -> list[Node]:
-    """The stacks that the hints miss. A model may be made of parts with hints and parts without."""
+    """The members of the stacks that the hints miss. Only some of a model's submodels may have
+    hints."""
     covered, holders = set(hinted), ancestors_of(hinted)
     rest = [
         node
@@ -115,7 +126,8 @@ def _unhinted(root: Node, hinted: list[Node]) -> list[Node]:
     ]
     if not hinted:
         return rest
-    # Inside a model that has hints, a small stack that they leave out is not worth the risk.
+    # A model with hints may leave a stack out of them because it does not always run. If the stack
+    # is small, sharding it on its own is not worth that risk.
     sizes: Counter[Node | None] = Counter()
     for node in rest:
         sizes[node.parent] += node.numel
@@ -128,7 +140,8 @@ def _unhinted(root: Node, hinted: list[Node]) -> list[Node]:
 
 
 def _repeated(root: Node) -> list[Node]:
-    """Members of the outermost lists. Lists of bare layers count only if there are no others."""
+    """The members of the outermost stacks. Stacks of single layers count only if there are no
+    others."""
     found = _stacks(root)
     composite = {node.parent for node in found if not node.is_layer}
     if composite:
@@ -138,6 +151,7 @@ def _repeated(root: Node) -> list[Node]:
 
 
 def _stacks(node: Node) -> list[Node]:
+    """The members of the outermost stacks under `node`, leaving out experts and other choices."""
     if node.is_layer or towers.is_choice(node):
         return []
     members = [child for child in node.children if child.numel]
@@ -145,21 +159,23 @@ def _stacks(node: Node) -> list[Node]:
     alike = [child for child in members if counts[type(base_layer(child.core))] > 1]
     if isinstance(node.core, nn.ModuleList) or (isinstance(node.core, LISTS) and alike):
         chosen = members if isinstance(node.core, nn.ModuleList) else alike
-        return [part for child in chosen for part in _callable_parts(child)]
+        return [found for child in chosen for found in _callables(child)]
     below = [found for child in members for found in _stacks(child)]
     if any(not found.is_layer for found in below):
         return below
     return [child for child in alike if child.callable and not child.is_layer] or below
 
 
-def _callable_parts(node: Node) -> list[Node]:
+def _callables(node: Node) -> list[Node]:
+    """`node`, or if it is a container without a `forward`, the outermost modules in it with one."""
     if node.callable:
         return [node]
     members = [] if towers.is_choice(node) else node.children
-    return [part for child in members if child.numel for part in _callable_parts(child)]
+    return [found for child in members if child.numel for found in _callables(child)]
 
 
 def _embeds_labels(block: Node) -> bool:
+    """Whether `block` contains an embedding of class labels."""
     return any(
         isinstance(base_layer(node.core), nn.Embedding) and "num_classes" in vars(node.parent.core)
         for node in block.above_layers()
@@ -168,13 +184,14 @@ def _embeds_labels(block: Node) -> bool:
 
 
 def _split(root: Node, blocks: list[Node]) -> list[Node]:
-    """Split the oversized blocks, and then any other that would be the largest unit."""
+    """Replace each oversized block by the blocks inside it. Then do the same for any other block
+    that would be left as the largest unit."""
 
     def down_to(limit: float, nodes: list[Node]) -> list[Node]:
         found = []
         for node in nodes:
-            parts = _parts(node) if node.numel > limit else []
-            found += down_to(limit, parts) if 2 * _in_repeats(parts) > node.numel else [node]
+            inner = _inner_blocks(node) if node.numel > limit else []
+            found += down_to(limit, inner) if 2 * _in_repeats(inner) > node.numel else [node]
         return found
 
     limit = _LARGEST_SHARE * root.numel
@@ -183,20 +200,21 @@ def _split(root: Node, blocks: list[Node]) -> list[Node]:
     return down_to(min(limit, max(node.numel for node in down_to(0, blocks))), blocks)
 
 
-def _parts(block: Node) -> list[Node]:
-    """The members of the outermost lists in `block`, unless a rank may skip something there."""
+def _inner_blocks(block: Node) -> list[Node]:
+    """The members of the outermost lists in `block` that it always calls. None of them, if a rank
+    may skip something there."""
     found = [node for node in _stacks(block) if _is_member(node) and not node.is_layer]
     if any(towers.may_skip(block, node) for node in found):
         return []
     return [node for node in found if loops.always_calls(block, node)]
 
 
-def _in_repeats(parts: list[Node]) -> int:
-    """How many of their elements lie in two or more like members of one list."""
-    counts = Counter((node.parent, type(node.core)) for node in parts)
+def _in_repeats(inner: list[Node]) -> int:
+    """How many elements of `inner` lie in list members that have a sibling of the same class."""
+    counts = Counter((node.parent, type(node.core)) for node in inner)
     return sum(
-        node.numel if counts[node.parent, type(node.core)] > 1 else _in_repeats(_parts(node))
-        for node in parts
+        node.numel if counts[node.parent, type(node.core)] > 1 else _in_repeats(_inner_blocks(node))
+        for node in inner
     )
 
 

@@ -14,14 +14,14 @@ ENVIRONMENT = "FSDP_TRANSFORMER_CLS_TO_WRAP"
 @dataclass(frozen=True)
 class WrapConfig:
     classes: tuple[str, ...] = ()
-    classes_from: str = ""
+    classes_from: str = ""  # the setting that gave `classes`, for messages
     min_num_params: int = 0
     disable: bool = False
     forward_prefetch: bool = False
 
 
 def read_config(config: Any) -> WrapConfig:
-    """Take verl's FSDP config or its `wrap_policy` part: a dict, an OmegaConf node or an object."""
+    """Read verl's FSDP config or its `wrap_policy`: a dict, an OmegaConf node or an object."""
     if isinstance(config, WrapConfig):
         return config
     _require_mapping(config, "config")
@@ -50,7 +50,7 @@ def _require_mapping(value: Any, name: str) -> None:
 
 
 def _get(config: Any, key: str) -> Any:
-    # On verl's frozen dataclasses only `.get` is safe.
+    # Prefer `.get`: on verl's frozen dataclasses only that is safe.
     return config.get(key, None) if hasattr(config, "get") else getattr(config, key, None)
 
 

@@ -8,6 +8,7 @@ from .tree import Node, base_layer, setting
 
 
 def _declared(node: Node, getter: str) -> nn.Module | None:
+    """The layer that a getter of transformers returns, such as `get_input_embeddings`, if any."""
     if hasattr(type(node.core), getter):
         with suppress(NotImplementedError, AttributeError, TypeError, ValueError, KeyError):
             if isinstance(layer := getattr(node.core, getter)(), nn.Module):
@@ -16,14 +17,14 @@ def _declared(node: Node, getter: str) -> nn.Module | None:
 
 
 def find_embeddings(root: Node) -> list[Node]:
-    """What transformers calls the input embeddings, or else the longest embedding."""
+    """What transformers calls the input embeddings, or else the embeddings with the most rows."""
     embeddings: list[Node] = []
-    unclaimed: list[Node] = []
-    declared: set[int] = set()
+    unclaimed: list[Node] = []  # the embeddings that are in no model with a getter
+    declared: set[int] = set()  # the `id` of each weight that a getter returned
     # A tower may read tokens of its own, so only the outermost model's getter counts, and those
     # of both halves of an encoder-decoder.
-    outermost: set[Node | None] = {None}
-    claimed: set[Node | None] = set()
+    outermost: set[Node | None] = {None}  # the nodes whose children's getters count
+    claimed: set[Node | None] = set()  # the nodes at or under a model with a getter
     for node in root.above_layers():
         layer = _declared(node, "get_input_embeddings")
         if isinstance(layer, nn.Embedding) and node.parent in outermost:

@@ -15,15 +15,17 @@ from torch import nn
 
 from .tree import Node
 
-# Their stages run all their blocks, but for what `towers.may_skip` knows of.
+# These packages' source is not read. Their modules call every member of a list, except in the cases
+# that `towers.may_skip` knows.
 _KNOWN = ("torch", "transformers", "diffusers", "timm", "torchvision")
 _EXITS = (ast.Continue, ast.Break, ast.Return)
-# These evaluate all their parts.
+# Syntax that always evaluates all its children, unlike an `if` or an `and`.
 _STATEMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr)
 _PLAIN = (*_STATEMENTS, ast.Call, ast.BinOp, ast.Subscript, ast.Attribute, ast.Tuple, ast.List)
 
 
 def always_calls(block: Node, member: Node) -> bool:
+    """Whether every call of `block` calls its descendant `member`."""
     while member is not block and (owner := member.parent):
         is_known = type(owner.core).forward.__module__.partition(".")[0] in _KNOWN
         if not is_known and not source_calls(owner, member):
@@ -43,33 +45,35 @@ def _statements(forward: Any) -> list[ast.stmt]:
 
 def source_calls(owner: Node, child: Node) -> bool:
     """Whether the source shows a call of `child`, or of each member if it is a list."""
-    own = f"self.{child.key}"
+    attribute = f"self.{child.key}"
     for statement in _statements(type(owner.core).forward):
         kinds = set(map(type, ast.walk(statement)))
         loop = statement if isinstance(statement, ast.For) else None
-        if loop and (name := _member(loop.target, loop.iter, own)):
+        if loop and (name := _member(loop.target, loop.iter, attribute)):
             return kinds.isdisjoint(_EXITS) and _runs(loop.body, name)
-        if own in _mentions(statement):
-            return not isinstance(child.core, nn.ModuleList) and _runs([statement], own)
+        if attribute in _mentions(statement):
+            return not isinstance(child.core, nn.ModuleList) and _runs([statement], attribute)
         if ast.Return in kinds:
             return False
     return False
 
 
-def _member(target: ast.expr, iterable: ast.expr, own: str) -> str | None:
-    """What a loop calls the members of the list `own`, if it runs through them all."""
-    if ast.unparse(iterable) == own:
+def _member(target: ast.expr, iterable: ast.expr, attribute: str) -> str | None:
+    """The loop variable that takes each member of the list `attribute`, if the loop visits them
+    all: directly, or through `zip` or `enumerate`."""
+    if ast.unparse(iterable) == attribute:
         return ast.unparse(target)
     if not (isinstance(iterable, ast.Call) and isinstance(target, ast.Tuple)):
         return None
     names = {"zip": target.elts, "enumerate": target.elts[1:]}.get(ast.unparse(iterable.func), [])
     pairs = zip(names, iterable.args, strict=False)
-    return next(filter(None, (_member(name, each, own) for name, each in pairs)), None)
+    return next(filter(None, (_member(name, arg, attribute) for name, arg in pairs)), None)
 
 
 def _runs(body: Sequence[ast.AST], name: str) -> bool:
-    """Whether `body` uses `name` in one place, which calls it. Both sides of an `if` must."""
-    uses = [each for each in body if name in _mentions(each)]
+    """Whether `body` mentions `name` in just one place, and always calls it there. If that place is
+    an `if`, both branches must call it."""
+    uses = [node for node in body if name in _mentions(node)]
     if len(uses) != 1:
         return False
     match use := uses[0]:
@@ -85,7 +89,8 @@ def _runs(body: Sequence[ast.AST], name: str) -> bool:
 
 
 def _callee(call: ast.Call) -> str:
-    """Activation checkpointing calls its first argument. Any other function may not."""
+    """The source of what `call` calls. For activation checkpointing that is its first argument. No
+    other function is trusted to call what it is given."""
     if "checkpoint" not in (name := ast.unparse(call.func)) or not call.args:
         return name
     first = call.args[0]

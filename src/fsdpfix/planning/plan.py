@@ -24,12 +24,15 @@ class Plan:
     """Which unit owns each parameter. The root comes first, then the others in tree order."""
 
     units: tuple[Unit, ...]
-    replicated: tuple[str, ...]  # whole on every rank: by request, or as FSDP cannot shard them
+    replicated: tuple[str, ...]  # in no unit: by request, or because FSDP cannot shard them
     adapters: tuple[str, ...]  # adapter parameters, trainable or not
     towers: tuple[str, ...]  # modules left in the root because a rank may skip them
 
     def folded(self) -> list[tuple[str, int, Unit]]:
-        """(name pattern, count, first unit) for each set of units that differ in number alone."""
+        """One row for each set of units that differ only in the indices in their names.
+
+        A row is the name with `*` for each index, the number of units, and the first of them.
+        """
         rows: dict[tuple[str, str, int, int], list[Unit]] = {}
         for unit in self.units:
             pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", unit.name)

@@ -1,4 +1,4 @@
-"""Giving every parameter one owner."""
+"""Deciding which unit owns each parameter."""
 
 import dataclasses
 from collections import defaultdict
@@ -117,7 +117,7 @@ class Survey:
 
 
 def without(plan: Plan, params: Mapping[str, nn.Parameter]) -> Plan:
-    """`plan`, with no place for `params`."""
+    """`plan`, with `params` neither in a unit nor replicated. Units that are left empty go too."""
 
     def smaller(unit: Unit) -> Unit:
         gone = [params[name] for name in unit.parameters if name in params]
@@ -134,13 +134,14 @@ def without(plan: Plan, params: Mapping[str, nn.Parameter]) -> Plan:
 
 
 def with_replicated(plan: Plan, params: Mapping[str, nn.Parameter]) -> Plan:
-    """`plan`, with `params` taken out of their units."""
+    """`plan`, with `params` taken out of their units and replicated."""
     replicated = tuple(dict.fromkeys([*plan.replicated, *params]))
     return dataclasses.replace(without(plan, params), replicated=replicated)
 
 
 def with_experts(plan: Plan, model: nn.Module, params: Mapping[str, nn.Parameter]) -> Plan:
-    """`plan`, with `params` in blocks of their own: each holder, with the adapters around it."""
+    """`plan`, with the expert-parallel `params` in blocks of their own. Such a block is the module
+    that holds them, or the outermost of PEFT's layers around that module."""
     if not params:
         return plan
     nodes = list(tree.build(model).walk())
@@ -174,6 +175,8 @@ def _deepest_common_units(root: Node, roles: Roles) -> dict[int, nn.Module]:
 
 
 def _adapters(model: nn.Module, params: list[nn.Parameter], is_lora: bool | None) -> set[int]:
+    """The `id` of each of PEFT's adapter parameters. If there are none, `is_lora` takes the trained
+    parameters for adapters."""
     found = tree.adapter_param_ids(model)
     if found or not is_lora:
         return found
@@ -189,7 +192,8 @@ def _adapters(model: nn.Module, params: list[nn.Parameter], is_lora: bool | None
 def _moved_to_root(
     params: list[nn.Parameter], adapters: set[int], owners: dict[int, nn.Module], roles: Roles
 ) -> set[int]:
-    """What moves to the root, so that one collective serves all that is trained."""
+    """The `id` of each parameter that moves from its unit to the root, so that one collective
+    serves all that is trained."""
     if not adapters:
         return set()
     embedding_sizes = {
@@ -202,7 +206,8 @@ def _moved_to_root(
         for param in params
         if (id(param) in adapters or param.requires_grad)
         and owners[id(param)] in roles
-        and param.numel() != embedding_sizes.get(owners[id(param)])  # a trained embedding stays
+        and param.numel()
+        != embedding_sizes.get(owners[id(param)])  # not a trained embedding itself
     ]
     fits = sum(param.numel() for param in moving) <= _MOST_IN_ROOT
     return set(map(id, moving)) if fits else set()
@@ -212,7 +217,7 @@ def _unshardable(params: list[nn.Parameter]) -> set[int]:
     def place(param: nn.Parameter) -> tuple[int, Any, int]:
         return tensors.storage_key(tensors.local(param)), param.storage_offset(), param.numel()
 
-    # PEFT ties adapters as transposed views. Sharding either would cut the tie.
+    # PEFT ties adapters as transposed views. Sharding either would untie them.
     views = {place(param) for param in params if not param.is_contiguous()}
     return {
         id(param)
@@ -222,11 +227,12 @@ def _unshardable(params: list[nn.Parameter]) -> set[int]:
 
 
 def is_shardable(param: nn.Parameter) -> bool:
-    if param.ndim == 0 or param.numel() == 0:  # AdaLoRA prunes layers away
+    if param.ndim == 0 or param.numel() == 0:  # AdaLoRA prunes some adapters to nothing
         return False
     if subclasses.is_wrapper(param) and not hasattr(param, "fsdp_pre_all_gather"):
-        return not param.requires_grad  # it is sharded as bytes
-    return tensors.is_packed(param) or not hasattr(param, "SCB")  # or its layer keeps an 8-bit copy
+        return not param.requires_grad  # a frozen one is sharded as bytes
+    # An `Int8Params` that is not packed holds floats, of which its layer keeps an 8-bit copy.
+    return tensors.is_packed(param) or not hasattr(param, "SCB")
 
 
 def _unit(node: Node, kind: Kind, reason: str, owned: list[tuple[str, nn.Parameter]]) -> Unit:

@@ -1,4 +1,4 @@
-"""Sizes in bytes and switches, as users write them."""
+"""Parsing sizes and switches as users write them, and dividing bytes into budgets and buckets."""
 
 import math
 import re
@@ -7,7 +7,8 @@ from itertools import pairwise
 
 from ..errors import FsdpFixError
 
-RESIDENT_ORDER = ("block", "head", "embedding", "root")  # what saves most traffic comes first
+# The order in which units get a `resident=` budget: those that save the most traffic come first.
+RESIDENT_ORDER = ("block", "head", "embedding", "root")
 _BUCKET_BYTES = 2**27
 _ON = ("true", "1", "yes", "on")
 _OFF = ("false", "0", "no", "off", "none", "")
@@ -17,7 +18,7 @@ _BYTES_IN |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
 
 def parse_budget(resident: object) -> float:
-    """Bytes a rank, from True, False, a number of bytes, or a size such as "8GiB"."""
+    """Bytes for each rank, from True (no limit), False, a number, or a size such as "8GiB"."""
     text = str(resident).strip().lower()
     if text in ("true", "inf"):
         return math.inf
@@ -49,7 +50,8 @@ def parse_compile(compile: object) -> bool | str:
 
 
 def buckets(sizes: Sequence[int]) -> list[slice]:
-    """Runs of gradients that are all-reduced together. A bucket is a copy, so it is limited."""
+    """Divide gradients of these sizes in bytes into runs that are all-reduced together. Each run is
+    copied into one tensor, so its size is limited."""
     starts, filled = [0], 0
     for at, size in enumerate(sizes):
         if filled and filled + size > _BUCKET_BYTES:
@@ -60,7 +62,7 @@ def buckets(sizes: Sequence[int]) -> list[slice]:
 
 
 def within_budget(sizes: Sequence[int], budget: float) -> list[bool]:
-    """Take each unit in turn that still fits."""
+    """Which units a budget keeps resident: each in turn, if it still fits."""
     taken = []
     for size in sizes:
         taken.append(0 < size <= budget)

@@ -1,7 +1,8 @@
-"""Telling blocks that every rank runs from blocks that a rank may skip.
+"""Telling blocks that every rank runs from towers: subtrees that a rank may skip.
 
-A unit is gathered by a collective, so every rank must run it, and in the same order. Where the
-structure leaves a doubt, the blocks stay in the root: that costs memory, but is always right.
+A vision encoder is a tower, since a rank's batch may have no image. A unit is all-gathered by a
+collective, so every rank must run it, and in the same order. Where the structure leaves a doubt,
+the blocks stay in the root: that costs memory, but is always right.
 """
 
 import re
@@ -24,9 +25,9 @@ _LAYERDROP = re.compile(r"layer_?drop")
 def split(
     root: Node, blocks: Collection[Node], embeddings: list[Node]
 ) -> tuple[list[Node], list[Node]]:
-    """Return the blocks that every rank runs, and the subtrees that hold the others."""
-    holders = {*blocks, *ancestors_of(blocks)}
-    reads_text = ancestors_of(embeddings)
+    """Return the blocks that every rank runs, and the towers, which hold the other blocks."""
+    holders = {*blocks, *ancestors_of(blocks)}  # the nodes with a block in them
+    reads_text = ancestors_of(embeddings)  # those with a token embedding in them
     widths = {base_layer(embedding.core).embedding_dim for embedding in embeddings}
     always_run: list[Node] = []
     skipped: list[Node] = []
@@ -56,13 +57,21 @@ def split(
 
 
 def _is_main_stack(node: Node, branch: Node) -> bool:
-    """Whatever its name. A small stack that is always called may still get no gradient."""
+    """Whether `branch` is a list with most of the weights of `node`, whose source always calls it.
+
+    Its name does not matter then. A small list does not count even if it is always called, since it
+    may still get no gradient.
+    """
     is_large = isinstance(branch.core, nn.ModuleList) and 2 * branch.numel > node.numel
     return is_large and loops.source_calls(node, branch)
 
 
 def _fed_with_tokens(branches: list[Node], blocks: Collection[Node], widths: set[int]) -> set[Node]:
-    """The embedding is beside these stacks, and feeds one of them."""
+    """Guess which of `branches` the token embedding beside them feeds. The others are towers.
+
+    The evidence, strongest first: it is not named for a modality, it has no convolution outside its
+    blocks, it has the embedding's width, and it is a bare container.
+    """
 
     def evidence(branch: Node) -> tuple[bool, ...]:
         stem = branch.walk(lambda node: node not in blocks)
@@ -77,16 +86,18 @@ def _fed_with_tokens(branches: list[Node], blocks: Collection[Node], widths: set
     best = max(scores.values())
     likely = [branch for branch in branches if scores[branch] == best]
     if not best[-1] and len({type(branch.core) for branch in likely}) == 1:
-        return set(likely)  # block1, block2, ...
+        return set(likely)  # numbered attributes of one class: block1, block2, ...
     return {max(reversed(likely), key=lambda branch: branch.numel)}
 
 
 def _side_branches(node: Node, branches: list[Node]) -> set[Node]:
-    """With no token embedding: one encoder for each kind of input, and small heads."""
+    """The towers among `branches` where there is no token embedding: the encoders, if there is one
+    for each of several modalities, and branches that are small enough to be task heads."""
     encoders = {branch for branch in branches if _MODALITY.search(branch.key)}
     largest = max(branch.numel for branch in branches)
     small = {branch for branch in branches if 10 * branch.numel < largest}
-    # A stage's lists of one length are run in step, as a UNet's convolutions and attentions are.
+    # Lists of equal length in one stage run in step, as a UNet's convolutions and attentions do. So
+    # a small one is no side branch, if the stage always calls its members.
     in_stage = node.parent is not None and isinstance(node.parent.core, LISTS)
     lengths = {len(b.children) if isinstance(b.core, nn.ModuleList) else 0 for b in branches}
     if in_stage and len(lengths) == 1 and 0 not in lengths:
@@ -95,7 +106,7 @@ def _side_branches(node: Node, branches: list[Node]) -> set[Node]:
 
 
 def _is_half(node: Node, branch: Node) -> bool:
-    """Both halves of an encoder-decoder run on every batch, whatever they read."""
+    """Whether `branch` is the encoder or decoder of an encoder-decoder. Both run on every batch."""
     for getter in ("get_encoder", "get_decoder") if setting(node, "is_encoder_decoder") else ():
         with suppress(AttributeError, NotImplementedError):
             if getattr(node.core, getter)() is branch.core:
@@ -110,6 +121,7 @@ def drops_layers(owner: Node) -> bool:
 
 
 def _skipped_layers(stack: Node, branches: list[Node]) -> set[Node]:
+    """Those of `branches`, members of the list `stack`, that a rank may skip."""
     owner = stack.parent
     if owner is None:
         return set()
@@ -152,8 +164,9 @@ def _has_router(node: Node) -> bool:
     if node.parent is None or isinstance(node.parent.core, LISTS):
         return False
     siblings = node.parent.children
-    # After the list, or beside an embedding, such a sibling is more likely a classifier.
-    may_route = not any(isinstance(base_layer(each.core), nn.Embedding) for each in siblings)
+    # After the list, or beside an embedding, such a sibling is more likely a classifier. There it
+    # counts only if it is named like a router.
+    may_route = not any(isinstance(base_layer(other.core), nn.Embedding) for other in siblings)
     for sibling in siblings:
         if sibling is node:
             may_route = False
@@ -163,6 +176,7 @@ def _has_router(node: Node) -> bool:
 
 
 def _outputs(node: Node) -> int | None:
+    """The number of output features of the last layer in `node`, if that can be told."""
     while not node.is_layer:
         node = next(child for child in reversed(node.children) if child.numel)
     layer = base_layer(node.core)

@@ -21,7 +21,7 @@ class Node:
     parent: "Node | None"
     prefix: str  # of the names of its parameters and children
     children: list["Node"] = field(default_factory=list)
-    numel: int = 0  # of the whole subtree
+    numel: int = 0  # the parameters' elements in the subtree
 
     def walk(self, descend: Callable[["Node"], bool] = lambda node: True) -> Iterator["Node"]:
         """The subtree in order, skipping what lies under nodes for which `descend` is false."""
@@ -33,7 +33,7 @@ class Node:
                 stack += reversed(node.children)
 
     def above_layers(self) -> Iterator["Node"]:
-        """The subtree down to its layers, leaving out their parts."""
+        """The subtree down to its layers, leaving out what is inside them."""
         return self.walk(lambda node: node is self or not node.is_layer)
 
     def ancestors(self) -> Iterator["Node"]:
@@ -44,7 +44,8 @@ class Node:
 
     @property
     def params(self) -> list[tuple[str, nn.Parameter]]:
-        """Not stored: nodes form cycles, which would keep the unsharded weights alive."""
+        """The module's own parameters, by full name. They are not stored: nodes form reference
+        cycles, which would keep the unsharded weights alive until the garbage collector runs."""
         own = modules.own_parameters(self.core).items()
         return [(self.prefix + key, param) for key, param in own if param is not None]
 
@@ -55,11 +56,13 @@ class Node:
 
     @property
     def callable(self) -> bool:
+        """Whether the module has a `forward`, unlike a `ModuleList`."""
         return type(self.core).forward is not nn.Module.forward or "forward" in vars(self.core)
 
     @functools.cached_property
     def is_layer(self) -> bool:
-        """Whether this is one layer, whose parts may be read without being called."""
+        """Whether this is a single layer, which the planner does not divide: it has no submodules
+        with weights, or may read their weights without calling them."""
         return (
             is_adapter_layer(self.core)
             or isinstance(self.core, nn.MultiheadAttention)
@@ -90,7 +93,8 @@ def _comes_from_peft(cls: type) -> bool:
 
 
 def holds_adapters(module: nn.Module) -> bool:
-    """PEFT's layers, tuners and models keep adapters in dicts, keyed by the adapter's name."""
+    """Whether `module` is one of PEFT's layers, tuners or models, which keep adapters in dicts
+    keyed by the adapter's name."""
     cls: type = type(module)
     return _comes_from_peft(cls) or hasattr(cls, "adapter_layer_names")
 
@@ -99,14 +103,14 @@ def is_adapter_layer(module: nn.Module) -> bool:
     """Whether PEFT put `module` in the place of one of the model's layers."""
     if not holds_adapters(module):
         return False
-    own = dict(modules.children(module))
-    return "base_layer" in own or "original_module" in own or bool(modules.own_parameters(module))
+    held = dict(modules.children(module))
+    return "base_layer" in held or "original_module" in held or bool(modules.own_parameters(module))
 
 
 def base_layer(module: nn.Module) -> Any:
-    """The layer that PEFT's wrappers stand for."""
-    own = dict(modules.children(module)) if holds_adapters(module) else {}
-    inner = own.get("base_layer", own.get("original_module"))
+    """The layer inside any of PEFT's wrappers."""
+    held = dict(modules.children(module)) if holds_adapters(module) else {}
+    inner = held.get("base_layer", held.get("original_module"))
     return module if inner is None else base_layer(inner)
 
 
@@ -130,8 +134,8 @@ def tensor_tables(module: nn.Module) -> dict[str, dict[str, Any]]:
     """The plain dicts in which one of PEFT's layers keeps tensors, such as a mask's indices."""
 
     def has_tensors(value: Any) -> bool:
-        parts = value if isinstance(value, list) and value else [value]
-        plain = all(type(part) is Tensor or part is None for part in parts)
+        items = value if isinstance(value, list) and value else [value]
+        plain = all(type(item) is Tensor or item is None for item in items)
         return plain and value is not None
 
     attributes = vars(module).items() if holds_adapters(module) else ()
