@@ -18,10 +18,9 @@ from torch import nn
 
 from .distributed.clip import clip_grad_norm_
 from .fsdp1 import summoning
-from .fsdp1.apply import shard as shard_with_fsdp1
 from .fsdp1.policy import fsdp_auto_wrap_policy, get_fsdp_wrap_policy
+from .fsdp2 import apply as fsdp2
 from .fsdp2 import gathering
-from .fsdp2.apply import shard as shard_with_fsdp2
 from .fsdp2.runtime import runtimes_in
 from .weights import save_hooks
 
@@ -81,9 +80,10 @@ def shard(
     compile: bool | str,
 ) -> _M:
     """`apply_fsdp2`, which also replicates the parameters that a host wants `also_replicated`."""
-    shard_with_fsdp2(
-        model, fsdp_kwargs, config, is_lora, also_replicated, resident, replicate_adapters, compile
+    options = fsdp2.Options(
+        fsdp_kwargs, config, is_lora, resident, replicate_adapters, compile, also_replicated
     )
+    fsdp2.shard(model, options)
     save_hooks.install(model)
     return model
 
@@ -106,7 +106,9 @@ def apply_fsdp1(
     Raises:
         FsdpFixError: on every rank, before anything is changed.
     """
-    root = shard_with_fsdp1(model, fsdp_kwargs, config, is_lora)
+    from .fsdp1 import apply as fsdp1  # on first use, since most programs use FSDP2
+
+    root = fsdp1.shard(model, fsdp_kwargs, config, is_lora)
     save_hooks.install(root)
     return root
 
@@ -120,7 +122,7 @@ def gathered(model: _M) -> Iterator[_M]:
     """
     with ExitStack() as stack:
         gathering.require_reachable(model)
-        for step in runtimes_in(model):
-            stack.enter_context(gathering.gathered(step))
+        for runtime in runtimes_in(model):
+            stack.enter_context(gathering.gathered(runtime))
         stack.enter_context(summoning.summoned(model))
         yield model

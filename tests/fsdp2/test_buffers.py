@@ -134,7 +134,7 @@ def test_a_model_that_is_only_evaluated_prefetches_from_its_second_pass():
     def rank(_):
         model, ahead = fsdpfix.apply_fsdp2(seeded(m.llama).requires_grad_(False)), []
         (runtime,) = fsdpfix.fsdp2.runtime.runtimes_in(model)
-        first, second, _ = runtime.by_kind["block"]
+        first, second, _ = runtime.units.blocks
         first.module.mlp.register_forward_hook(lambda *_: ahead.append(bool(second._gathering)))
         with torch.no_grad():
             assert torch.equal(model(ids()).logits, model(ids()).logits)

@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 
 from fsdpfix import apply_fsdp2, gathered, purge_fsdp
 from fsdpfix.compat import tensors
-from fsdpfix.fsdp2 import cpu
 
 pytestmark = [needs_fsdp2, pytest.mark.device(extra=True)]
 ORDERS = [(0, 1, 2, 3)] * 4 + [(0, 1, 3), (0, 2), (1, 2, 3), (0, 1, 1, 2, 3), (3, 2, 1, 0)]
@@ -174,7 +173,6 @@ def play(seed):
 )
 def test_random_programs_equal_one_process(world, seeds):
     def rank(_):
-        cpu._LARGE = 1024  # so that some of these small weights travel alone
         for seed in seeds:
             print("seed", seed, flush=True)
             play(seed)

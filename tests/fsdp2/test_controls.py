@@ -304,6 +304,33 @@ def test_a_kept_unit_may_reshard_to_fewer_ranks_after_forward():
     run_ranks(rank, 4)
 
 
+@pytest.mark.stack
+@pytest.mark.parametrize("way", WAYS)
+def test_no_sync_accumulates_as_in_ddp(way):
+    def rank(_):
+        model, expected = built(*WAYS[way]), built(*WAYS[way])
+        for each in model, expected:
+            loss(each).backward()
+        with count_collectives() as seen, model.no_sync():
+            with model.no_sync():  # leaving this one must not turn sync on
+                loss(model, 1).backward()
+            loss(model, 2).backward()
+        assert set(seen.calls) == {"allgather"}
+        with pytest.raises(ZeroDivisionError), model.no_sync():
+            raise ZeroDivisionError
+        loss(model, 3).backward()
+        for step in 1, 2, 3:
+            loss(expected, step).backward()
+        torch.testing.assert_close(grads(model), grads(expected))
+        with model.no_sync():  # a last micro-batch, which the optimizer's step reduces
+            loss(model, 4).backward()
+        loss(expected, 4).backward()
+        torch.optim.SGD(trained(model), 0).step()
+        torch.testing.assert_close(grads(model), grads(expected))
+
+    run_ranks(rank)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_reductions(way):

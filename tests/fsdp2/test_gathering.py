@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import BACKEND, count_collectives, device, needs_bitsandbytes, needs_fsdp2, run_ranks
+from harness import count_collectives, device, needs_bitsandbytes, needs_fsdp2, run_ranks
 from harness.layouts import LAYOUTS, layouts, seeded, world_of
 from harness.memory import track_memory
 from scenarios import models as m
@@ -102,7 +102,7 @@ def test_an_edit_of_one_ranks_rows_is_refused_on_all():
 
 
 def large():
-    """Some weights are large enough to travel alone, and no number of ranks divides them."""
+    """No number of ranks divides some of its weights."""
     return seeded(lambda: m.lora(m.llama(hidden_size=128, intermediate_size=1543))).to(device())
 
 
@@ -133,7 +133,7 @@ FSDP2 = ["fsdp2", "fsdp2-resident", "fsdp2-hybrid", "fsdp2-offloaded", "fsdp2-by
 def test_large_weights_arrive_whole(layout):
     share = run_ranks(lambda _: check_large(LAYOUTS[layout](large())), world_of(layout))[0]
     if layout == "fsdp2":
-        assert share < 0.2 if BACKEND == "gloo" else share >= 1
+        assert 1 <= share < 1.01  # every weight once, with its padding
 
 
 @pytest.mark.slow

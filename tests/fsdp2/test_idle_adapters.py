@@ -1,6 +1,7 @@
 """Adapters that no rank trains cost no traffic, and still follow every switch and edit."""
 
 import ctypes
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -14,7 +15,7 @@ from scenarios import models as m
 import fsdpfix
 from fsdpfix.compat import tensors
 
-from .test_residency import counted, step
+from .test_residency import BETWEEN_CPUS, counted, step
 
 pytestmark = needs_fsdp2
 WAYS = {
@@ -44,15 +45,17 @@ def test_a_step_sends_what_it_would_without_them(way):
         alone, among = (with_adapters(*names) for names in ("", "abcdefghi"))
         for model in alone, among:
             step(fsdpfix.apply_fsdp2(model, **WAYS[way]))
-        usual = counted(step, alone)
-        assert counted(step, among).calls == usual.calls
-        assert sent(among) == sent(alone)
+        # With anything resident, a pass begins by all-reducing one int64: has any rank edited it?
+        asks = BETWEEN_CPUS if way == "sharded" else 0
+        assert counted(step, among).calls == counted(step, alone).calls + Counter(allreduce=asks)
+        usual = sent(alone) + 8 * asks
+        assert sent(among) == usual
         among.set_adapter("c")
-        assert sent(among) < 1.5 * sent(alone)
-        assert sent(among) == sent(alone)
+        assert sent(among) < 1.5 * usual
+        assert sent(among) == usual
         among.delete_adapter("default")
         step(among)
-        assert sent(among) == sent(alone)
+        assert sent(among) == usual
         assert all(map(tensors.is_dtensor, among.parameters())) or way == "replicated"
 
     run_ranks(rank)

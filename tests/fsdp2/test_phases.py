@@ -28,11 +28,11 @@ def test_the_architecture_page_has_the_same_table():
 def test_a_model_goes_through_the_phases():
     def rank(_):
         model = apply_fsdp2(m.lora(m.Plain(), ["up"]))
-        (step,), seen = runtimes_in(model), []
+        (runtime,), seen = runtimes_in(model), []
         ids = torch.ones(1, 4, dtype=torch.long, device=device())
 
         def note(*unused):
-            seen.append(step.phase.name)
+            seen.append(runtime.state.phase.name)
 
         def in_block(module, args, output):
             note()

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from harness import count_collectives, device, needs_fsdp2, run_ranks
+from harness import BACKEND, count_collectives, device, needs_fsdp2, run_ranks
 from harness.memory import shared_buffer_bytes, track_memory
 from scenarios import models as m
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -20,6 +20,11 @@ pytestmark = needs_fsdp2
 def lora(tied=True):
     torch.manual_seed(0)
     return m.lora(m.llama(tied, num_hidden_layers=4)).to(device())
+
+
+# The all-reduce that asks whether any rank edited a resident weight. Beside a device, it runs on
+# a group that the count does not see.
+BETWEEN_CPUS = int(BACKEND == "gloo")
 
 
 def ids():
@@ -69,7 +74,7 @@ def test_a_fully_resident_step_sends_only_adapters(tied):
         model = apply_fsdp2(lora(tied), resident=True)
         step(model)
         counts = counted(step, model)
-        assert counts.calls == {"allgather": 1, "reducescatter": 1, "allreduce": 1}
+        assert counts.calls == {"allgather": 1, "reducescatter": 1, "allreduce": 1 + BETWEEN_CPUS}
         assert counts.bytes["allgather"] == counts.bytes["reducescatter"]
         assert all(map(tensors.is_dtensor, model.parameters()))
 
@@ -114,8 +119,8 @@ def test_an_edit_on_one_rank_regathers_that_unit_on_all(pinned):
         with torch.no_grad(), count_collectives() as counts:
             logits = model(ids()).logits
         assert torch.allclose(logits, reference(ids()).logits)
-        assert counts.calls["allgather"] == 3  # the adapters with the flag, the block, the adapters
-        assert counted(step, model).total == 3
+        assert counts.calls["allgather"] == 2  # the block, and the adapters
+        assert counted(step, model).total == 3 + BETWEEN_CPUS
 
     run_ranks(rank)
 

@@ -77,7 +77,7 @@ class track_memory(TorchDispatchMode):
 
 def shared_buffer_bytes(model):
     """Of the buffers that the blocks take in turn, which stay from step to step."""
-    buffers = {group._buffer for step in runtimes_in(model) for group in step.by_kind["block"]}
+    buffers = {group._buffer for each in runtimes_in(model) for group in each.units.blocks}
     return sum(each._memory.nbytes() for each in buffers if each._memory is not None)
 
 

@@ -346,7 +346,7 @@ def test_shards_in_extra_resume_from_a_save_in_which_8_bit_weights_were_whole(na
     def on_rank(rank):
         earlier = source.whole()
         whole = [key for key, param in earlier.named_parameters() if param.dtype == torch.int8]
-        apply.shard(earlier, None, None, None, whole, False, False, False)
+        apply.shard(earlier, apply.Options(also_replicated=whole))
         ema = [tensors.local(p).detach() for p in earlier.parameters() if p.requires_grad]
         fsdpfix.save_checkpoint(earlier, optimizer(earlier), tmp_path / "saved", extra=ema)
         model = fsdpfix.apply_fsdp2(source.whole())

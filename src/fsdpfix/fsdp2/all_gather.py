@@ -1,8 +1,8 @@
-"""An all-gather of plain shards, in one collective and with little work for the host.
+"""An all-gather of plain shards, in one collective and with little work for the CPU.
 
 FSDP2 copies a unit's shards into one buffer, all-gathers that, and copies each parameter out again
 on the compute stream. Here the base's weights arrive straight in the unsharded parameters. Only
-adapters, which are many and small, and weights cut along another dimension than the first go
+adapters, which are many and small, and weights sharded along another dimension than the first go
 through such a staging buffer, as one more tensor of the same coalesced collective.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..compat import tensors
 from ..distributed import cpu_group
-from . import params as batched
+from . import batched
 from .buffers import Buffer
 from .param import Output, Param
 
@@ -23,6 +23,8 @@ _storage, _nbytes = attrgetter("storage"), attrgetter("nbytes")
 
 
 class Channel(NamedTuple):
+    """A process group, and whether it can all-gather several tensors in one collective."""
+
     group: Any
     device: torch.device
     coalesces: bool
@@ -34,7 +36,7 @@ class Channel(NamedTuple):
 
 
 class AllGather:
-    """Making one starts it. Until `finish`, nothing may write to the shards.
+    """The constructor starts the all-gather. Until `finish`, nothing may write to the shards.
 
     Frozen weights get their memory from `buffer`, if there is one and it is free. A `stream` of
     None means the current one.
@@ -68,8 +70,8 @@ class AllGather:
             self.wait()
 
     def _allocate(self, params: list[Param], buffer: Buffer | None) -> bool:
-        """Give each its memory, and make the stream follow the last use of that. Return whether
-        any had memory already."""
+        """Give each parameter its memory, and make the all-gather's stream wait for the last use of
+        that memory. Return whether any had memory already."""
         frozen: list[Output] = []
         others: list[Output] = []
         for param in params:
@@ -84,7 +86,7 @@ class AllGather:
         elif params:
             for param in params:
                 param.allocate()
-            if self._stream is not None:  # the memory is the current stream's
+            if self._stream is not None:  # the current stream may still use that memory
                 self._stream.wait_stream(tensors.current_stream(self._device))
         return had_memory
 
@@ -96,7 +98,7 @@ class AllGather:
         return mine
 
     def wait(self) -> None:
-        """Make the current stream follow the collective."""
+        """Make the current stream wait for the collective."""
         if self._event is not None:
             tensors.current_stream(self._device).wait_event(self._event)
         if self._work is not None:
@@ -107,13 +109,13 @@ class AllGather:
         self.wait()
         if self._staged:
             self._copy_out()
-            if self._stream is not None:  # which gets the staging buffer's memory back
+            if self._stream is not None:  # it may reuse the staging buffer's memory next
                 self._stream.wait_stream(tensors.current_stream(self._device))
 
     def _copy_out(self) -> None:
         with tensors.outside_inference_mode():
             outputs = [param.allocate() for param in self._staged]
-            # A parameter that is cut along another dimension arrives in the wrong order.
+            # A parameter that is sharded along another dimension arrives in the wrong order.
             rows = [
                 each.rows if each.strided is None else torch.empty_like(each.rows)
                 for each in outputs

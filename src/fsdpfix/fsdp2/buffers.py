@@ -1,7 +1,7 @@
 """The buffers that the blocks take in turn for their frozen weights.
 
-Note: lent memory
------------------
+Note [Lent memory]
+~~~~~~~~~~~~~~~~~~
 A block's weights have the same addresses in every pass, which a CUDA graph needs. But no parameter
 is a view of a buffer. Each has a storage of its own, which borrows a range of the buffer while the
 block is unsharded and is empty otherwise, as in plain FSDP2. So a view that autograd or the user
@@ -24,15 +24,16 @@ _ALIGNMENT = 512  # that of CUDA's allocator
 
 
 class Buffer:
-    """`pooled` asks for fixed addresses even from a torch that cannot swap storages."""
+    """Lending needs a torch that can swap the memory of two storages. On another, each block
+    allocates anew: from a private pool if `pooled`, which keeps the addresses fixed."""
 
     def __init__(self, device: torch.device, pooled: bool) -> None:
         self._device, self._pooled = device, pooled
         self._memory: Any = None
         self._ranges: dict[tuple[int, ...], list[Any]] = {}  # by the sizes of a block's weights
-        self._lent: dict[int, Any] = {}  # by the borrower's `id`: what it gave in exchange
+        self._lent: dict[int, Any] = {}  # each pair of swapped storages, by the borrower's `id`
         self._in_pool: Any = None
-        self.last_use: Any = None  # an event that a write to the buffer must follow
+        self.last_use: Any = None  # an event that a write to the buffer must wait for
 
     def lend(self, empty: Sequence[Any], sizes: tuple[int, ...]) -> bool:
         """Give each of the `empty` storages its size in bytes, unless the buffer is taken. Return
@@ -43,9 +44,9 @@ class Buffer:
             self._allocate_from_pool(empty, sizes)
             return False
         ranges = self._ranges.get(sizes) or self._divide(sizes)
-        for storage, part in zip(empty, ranges, strict=True):
-            storages.swap(storage, part)
-            self._lent[id(storage)] = storage, part
+        for storage, lent in zip(empty, ranges, strict=True):
+            storages.swap(storage, lent)
+            self._lent[id(storage)] = storage, lent
         return True
 
     def take_back(self, storage: Any) -> bool:
@@ -79,7 +80,8 @@ class Buffer:
         if self._in_pool is None:
             self._in_pool = storages.private_pool(self._device) if self._pooled else nullcontext
         with self._in_pool():
-            if self._pooled and sizes not in self._ranges:  # a pool settles once it has grown
+            # A pool gives the same addresses each time only once it has grown to its full size.
+            if self._pooled and sizes not in self._ranges:
                 trial = [torch.UntypedStorage(size, device=self._device) for size in sizes]
                 self._ranges[sizes] = []
                 del trial

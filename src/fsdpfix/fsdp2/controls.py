@@ -1,200 +1,173 @@
-"""`FSDPModule`'s public methods, on units other than those that the user has in mind.
+"""The methods that a user calls on a unit: `FSDPModule`'s public ones, `to()` and `no_sync()`.
 
-With plain `fully_shard` an adapter belongs to its block, and the embedding and the head to the
-root. So what is asked of a block also holds for its adapters, and what is asked of the root also
-holds for the embedding and the head.
+Under plain `fully_shard` an adapter belongs to its block, and the embedding and the head to the
+root. fsdpfix's units differ, but callers have those in mind. So what is asked of a block also holds
+for its adapters, and what is asked of the root also holds for the embedding and the head.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..compat import fsdp2, modules
 from ..engine import methods
 from ..engine.arguments import Arguments
+from .backward_pass import BackwardPass
+from .forward_pass import ForwardPass
+from .gradients import Gradients
+from .group import ParamGroup
 from .param import Param
-from .param_group import ParamGroup
-from .phases import Phase
+from .param_index import ParamIndex
+from .phases import PassState, Phase
+from .reduction import REDUCTION_SETTERS, ReductionSettings
+from .units import Units
 
-if TYPE_CHECKING:
-    from .runtime import Runtime
-
-# How gradients are reduced, with the name of the argument that replicated parameters need.
-_REDUCTION = {
-    "set_gradient_divide_factor": "factor",
-    "set_reduce_scatter_divide_factor": "factor",
-    "set_all_reduce_hook": "hook",
-    "set_force_sum_reduction_for_comms": None,
-    "set_custom_reduce_scatter": None,
-    "set_custom_all_reduce": None,
-}
 _OTHER_SETTERS = """set_custom_all_gather set_allocate_memory_from_process_group_for_comm
     set_symm_mem_for_comm set_requires_gradient_sync set_requires_all_reduce
     set_reshard_after_backward set_reduce_scatter_unused_params set_keep_unsharded_storage"""
 
 
-class Controls:
-    def __init__(self, step: "Runtime") -> None:
-        self._step = step
-        self._ends = [*step.by_kind["embedding"], *step.by_kind["head"]]
-        self._called: set[tuple[nn.Module, str]] = set()
-        self._arguments: dict[nn.Module, dict[str, Any]] = defaultdict(dict)
-        self._attributes: dict[nn.Module, dict[str, Any]] = defaultdict(dict)  # torch's
-        self._homes: dict[int, nn.Module] = {}
-        self._unsharded: set[nn.Module] = set()  # by the user
-        for unit in dict.fromkeys([step.model, *step.by_module]):
-            for name in (*_REDUCTION, *_OTHER_SETTERS.split()):
-                methods.wrap(unit, name, partial(self._set, name))
-            methods.wrap(unit, "set_reshard_after_forward", self._set_reshard_after_forward)
-            methods.wrap(unit, "unshard", self._unshard)
-            methods.wrap(unit, "reshard", self._reshard)
-        methods.wrap(step.model, "reset_iter_state", self._reset_iter_state)
-        # Every backward pass finishes its own reductions, which leaves only the unsynced ones.
-        methods.wrap(step.model, "set_manual_backward_finalization", lambda *unused: None)
-        methods.wrap(step.model, "finalize_backward", self._finalize_backward)
+def install(
+    units: Units,
+    state: PassState,
+    index: ParamIndex,
+    settings: ReductionSettings,
+    gradients: Gradients,
+    forward: ForwardPass,
+    backward: BackwardPass,
+) -> None:
+    model = units.model
+    setters, by_hand = _Setters(units, settings), _ManualUnsharding(units, state, index)
+    for unit in dict.fromkeys([model, *units.by_module]):
+        for name in (*REDUCTION_SETTERS, *_OTHER_SETTERS.split()):
+            methods.wrap(unit, name, partial(setters.set, name))
+        methods.wrap(unit, "set_reshard_after_forward", setters.set_reshard_after_forward)
+        methods.wrap(unit, "unshard", by_hand.unshard)
+        methods.wrap(unit, "reshard", by_hand.reshard)
+    for group in units.groups:
+        vars(group.module)["_apply"] = partial(by_hand.apply, group)
 
-    def _following(self, unit: nn.Module) -> list[ParamGroup]:
-        return self._ends if unit is self._step.model else []
+    def reset_iter_state(*unused: Any) -> None:
+        if state.forward:
+            forward.abort()
+        backward.discard()
 
-    def _set(self, name: str, unit: nn.Module, method: Any, call: Arguments) -> Any:
-        group = self._step.by_module.get(unit)
-        before = dict(vars(group.inner)) if group and name in _REDUCTION else {}
-        result = call.run(method)
-        self._called.add((unit, name))
-        for end in self._following(unit):
-            if (end.module, name) not in self._called:
-                call.run(partial(getattr(type(end.module), name), end.module))
-        if argument := _REDUCTION.get(name):
-            self._arguments[unit][argument] = call.get(0, argument)
-        if group and before and group is not self._step.root:
-            now = vars(group.inner)
-            self._attributes[unit] |= {k: now[k] for k, old in before.items() if now[k] is not old}
-        return result
-
-    # Parameters that are not in the unit around them
-
-    def find_homes(self) -> None:
-        """The unit around each parameter. Call it while the modules hold the user's own."""
-        model, self._homes = self._step.model, {}
-        units = {unit: unit for unit in self._step.by_module}
-        for param, home in modules.parameters_by_owner(model, units, model):
-            # One that two blocks share would be the root's.
-            self._homes[id(param)] = home if self._homes.get(id(param), home) is home else model
-
-    def _home(self, param: Tensor) -> nn.Module:
-        return self._homes.get(id(param), self._step.model)
-
-    def factors_and_hooks(self, params: Sequence[Tensor]) -> list[tuple[Any, Any]]:
-        if not (given := self._arguments):
-            return [(None, None)] * len(params)
-        found = (given[self._step.model] | given[self._home(param)] for param in params)
-        return [(each.get("factor"), each.get("hook")) for each in found]
-
-    @property
-    def has_attributes(self) -> bool:
-        return bool(self._attributes)
-
-    def attributes(self, group: ParamGroup, shard: Tensor) -> tuple[tuple[str, Any], ...]:
-        """What to set on torch's side of `group` while it reduces the gradient of `shard`."""
-        if group is not self._step.root:
-            return ()
-        wanted, now = self._attributes[self._home(shard)], vars(group.inner)
-        return tuple((key, wanted[key]) for key in sorted(wanted) if wanted[key] != now[key])
-
-    @property
-    def withholds_adapters(self) -> bool:
-        """Whether sync is off for every block, and the root has nothing of its own to reduce."""
-        step = self._step
-        if not step.by_kind["block"] or any(
-            block.reduction.communicates for block in step.by_kind["block"]
-        ):
-            return False
-        shards = [param.shard for param in step.root.params] if step.root else []
-        trained = (param for param in (*shards, *step.replicated.params) if param.requires_grad)
-        return all(self._home(param) in step.block_numbers for param in trained)
+    def finalize_backward(unit: nn.Module, method: Any, call: Arguments) -> Any:
+        """Every backward pass finishes its own reductions, which leaves only the unsynced ones."""
+        if gradients.unsynced and gradients.syncs:
+            backward.reduce_pending()
+        for group in units.groups:
+            if group.reshards_after_backward and not state.awaits_backward:
+                group.to_sharded()
+                group.free()
+        return fsdp2.api().GradientReductionHandle() if call.kwargs.get("async_op") else None
 
     @contextmanager
-    def syncing(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for group in self._step.groups:
-                stack.enter_context(group.reduction.syncing())
+    def no_sync() -> Iterator[None]:
+        """Accumulate gradients on each rank without reducing them, as DDP's `no_sync` does.
+
+        Call `backward()` inside the block. The next backward pass outside it reduces the sum. If
+        there is none, `fsdpfix.clip_grad_norm_` or `optimizer.step()` does.
+        """
+        with gradients.sync_set_to(False):
             yield
 
-    # Unsharding by hand
+    methods.wrap(model, "reset_iter_state", reset_iter_state)
+    methods.wrap(model, "set_manual_backward_finalization", lambda *unused: None)
+    methods.wrap(model, "finalize_backward", finalize_backward)
+    if not hasattr(type(model), "no_sync"):
+        vars(model).setdefault("no_sync", no_sync)
 
-    def _set_reshard_after_forward(self, unit: nn.Module, method: Any, call: Arguments) -> None:
-        self._set("set_reshard_after_forward", unit, method, call)
+
+def _following(units: Units, unit: nn.Module) -> list[ParamGroup]:
+    """The other units for which a call on `unit` holds too."""
+    return [*units.embeddings, *units.heads] if unit is units.model else []
+
+
+class _Setters:
+    def __init__(self, units: Units, settings: ReductionSettings) -> None:
+        self._units, self._settings = units, settings
+        self._called: set[tuple[nn.Module, str]] = set()
+
+    def set(self, name: str, unit: nn.Module, method: Any, call: Arguments) -> Any:
+        """An embedding or a head follows the root, unless the user has set its own value."""
+        with self._settings.recording(name, unit, call):
+            result = call.run(method)
+        self._called.add((unit, name))
+        for other in _following(self._units, unit):
+            if (other.module, name) not in self._called:
+                call.run(partial(getattr(type(other.module), name), other.module))
+        return result
+
+    def set_reshard_after_forward(self, unit: nn.Module, method: Any, call: Arguments) -> None:
+        self.set("set_reshard_after_forward", unit, method, call)
         inside = modules.walk(unit) if call.get(1, "recurse") is not False else [unit]
-        for group in (*map(self._step.by_module.get, inside), *self._following(unit)):
+        for group in (*map(self._units.by_module.get, inside), *_following(self._units, unit)):
             if group:
-                group.stays_after_forward = not call.get(0, "reshard_after_forward")
+                group.holds.user_after_forward = not call.get(0, "reshard_after_forward")
 
-    def _unshard(self, unit: nn.Module, method: Any, call: Arguments) -> Any:
-        step, unshard = self._step, fsdp2.api().FSDPModule.unshard
-        if step.phase is not Phase.IDLE:
+
+class _ManualUnsharding:
+    """`unshard()`, `reshard()` and `to()` between passes."""
+
+    def __init__(self, units: Units, state: PassState, index: ParamIndex) -> None:
+        self._units, self._state, self._index = units, state, index
+
+    def unshard(self, unit: nn.Module, method: Any, call: Arguments) -> Any:
+        model, root = self._units.model, self._units.root
+        if self._state.phase is not Phase.IDLE:
             return call.run(method)
-        if not self._homes:
-            self.find_homes()
-        for end in self._following(unit):
-            unshard(end.module)
-        self._unsharded.add(unit)
-        if unit is step.model and step.root and step.root.kept:
-            step.root.unshard()  # from what an earlier call has cached
+        self._index.find_enclosing_units()
+        torch_unshard = fsdp2.api().FSDPModule.unshard
+        for other in _following(self._units, unit):
+            torch_unshard(other.module)
+        self._state.unsharded_by_user.add(unit)
+        if unit is model and root and root.holds.next_pass:
+            root.unshard()  # from what an earlier call has cached
         if handle := call.run(method):
             handle.wait()  # a later wait would put every adapter on its module
-        if step.root and not step.root.kept and self._in_unsharded_units():
-            unshard(step.model)
-        self._show_adapters()
+        if root and not root.holds.next_pass and self._wanted_from_root():
+            torch_unshard(model)
+        self._show_wanted()
         return handle
 
-    def _in_unsharded_units(self) -> list[Param]:
-        """The root's parameters that plain FSDP2 would now have unsharded."""
-        step, homes = self._step, set(self._unsharded)
-        if not (homes and step.root):  # PEFT reshards every unit when it switches adapters
-            return []
-        homes.update(end.module for end in self._ends if step.model in homes)
-        return [param for param in step.root.params if self._home(param.shard) in homes]
-
-    def _show_adapters(self) -> None:
-        """The others stay shards, so that `zero_grad()` and a new optimizer find them."""
-        if (root := self._step.root) and root.kept:
-            root.show(self._in_unsharded_units())
-
-    def _reshard(self, unit: nn.Module, method: Any, call: Arguments) -> None:
-        step = self._step
-        if step.phase is not Phase.IDLE:
+    def reshard(self, unit: nn.Module, method: Any, call: Arguments) -> None:
+        units, by_user = self._units, self._state.unsharded_by_user
+        if self._state.phase is not Phase.IDLE:
             call.run(method)
             return
-        was_shown = bool(self._in_unsharded_units())
-        self._unsharded.discard(unit)
-        groups = [end for end in self._following(unit) if end.module not in self._unsharded]
-        groups += (
-            [step.by_module[unit]] if unit in step.by_module and unit is not step.model else []
-        )
-        if self._in_unsharded_units():
-            self._show_adapters()
-        elif step.root and (was_shown or unit is step.model):
-            groups.append(step.root)
+        was_shown = bool(self._wanted_from_root())
+        by_user.discard(unit)
+        groups = [other for other in _following(units, unit) if other.module not in by_user]
+        if unit in units.by_module and unit is not units.model:
+            groups.append(units.by_module[unit])
+        if self._wanted_from_root():
+            self._show_wanted()
+        elif units.root and (was_shown or unit is units.model):
+            groups.append(units.root)
         for group in groups:
             group.to_sharded()
             group.free()
 
-    def begin_forward(self) -> None:
-        self._unsharded.clear()
+    def apply(self, group: ParamGroup, *args: Any, **kwargs: Any) -> Any:
+        """In the place of `Module._apply`, through which `to()` moves and casts."""
+        if self._units.root and self._state.phase is Phase.IDLE:
+            self._units.root.to_sharded()  # `unshard()` may have put some of its parameters here
+        return group.apply(*args, **kwargs)
 
-    def _reset_iter_state(self, model: nn.Module, method: Any, call: Arguments) -> None:
-        self._step.reset()
+    def _wanted_from_root(self) -> list[Param]:
+        """The root's parameters that plain FSDP2 would now have unsharded."""
+        units, unsharded = self._units, set(self._state.unsharded_by_user)
+        if not (unsharded and units.root):  # PEFT reshards every unit when it switches adapters
+            return []
+        if units.model in unsharded:
+            unsharded.update(other.module for other in _following(units, units.model))
+        return [p for p in units.root.params if self._index.enclosing_unit(p.shard) in unsharded]
 
-    def _finalize_backward(self, model: nn.Module, method: Any, call: Arguments) -> Any:
-        step = self._step
-        if step.gradients.unsynced and step.gradients.syncs:
-            step.reduce_pending()
-        for group in step.groups:
-            if group.reshards_after_backward and not step.awaits_backward:
-                group.to_sharded()
-                group.free()
-        return fsdp2.api().GradientReductionHandle() if call.kwargs.get("async_op") else None
+    def _show_wanted(self) -> None:
+        """The root's others stay shards, so that `zero_grad()` and a new optimizer find them."""
+        if (root := self._units.root) and root.holds.next_pass:
+            root.show(self._wanted_from_root())

@@ -10,14 +10,14 @@ from operator import attrgetter, is_, setitem
 
 from ..compat import tensors, watching
 from ..engine import forward_writes
-from . import params as batched
+from . import batched
 from .param import Param
 
 _local = attrgetter("_local_tensor")
 
 
 def eligible(params: Iterable[Param]) -> list[Param]:
-    """Ask it when each resident one is known to be unedited."""
+    """Those that `Frozen` can take. Call it only once the resident ones are known as unedited."""
     found = batched.frozen(p for p in params if p.resident and p.cached and p.has_one_place)
     found = [p for p in found if not (p.extended or _local(p.shard).is_inference())]
     return [
@@ -26,7 +26,7 @@ def eligible(params: Iterable[Param]) -> list[Param]:
 
 
 class Frozen:
-    """Drop it before anything else is done to one of `params`."""
+    """Its lists go stale if anything else changes one of `params`, so discard it before that."""
 
     def __init__(self, params: list[Param]) -> None:
         self._tables = [param.module._parameters for param in params]
@@ -36,11 +36,14 @@ class Frozen:
         self._versions = list(map(tensors.version, self._locals))
         self._flat = [param.inner._sharded_param_data for param in params]
         self._unsharded = [param.inner._unsharded_param.requires_grad_(False) for param in params]
-        watched, leaves, homes = batched.watchable(params)
-        self._writes = watched, forward_writes.Writes(leaves, homes, any(p.is_cut for p in params))
+        watched, leaves, memory = batched.watchable(params)
+        self._writes = (
+            watched,
+            forward_writes.Writes(leaves, memory, any(p.is_model_parallel for p in params)),
+        )
 
     def watch(self) -> tuple[list[Param], forward_writes.Writes]:
-        """For one forward pass."""
+        """Watch the unsharded parameters for writes during one forward pass."""
         self._writes[1].resume()
         return self._writes
 
@@ -52,7 +55,7 @@ class Frozen:
 
     @property
     def is_unchanged(self) -> bool:
-        """Whether, besides, no shard was moved or written to."""
+        """Whether `is_in_place` holds, and no shard was moved or written to."""
         return (
             self.is_in_place
             and all(map(is_, map(_local, self._shards), self._locals))

@@ -1,4 +1,4 @@
-"""One layer's whole parameters, for a call that is no pass, such as PEFT's merge."""
+"""Unsharding one layer outside any pass, for a call such as PEFT's merge."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,17 +15,17 @@ from ..quantization import fp8, shards
 
 @contextmanager
 def unsharded(layer: nn.Module, ranks: Ranks, wanted: Callable[[Tensor], bool]) -> Iterator[None]:
-    """Put whole tensors in place of the `wanted` parameters, and write them back afterwards."""
+    """Put full tensors in place of the `wanted` parameters, and write them back afterwards."""
     rank_local.refresh()
     places = [place for place in modules.places(layer) if wanted(place[2])]
     try:
         for param in dict.fromkeys(place[2] for place in places):
             if tensors.is_dtensor(param):
-                whole = shards.full_parameter(param, ranks.device)
-            else:  # a late adapter is on the device too
-                whole = nn.Parameter(param.detach().to(ranks.device), param.requires_grad)
+                full = shards.full_parameter(param, ranks.device)
+            else:  # an offloaded replicated one must be on the device with the rest
+                full = nn.Parameter(param.detach().to(ranks.device), param.requires_grad)
             for table, name, _ in (place for place in places if place[2] is param):
-                table[name] = whole
+                table[name] = full
         with fp8.shown_dequantized(layer):
             yield
         # Some initialisations change the base weight at random.

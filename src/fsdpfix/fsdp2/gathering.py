@@ -11,7 +11,6 @@ from ..compat import fsdp2, modules, tensors
 from ..engine import fsdp_flag
 from ..engine.arguments import Arguments
 from ..errors import FsdpFixError
-from . import cpu, write_back
 from .phases import Event
 from .runtime import ATTRIBUTE, Runtime
 
@@ -37,48 +36,48 @@ def require_reachable(module: nn.Module) -> None:
 
 
 @contextmanager
-def gathered(step: Runtime) -> Iterator[None]:
-    if step.in_gathered:
+def gathered(runtime: Runtime) -> Iterator[None]:
+    state, units = runtime.state, runtime.units
+    if state.in_gathered:
         yield
         return
-    if not step.in_pass:
-        step.recover()
-        step.order.require_same_model()
-    step.advance(Event.ENTER_GATHERED)
+    if not state.in_pass:
+        runtime.backward.recover()
+        units.order.require_same_model()
+    state.advance(Event.ENTER_GATHERED)
     with ExitStack() as stack:  # unwinds in reverse
-        stack.callback(step.advance, Event.EXIT_GATHERED)
-        needed = [group for group in step.groups if step.awaits_backward and group.is_cached]
-        step.catch_up()
-        for group in step.groups:
+        stack.callback(state.advance, Event.EXIT_GATHERED)
+        for_backward = [g for g in units.groups if state.awaits_backward and g.is_cached]
+        runtime.forward.catch_up()
+        for group in units.groups:
             group.make_all_active()
-            if group not in needed:
+            if group not in for_backward:
                 stack.callback(group.free)
             for param in group.params:
                 stack.enter_context(param.given_to_user())
             stack.callback(group.to_sharded)
-        stack.callback(step.replicated.restore, for_all=True)
-        cpu.all_gather_large(step)
-        for index, group in enumerate(step.groups):
-            for ahead in step.groups[index : index + 2]:  # the next travels during this copy-out
+        stack.callback(units.replicated.restore, for_all=True)
+        for index, group in enumerate(units.groups):
+            for ahead in units.groups[index : index + 2]:  # the next travels during this copy-out
                 ahead.prefetch()
             group.unshard()
-        with write_back.on_exit(step), fsdp_flag.cleared(step.model):
+        with runtime.write_backs.on_exit(), fsdp_flag.cleared(units.model):
             yield
 
 
-def run(step: Runtime, method: Callable[..., Any], call: Arguments) -> Any:
-    """Call a method of the model inside the block."""
-    running = getattr(_thread, "running", ())
-    if step in running:
+def run(runtime: Runtime, method: Callable[..., Any], call: Arguments) -> Any:
+    """Call a method of the model, such as `forward` or `generate`, inside `gathered`."""
+    running, units = getattr(_thread, "running", ()), runtime.units
+    if runtime in running:
         return call.run(method)
-    step.agreement.before_forward(call, in_gathered=True)
-    write_back.refuse_edited_shards(step)
-    if any(group.offloaded for group in step.groups):
-        call.move(step.ranks.device)  # outside the block, `model.device` is the CPU
-    _thread.running = (*running, step)
-    step.replicated.use_casts(fresh=True)  # once, and not for each token
+    runtime.agreement.before_forward(call, in_gathered=True)
+    runtime.write_backs.refuse_edited_shards()
+    if any(group.offloaded for group in units.groups):
+        call.move(units.ranks.device)  # outside `gathered`, `model.device` is the CPU
+    _thread.running = (*running, runtime)
+    units.replicated.use_casts(fresh=True)  # once, and not for each token
     try:
         return call.run(method)
     finally:
-        step.replicated.restore()
+        units.replicated.restore()
         _thread.running = running

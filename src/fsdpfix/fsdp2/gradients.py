@@ -9,9 +9,9 @@ end up with a gradient.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain, islice, repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,39 +22,55 @@ from ..distributed import cpu_group, drift, replication
 from ..distributed.ranks import Ranks
 from ..engine import zero_grad
 from ..errors import FsdpFixError
-from . import params as batched
-from .held import SetAside
-from .mask import FROZEN, UNUSED, USED, Mask
+from . import batched
+from .group import ParamGroup
+from .mask import FROZEN, UNUSED, USED, ByUsage, Mask
+from .model_parallel.agreement import Agreement
+from .model_parallel.mesh_info import MeshInfo
 from .param import Param
-from .param_group import ParamGroup
-
-if TYPE_CHECKING:
-    from .runtime import Runtime
+from .reduction import Reduction, ReductionSettings
+from .residency import Residency
+from .set_aside import SetAside
+from .units import Units
 
 
 class Gradients:
     """The gradient bookkeeping of one model."""
 
-    def __init__(self, step: "Runtime") -> None:
-        self._step, self._root, self._groups = step, step.root, step.groups
-        self._replicated, self._ranks, self._order = step.replicated, step.ranks, step.order
-        self._others = [group for group in step.groups if group is not step.root]
+    def __init__(
+        self,
+        units: Units,
+        mesh_info: MeshInfo,
+        settings: ReductionSettings,
+        residency: Residency,
+        agreement: Agreement,
+    ) -> None:
+        self._root, self._groups, self._blocks = units.root, units.groups, units.blocks
+        self._others = [group for group in units.groups if group is not units.root]
+        self._replicated, self._ranks, self._order = units.replicated, units.ranks, units.order
+        self._settings, self._residency, self._agreement = settings, residency, agreement
+        predivides = _sums_when_asked_to_average(units.ranks)
+        self._reductions: dict[ParamGroup, Reduction] = {}
+        for group in units.groups:
+            scale = mesh_info.scale(mesh_info.split(group.params[0].shard))
+            self._reductions[group] = Reduction(group, settings, scale, predivides)
         self._ran: set[ParamGroup] = set()  # took part in a pass since they last reduced
         self._halfway: set[ParamGroup] = set()  # reduce-scattered, and not yet all-reduced
-        self._used: dict[Param, bool] = {}  # reduced ahead of the mask; did this rank have one?
+        # For each parameter that was reduced before the mask was known: had this rank used it?
+        self._used: dict[Param, bool] = {}
         self._watched: dict[Any, zero_grad.Watch] = defaultdict(zero_grad.Watch)  # by parameter
-        self.predivides = _sums_when_asked_to_average(step.ranks)
-        self._mask = Mask(step.order, step.ranks)
-        self._drift = drift.Drift() if step.replicated.has_adapters else None
+        self._mask = Mask(units.order, units.ranks)
+        self._drift = drift.Drift() if units.replicated.has_adapters else None
         self.aside: SetAside | None = None  # between `begin` and `end`
-        self._hooks_differ = False  # between the ranks, at the last reduction
+        self._hooks_differ = False  # the ranks had different gradient hooks at the last reduction
         self.unsynced = False  # a backward pass has left gradients unreduced
-        self.may_be_local = False  # the user may have put this rank's own in a replicated `.grad`
+        # `autograd.grad` has returned this rank's own gradients, which the user may put in `.grad`.
+        self.may_be_local = False
 
     # Around a backward pass
 
     def begin(self) -> bool:
-        """Return False if that has been done, and not yet ended."""
+        """Set the user's gradients and hooks aside. Return False if they already are."""
         if self.aside is not None:
             return False
         self.obey_zero_grad()
@@ -64,6 +80,7 @@ class Gradients:
         return True
 
     def end(self, *, reduced: bool = True) -> None:
+        """Give them back, with the new gradients added if those were `reduced`."""
         aside, self.aside = self.aside, None
         if aside is not None:
             aside.put_back(reduced=reduced)
@@ -84,9 +101,17 @@ class Gradients:
     def note_run(self, group: ParamGroup) -> None:
         self._ran.add(group)
 
-    def fill_missing(self, group: ParamGroup) -> None:
-        """A unit that reduces before the mask is known sends zeros."""
-        if group not in self._ran or not group.reduction.communicates:
+    def finish_unit(self, group: ParamGroup) -> None:
+        """Backward has left `group`. Reduce its gradients, unless more may come."""
+        # In a double backward, gradients also come from the nodes that the first pass made.
+        later = group.holds.double_backward or group is self._root
+        if not later:
+            self._fill_missing(group)
+        self._reductions[group].run(withheld=later)
+
+    def _fill_missing(self, group: ParamGroup) -> None:
+        """A unit that reduces before the mask is known sends zeros for each missing gradient."""
+        if group not in self._ran or not self._reductions[group].communicates:
             return
         self._ran.remove(group)
         if not (batched.trained(group.active) or batched.with_grads(group.active)):
@@ -96,90 +121,117 @@ class Gradients:
             if has_grad or param.shard.requires_grad:
                 self._order.note(index)
                 earlier = self._used.get(param, param.shard.grad is not None)
-                self._used[param] = earlier or has_grad or group.reduction.zeros_for_unused
+                self._used[param] = earlier or has_grad or self._reductions[group].zeros_for_unused
                 if not has_grad:
                     param.put_zeros()
-                if not group.reduction.syncs:
+                if not self._reductions[group].syncs:
                     self._halfway.add(group)
+
+    @contextmanager
+    def sync_set_to(self, syncs: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            for reduction in self._reductions.values():
+                stack.enter_context(reduction.sync_set_to(syncs))
+            yield
 
     @property
     def syncs(self) -> bool:
-        if self._step.controls.withholds_adapters:
+        """Whether the root's gradients, and the replicated ones, are to be reduced now."""
+        reductions, blocks = self._reductions, self._blocks
+        # A user who turns sync off block by block means the blocks' adapters too.
+        is_off = blocks and not any(reductions[block].communicates for block in blocks)
+        if is_off and self._settings.trains_only_inside_blocks():
             return False
-        return (
-            self._root.reduction.syncs
-            if self._root
-            else all(group.reduction.syncs for group in self._others)
-        )
+        return all(reductions[g].syncs for g in ([self._root] if self._root else self._others))
 
     def reduce(self) -> list[Param]:
         """Reduce all that is left. Return the parameters whose gradient is only made-up zeros."""
         root, syncs = self._root, self.syncs
         self._replicated.collect()
-        self._ran |= {group for group in self._halfway if group.reduction.syncs}
+        self._ran |= {group for group in self._halfway if self._reductions[group].syncs}
         for group in self._others:
             if group in self._ran and batched.trained(group.active):
-                self.fill_missing(group)
-                group.reduction.run()
-        self.unsynced = not (syncs and all(group.reduction.syncs for group in self._others))
-        if root and (root in self._halfway or not root.reduction.syncs):
+                self._fill_missing(group)
+                self._reductions[group].run()
+        self.unsynced = not (syncs and all(self._reductions[group].syncs for group in self._others))
+        if root and (root in self._halfway or not self._reductions[root].syncs):
             self._ran.add(root)
-            self.fill_missing(root)
+            self._fill_missing(root)
         if not syncs:
             if root:
-                root.reduction.run(withheld=root.reduction.syncs)
+                self._reductions[root].run(withheld=self._reductions[root].syncs)
             return []
         return self._reduce_used()
 
     def _reduce_used(self) -> list[Param]:
-        root, replicated, pending = self._root, self._replicated.params, self._replicated.pending
-        in_root = root.params if root and root not in self._halfway else ()
+        """Exchange the mask, and reduce the root's and the replicated gradients by it."""
+        root = self._root
         groups = [*self._others, *self._halfway.intersection([root])] if self._used else []
-        early = [param for group in groups for param in group.params]
-        every = self._if_trainable == USED
-        digest = self.aside.digest if self.aside else 0
-        head = [digest, -digest]
-        head += self._drift.bounds(replicated, self._mask.trained_replicated) if self._drift else ()
-        head += [self._used.get(param, False) for param in early]
+        early = [param for group in groups for param in group.params]  # already reduced
+        in_root = root.params if root and root not in self._halfway else ()
         here = self._usage_in_root(root.active if root and in_root else [])
+        was_used, sharded, replicated = self._exchange_mask(early, in_root, here)
+        if in_root:
+            self._residency.update_idle(busy={*sharded[UNUSED], *sharded[USED]})
+        zeros_for_all = self._if_trainable == USED
+        for param in sharded[USED]:
+            if param.resident and root:  # another rank has unfrozen it
+                root.make_all_active()
+            if here.get(param) != USED or (zeros_for_all and not param.has_grad()):
+                param.put_zeros()
+        if root:
+            self._reductions[root].run()
+        self._average_replicated(replicated[USED])
+        unused = [p for p, on in zip(early, was_used, strict=True) if not on and p in self._used]
+        self._used.clear()
+        self._halfway = {group for group in self._halfway if not self._reductions[group].syncs}
+        self._watched.clear()
+        self.may_be_local = False
+        return unused
+
+    def _exchange_mask(
+        self, early: Sequence[Param], in_root: Sequence[Param], here: dict[Param, int]
+    ) -> tuple[Iterator[int], ByUsage, ByUsage]:
+        """Return whether any rank used each of `early`; and `in_root` and the replicated parameters
+        by usage. The same all-reduce compares the ranks' gradient hooks and replicated values."""
+        replicated = self._replicated.params
+        digest = self.aside.digest if self.aside else 0
+        extra = [digest, -digest]  # the two maxima cancel only if all ranks have one digest
+        extra += (
+            self._drift.bounds(replicated, self._mask.trained_replicated) if self._drift else ()
+        )
+        extra += [self._used.get(param, False) for param in early]
         usage = (lambda params: list(map(here.get, params, repeat(FROZEN)))), self._usage_replicated
-        head, (sharded, whole) = self._mask.exchange(head, (in_root, replicated), usage)
-        used = iter(head)
-        self._hooks_differ = bool(next(used) + next(used))
+        extra, (sharded, unsharded) = self._mask.exchange(extra, (in_root, replicated), usage)
+        maxima = iter(extra)
+        self._hooks_differ = bool(next(maxima) + next(maxima))
         if self._hooks_differ and self.aside:
             shards = batched.shards(chain.from_iterable(group.params for group in self._groups))
             self.aside.compare_hooks([*shards, *replicated])
         if self._drift:
-            drift.check(*islice(used, 4))
-        if in_root:
-            self._step.residency.update({*sharded[UNUSED], *sharded[USED]})
-        for param in sharded[USED]:
-            if param.resident and root:  # another rank has unfrozen it
-                root.make_all_active()
-            if here.get(param) != USED or (every and not param.has_grad()):
-                param.put_zeros()
-        if root:
-            root.reduction.run()
-        averaged = whole[USED]
+            drift.check(*islice(maxima, 4))
+        return maxima, sharded, unsharded
+
+    def _average_replicated(self, used: Sequence[Tensor]) -> None:
+        pending = self._replicated.pending
         by_id = dict(zip(map(id, pending), pending.values(), strict=True))  # a tensor hashes slowly
-        grads = list(map(by_id.get, map(id, averaged)))
-        self._step.agreement.before_averaging(averaged, grads)
-        for each, own, mean in zip(averaged, grads, self.average(averaged, grads), strict=True):
-            each.grad = mean if own is None or own.grad_fn is None else _with_graph(mean, own)
-        unused = [p for p, on in zip(early, used, strict=True) if not on and p in self._used]
-        self._used.clear()
-        self._halfway = {group for group in self._halfway if not group.reduction.syncs}
-        self._watched.clear()
+        grads = list(map(by_id.get, map(id, used)))
+        self._agreement.before_averaging(used, grads)
+        for param, own, mean in zip(used, grads, self.average(used, grads), strict=True):
+            param.grad = mean if own is None or own.grad_fn is None else _with_graph(mean, own)
         pending.clear()
-        self.may_be_local = False
-        return unused
 
     @property
     def _if_trainable(self) -> int:
-        return USED if any(group.reduction.zeros_for_unused for group in self._groups) else UNUSED
+        """The usage of a trainable parameter that has no gradient."""
+        return (
+            USED
+            if any(self._reductions[group].zeros_for_unused for group in self._groups)
+            else UNUSED
+        )
 
     def _usage_in_root(self, params: Sequence[Param]) -> dict[Param, int]:
-        usage = dict.fromkeys(self._step.residency.cannot_idle(), UNUSED)
+        usage = dict.fromkeys(self._residency.cannot_idle(), UNUSED)
         usage |= dict.fromkeys(batched.trained(params), self._if_trainable)
         return usage | dict.fromkeys(batched.with_grads(params), USED)
 
@@ -188,9 +240,9 @@ class Gradients:
         return [USED if id(p) in used else trainable if p.requires_grad else FROZEN for p in params]
 
     def average(self, params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Tensor]:
-        """Whole gradients, averaged as the user has set each parameter's unit to."""
+        """Average full gradients over the ranks, as the user has set each parameter's unit to."""
         batches: dict[Any, list[int]] = defaultdict(list)
-        for at, key in enumerate(self._step.controls.factors_and_hooks(params)):
+        for at, key in enumerate(self._settings.factors_and_hooks(params)):
             batches[key].append(at)
         dtype = getattr(self._replicated.policy, "reduce_dtype", None)
         means: dict[int, Tensor] = {}
@@ -203,7 +255,7 @@ class Gradients:
     # Gradients that are not yet in `.grad`
 
     def copy_unreduced(self) -> None:
-        """They may be outputs of CUDA graphs, which the next pass overwrites."""
+        """Unreduced gradients may be outputs of CUDA graphs, which the next pass overwrites."""
         params = batched.with_grads(chain.from_iterable(group.active for group in self._groups))
         pending = self._replicated.pending
         copies = iter(tensors.clone_each([*(p.take_grad() for p in params), *pending.values()]))
@@ -220,8 +272,9 @@ class Gradients:
             self._watched[replicated].start(replicated)
 
     def obey_zero_grad(self, *, before_step: bool = False) -> None:
+        """Drop the unreduced gradient of each parameter whose `.grad` the user has cleared."""
         if self.aside is not None:
-            return  # it is we who have taken them
+            return  # `begin` has cleared them, and not the user
         held = {key: key.shard if isinstance(key, Param) else key for key in self._watched}
         cleared = {key for key in held if self._watched[key].was_cleared(held[key], before_step)}
         for group in list(self._halfway):
@@ -239,24 +292,24 @@ class Gradients:
 
     def _forget_halfway(self, group: ParamGroup) -> None:
         self._halfway.remove(group)
-        group.reduction.take_partial()
+        group.take_partial_grad()
         for param in group.params:
             self._used.pop(param, None)
 
     @contextmanager
     def kept_through_reset(self) -> Iterator[None]:
-        """After a failed backward pass, which then counts as one without sync. Inside, torch may
-        drop what it holds."""
+        """Hold the unreduced gradients while torch's state is reset after a failed backward pass.
+        That pass then counts as one without sync."""
         params = batched.with_grads(chain.from_iterable(group.params for group in self._groups))
         grads: dict[Param, Any] = {param: param.take_grad() for param in params}
-        partial = {group: group.reduction.take_partial() for group in self._halfway}
+        partial = {group: group.take_partial_grad() for group in self._halfway}
         if self.aside is not None:
             self._replicated.collect()
         yield
         for param, grad in grads.items():
             param.put_grad(grad)
         for group, grad in partial.items():
-            group.reduction.put_partial(grad)
+            group.put_partial_grad(grad)
         waiting = set(chain.from_iterable(group.params for group in partial))
         self._used = {param: used for param, used in self._used.items() if param in waiting}
         self.unsynced = True
@@ -277,12 +330,12 @@ class Gradients:
 
 @torch.enable_grad()
 def _with_graph(mean: Tensor, own: Tensor) -> Tensor:
-    """After `backward(create_graph=True)`. A pass through it is averaged in its turn."""
+    """The mean, with the graph of this rank's gradient from `backward(create_graph=True)`."""
     return mean + (own - own.detach()).to(mean)
 
 
 def _sums_when_asked_to_average(ranks: Ranks) -> bool:
-    """gloo's reduce-scatter does, with no error, on torch 2.4 to 2.8."""
+    """Whether reduce-scatter ignores `AVG`, as gloo's does with no error on torch 2.4 to 2.8."""
     group, device = ranks.shard_group, ranks.device
     if group.size() == 1 or not cpu_group.is_gloo(group, device.type):
         return False

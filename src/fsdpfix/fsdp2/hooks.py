@@ -21,31 +21,32 @@ from ..engine import backward, calls, generating, methods
 from ..engine.arguments import Arguments
 from ..planning import Plan
 from . import gathering, generation
-from .param_group import ParamGroup
+from .group import ParamGroup
+from .listener import MADE_TO_REQUIRE_GRAD
 from .phases import Phase
-from .requests import MADE_TO_REQUIRE_GRAD
 from .runtime import ATTRIBUTE, Runtime
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def install(step: Runtime, plan: Plan, *, reshards: bool) -> None:
-    model = step.model
+def install(runtime: Runtime, plan: Plan, *, reshards: bool) -> None:
+    """Hook each unit, each module `above` the units, and their other children, `beside`."""
+    model = runtime.units.model
     above, beside = modules.above_and_beside(model, [unit.name for unit in plan.units[1:]])
-    ends = _EmbeddingAndHead(step, plan, reshards)
-    for module in dict.fromkeys([*above, *step.by_module, *beside]):
-        _ForwardHooks(step, ends, module, module in above)
+    ends = _EmbeddingAndHead(runtime, plan, reshards)
+    for module in dict.fromkeys([*above, *runtime.units.by_module, *beside]):
+        _ForwardHooks(runtime, ends, module, module in above)
     for module in dict.fromkeys([*above, *map(modules.peel, beside)]):
         for name in {*dir(type(module)), *vars(module)}:
             special = name in generating.METHODS or (name.startswith("forward") and module in above)
             if special and (name != "forward" or module is model):
-                methods.wrap(module, name, partial(_call_method, step, ends, name))
+                methods.wrap(module, name, partial(_call_method, runtime, ends, name))
     hooks = _ForwardHooks.pre_hook, _ForwardHooks.hook, _ForwardHooks.needs_nothing
     for function in *hooks, _call_method, Arguments.run, vars(model).get("forward"):
         if hasattr(function, "__code__"):  # each would be one more graph break
             tensors.never_compile(function)
-    for module in above:
-        vars(module)[ATTRIBUTE] = step
+    for module in dict.fromkeys([model, *above]):
+        vars(module)[ATTRIBUTE] = runtime
 
 
 class _EmbeddingAndHead:
@@ -55,16 +56,17 @@ class _EmbeddingAndHead:
     the embedding more often on some inputs than on others.
     """
 
-    def __init__(self, step: Runtime, plan: Plan, reshards: bool) -> None:
-        self._step, self._reshards = step, reshards
+    def __init__(self, runtime: Runtime, plan: Plan, reshards: bool) -> None:
+        self._runtime, self._units, self._reshards = runtime, runtime.units, reshards
         kinds = [unit.kind for unit in plan.units]
         before_blocks = kinds[: kinds.index("block")] if "block" in kinds else []
-        self._leading = step.by_kind["embedding"][: before_blocks.count("embedding")]
+        # The embeddings that come before the first block, and the modules above each head.
+        self._leading = runtime.units.embeddings[: before_blocks.count("embedding")]
         names = [unit.name for unit in plan.units if unit.kind == "head"]
-        above = (modules.above(step.model, [name]) for name in names)
-        self._above = dict(zip(step.by_kind["head"], above, strict=True))
-        self._ahead: dict[nn.Module, list[ParamGroup]] = {}  # the heads, by forward root
-        self._root = step.model
+        above = (modules.above(runtime.units.model, [name]) for name in names)
+        self._above = dict(zip(runtime.units.heads, above, strict=True))
+        self._ahead: dict[nn.Module, list[ParamGroup]] = {}  # heads to unshard, by forward root
+        self._root = runtime.units.model
         self.own_hooks: set[int] = set()
 
     def begin_forward(self, root: nn.Module) -> None:
@@ -75,58 +77,58 @@ class _EmbeddingAndHead:
             may_read_all = len(heads) < len(self._above) and self._any_rank_has_hooks(root)
             self._ahead[root] = list(self._above) if may_read_all else heads
         for group in self._leading:
-            self._step.unshard(group)
+            self._runtime.forward.unshard_uncalled(group)
 
     def _any_rank_has_hooks(self, root: nn.Module) -> bool:
-        """A call of the backbone alone could read the head only from a hook after the blocks."""
-        blocks = self._step.block_numbers
+        """Whether a call of the backbone alone could read a head, from a hook after the blocks."""
+        blocks = self._units.block_numbers
         later = [*modules.walk(root, skipping=blocks), *list(blocks)[-1:]]
         found = any(modules.forward_hooks(module) - self.own_hooks for module in later)
-        return bool(self._step.ranks.shards().maximum([found])[0])
+        return bool(self._runtime.ranks.shards().maximum([found])[0])
 
     def before_block(self) -> None:
-        for group in self._step.by_kind["embedding"] if self._reshards else ():
+        for group in self._units.embeddings if self._reshards else ():
             if group.is_sharded:
                 continue
-            stays = (
-                group.in_compiled or group.stays_after_forward or not group.reshards_after_backward
-            )
+            holds = group.holds
+            stays = holds.compiled or holds.user_after_forward or not group.reshards_after_backward
             # transformers takes the first parameter's device for the model's.
             if not (stays or (group.offloaded and group in self._leading[:1])):
                 group.reshard()
 
     def prefetch_heads(self, group: ParamGroup | None) -> None:
-        order = self._step.order
-        if group is self._step.by_kind["block"][-1] and not (order.is_joining or order.debug):
+        order = self._units.order
+        if group is self._units.blocks[-1] and not (order.is_joining or order.debug):
             for head in self._ahead.get(self._root, self._above):
                 head.prefetch()
 
     def after_block(self, group: ParamGroup | None) -> None:
-        if group is self._step.by_kind["block"][-1]:
+        if group is self._units.blocks[-1]:
             for head in self._ahead.get(self._root, self._above):
-                self._step.root_state.free_all_gather_buffer()
-                self._step.unshard(head)
+                self._runtime.root_state.free_all_gather_buffer()
+                self._runtime.forward.unshard_uncalled(head)
 
 
 class _ForwardHooks:
     """A pair of hooks on one module, which run FSDP2's own if the module is a unit."""
 
     def __init__(
-        self, step: Runtime, ends: _EmbeddingAndHead, module: nn.Module, above: bool
+        self, runtime: Runtime, ends: _EmbeddingAndHead, module: nn.Module, above: bool
     ) -> None:
-        self._step, self._ends, self._above_units = step, ends, above
-        self._group = None if module is step.model else step.by_module.get(module)
-        self._block = step.block_numbers.get(module)
+        self._runtime, self._units, self._state = runtime, runtime.units, runtime.state
+        self._ends, self._above_units = ends, above
+        self._group = None if module is runtime.units.model else runtime.units.by_module.get(module)
+        self._block = runtime.units.block_numbers.get(module)
         self._depth = 0  # calls of this module inside the one that began the pass
-        self._calls: list[tuple[Arguments, int, int]] = []  # see `_end_call`
+        self._calls: list[tuple[Arguments, int, int]] = []  # those running; see `_end_call`
         before, after = tensors.eager(self._before), tensors.eager(self._after)
         self._eager_before, self._eager_after = before, after
-        always = module is step.model or self._block is not None
+        always = module is runtime.units.model or self._block is not None
         pre_hook, hook = (before, after) if always else (self.pre_hook, self.hook)
         first = module.register_forward_pre_hook(pre_hook, prepend=True, with_kwargs=True)
         ends.own_hooks |= {first.id, module.register_forward_hook(hook, always_call=True).id}
-        if self._group is not None or module is step.model:
-            step.root_state.around_forward_methods(module, self._before_method, after)
+        if self._group is not None or module is runtime.units.model:
+            runtime.root_state.around_forward_methods(module, self._before_method, after)
 
     def __deepcopy__(self, memo: Any) -> "_ForwardHooks":
         return self  # as `Runtime` does
@@ -134,7 +136,7 @@ class _ForwardHooks:
     # torch.compile traces these two, so a call that they leave alone is no graph break.
 
     def pre_hook(self, module: nn.Module, args: Any, kwargs: Any) -> Inputs | None:
-        if self._step.is_nested and not self._calls and self.needs_nothing(args, kwargs):
+        if self._state.root_is_unsharded and not self._calls and self.needs_nothing(args, kwargs):
             return None
         return self._eager_before(module, args, kwargs)
 
@@ -142,82 +144,84 @@ class _ForwardHooks:
         return self._eager_after(module, args, output) if self._calls else None
 
     def needs_nothing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """A compiled model uses the embedding and the head as it does when it only reads them."""
+        """Whether a call inside a pass can skip the hooks. Under `torch.compile`, so can that of an
+        embedding or a head that is already unsharded, which then stays so through backward."""
         if self._group is None:
             return True
         if not tensors.is_compiling():
             return False
-        casts = self._step.root_state.casts_any((*args, *kwargs.values()))
+        casts = self._runtime.root_state.casts_any((*args, *kwargs.values()))
         if casts or not self._group.is_unsharded:
             return False
-        self._group.in_compiled = True  # for good: another rank may run this call eagerly
+        self._group.holds.compiled = True  # never cleared: ranks may compile unevenly
         return True
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         self._calls.append((call := Arguments(args, kwargs), first := autograd.next_number(), 0))
-        if self._step.in_gathered:
-            self._step.replicated.use_casts(fresh=True)
-            self._step.root_state.cast_inputs(module, call)
+        if self._state.in_gathered:
+            self._units.replicated.use_casts(fresh=True)
+            self._runtime.root_state.cast_inputs(module, call)
         else:
             self._enter(module, call)
-            self._calls[-1] = call, first, self._step.calls.begin(call)
+            self._calls[-1] = call, first, self._runtime.forward.calls.begin(call)
         return call.args, call.kwargs
 
     def _before_method(self, *arguments: Any) -> Inputs:
         """For `register_fsdp_forward_method`, whose wrapper calls nothing if the method raises."""
-        begins = not self._step.in_pass
+        begins = not self._state.in_pass
         inputs = tensors.eager(self._before)(*arguments)
-        if begins and self._step.forward and (frame := inspect.currentframe()):
-            self._step.forward.frame, self._step.is_nested = frame.f_back, False
+        if begins and self._state.forward and (frame := inspect.currentframe()):
+            self._state.forward.unguarded = frame.f_back, self._runtime.forward.abort
+            self._state.root_is_unsharded = False  # so that every hook looks at `in_pass`
         return inputs
 
     def _enter(self, module: nn.Module, call: Arguments) -> None:
-        step, group = self._step, self._group
-        if not step.in_pass:
+        runtime, group = self._runtime, self._group
+        if not self._state.in_pass:
             self._depth = 0
             del self._calls[:-1]
-            is_part = not self._above_units and self._block is None
-            step.begin_forward(self, call, part=module if is_part else None)
+            has_blocks = self._above_units or self._block is not None
+            runtime.forward.begin(self, call, submodule=None if has_blocks else module)
             if self._above_units:
                 self._ends.begin_forward(module)
-        elif step.forward and step.forward.root is self:
+        elif self._state.forward and self._state.forward.root is self:
             self._depth += 1
         else:
-            step.enter(module)
+            runtime.forward.enter(module)
         if self._block is not None:
-            if step.forward:
+            if self._state.forward:
                 self._ends.before_block()
-            if self._block in step.require_input_grad and torch.is_grad_enabled():
+            if self._block in runtime.forward.require_input_grad and torch.is_grad_enabled():
                 call.args, call.kwargs = _require_input_grad(call.args, call.kwargs)
         if group is not None:
-            step.schedule.before_forward(group, call)
-        if self._block is not None and step.forward:
+            runtime.unit_calls.before_forward(group, call)
+        if self._block is not None and self._state.forward:
             self._ends.prefetch_heads(group)
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        step = self._step
+        runtime = self._runtime
         failed = output is None and sys.exc_info()[0] is not None
-        if self._calls:  # or an earlier hook has raised
+        if self._calls:  # it is empty if an earlier pre-hook raised
             call, first, start = self._calls.pop()
             call.write_back()
-            if step.in_gathered:
-                step.replicated.restore()
+            if self._state.in_gathered:
+                self._units.replicated.restore()
             elif self._group is not None and not failed:
                 output = self._end_call(self._group, call, first, start, output)
-        if step.in_gathered:
+        if self._state.in_gathered:
             backward.forbid(output)
-            return step.root_state.cast_output(module, output)
-        if step.forward is None:
+            return runtime.root_state.cast_output(module, output)
+        if self._state.forward is None:
             return output
-        if step.forward.root is not self:
+        if self._state.forward.root is not self:
             if self._block is not None and not failed:
                 self._ends.after_block(self._group)
         elif self._depth:
             self._depth -= 1
         elif failed:
-            step.abort_forward()
+            runtime.forward.abort()
         else:
-            return step.end_forward(output)
+            return runtime.forward.end(output)
         return output
 
     def _end_call(
@@ -225,12 +229,12 @@ class _ForwardHooks:
     ) -> Any:
         """The number of autograd's next node was `first` before the inputs were hooked, and
         `start` after. A unit may return a hooked input as it is."""
-        step = self._step
-        if step.phase is Phase.FORWARD:
+        runtime = self._runtime
+        if self._state.phase is Phase.FORWARD:
             kind = "end" if self._block is None else "block"
             hidden = calls.hides_tensors(output, call)
-            step.calls.add(kind, start, step.schedule.backward_hook(group), hidden)
-        return step.schedule.after_forward(group, output, first)
+            runtime.forward.calls.add(kind, start, runtime.unit_calls.backward_hook(group), hidden)
+        return runtime.unit_calls.after_forward(group, output, first)
 
 
 def _require_input_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
@@ -259,7 +263,7 @@ def _require_input_grad(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs
 
 
 def _call_method(
-    step: Runtime,
+    runtime: Runtime,
     ends: _EmbeddingAndHead,
     name: str,
     module: nn.Module,
@@ -267,27 +271,33 @@ def _call_method(
     call: Arguments,
 ) -> Any:
     if generates := name in generating.METHODS:
-        refuse_sharded_draft(call.kwargs, step.ranks)
-    if step.in_gathered:
-        if name == "generate" and step.layout.exchanges_tokens:
-            generation.sync_ranks(step, module, call.kwargs)
-        return gathering.run(step, method, call)
-    is_root = not step.in_pass
+        refuse_sharded_draft(call.kwargs, runtime.ranks)
+    if runtime.state.in_gathered:
+        if name == "generate" and runtime.mesh_info.exchanges_tokens:
+            generation.sync_ranks(runtime.units, module, call.kwargs)
+        return gathering.run(runtime, method, call)
+    is_root = not runtime.state.in_pass
     try:
         if is_root:
-            tensors.eager(_begin_forward)(step, ends, module, call, generates)
-        with generation.in_step(step, module, name, call, is_root) if generates else nullcontext():
+            tensors.eager(_begin_forward)(runtime, ends, module, call, generates)
+        with (
+            generation.in_step(runtime.units, module, name, call, is_root)
+            if generates
+            else nullcontext()
+        ):
             output = call.run(method)
     except BaseException as error:
         # torch runs no forward hook for a KeyboardInterrupt or a SystemExit.
-        if is_root or (step.forward and not generates and not isinstance(error, Exception)):
-            step.abort_forward()
+        if is_root or (
+            runtime.state.forward and not generates and not isinstance(error, Exception)
+        ):
+            runtime.forward.abort()
         raise
-    return tensors.eager(step.end_forward)(output) if is_root else output
+    return tensors.eager(runtime.forward.end)(output) if is_root else output
 
 
 def _begin_forward(
-    step: Runtime, ends: _EmbeddingAndHead, module: nn.Module, call: Arguments, generates: bool
+    runtime: Runtime, ends: _EmbeddingAndHead, module: nn.Module, call: Arguments, generates: bool
 ) -> None:
-    step.begin_forward(call, call, trains=not generates)
-    ends.begin_forward(step.model if generates else module)
+    runtime.forward.begin(call, call, trains=not generates)
+    ends.begin_forward(runtime.units.model if generates else module)

@@ -13,12 +13,13 @@ from ..distributed.ranks import Ranks
 
 FROZEN, UNUSED, USED = range(3)  # the ranks take the maximum
 
-Usage = Callable[[Sequence[Any]], list[int]]  # on this rank
-ByUsage = tuple[list[Any], ...]  # on any rank; FROZEN lacks those that already were
+Usage = Callable[[Sequence[Any]], list[int]]  # gives one of those for each parameter, on this rank
+# Lists of parameters, indexed by their usage on any rank. FROZEN has only the newly frozen.
+ByUsage = tuple[list[Any], ...]
 
 
 class _Entries:
-    """Those of one list of parameters."""
+    """The mask's entries for one list of parameters: `listed` have one each, `frozen` share one."""
 
     def __init__(self) -> None:
         self.params: Sequence[Any] = ()
@@ -49,15 +50,16 @@ class Mask:
 
     @property
     def trained_replicated(self) -> list[Any]:
-        """Those that some rank trained at the last exchange. It is the same on every rank."""
+        """The replicated parameters that some rank trained at the last exchange."""
         return self._entries[1].listed
 
     def exchange(
-        self, head: list[int], params: Sequence[Sequence[Any]], usage: Sequence[Usage]
+        self, extra: list[int], params: Sequence[Sequence[Any]], usage: Sequence[Usage]
     ) -> tuple[list[int], list[ByUsage]]:
-        """Return the maxima of `head`, and each of the two lists `params` by usage.
+        """Return the maxima of `extra`, and each of the two lists `params` by usage.
 
-        The order check travels with them. A list that has changed must be a new object.
+        `params` are the root's parameters and the replicated ones. If either list has changed since
+        the last call, it must be a new object. The order check travels in the same all-reduce.
         """
         listed, frozen = [], []
         for entries, own, usage_of in zip(self._entries, params, usage, strict=True):
@@ -65,7 +67,7 @@ class Mask:
                 entries.update(own, entries.frozen)
             listed += usage_of(entries.listed)
             frozen += usage_of(entries.frozen)
-        found = iter(self._order.check_with([*head, any(frozen), *listed]))
-        head = list(islice(found, len(head)))
+        found = iter(self._order.check_with([*extra, any(frozen), *listed]))
+        extra = list(islice(found, len(extra)))
         thawed = iter(self._ranks.maximum(frozen)) if next(found) else None
-        return head, [entries.read(found, thawed) for entries in self._entries]
+        return extra, [entries.read(found, thawed) for entries in self._entries]

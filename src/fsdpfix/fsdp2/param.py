@@ -14,7 +14,7 @@ from ..quantization import packing
 from .buffers import Buffer
 
 
-def _never() -> bool:
+def _never_edited() -> bool:
     return False
 
 
@@ -42,12 +42,12 @@ class _Freed(nn.Parameter):
 
 
 class Output(NamedTuple):
-    """Views of an unsharded parameter's memory. Writing to them leaves its version as it is."""
+    """Views of an unsharded parameter's memory. A write to them moves no version counter."""
 
-    home: Tensor  # in its shape, whatever has been assigned to its `.data`
+    shaped: Tensor  # in the parameter's shape, whatever has since been assigned to its `.data`
     flat: Tensor  # with its padding
-    rows: Tensor  # one for each rank
-    strided: Tensor | None  # likewise, if it is cut along another dimension than the first
+    rows: Tensor  # one row for each rank's shard
+    strided: Tensor | None  # likewise, if it is sharded along another dimension than the first
     storage: Any
     nbytes: int
 
@@ -60,26 +60,32 @@ class Param:
         self.inner, place = inner, inner._module_info
         self.module, self.name = place.module, place.param_name
         plain_setattr = type(self.module).__setattr__ is nn.Module.__setattr__
-        self.has_one_place = plain_setattr and not place.shared_modules  # the module's table
+        # One entry of `module._parameters` holds it, so swapping it is one assignment to that dict.
+        self.has_one_place = plain_setattr and not place.shared_modules
+        # It is a tensor subclass that has FSDP2's extensions for the all-gather.
         self.extended = hasattr(tensors.local(self.shard), "fsdp_pre_all_gather")
         self.packing = packing.of(self.shard)  # with one, it is never cast, and travels as bytes
-        # It is no view of the shards' elements.
+        # The unsharded parameter is more than the shards' elements laid together.
         self.is_opaque = self.extended or bool(self.packing and not self.packing.is_plain)
         vars(inner)["init_unsharded_param"] = self._init_unsharded_param
         self.count, self.dim = inner.mesh_info.shard_mesh_size, fsdp2.dim_of(inner)
-        self.shape = inner._orig_size  # of what FSDP shards: what model parallelism has left here
-        self.is_cut = inner.is_dtensor  # so the unsharded parameter is a DTensor too
+        self.shape = inner._orig_size  # of what tensor or expert parallelism has left to this rank
+        self.is_model_parallel = inner.is_dtensor  # so the unsharded parameter is a DTensor too
+        # `reshard_after_forward=<int>` can reshard it over fewer ranks.
         self.has_larger_shards = fsdp2.takes(self.shard.dtype, inner.mesh_info.mesh) and not (
-            self.extended or self.is_cut
+            self.extended or self.is_model_parallel
         )
         self.is_adapter = False
+        self.is_frozen_base = False  # `resident=` may keep it
+        self.hooked_leaf: Tensor | None = None  # the unsharded one whose hook begins backward
         self.has_fixed_address = False  # its memory is never freed, for a CUDA graph's sake
         self.cached = False  # the unsharded parameter is in memory, and up to date
         self.resident = False  # resharding does not free it
-        self.edited: Callable[[], watching.Answer] = _never  # the shard, since it was all-gathered
+        # Whether the shard has been edited since `watch_shard`.
+        self.edited: Callable[[], watching.Answer] = _never_edited
         self._user_has_views = False  # of a resident unsharded parameter
         self.output: Output | None = None
-        self.shared_buffer: Buffer | None = None  # of a block; see the note on lent memory
+        self.shared_buffer: Buffer | None = None  # of a block; see Note [Lent memory]
         tensors.mark_our_shard(self.shard)
         copies.link(self)
 
@@ -113,6 +119,7 @@ class Param:
 
     @property
     def keeps_ties(self) -> bool:
+        """Whether every module that shared this parameter still holds its shard."""
         place = self.inner._module_info
         others = zip(place.shared_modules, place.shared_param_names, strict=True)
         return all(module._parameters.get(name) is self.shard for module, name in others)
@@ -123,51 +130,43 @@ class Param:
 
     @property
     def unsharded_bytes(self) -> int:
-        """Padding included."""
+        """The size of the unsharded parameter, with its padding."""
         if self.extended:
             return subclasses.nbytes(tensors.local(self.shard)) * self.count
         elements = self.inner.padded_sharded_param_size.numel() * self.count
         return elements * self.unsharded_dtype.itemsize
 
     @property
-    def can_carry_flag(self) -> bool:
-        """Whether a NaN in the all-gather's output can only be a signal or a fault."""
-        return tensors.holds_values(self.shard) and self.shard.numel() > 0 and not self.extended
-
-    @property
     def allocated(self) -> bool:
         return any(each.untyped_storage().size() for each in self.inner.all_gather_outputs)
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether the unsharded parameter is just the shards laid end to end."""
-        return self.dim == 0 and not self.extended
+    def fill(self, full: Any) -> None:
+        """Give a shard on meta its slice of `full`. No other slice is read or moved.
 
-    def fill(self, whole: Any) -> None:
-        """Give a shard on meta its part of `whole`. No other part is read or moved.
-
-        `whole` may be cut already. Then the shard takes over its memory, if it is cut alike.
+        If `full` is a DTensor with the shard's placements, the shard takes over its memory.
         """
         inner = self.inner
-        home = "cpu" if inner.offload_to_cpu else inner.device
-        if tensors.is_dtensor(whole) and tensors.have_same_placements(whole, self.shard):
-            mine = tensors.local(whole).detach().reshape(inner.sharded_size)
-            mine = mine.to(home, copy=mine.storage_offset() > 0)  # torch could not deep-copy it
+        device = "cpu" if inner.offload_to_cpu else inner.device
+        if tensors.is_dtensor(full) and tensors.have_same_placements(full, self.shard):
+            mine = tensors.local(full).detach().reshape(inner.sharded_size)
+            mine = mine.to(device, copy=mine.storage_offset() > 0)  # torch could not deep-copy it
         else:
-            mine = torch.empty(inner.sharded_size, dtype=whole.dtype, device=home)
-            if (part := self.part_of(whole)).numel():
-                mine.copy_(part)
+            mine = torch.empty(inner.sharded_size, dtype=full.dtype, device=device)
+            if (values := self.slice_of(full)).numel():
+                mine.copy_(values)
         real = nn.Parameter(tensors.with_local(self.shard, mine), self.shard.requires_grad)
         vars(real).update(vars(self.shard))
         torch.utils.swap_tensors(self.shard, real)
         inner.reset_sharded_param()  # pads and pins it
 
-    def part_of(self, value: Any) -> Tensor:
-        """What this rank's shard has of a value for the parameter, however that is laid out."""
-        if self.is_cut and getattr(value, "device_mesh", None) == fsdp2.model_mesh(self.inner):
-            return self.own_part(value)
-        whole = tensors.full_tensor(value) if tensors.is_dtensor(value) else value
-        return tensors.local_slice(whole, self.shard)
+    def slice_of(self, value: Any) -> Tensor:
+        """This rank's slice of `value`, a tensor or a DTensor in the parameter's shape."""
+        if self.is_model_parallel and getattr(value, "device_mesh", None) == fsdp2.model_mesh(
+            self.inner
+        ):
+            return self.local_slice(value)
+        full = tensors.full_tensor(value) if tensors.is_dtensor(value) else value
+        return tensors.local_slice(full, self.shard)
 
     def _init_unsharded_param(self) -> None:
         inner, is_new = self.inner, self.unsharded is None
@@ -179,11 +178,12 @@ class Param:
                 inner._unsharded_param = how.restore(inner._unsharded_param)
             copies.link(self)
 
-    def refresh_whole_leaves(self) -> None:
-        """A subclass's extensions pass on the inner tensors that they do not cut only once."""
-        whole, mine = self.unsharded, tensors.local(self.shard)
-        if whole is not None and type(whole) is type(mine):
-            subclasses.share_uncut(mine, whole)
+    def refresh_unsplit_leaves(self) -> None:
+        """Share a subclass's unsharded inner tensors, such as a scale, with the unsharded
+        parameter again. Its own extensions do that only at the first all-gather."""
+        full, mine = self.unsharded, tensors.local(self.shard)
+        if full is not None and type(full) is type(mine):
+            subclasses.share_uncut(mine, full)
 
     def make_output(self, *, allocated: bool = True) -> Output:
         """Make the unsharded parameter, if that has not been done. A new one has memory only if it
@@ -196,12 +196,12 @@ class Param:
             inner.alloc_all_gather_outputs()
             inner.init_unsharded_param()
             flat = self.buffer.data
-            home, rows = (
+            shaped, rows = (
                 flat[: self.shape.numel()].view(self.shape),
                 flat.view(count, len(flat) // count),
             )
-            strided = home.unflatten(dim, (count, -1)).movedim(dim, 0) if dim else None
-        self.output = Output(home, flat, rows, strided, flat.untyped_storage(), flat.nbytes)
+            strided = shaped.unflatten(dim, (count, -1)).movedim(dim, 0) if dim else None
+        self.output = Output(shaped, flat, rows, strided, flat.untyped_storage(), flat.nbytes)
         if not keeps_memory:
             self.output.storage.resize_(0)
         return self.output
@@ -215,14 +215,14 @@ class Param:
 
     @property
     def is_even(self) -> bool:
-        """Whether all ranks' parts have one size, once dimension 0 is padded."""
+        """Whether all ranks' shards have one size, once dimension 0 is padded."""
         return not (self.dim and self.shape[self.dim] % self.count)
 
-    def own_parts(self) -> tuple[Tensor, Tensor]:
-        """This rank's part of the shard, and of the unsharded parameter."""
-        return tensors.local(self.shard), self.own_part(self.inner._unsharded_param)
+    def local_slices(self) -> tuple[Tensor, Tensor]:
+        """The shard's local tensor, and the slice of the unsharded parameter that it stands for."""
+        return tensors.local(self.shard), self.local_slice(self.inner._unsharded_param)
 
-    def own_part(self, unsharded: Tensor) -> Tensor:
+    def local_slice(self, unsharded: Tensor) -> Tensor:
         return fsdp2.own_part(self.inner, tensors.local(unsharded).data)
 
     def watch_shard(self) -> None:
@@ -230,7 +230,8 @@ class Param:
         self.edited = self.new_watch()
 
     def mark_shard(self) -> bool:
-        """Whether it can be watched without reading it. This hides earlier edits."""
+        """Mark the shard copy-on-write, which hides earlier edits. Return whether that worked, so
+        that it can be watched without being read."""
         return watching.mark(self.inner._sharded_param_data)
 
     def new_watch(self) -> Callable[[], watching.Answer]:
@@ -248,18 +249,19 @@ class Param:
 
     @property
     def was_only_read(self) -> bool:
-        """Whether `numpy()` took a cached parameter's mark off, and its values are as they were."""
+        """Whether a cached parameter's shard only seems edited: `numpy()` has taken its
+        copy-on-write mark off, and its values are as they were."""
         if self.is_opaque or self.inner._sharded_param_data.untyped_storage().resizable():
             return False
         return not self._differs_from_shard()
 
     def _differs_from_shard(self) -> Tensor:
-        shard, copy = self.own_parts()
+        shard, copy = self.local_slices()
         return watching.differ(shard.to(copy.device, copy.dtype), copy)
 
     @contextmanager
     def edited_only_if_changed(self) -> Iterator[None]:
-        """For copying the unsharded parameter's values to the shard.
+        """Inside, a copy of the unsharded parameter to the shard is an edit only if they differ.
 
         A parametrisation, or bitsandbytes' cast of a bias, writes the values that were there.
         """
@@ -282,7 +284,7 @@ class Param:
         state = self.cached and self.resident, self.edited, self.output
         if not shared:
             self._disown_unsharded()
-        own["reset_sharded_param"] = lambda: None  # a load would take the whole for the shard
+        own["reset_sharded_param"] = lambda: None  # a load would take the full one for a shard
         try:
             yield
         finally:
@@ -296,11 +298,6 @@ class Param:
                 watching.unwatch(self.buffer)
             else:  # after `.data = ...`
                 self._disown_unsharded()
-
-    def all_gather_buffers(self) -> tuple[Tensor, Tensor]:
-        """The input and the output of an all-gather that the caller runs."""
-        (mine,) = self.inner.all_gather_inputs
-        return mine, self.make_output().rows
 
     def as_bytes(self) -> dict[str, Tensor]:
         """Attributes that make torch all-gather a packed weight as bytes.
@@ -321,10 +318,10 @@ class Param:
         return by_user or self.has_fixed_address
 
     def permit_reads(self) -> None:
-        """Call it when the unsharded parameter is about to have memory again."""
-        whole: Any = self.inner.__dict__.get("_unsharded_param")
-        if type(whole) is _Freed:
-            cast(Any, whole).__class__ = nn.Parameter
+        """Undo `_Freed`. Call it when the unsharded parameter is about to have memory again."""
+        full: Any = self.inner.__dict__.get("_unsharded_param")
+        if type(full) is _Freed:
+            cast(Any, full).__class__ = nn.Parameter
 
     def free(self) -> None:
         self.inner._sharded_post_forward_param = self.inner._sharded_post_forward_param_data = None
@@ -335,15 +332,15 @@ class Param:
         elif self.output.storage.nbytes():
             if not (self.shared_buffer and self.shared_buffer.take_back(self.output.storage)):
                 self.output.storage.resize_(0)
-            whole = self.inner._unsharded_param
-            if self.shared_buffer and type(whole) is nn.Parameter and not whole.requires_grad:
-                whole.__class__ = _Freed
-        self.cached, self.edited = False, _never  # the watch would keep a moved shard's old memory
+            full = self.inner._unsharded_param
+            if self.shared_buffer and type(full) is nn.Parameter and not full.requires_grad:
+                full.__class__ = _Freed
+        self.cached, self.edited = False, _never_edited  # a watch keeps the shard's old memory
 
     def _disown_unsharded(self) -> None:
         """Leave its memory to whoever refers to it. The next all-gather makes a new parameter."""
         self._user_has_views, self.output = False, None
-        self.cached, self.edited = False, _never
+        self.cached, self.edited = False, _never_edited
         self.inner.all_gather_outputs, self.inner._unsharded_inner_tensors = [], []
         vars(self.inner).pop("_unsharded_param", None)
 
@@ -393,6 +390,8 @@ class Param:
             unsharded.grad = grad.to(unsharded.grad_dtype or grad.dtype)
 
     def put_zeros(self) -> None:
-        """For a reduction in which other ranks have a gradient."""
+        """Give it a gradient of zeros, for a reduction in which other ranks have a real one."""
         zeros = torch.zeros(self.shape, dtype=self.unsharded_dtype, device=self.inner.device)
-        self.put_grad(tensors.with_local(self.unsharded, zeros) if self.is_cut else zeros)
+        self.put_grad(
+            tensors.with_local(self.unsharded, zeros) if self.is_model_parallel else zeros
+        )

@@ -22,29 +22,29 @@ _SAVE_MERGED = "Use fsdpfix.save_merged(model, path) or fsdpfix.iter_merged_weig
 _HOSTS_ADD = "add_adapter", "load_adapter", "load_lora_adapter"  # of transformers and diffusers
 
 
-def install(step: Runtime) -> None:
-    for module in step.model.modules():
+def install(runtime: Runtime) -> None:
+    for module in runtime.units.model.modules():
         if ATTRIBUTE in vars(module):
             modules.before_load(module, _fit_to_shards)
             methods.wrap(module, "resize_token_embeddings", _resize)
             for name in () if holds_adapters(module) else _HOSTS_ADD:
-                methods.wrap(module, name, partial(_add_by_host, step, name))
-    for unit in step.by_module:
+                methods.wrap(module, name, partial(_add_by_host, runtime, name))
+    for unit in runtime.units.by_module:  # `fully_shard` has given each a class named FSDP<name>
         made, own = type(unit), type(unit).__bases__[-1]
         if hasattr(unit, "parameter_name"):  # PEFT knows a ParamWrapper by its name
             made.__name__ = own.__name__
         elif hasattr(own, "save_config"):  # a diffusers pipeline writes both to its index
             made.__name__, made.__module__ = own.__name__, own.__module__
-    _wrap_peft(step)
+    _wrap_peft(runtime)
 
 
-def _wrap_peft(step: Runtime) -> None:
+def _wrap_peft(runtime: Runtime) -> None:
     """Wrap the PEFT layers that the model has now. Calling it again takes in new ones."""
-    attention.install(step.model)
-    peft_calls.refuse_on_shards(step.model, _has_sharded_adapters, REPLICATE)
-    for module in filter(holds_adapters, step.model.modules()):
+    attention.install(runtime.units.model)
+    peft_calls.refuse_on_shards(runtime.units.model, _has_sharded_adapters, REPLICATE)
+    for module in filter(holds_adapters, runtime.units.model.modules()):
         for name, hook in (_LAYER_HOOKS if is_adapter_layer(module) else _MODEL_HOOKS).items():
-            methods.wrap_once(module, name, partial(hook, step, name), "unshards")
+            methods.wrap_once(module, name, partial(hook, runtime, name), "unshards")
 
 
 def _has_sharded_adapters(module: nn.Module) -> bool:
@@ -54,7 +54,7 @@ def _has_sharded_adapters(module: nn.Module) -> bool:
 
 
 def _fit_to_shards(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    """Let `load_state_dict` take whole tensors, as PEFT's loaders give it, and keep ties."""
+    """Let `load_state_dict` take full tensors, as PEFT's loaders give it, and keep ties."""
     keys: dict[nn.Parameter, list[str]] = {}
     for name, param in nn.Module.named_parameters(module, remove_duplicate=False):
         value = state.get(prefix + name)
@@ -80,7 +80,7 @@ def _fit_to_shards(module: nn.Module, state: dict[str, Any], prefix: str) -> Non
 
 
 def _is_for_subclass(param: Any, value: Any) -> bool:
-    """Whether `value` is a whole one, or else plain values for a frozen one."""
+    """Whether `value` is a full tensor subclass, or plain values for a quantised subclass."""
     if not (tensors.is_dtensor(param) and torch.is_tensor(value)) or tensors.is_dtensor(value):
         return False
     how = packing.of(param)
@@ -89,8 +89,8 @@ def _is_for_subclass(param: Any, value: Any) -> bool:
 
 
 def _packed_like(param: Any, value: Any, name: str) -> torch.Tensor:
-    home = param.device_mesh.device_type if param.is_meta else param.device
-    empty = subclasses.mapped(tensors.local(param), partial(torch.empty_like, device=home))
+    device = param.device_mesh.device_type if param.is_meta else param.device
+    empty = subclasses.mapped(tensors.local(param), partial(torch.empty_like, device=device))
     shard = tensors.with_local(param, empty)
     vars(shard).update(vars(param))
     if reason := shards.write(shard, value):
@@ -109,7 +109,7 @@ def _resize(model: Any, method: Any, call: Arguments) -> Any:
     return embedding
 
 
-def _create(step: Runtime, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
+def _create(runtime: Runtime, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
     """A new adapter takes its shape from the base weight, and DoRA and PiSSA their values too."""
     target = call.get(2, "target")
     if any(fp8.COMPUTES_IN in vars(each) for each in modules.walk(target)) and (
@@ -120,65 +120,70 @@ def _create(step: Runtime, name: str, tuner: nn.Module, method: Any, call: Argum
         )
     if (
         call.kwargs.get("parameter_name")
-        and target in step.by_module
+        and target in runtime.units.by_module
         and not is_adapter_layer(target)
     ):
         raise FsdpFixError(parallel_adapters.TOO_LATE)
-    with _unsharded(target, step):
+    with _unsharded(target, runtime):
         return call.run(method)
 
 
-def _combine(step: Runtime, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
-    step.find_params()
-    with _unsharded(tuner, step, only=adapter_ids(build(tuner))):
+def _combine(runtime: Runtime, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
+    runtime.index.refresh()
+    with _unsharded(tuner, runtime, only=adapter_ids(build(tuner))):
         return call.run(method)
 
 
-def _add(step: Runtime, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:
-    if step.in_gathered:
+def _add(runtime: Runtime, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:
+    if runtime.in_gathered:
         raise FsdpFixError(f"{name}() was called inside gathered(). Call it outside the block.")
     for config in (*call.args, *call.kwargs.values()):
         if hasattr(type(config), "peft_type"):
-            rank_local_bases.check_config(module, config, step.ranks)
+            rank_local_bases.check_config(module, config, runtime.ranks)
     result = call.run(method)
     # `modules_to_save` makes deep copies, which are shards that no unit owns.
-    owned = step.shard_ids()
+    owned = runtime.units.shard_ids()
     rank_local.refresh()
-    _wrap_peft(step)
-    parallel_adapters.adopt(step.model, step.layout, owned)
+    _wrap_peft(runtime)
+    parallel_adapters.adopt(runtime.units.model, runtime.mesh_info, owned)
     shards.make_full(
-        step.model,
+        runtime.units.model,
         lambda p: tensors.is_dtensor(p) and not (id(p) in owned or rank_local.is_rank_local(p)),
     )
     return result
 
 
-def _add_by_host(step: Runtime, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:
-    """These make a tuner for the one call, which has none of the hooks."""
+def _add_by_host(
+    runtime: Runtime, name: str, module: nn.Module, method: Any, call: Arguments
+) -> Any:
+    """transformers and diffusers make a new PEFT tuner for each call that adds an adapter. It has
+    none of our hooks, so it gets the one that it needs when it starts to inject."""
     base = None
     with suppress(ImportError):
         base = importlib.import_module("peft.tuners.tuners_utils").BaseTuner
-    if base is None or step.in_gathered:
+    if base is None or runtime.in_gathered:
         return call.run(method)
     original, create = base.inject_adapter, "_create_and_replace"
 
     def inject(tuner: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        methods.wrap_once(tuner, create, partial(_create, step, create), "unshards")
+        methods.wrap_once(tuner, create, partial(_create, runtime, create), "unshards")
         return original(tuner, *args, **kwargs)
 
     base.inject_adapter = inject
     try:
-        return _add(step, name, module, method, call)
+        return _add(runtime, name, module, method, call)
     finally:
         base.inject_adapter = original
 
 
-def _delete(step: Runtime, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:
-    step.deleted_adapter = True
+def _delete(runtime: Runtime, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:
+    runtime.index.deleted_adapter = True
     return call.run(method)
 
 
-def _resize_ranks(step: Runtime, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
+def _resize_ranks(
+    runtime: Runtime, name: str, tuner: nn.Module, method: Any, call: Arguments
+) -> Any:
     """PEFT's own loader calls it for a pruned AdaLoRA adapter."""
     adapter = call.get(1, "adapter_name")
     if any(key == adapter and tensors.is_dtensor(p) for _, key, p in modules.places(tuner)):
@@ -189,17 +194,17 @@ def _resize_ranks(step: Runtime, name: str, tuner: nn.Module, method: Any, call:
     return call.run(method)
 
 
-def _refuse_unload(step: Runtime, name: str, *unused: Any) -> NoReturn:
+def _refuse_unload(runtime: Runtime, name: str, *unused: Any) -> NoReturn:
     raise FsdpFixError(
         f"{name}() would take FSDP's units out of the sharded model. {_SAVE_MERGED}; to go on with "
         "this model, use merge_adapter() or disable_adapter()."
     )
 
 
-def _merge(step: Runtime, name: str, layer: nn.Module, method: Any, call: Arguments) -> Any:
+def _merge(runtime: Runtime, name: str, layer: nn.Module, method: Any, call: Arguments) -> Any:
     if attention.runs_on_copies(layer):
         return call.run(method)
-    if step.in_pass:
+    if runtime.state.in_pass:
         raise FsdpFixError(
             f"PEFT tried to {name} an adapter during a forward pass, as it does when a merged "
             "adapter is disabled. That would change the unsharded weight, and never reach the "
@@ -211,9 +216,9 @@ def _merge(step: Runtime, name: str, layer: nn.Module, method: Any, call: Argume
         )
     own = [param for _, _, param in modules.places(layer)]
     # An adapter added since the last step still differs between ranks. A nested call has no shard.
-    if any(map(tensors.is_dtensor, own)) and not step.replicated.knows(own):
-        step.find_params()
-    with _unsharded(layer, step):
+    if any(map(tensors.is_dtensor, own)) and not runtime.units.replicated.knows(own):
+        runtime.index.refresh()
+    with _unsharded(layer, runtime):
         return call.run(method)
 
 
@@ -230,9 +235,9 @@ _MODEL_HOOKS: dict[str, Any] = {
 _LAYER_HOOKS = _MODEL_HOOKS | {"merge": _merge, "unmerge": _merge}
 
 
-def _unsharded(layer: nn.Module, step: Runtime, only: set[int] | None = None) -> Any:
+def _unsharded(layer: nn.Module, runtime: Runtime, only: set[int] | None = None) -> Any:
     def wanted(param: torch.Tensor) -> bool:
-        is_away = tensors.is_dtensor(param) or step.replicated.is_offloaded(param)
+        is_away = tensors.is_dtensor(param) or runtime.units.replicated.is_offloaded(param)
         return is_away and (only is None or id(param) in only)
 
-    return full_layer.unsharded(layer, step.ranks, wanted)
+    return full_layer.unsharded(layer, runtime.ranks, wanted)

@@ -1,4 +1,4 @@
-"""Refusing one shared adapter that is computed from ignored weights, where those differ by rank.
+"""Refusing a shared adapter that is computed from weights in `ignored_params` that differ by rank.
 
 Every rank starts from the first one's adapter, which would then fit only the first one's weights.
 """
@@ -21,7 +21,7 @@ _START_FROM_BASE = (
     *("ADAMSS", "DEFT", "DELORA", "FROD", "LN_TUNING", "OSF", "PSOFT", "SUPERTUNING"),
     *("TINYLORA", "TRAINABLE_TOKENS"),
 )
-IsOwn = Callable[[Tensor], bool]
+IsRankLocal = Callable[[Tensor], bool]
 
 
 def reads_base(config: Any) -> bool:
@@ -30,7 +30,7 @@ def reads_base(config: Any) -> bool:
 
 
 def check_config(model: Any, config: Any, ranks: Ranks) -> None:
-    """Before the adapter is added. What cannot be told from `config` is left to `check`."""
+    """Call it before the adapter is added. What `config` does not tell is left to `check`."""
     kept = tuple(getattr(config, "modules_to_save", None) or ())
     targets = getattr(config, "target_modules", None) if reads_base(config) else None
     if not (kept or targets):
@@ -49,28 +49,34 @@ def check_config(model: Any, config: Any, ranks: Ranks) -> None:
     _require_alike([each for each in named if is_chosen(*each)], rank_local.is_rank_local, ranks)
 
 
-def check(model: nn.Module, is_own: IsOwn, ranks: Ranks, new: Container[int] | None = None) -> None:
-    """Before the model's adapters, or the parameters with the ids `new`, are broadcast."""
+def check(
+    model: nn.Module, is_rank_local: IsRankLocal, ranks: Ranks, new: Container[int] | None = None
+) -> None:
+    """Call it before the model's adapters, or the parameters with the ids `new`, are broadcast."""
     configs = (vars(module).get("peft_config") or {} for module in modules.walk(model))
     readers = {name for each in configs for name in each if reads_base(each[name])}
 
     def is_shared(layer: nn.Module) -> bool:
-        steps = {*readers, "modules_to_save", "trainable_tokens_delta"}
-        found = [p for name, p in layer.named_parameters() if steps.intersection(name.split("."))]
+        keys = {*readers, "modules_to_save", "trainable_tokens_delta"}
+        found = [p for name, p in layer.named_parameters() if keys.intersection(name.split("."))]
         found = [param for param in found if new is None or id(param) in new]
-        return bool(found) and not any(map(is_own, found))
+        return bool(found) and not any(map(is_rank_local, found))
 
     layers = [each for each in model.named_modules() if tree.is_adapter_layer(each[1])]
-    own = [each for each in layers if any(map(is_own, tree.base_layer(each[1]).parameters()))]
-    _require_alike([each for each in own if is_shared(each[1])], is_own, ranks)
+    own = [
+        each for each in layers if any(map(is_rank_local, tree.base_layer(each[1]).parameters()))
+    ]
+    _require_alike([each for each in own if is_shared(each[1])], is_rank_local, ranks)
 
 
-def _require_alike(layers: Iterable[tuple[str, nn.Module]], is_own: IsOwn, ranks: Ranks) -> None:
+def _require_alike(
+    layers: Iterable[tuple[str, nn.Module]], is_rank_local: IsRankLocal, ranks: Ranks
+) -> None:
     own = {
         f"{name}.{key}": param
         for name, layer in layers
         for key, param in tree.base_layer(layer).named_parameters()
-        if is_own(param) and not tensors.is_dtensor(param)
+        if is_rank_local(param) and not tensors.is_dtensor(param)
     }
     if ranks.maximum([bool(own), any(param.is_meta for param in own.values())]) != [1, 0]:
         return

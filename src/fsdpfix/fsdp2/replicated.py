@@ -21,6 +21,8 @@ _ALIGNMENT = 8  # elements, so 16 bytes or more, as kernels like
 
 @dataclass(frozen=True)
 class _Cast:
+    """A parameter and its cast, whose `requires_grad` is kept alike."""
+
     twins: tuple[Tensor, Tensor]
 
 
@@ -38,14 +40,15 @@ class Replicated:
         offloads = hasattr(kwargs.get("offload_policy"), "pin_memory")
         self._offloads = offloads and ranks.device.type != "cpu"
         self._adapter_names, self.has_adapters = adapters, bool(adapters)
-        self.adapters: set[int] = set()  # the `id` of each that counts as one while it is frozen
+        self.adapters: set[int] = set()  # the `id` of each that is an adapter, frozen or not
         self.params: list[nn.Parameter] = []
         self._ids: set[int] = set()
         self.casts: dict[Tensor, nn.Parameter] = {}
         self.pending: dict[Tensor, Tensor] = {}  # this rank's gradients, not yet averaged
-        self._places: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []  # and the cast
+        # For each module that holds a cast parameter: its `_parameters`, the key, and the two.
+        self._places: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
         self._links: list[_Cast] = []
-        self._layout: list[Any] | None = None  # of the parameters, when the casts were made
+        self._cast_from: list[Any] | None = None  # the dtypes and shapes behind `casts`
         self.writes: forward_writes.Writes | None = None
         self._users, self._lock = 0, threading.Lock()  # threads may share `gathered`
 
@@ -53,7 +56,7 @@ class Replicated:
         return self._offloads and tensors.holds_values(param)
 
     def move(self, params: Sequence[nn.Parameter]) -> None:
-        """To the device, or to the CPU with the shards: hosts expect a model in one place."""
+        """To the device; or under offload to the CPU, as hosts expect a model in one place."""
         on_cpu = list(filter(self.is_offloaded, params)) if self._offloads else []
         others = list(filterfalse(self.is_offloaded, params)) if on_cpu else params
         for device, batch in (torch.device("cpu"), on_cpu), (self._ranks.device, others):
@@ -61,7 +64,7 @@ class Replicated:
             for param in away:
                 param.grad = None if param.grad is None else param.grad.to(device)
 
-    def found(self, params: Iterable[nn.Parameter]) -> None:
+    def update(self, params: Iterable[nn.Parameter]) -> None:
         """Take these as the model's replicated parameters. New ones start from the first rank's."""
         found = list(dict.fromkeys(params))
         if new := [param for param in found if id(param) not in self._ids]:
@@ -69,20 +72,21 @@ class Replicated:
                 self._model, rank_local.is_rank_local, self._ranks, set(map(id, new))
             )
             replication.sync_replicated(self._model, new, self._ranks, self.move)
-        self.params, self._ids, self._layout = found, set(map(id, found)), None
+        self.params, self._ids, self._cast_from = found, set(map(id, found)), None
         named = modules.named_parameters(self._model) if self._adapter_names else ()
         self.adapters = {id(param) for name, param in named if name in self._adapter_names}
 
     def knows(self, params: Iterable[Tensor]) -> bool:
-        """Whether each is a shard, or has been `found`."""
+        """Whether each is a shard, or is known to be replicated."""
         return all(tensors.is_our_shard(param) or id(param) in self._ids for param in params)
 
     def catch_up(self) -> None:
+        """Before a pass: move the parameters back, and remake casts that no longer fit."""
         self.move(self.params)
         if getattr(self.policy, "param_dtype", None) is None and not self._offloads:
             return
-        if self._layout != (layout := [(param.dtype, param.shape) for param in self.params]):
-            self._layout = layout
+        if self._cast_from != (now := [(param.dtype, param.shape) for param in self.params]):
+            self._cast_from = now
             self._make_casts()
             places = (each for each in modules.places(self._model) if each[2] in self.casts)
             self._places = [(*place, self.casts[place[2]]) for place in places]
@@ -91,7 +95,7 @@ class Replicated:
                 copies.link(each)
 
     def _make_casts(self) -> None:
-        """New ones of a dtype share a storage, so that one copy-on-write mark covers them all."""
+        """New casts of one dtype share a storage, so one copy-on-write mark covers them all."""
         override = getattr(self.policy, "param_dtype_override_fn", None)  # from torch 2.16
         old, self.casts, new = self.casts, {}, defaultdict(list)
         for param in filter(tensors.holds_values, self.params):
@@ -103,15 +107,17 @@ class Replicated:
                 new[dtype].append(param)
         for dtype, params in new.items():
             sizes = [param.numel() + -param.numel() % _ALIGNMENT for param in params]
-            # None begins the storage, since `compile` would take that one for written to.
+            # No cast starts at offset 0: `torch.compile` would take that one to be written to.
             flat = torch.empty(_ALIGNMENT + sum(sizes), dtype=dtype, device=self._ranks.device)
-            parts = flat[_ALIGNMENT:].split(sizes)
-            for param, part in zip(params, parts, strict=True):
-                home = part[: param.numel()].view(param.shape).data
-                self.casts[param] = nn.Parameter(home, param.requires_grad)
+            for param, padded in zip(params, flat[_ALIGNMENT:].split(sizes), strict=True):
+                shaped = padded[: param.numel()].view(param.shape).data
+                self.casts[param] = nn.Parameter(shaped, param.requires_grad)
 
     def use_casts(self, *, fresh: bool) -> None:
-        """Put the casts on the modules, until as many calls of `restore`."""
+        """Put the casts on the modules, until `restore` has been called as often as this.
+
+        With `fresh`, they first take the parameters' current values.
+        """
         with self._lock:
             self._users += 1
             if self._users > 1 or not self.casts:
@@ -121,12 +127,13 @@ class Replicated:
                     table[name] = cast
             if fresh:  # through `.data`, so that a pending backward pass sees no change
                 casts = list(self.casts.values())
-                homes = [cast.data for cast in casts]
+                memory = [cast.data for cast in casts]
                 with tensors.outside_inference_mode():
-                    tensors.copy_each(homes, list(self.casts))
-                self.writes = forward_writes.Writes(casts, homes)
+                    tensors.copy_each(memory, list(self.casts))
+                self.writes = forward_writes.Writes(casts, memory)
 
     def restore(self, *, for_all: bool = False) -> None:
+        """Put the parameters back, with whatever the forward pass wrote to their casts."""
         with self._lock:
             self._users = 0 if for_all else max(self._users - 1, 0)
             if self._users:

@@ -1,9 +1,9 @@
 """FSDP2's own hooks on the root, called by fsdpfix instead of by the module and by autograd."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,27 +12,28 @@ from ..compat import fsdp2, tensors
 from ..engine import backward, calls
 from ..engine.arguments import Arguments, converted
 from ..errors import FsdpFixError
-
-if TYPE_CHECKING:
-    from .runtime import Runtime
+from .units import Units
 
 
 class RootState:
     """Wraps the root's `FSDPState`, and those of the units under it."""
 
-    def __init__(self, step: "Runtime") -> None:
-        self._step, self._model = step, step.model
-        self._states = {unit: fsdp2.state_of(unit) for unit in (step.model, *step.by_module)}
-        self._state = self._states[step.model]
+    def __init__(self, units: Units) -> None:
+        self._groups, self._model = units.groups, units.model
+        self._states = {unit: fsdp2.state_of(unit) for unit in (units.model, *units.by_module)}
+        self._state = self._states[units.model]
         self._torch = type(self._state)
-        if step.root:  # it reduces once, when backward ends, whether or not its inputs need grad
-            step.root.inner._register_post_backward_hook = lambda args, kwargs: (args, kwargs)
-        self._node_hook = enter = tensors.eager(lambda grads: step.pre_backward(step.model))
-        self._state._pre_backward = lambda grad: enter(grad) or grad
+        if units.root:  # it reduces once, when backward ends, whether or not its inputs need grad
+            units.root.inner._register_post_backward_hook = lambda args, kwargs: (args, kwargs)
         for each in self._states.values():
             each._pre_forward_hook_handle.remove()
             each._post_forward_hook_handle.remove()
             each._root_post_backward_final_callback = lambda: None  # see `final_callback`
+
+    def on_output_gradient(self, hook: Callable[[], None]) -> None:
+        """Call `hook` when a gradient reaches an output of the model."""
+        self._node_hook = enter = tensors.eager(lambda grads: hook())
+        self._state._pre_backward = lambda grad: enter(grad) or grad
 
     def around_forward_methods(self, unit: nn.Module, before: Any, after: Any) -> None:
         """Give `register_fsdp_forward_method` our forward hooks to call."""
@@ -82,7 +83,7 @@ class RootState:
         return _cast(policy.param_dtype, found) if casts else found
 
     def casts_any(self, inputs: Iterable[Any]) -> bool:
-        """Whether the policy may change a call of a unit with these."""
+        """Whether the mixed-precision policy may cast these inputs of a unit, or its output."""
         policy = self._state._mp_policy
         dtype = policy.param_dtype if policy.cast_forward_inputs else None
         for each in inputs if dtype is not None else ():
@@ -99,10 +100,10 @@ class RootState:
         self._torch._pre_backward(self._state, None)
 
     def final_callback(self) -> None:
-        self._step.schedule.end_backward()
-        for group in self._step.groups:
+        """torch's end of a backward pass, which waits for the reductions."""
+        for group in self._groups:
             group.drop_prefetch()
-            if group in self._step.unhooked and not group.active:  # spare torch's call
+            if group.holds.resident and not group.active:  # so that torch skips `post_backward`
                 group.inner._training_state = type(group.inner._training_state).POST_BACKWARD
         self._torch._root_post_backward_final_callback(self._state)
 
@@ -115,34 +116,25 @@ class RootState:
             return  # no pass has begun
         for state in self._states.values():
             state._training_state = type(state._training_state).IDLE
-        self._step.schedule.end_backward()
         self._state._state_ctx.iter_forward_root = None
         self._state._state_ctx.post_backward_final_callback_queued = False
         self.free_all_gather_buffer()
 
-    def order_all_gathers(self) -> None:
-        """Make later all-gathers follow what has been written to the shards in mid-pass."""
-        if (device := self._state._device).type != "cpu":
-            current = getattr(torch, device.type).current_stream()
-            self._state._comm_ctx.all_gather_copy_in_stream.wait_stream(current)
-            self._state._comm_ctx.all_gather_stream.wait_stream(current)
-
     def wait_for_reductions(self) -> None:
-        """What is done to `.grad` next follows them."""
+        """Make whatever reads or writes `.grad` next wait for the reductions in flight."""
         comm, device = self._state._comm_ctx, self._state._device
         if device.type != "cpu":
             for stream in comm.reduce_scatter_stream, comm.all_reduce_stream:
                 getattr(torch, device.type).current_stream().wait_stream(stream)
-        for group in self._step.groups:
+        for group in self._groups:
             group.inner.finalize_backward()  # waits for gradients on their way to the CPU
 
     def reset_after_backward(self) -> None:
-        """Also drop half-reduced gradients."""
+        """Like `reset`, and drop the unreduced and half-reduced gradients too."""
         if self._state._is_root is None:
             return  # no pass has begun
         self.wait_for_reductions()
-        self._step.schedule.end_backward()
-        groups = self._step.groups
+        groups = self._groups
         if reset_iter_state := getattr(type(self._model), "reset_iter_state", None):
             grads = [(param.shard, param.shard.grad) for group in groups for param in group.params]
             reset_iter_state(self._model)
@@ -151,7 +143,7 @@ class RootState:
             return
         self.reset()
         for group in groups:
-            group.reduction.take_partial()
+            group.take_partial_grad()
 
     def free_all_gather_buffer(self) -> None:
         """FSDP2 holds the last all-gather's buffer until it has made the next. Free it now."""

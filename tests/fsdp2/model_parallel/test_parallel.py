@@ -261,7 +261,7 @@ def test_what_cannot_be_right_is_refused(llama, moe):
         ia3 = peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[])
         model = adapted(parallel.load(llama, "tp2"), ia3)
         before = [*map(type, model.modules()), *map(id, model.parameters())]
-        assert "v_proj is cut by tensor parallelism" in refusal(fsdpfix.apply_fsdp2, model)
+        assert "v_proj is split by tensor parallelism" in refusal(fsdpfix.apply_fsdp2, model)
         assert before == [*map(type, model.modules()), *map(id, model.parameters())]
 
         model, _ = pair(moe, "ep2", parallel.lora_config(target_modules=["q_proj"]))

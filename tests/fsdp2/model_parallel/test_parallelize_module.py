@@ -195,7 +195,7 @@ def test_a_mesh_is_never_taken_for_what_it_is_not():
         sharded = stock.per_block(cut(parallel.llama(), mesh["tp"]), {"mesh": mesh["dp"]})
         assert "before fully_shard" in refused(None, sharded)
         world = mesh_of("dp", shape=(4,))
-        assert "includes the ranks that cut" in refused(world, cut(parallel.llama(), mesh["tp"]))
+        assert "includes the ranks that split" in refused(world, cut(parallel.llama(), mesh["tp"]))
         assert "without names" in refused(
             None, cut(parallel.llama(), meshes.api().init_device_mesh(device().type, (4,)))
         )

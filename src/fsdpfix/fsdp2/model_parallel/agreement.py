@@ -1,7 +1,8 @@
-"""What the ranks that compute a layer together must have alike. If they do not, nothing fails.
+"""Checking what the ranks that compute a layer together must have alike, as torch does not.
 
-Those that cut a layer need one batch and the same random numbers, and must end up with the same
-gradient for a weight that they do not cut. Those that exchange tokens need the same adapters on.
+The ranks of a tensor-parallel group need one batch and the same random numbers, and must end up
+with the same gradient for a weight that they do not split. The ranks that exchange tokens for
+their experts need the same adapters active.
 """
 
 import math
@@ -19,13 +20,13 @@ from ...engine.arguments import Arguments
 from ...errors import FsdpFixError, warn
 from .mesh_info import MeshInfo
 
-_EARLY = 4  # how often values on a device are compared, which waits for it
-_SAMPLES = 1024
-_ONE = 2**20
+_EARLY = 4  # values on a device are compared only this many times, since each time waits for it
+_SAMPLES = 1024  # of a tensor's elements
+_ONE = 2**20  # the ranks exchange integers, so fractions are in units of 1 / _ONE
 _TOLERANCE = _ONE // 50  # what each rank has computed for itself may be rounded differently
-_NOTHING = -(2**62)
+_NOTHING = -(2**62)  # never the maximum
 _PARTIAL = (
-    "The gradient of {} differs between the ranks of a tensor-parallel group. It is not cut, but "
+    "The gradient of {} differs between the ranks of a tensor-parallel group. It is not split, but "
     "its input is, so each rank has only a part of the sum. Make it a replicated DTensor, as "
     "SequenceParallel does, or all-reduce the gradient over that group."
 )
@@ -34,18 +35,18 @@ _PARTIAL = (
 class Agreement:
     """`experts` are the units that have a mesh of their own."""
 
-    def __init__(self, model: nn.Module, layout: MeshInfo, experts: Sequence[nn.Module]) -> None:
-        self._model, self._layout, self._counts = model, layout, Counter[str]()
-        self._peers = None if layout.ranks.simulated else layout.same_batch
-        self._experts = experts if layout.exchanges_tokens else ()
+    def __init__(self, model: nn.Module, mesh_info: MeshInfo, experts: Sequence[nn.Module]) -> None:
+        self._model, self._mesh_info, self._counts = model, mesh_info, Counter[str]()
+        self._peers = None if mesh_info.ranks.simulated else mesh_info.same_batch
+        self._experts = experts if mesh_info.exchanges_tokens else ()
 
     def _is_early(self, what: str) -> bool:
         self._counts[what] += 1
         return self._counts[what] <= _EARLY
 
     def before_forward(self, call: Arguments, *, in_gathered: bool) -> None:
-        """On the host. Inside `gathered`, ranks with other batches need not make the call."""
-        ranks = self._layout.ranks
+        """Compare adapters and inputs. Inside `gathered`, ranks with other batches may skip it."""
+        ranks = self._mesh_info.ranks
         if not ranks.is_model_parallel or tensors.is_capturing(ranks.device):
             return
         if states := [
@@ -71,28 +72,28 @@ class Agreement:
         spreads, at = self._spreads(own, peers if alone else None)
         if any(each[1] or max(each[2:]) > _TOLERANCE for each in spreads):
             raise FsdpFixError(
-                f"The {peers.size} ranks that cut a layer were given different batches. Give them "
-                "the same one: divide the data by the rank in FSDP's mesh, which is usually "
-                "rank // tp_size. Pass an input that is cut on purpose as a DTensor. If they only "
-                "share out experts, pass a mesh of one axis over all the ranks."
+                f"The {peers.size} ranks that share a layer were given different batches. Give "
+                "them the same one: divide the data by the rank in FSDP's mesh, which is usually "
+                "rank // tp_size. Pass an input that is split on purpose as a DTensor. If they "
+                "only share out experts, pass a mesh of one axis over all the ranks."
             )
         if spreads[at][0]:
             _generators(peers.device).set_rng_state(peers.broadcast(state).cpu())
 
     def _spreads(self, own: list[int], alone: Ranks | None = None) -> tuple[list[list[int]], int]:
         """For each batch, how far its ranks are apart in each value; and which is this rank's."""
-        batches, width = Ranks.of_mesh(self._layout.mesh), len(own)
+        batches, width = Ranks.of_mesh(self._mesh_info.mesh), len(own)
         count, at = (1, 0) if alone else (batches.size, batches.position)
         table = torch.full((count, 2, width), _NOTHING, device="cpu")
         table[at] = table.new_tensor([own, [-each for each in own]])
-        found = (alone or self._layout.ranks).maximum(table.flatten().tolist())
+        found = (alone or self._mesh_info.ranks).maximum(table.flatten().tolist())
         return table.new_tensor(found).view_as(table).sum(1).tolist(), at
 
     def before_step(self, shards: Iterable[Any]) -> None:
-        """By now, a loop that sums partial gradients by itself has done so."""
+        """Refuse a partial gradient. A loop that sums those by itself has done so by now."""
         if self._peers is not None and self._is_early("steps"):
-            whole = [shard for shard in shards if self._layout.split(shard) is None]
-            if name := self._first_that_differs(whole, [shard.grad for shard in whole]):
+            full = [shard for shard in shards if self._mesh_info.split(shard) is None]
+            if name := self._first_that_differs(full, [shard.grad for shard in full]):
                 raise FsdpFixError(_PARTIAL.format(name))
 
     def before_averaging(self, params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
@@ -105,7 +106,10 @@ class Agreement:
                 warn(_PARTIAL.format(name))
 
     def _first_that_differs(self, params: Sequence[Tensor], grads: Sequence[Any]) -> str | None:
-        """A gradient that is tiny beside the others is mostly rounding."""
+        """The name of a parameter whose gradient differs within a tensor-parallel group.
+
+        One that is tiny beside the others is mostly rounding, and is left out.
+        """
         own = [_summary([] if grad is None else [tensors.local(grad)]) for grad in grads]
         if not own:
             return None
@@ -126,7 +130,8 @@ def _adapter_states(layer: Any) -> Iterator[Any]:
 
 
 def _summary(found: Sequence[Tensor]) -> list[int]:
-    """A direction and the logarithm of a size, of a sample, in units of 1 / `_ONE`."""
+    """Two numbers that rounding barely moves: a projection of a sample of the tensors' elements,
+    and the logarithm of that sample's norm."""
     parts = [torch.zeros(1, device="cpu")]
     for each in (each for each in found if each.numel() and each.layout is torch.strided):
         step = each.numel() // _SAMPLES | 1  # odd, or it might find one column alone

@@ -52,7 +52,7 @@ def repairs(name: str, module: nn.Module) -> Iterator[Callable[[], None]]:
 
 
 def _needs_style(layer: nn.Module, base: nn.Module) -> bool:
-    """A style that cuts no weight is about the layer's output, of which the adapter's is a part."""
+    """A style that splits no weight acts on the output, so it must cover the adapter's too."""
     styled = [each for each in modules.walk(layer) if of(each)]
     own = modules.own_parameters(base).values()
     adds = "base_layer" in modules.own_children(layer) and not hasattr(layer, "parameter_name")

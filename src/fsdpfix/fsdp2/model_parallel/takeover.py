@@ -1,6 +1,6 @@
 """Taking over a model that transformers or plain `fully_shard` has sharded.
 
-Its units are undone and made anew, around the same memory wherever a shard is cut as before.
+Its units are undone and made anew, around the same memory wherever a shard keeps its placements.
 """
 
 from collections.abc import Collection, Container, Mapping
@@ -58,10 +58,14 @@ def warn_of_trained(names: Collection[str]) -> None:
         )
 
 
-def settings(model: nn.Module, layout: MeshInfo, given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given`, and for each that it lacks, what the model's units have."""
+def settings(model: nn.Module, mesh_info: MeshInfo, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords `given` for `fully_shard`, filled in from the model's own units."""
     params = stock_units.params(model)
-    experts = {p.group for p in params if layout.mesh_for(layout.split(p.shard)) is not layout.mesh}
+    experts = {
+        p.group
+        for p in params
+        if mesh_info.mesh_for(mesh_info.split(p.shard)) is not mesh_info.mesh
+    }
     dense = list({each.group: each for each in params if each.group not in experts}.values())
     if any(each.has_own_reduction for each in dense):
         raise FsdpFixError(
@@ -83,14 +87,14 @@ def settings(model: nn.Module, layout: MeshInfo, given: Mapping[str, Any]) -> di
     return found[0] | {"reshard_after_forward": reshards} | given
 
 
-def require_plain_values(model: nn.Module, ignored: Container[nn.Parameter]) -> None:
+def require_plain_values(model: nn.Module, rank_local: Container[nn.Parameter]) -> None:
     for path, module in model.named_modules():
         for param in modules.own_parameters(module).values():
-            if not tensors.is_dtensor(param) or shards.is_early(param) or param in ignored:
+            if not tensors.is_dtensor(param) or shards.is_early(param) or param in rank_local:
                 continue
             is_bytes = param.element_size() == 1 or subclasses.is_wrapper(tensors.local(param))
             if is_bytes or getattr(module, "quant_state", None) is not None:
                 raise FsdpFixError(
-                    f"{path} is quantised and already sharded or cut. Load it with "
+                    f"{path} is quantised and already a DTensor. Load it with "
                     "fsdpfix.from_pretrained and no distributed_config, or dequantise it."
                 )

@@ -196,7 +196,7 @@ class Costs:
         if any(unit.trainable_numel for unit in units[1:]):
             flags += sum(len(unit.parameters) for unit in units[1:])
         traffic.add("all_reduce", 8 * (flags + 2 * job.world_size // job.shards))
-        if job.budget and job.shards > 1 and not self._gathered_params(""):
+        if job.budget and job.shards > 1:
             traffic.add("all_reduce", 8)  # has any rank edited a resident weight?
         replicated = [param for param in self._replicated if param.requires_grad]
         for dtype in {param.dtype for param in replicated}:

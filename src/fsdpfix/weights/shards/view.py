@@ -86,7 +86,7 @@ class View:
     def batch_peers(self) -> tuple[int, ...]:
         """The other ranks that take this rank's batch, under tensor parallelism."""
         if self._runtimes:
-            groups = getattr(self._runtimes[0].layout.same_batch, "groups", ())
+            groups = getattr(self._runtimes[0].mesh_info.same_batch, "groups", ())
         else:
             groups = [mesh.get_group("tp") for mesh in self.meshes if "tp" in meshes.names(mesh)]
         peers = {rank for group in groups for rank in dist.get_process_group_ranks(group)}

@@ -53,23 +53,24 @@ def register_shards(params: Iterable[Param], state: Any) -> None:
 
 
 def register_unsharded(params: Iterable[Param], state: Any) -> None:
-    """Likewise, the unsharded parameters, which take `requires_grad` from the shards."""
+    """Put the unsharded parameters on the modules, with their shards' `requires_grad`."""
     for param in params:
         inner = param.inner
-        inner.sharded_state, whole = state, inner._unsharded_param
-        if whole.requires_grad != inner.sharded_param.requires_grad:
-            whole.requires_grad_(inner.sharded_param.requires_grad)
+        inner.sharded_state, full = state, inner._unsharded_param
+        if full.requires_grad != inner.sharded_param.requires_grad:
+            full.requires_grad_(inner.sharded_param.requires_grad)
         if param.has_one_place:
-            param.module._parameters[param.name] = whole
+            param.module._parameters[param.name] = full
         else:
-            inner._setattr_on_modules(whole)
+            inner._setattr_on_modules(full)
 
 
 def watchable(params: Iterable[Param]) -> tuple[list[Param], list[Tensor], list[Tensor]]:
-    """Those whose writes can be carried over, with the unsharded parameter and its own memory."""
+    """Those for which a write in the forward pass can be copied to the shard; their unsharded
+    parameters; and the memory that each was all-gathered into."""
     plain = [param for param in params if not param.is_opaque]
-    homes = [(param.output or param.make_output()).home for param in plain]
-    return plain, [param.inner._unsharded_param for param in plain], homes
+    memory = [(param.output or param.make_output()).shaped for param in plain]
+    return plain, [param.inner._unsharded_param for param in plain], memory
 
 
 def changed(params: Iterable[Param]) -> list[Param]:

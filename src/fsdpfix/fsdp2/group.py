@@ -2,40 +2,30 @@
 
 A few methods of torch's `FSDPParamGroup` are replaced, on our own instances alone. torch still runs
 every reduction, and any all-gather that `AllGather` does not cover.
-
-Note: cached parameters
------------------------
-In FSDP2 a module holds either its shards, with the unsharded parameters freed, or the unsharded
-parameters. Between steps the second is unsafe, since edits and `zero_grad()` never reach the
-shards. So there is a third state: the module holds its shards, and the unsharded parameters stay
-in memory (`Param.cached`). To torch that is a sharded unit, so at worst it all-gathers again.
-A pending backward, `resident=` and `gathered` all use this state.
+See Note [Cached parameters] for the state that this adds to torch's.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import filterfalse
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..compat import tensors, watching
 from ..compat.fsdp2 import setting
+from ..distributed.order import Order
+from ..distributed.ranks import Ranks
 from ..engine import forward_writes
 from ..quantization import shards
-from . import frozen
-from . import params as batched
+from . import batched, frozen
 from .all_gather import AllGather, Channel
 from .buffers import Buffer
+from .holds import Holds
 from .param import Param
-from .phases import Phase
-from .reduction import Reduction
-
-if TYPE_CHECKING:
-    from .runtime import Runtime
+from .phases import PassState, Phase
 
 # What the user may change about a unit's all-gathers, in one version or another.
 _ALL_GATHER_SETTINGS = (
@@ -54,25 +44,26 @@ def _number(params: Sequence[Param], at: int) -> int:
 class ParamGroup:
     """Wraps torch's `FSDPParamGroup`, which is `inner`."""
 
-    def __init__(self, step: "Runtime", name: str, module: nn.Module, inner: Any) -> None:
-        self.module, self.inner, self._step = module, inner, step
+    order: Order  # `Units` sets it, since the order check is made from all the groups
+
+    def __init__(
+        self, name: str, module: nn.Module, inner: Any, ranks: Ranks, state: PassState
+    ) -> None:
+        self.module, self.inner, self._ranks, self._state = module, inner, ranks, state
         self.params = [Param(each, at) for at, each in enumerate(inner.fsdp_params)]
         self.shard_group = inner.mesh_info.shard_process_group  # the experts have their own
+        self.holds = Holds()
+        self.after_all_gather: Callable[[ParamGroup], None] | None = None
+        # A pass loops over the `active` parameters alone. `_frozen` handles the others in bulk.
         self._frozen: frozen.Frozen | None = None
-        self.active = self.params  # those that are not in `_frozen`
-        self.prefetchable = True  # a later unit's backward may all-gather this one ahead
-        self.stays_after_forward = False  # by `set_reshard_after_forward(False)`
-        self.in_compiled = False  # a compiled graph has used it, so it stays until backward ends
-        self.kept = False  # cached for the next pass, unless a shard is edited before it
-        self.reduction = Reduction(step, self)
+        self.active = self.params
+        self.only: Sequence[Param] | None = None  # all that a submodule call needs of this unit
+        self._shown: Sequence[Param] = ()  # unsharded on their modules while the unit is sharded
         self._writes: list[tuple[list[Param], forward_writes.Writes]] = []
-        self.only: Sequence[Param] | None = None  # all that this pass needs, if not every one
-        self._shown: Sequence[Param] = ()
         self._gathering: Sequence[Param] = ()  # their all-gather is in flight
-        self._own: AllGather | None = None  # that all-gather, unless it is torch's
-        self._settings = list(map(vars(inner).get, _ALL_GATHER_SETTINGS))
-        plain = all(param.is_even and not param.extended for param in self.params)
-        self._is_plain = plain
+        self._in_flight: AllGather | None = None  # that all-gather, unless it is torch's
+        self._default_settings = list(map(vars(inner).get, _ALL_GATHER_SETTINGS))
+        self._is_plain = all(param.is_even and not param.extended for param in self.params)
         self._buffer: Buffer | None = None
         self._channel = Channel.of(self.shard_group, inner.device)
         self._label = f"FSDP::all_gather ({name})" if name else "FSDP::all_gather"
@@ -83,13 +74,11 @@ class ParamGroup:
             fsdpfix=self,
             unshard=self._unshard,
             wait_for_unshard=self._wait_for_unshard,
-            post_backward=tensors.eager(self._post_backward),
             _to_sharded=self.reshard,
             _to_sharded_post_forward=self._to_sharded_post_forward,
             _init_mp_dtypes=self._init_mp_dtypes,
-            _record_post_forward=lambda: None,  # `Schedule` keeps the order
+            _record_post_forward=lambda: None,  # `Prefetcher` keeps the order
         )
-        vars(module)["_apply"] = self._apply
 
     def share(self, buffer: Buffer) -> None:
         """Take turns with other blocks at `buffer`."""
@@ -114,15 +103,25 @@ class ParamGroup:
     def not_resident(self) -> list[Param]:
         return list(filterfalse(_is_resident, self.active))
 
+    def active_resident(self) -> Iterator[Param]:
+        return filter(_is_resident, self.active)
+
+    @property
+    def has_inactive(self) -> bool:
+        return self._frozen is not None
+
     def set_frozen_apart(self) -> None:
-        """Call it once the resident parameters are checked, unless a backward pass is pending."""
+        """Take the resident parameters that nobody trains out of `active`.
+
+        Call it once they are known to be unedited, and not while a backward pass is pending.
+        """
         if new := set(frozen.eligible(self.active)):
             self.active = [param for param in self.active if param not in new]
             active = set(self.active)
             self._frozen = frozen.Frozen([param for param in self.params if param not in active])
 
     def check_frozen(self) -> None:
-        """For a pass that goes on with the cached values, as backward does."""
+        """Notice an unfrozen or replaced shard, in a pass that goes on with cached values."""
         if self._frozen and self.is_sharded and not self._shown and not self._frozen.is_in_place:
             self.make_all_active()
 
@@ -162,17 +161,6 @@ class ParamGroup:
         self._all_gather(params, False)
         self._copy_out()
 
-    def cache_with_flag(self, params: Sequence[Param], flag: bool) -> Tensor:
-        """Like `cache`, and tell at no extra cost whether any rank raised `flag`.
-
-        Such a rank sends NaN in place of its first shard. The caller must all-gather again.
-        """
-        carrier = next(param for param in params if param.can_carry_flag).inner
-        data = carrier._sharded_param_data
-        with setting(carrier, _sharded_param_data=data * torch.nan if flag else data):
-            self.cache(params)
-        return carrier.all_gather_outputs[0].isnan().any()
-
     def join(self) -> None:
         """Take part in another rank's all-gather of this unit, and leave the unit as it was."""
         was_sharded, was_cached = self.is_sharded, self.is_cached
@@ -183,8 +171,8 @@ class ParamGroup:
             self.free()
 
     def _unshard(self, async_op: bool = False) -> None:
-        if not self._step.in_pass and self.is_sharded:
-            # The user's own `unshard()`. Nobody has checked what is cached.
+        if not self._state.in_pass and self.is_sharded:
+            # The user has called `unshard()`. Cached values may be stale, as no pass checked them.
             self._post_forward_cached = False
             self.make_all_active()
             for param in self.params:
@@ -193,7 +181,7 @@ class ParamGroup:
             self._wait_for_unshard()
             for param in self.params:
                 param.cached, param.edited = False, lambda: True  # the user may edit a resident one
-            self.keep()
+            self.keep_for_next_pass()
         self._start_unshard(async_op)
 
     @property
@@ -209,7 +197,7 @@ class ParamGroup:
             for param in self.params:
                 param.inner.sharded_state = state
         if missing := list(filterfalse(_is_cached, self._needed)):
-            self._step.order.before_all_gather(self)
+            self.order.before_all_gather(self)
             self._all_gather(missing, async_op)
 
     def _wait_for_unshard(self) -> None:
@@ -226,28 +214,28 @@ class ParamGroup:
                 self._frozen.register(sharded=False)
         else:
             self.show(self.only)
-        if self._step.phase is Phase.FORWARD:
+        if self._state.phase is Phase.FORWARD:
             self._writes = [self._frozen.watch()] if self._frozen and self.only is None else []
             if self._needed:
-                watched, leaves, homes = batched.watchable(self._needed)
-                cut = self._step.ranks.is_model_parallel
-                self._writes.append((watched, forward_writes.Writes(leaves, homes, cut)))
-        if arrives:
-            self._step.schedule.after_all_gather(self)
+                watched, leaves, memory = batched.watchable(self._needed)
+                writes = forward_writes.Writes(leaves, memory, self._ranks.is_model_parallel)
+                self._writes.append((watched, writes))
+        if arrives and self.after_all_gather:
+            self.after_all_gather(self)
 
     def _all_gather(self, params: Sequence[Param], async_op: bool) -> None:
         inner = self.inner
         settings = list(map(vars(inner).get, _ALL_GATHER_SETTINGS))
-        is_usual = settings == self._settings and inner.is_sharded and not tensors.in_functorch()
+        is_default = settings == self._default_settings and not tensors.in_functorch()
         for param in params:
             param.permit_reads()
-        if self._is_plain and is_usual and params:
+        if self._is_plain and is_default and inner.is_sharded and params:
             # torch frees the unsharded parameters itself when it makes larger shards of them.
-            borrows = self._step.in_pass and not inner._use_post_forward_mesh
+            borrows = self._state.in_pass and not inner._use_post_forward_mesh
             buffer = self._buffer if borrows else None
             stream = None if async_op else self._all_gather_stream()
             with tensors.profiled(self._label):
-                self._own = AllGather(params, self._channel, buffer, stream, async_op)
+                self._in_flight = AllGather(params, self._channel, buffer, stream, async_op)
             self._gathering = params
             return
         with self._narrowed_to(params), ExitStack() as stack:
@@ -261,16 +249,16 @@ class ParamGroup:
 
     def _copy_out(self) -> None:
         params, self._gathering = self._gathering, ()
-        own, self._own = self._own, None
-        if own is not None:
-            own.finish()
+        ours, self._in_flight = self._in_flight, None
+        if ours is not None:
+            ours.finish()
         elif self.inner._all_gather_result is None:
             return  # when backward ends, torch drops a prefetch that nothing needed
         else:
             with self._narrowed_to(params):
                 self._torch.wait_for_unshard(self.inner)
             for param in filter(attrgetter("extended"), params):
-                param.refresh_whole_leaves()
+                param.refresh_unsplit_leaves()
             batched.register_shards(params, self._states.SHARDED)  # as `AllGather` leaves them
             self.inner._sharded_state = self._states.SHARDED
         for param in params:
@@ -279,10 +267,10 @@ class ParamGroup:
                 param.watch_shard()
 
     def drop_prefetch(self) -> None:
-        """When backward ends, as torch does with its own."""
-        if self._own is not None:
-            self._own.wait()
-            self._own, self._gathering = None, ()
+        """Give up an all-gather that nothing needed, as torch does when backward ends."""
+        if self._in_flight is not None:
+            self._in_flight.wait()
+            self._in_flight, self._gathering = None, ()
 
     @contextmanager
     def _narrowed_to(self, params: Sequence[Param]) -> Iterator[None]:
@@ -303,9 +291,16 @@ class ParamGroup:
         stream = getattr(self.inner.comm_ctx, "all_gather_stream", None)
         if stream is None or self.inner.device.type == "cpu":
             return None
-        if not self._step.in_pass:  # a pass begins with this wait for the optimizer
-            self._step.root_state.order_all_gathers()
+        if not self._state.in_pass:  # in a pass, torch's root hook has waited for the optimizer
+            self._order_all_gathers()
         return stream
+
+    def _order_all_gathers(self) -> None:
+        """Make later all-gathers wait for what the current stream has written to the shards."""
+        if self.inner.device.type != "cpu":
+            current, comm = tensors.current_stream(self.inner.device), self.inner.comm_ctx
+            comm.all_gather_copy_in_stream.wait_stream(current)
+            comm.all_gather_stream.wait_stream(current)
 
     # Resharding
 
@@ -321,35 +316,35 @@ class ParamGroup:
 
     def reshard(self) -> None:
         """Put the shards on the module, and free what is not resident."""
-        if (self._shown or not self.is_sharded) and not self._step.in_gathered:
+        if (self._shown or not self.is_sharded) and not self._state.in_gathered:
             self._register_shards()
             self.free()
 
     def free(self, *, resident: bool = False) -> None:
         """Free the cached parameters: the resident ones too, if asked."""
-        self._post_forward_cached = self.kept = False
+        self._post_forward_cached = self.holds.next_pass = False
         if resident:
             self.make_all_active()
         for param in self.params if resident else self.not_resident():
-            if (self._step.graph_reads_weights or param.keeps_storage) and not resident:
+            if (self.holds.double_backward or param.keeps_storage) and not resident:
                 param.cached = False
             else:
                 param.free()
 
-    def keep(self) -> None:
-        """Let the next pass use what is cached now."""
-        if not self.kept:
-            self.kept = True
+    def keep_for_next_pass(self) -> None:
+        """Let the next pass use what is cached now, unless a shard is edited before it."""
+        if not self.holds.next_pass:
+            self.holds.next_pass = True
             for param in self.not_resident():
                 param.watch_shard()
 
     @property
     def edited(self) -> bool:
-        """Whether a shard may have changed since `keep`."""
+        """Whether a shard may have changed since `keep_for_next_pass`."""
         return any(watching.read([param.edited() for param in self.not_resident()]))
 
     def purge(self) -> None:
-        if not self._step.in_gathered:
+        if not self._state.in_gathered:
             self.to_sharded()
             self.free(resident=True)
             self._release_buffer()
@@ -361,7 +356,7 @@ class ParamGroup:
     def invalidate(self) -> None:
         """All-gather the unit when it is next needed, as ranks that have not cached it will."""
         self.to_sharded()
-        self._post_forward_cached = self.kept = False
+        self._post_forward_cached = self.holds.next_pass = False
         for param in self.not_resident():
             param.cached = False
 
@@ -371,8 +366,8 @@ class ParamGroup:
 
     def _to_sharded_post_forward(self) -> None:
         # A rank that joins takes part in all-gathers on the whole process group.
-        whole = self._step.order.is_joining or self._step.graph_reads_weights
-        if whole or any(param.resident or not param.has_larger_shards for param in self.params):
+        fully = self.order.is_joining or self.holds.double_backward
+        if fully or any(param.resident or not param.has_larger_shards for param in self.params):
             self.reshard()
         else:
             self._keep_writes()
@@ -413,11 +408,11 @@ class ParamGroup:
                 with ExitStack() as stack:
                     for param in filter(_is_resident, map(params.__getitem__, maybe)):
                         stack.enter_context(param.edited_only_if_changed())
-                    forward_writes.merge([params[at].own_parts() for at in maybe])
-                self._step.root_state.order_all_gathers()
+                    forward_writes.merge([params[at].local_slices() for at in maybe])
+                self._order_all_gathers()
                 self.make_all_active()
-        for value in sorted(written):  # each rank keeps its own part, so all must write alike
-            self._step.order.note(value)
+        for value in sorted(written):  # each rank keeps only its slice, so all must write alike
+            self.order.note(value)
 
     # Between passes
 
@@ -434,29 +429,28 @@ class ParamGroup:
         for param in filterfalse(gone.__contains__, changed):
             was_cast |= param.reset_sharded_param()
         self.drop(gone)  # a deleted adapter, which torch would put back
-        for param in () if self.kept else self.not_resident():
+        for param in () if self.holds.next_pass else self.not_resident():
             param.cached = param.cached and param in spared
         if was_cast:
             self._init_dtypes_and_order()
 
     def drop(self, gone: set[Param]) -> None:
+        """Take out of the unit parameters that are no longer in the model."""
         if gone:
             for param in gone:
                 param.inner._post_load_hook_handle.remove()
             self.params = [param for param in self.params if param not in gone]
             self.inner.fsdp_params = [param.inner for param in self.params]
             self.make_all_active()
-            self._step.forget(gone)
             self._init_dtypes_and_order()
 
     def _init_dtypes_and_order(self) -> None:
         self._init_mp_dtypes()
         getattr(self.inner, "_init_reduce_scatter_param_order", list)()
 
-    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
-        # Someone who moves a model off the GPU wants the resident parameters freed too.
-        if self._step.root and self._step.phase is Phase.IDLE:
-            self._step.root.to_sharded()  # `unshard()` may have put some of its parameters here
+    def apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run `Module._apply`. Someone who moves a model off the GPU wants its memory back, so the
+        buffer and the resident parameters are freed too."""
         if any(param.extended for param in self.params):
             fn = partial(shards.convert, fn)
         result = type(self.module)._apply(self.module, fn, *args, **kwargs)
@@ -467,7 +461,7 @@ class ParamGroup:
         return result
 
     def _init_mp_dtypes(self) -> None:
-        # torch wants one dtype in a unit, and fixes it at the first forward. `reduce` sets it
+        # torch wants one dtype in a unit, and fixes it at the first forward. `Reduction` sets it
         # for each batch of gradients instead.
         with suppress(AssertionError):
             self._torch._init_mp_dtypes(self.inner)
@@ -481,13 +475,10 @@ class ParamGroup:
     def reshards_after_backward(self) -> bool:
         return self.inner.reshard_after_backward
 
-    def _post_backward(self, *unused: Any) -> None:
-        if not self._step.postpones(self):
-            self.finish_backward()
+    def take_partial_grad(self) -> Tensor | None:
+        """Remove and return the gradient that is reduce-scattered, and not yet all-reduced."""
+        grad, self.inner._partial_reduce_output = self.inner._partial_reduce_output, None
+        return grad
 
-    def finish_backward(self) -> None:
-        # In a double backward, gradients also come from the nodes that the first pass made.
-        later = self._step.graph_reads_weights or self is self._step.root
-        if not later:
-            self._step.gradients.fill_missing(self)
-        self.reduction.run(withheld=later)
+    def put_partial_grad(self, grad: Tensor | None) -> None:
+        self.inner._partial_reduce_output = grad

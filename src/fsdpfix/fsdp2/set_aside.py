@@ -2,7 +2,7 @@
 
 A shard is not in the graph, so its hooks would never run. A replicated parameter is, so its hooks
 would see one rank's gradient. So for the length of a backward pass the hooks and the earlier
-gradients are set aside, and afterwards the hooks run on the whole, averaged gradient.
+gradients are set aside, and afterwards the hooks run on the full, averaged gradient.
 """
 
 import zlib
@@ -22,14 +22,15 @@ from ..errors import STEPS_IN_BACKWARD, FsdpFixError
 class SetAside:
     """Make one before a backward pass reaches the model. Call `put_back` however it ends.
 
-    If `hooks_differ` between the ranks, every shard's earlier gradient is set aside.
+    `full` are the replicated parameters. A shard's earlier gradient is set aside only if it has a
+    hook here, or if `hooks_differ`: then it may have one on another rank.
     """
 
     def __init__(
-        self, shards: Sequence[Tensor], whole: Sequence[Tensor], ranks: Ranks, hooks_differ: bool
+        self, shards: Sequence[Tensor], full: Sequence[Tensor], ranks: Ranks, hooks_differ: bool
     ) -> None:
         self._ranks = ranks
-        hooked = {at: p for at, p in enumerate((*shards, *whole)) if autograd.has_hooks(p)}
+        hooked = {at: p for at, p in enumerate((*shards, *full)) if autograd.has_hooks(p)}
         params = list(hooked.values())
         if any(map(autograd.steps_in_backward, params)):
             raise FsdpFixError(STEPS_IN_BACKWARD)
@@ -40,9 +41,10 @@ class SetAside:
             self._hooks[param] = self._take(autograd.grad_hooks(param))
             self._post_accumulate[param] = self._take(autograd.post_accumulate_hooks(param))
         numbers = [at for at, param in hooked.items() if self._hooks[param]]
+        # Which parameters have hooks, for the ranks to compare.
         self.digest = zlib.crc32(repr(numbers).encode()) if numbers else 0
         self._uneven: list[Tensor] = []  # only some ranks have hooks on them
-        self._earlier = {p: p.grad for p in (*(shards if hooks_differ else params), *whole)}
+        self._earlier = {p: p.grad for p in (*(shards if hooks_differ else params), *full)}
         for param, grad in self._earlier.items():
             if grad is not None:
                 param.grad = None
@@ -61,17 +63,18 @@ class SetAside:
         return bool(self._hooks or self._uneven)
 
     def compare_hooks(self, params: Sequence[Tensor]) -> None:
-        """For ranks whose `digest` differs. `params` are all of the model's."""
+        """When the ranks' `digest` differs, find which of `params` have hooks on only some."""
         own = [bool(self._hooks.get(param)) for param in params]
         found = self._ranks.maximum([*own, *map(not_, own)])
         self._uneven = list(compress(params, map(and_, found, found[len(own) :])))
 
-    def through_hooks(self, param: Tensor, whole: Tensor) -> Tensor:
-        """They run on the device, beside the model's buffers, even under offload."""
+    def through_hooks(self, param: Tensor, full: Tensor) -> Tensor:
+        """Run the hooks of `param` on a full gradient. They run on the device even under offload,
+        since they may use the model's buffers."""
         for hook in self._hooks.get(param, ()):
-            if (result := hook(whole := whole.to(self._ranks.device))) is not None:
-                whole = result
-        return whole.to(param.device)
+            if (result := hook(full := full.to(self._ranks.device))) is not None:
+                full = result
+        return full.to(param.device)
 
     def put_back(self, *, reduced: bool) -> None:
         """`reduced` says that each `.grad` is now this pass's average. Otherwise it is dropped."""
@@ -101,15 +104,16 @@ class SetAside:
 
     @torch.no_grad()
     def _show_to_uneven_hooks(self, new: dict[Tensor, Tensor]) -> None:
-        """Such a hook may look, as `wandb.watch` does on the first rank, but change nothing."""
+        """A hook that only some ranks have may read a gradient, as `wandb.watch` does on the first
+        rank, but must not change it."""
         changes = []
         for param in self._uneven:
             if param.grad is None:
                 continue
             grad = new.get(param, param.grad)
-            whole = tensors.full_tensor(grad) if tensors.is_dtensor(grad) else grad
+            full = tensors.full_tensor(grad) if tensors.is_dtensor(grad) else grad
             if param in new and self._hooks.get(param):
-                changes.append(watching.differ(self.through_hooks(param, whole.clone()), whole))
+                changes.append(watching.differ(self.through_hooks(param, full.clone()), full))
         if self._ranks.maximum([any(watching.read(changes))])[0]:
             raise FsdpFixError(
                 "A hook that only some ranks have changes a parameter's gradient, so the ranks "
