@@ -17,7 +17,7 @@ from ..distributed import checks, summary
 from ..distributed.ranks import require_process_group
 from ..engine import fsdp_flag, rank_local, replaced, start_values
 from ..errors import FsdpFixError
-from ..planning import Plan, plan_sharding, planner
+from ..planning import Plan, planner
 from ..planning.config import read_config
 from ..planning.sizes import parse_budget, parse_compile, parse_replicate
 from ..quantization import packing, shards
@@ -112,7 +112,8 @@ def _validate(
 
 def _plan(model: nn.Module, options: Options, given: _Validated) -> _Planned:
     named, mesh_info = dict(modules.named_parameters(model)), given.mesh_info
-    plan, replicates = _plan_adapters(model, options, given, named)
+    survey = planner.Survey(model, options.config)
+    plan, replicates = _plan_adapters(survey, options, given, named)
     parallel = parallel_adapters.find(model, mesh_info, given.rank_local.__contains__)
     sharding.probe(parallel)
     also_replicated = {name: model.get_parameter(name) for name in options.also_replicated}
@@ -129,19 +130,18 @@ def _plan(model: nn.Module, options: Options, given: _Validated) -> _Planned:
 
 
 def _plan_adapters(
-    model: nn.Module, options: Options, given: _Validated, named: Mapping[str, nn.Parameter]
+    survey: planner.Survey, options: Options, given: _Validated, named: Mapping[str, nn.Parameter]
 ) -> tuple[Plan, bool]:
     """The plan, and whether it replicates the adapters.
 
     Under `compile`, small ones are replicated by default: sharded adapters would take more CPU time
     than the compiled blocks do.
     """
-    config, is_lora = options.config, options.is_lora
-    replicates = parse_replicate(options.replicate_adapters)
-    plan = plan_sharding(model, config, is_lora, replicate_adapters=replicates)
+    is_lora, replicates = options.is_lora, parse_replicate(options.replicate_adapters)
+    plan = survey.plan(is_lora, replicate_adapters=replicates)
     may_choose = given.compile and options.replicate_adapters is None and is_lora is not False
     if may_choose and plan.adapters:
-        other = plan_sharding(model, config, is_lora, replicate_adapters=True)
+        other = survey.plan(is_lora, replicate_adapters=True)
         if sum(named[name].numel() for name in other.replicated) <= _MOST_REPLICATED:
             return other, True
     return plan, replicates
