@@ -66,8 +66,9 @@ def train(args, scheduler, device):
 
     torch.manual_seed(1 + dist.get_rank())  # each rank draws its own noise
     checkpoint, done = args.out / "checkpoint", 0
-    if any(checkpoint.glob("fsdpfix-checkpoint-*")):
-        done = fsdpfix.load_checkpoint(unet, optimizer, checkpoint)["step"]  # random state too
+    saved = fsdpfix.load_checkpoint(unet, optimizer, checkpoint, missing_ok=True)
+    if saved is not None:  # the load has restored each rank's random state too
+        done = saved["step"]
         say(f"Resuming after step {done} of {args.steps}")
 
     unet.train()

@@ -10,6 +10,7 @@ import json
 import os
 import sys
 import tempfile
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -42,7 +43,8 @@ def parse_arguments():
     add("--prompt", default="What is the capital of Italy?", help="asked before and after")
     add("--out", type=Path, help="by default, out/ and the model's name")
     add("--steps", type=int, default=24)
-    add("--batch-size", type=int, default=2, help="examples a rank and step")
+    add("--batch-size", type=int, default=2, help="examples in a micro-batch")
+    add("--accumulate", type=int, default=1, help="micro-batches in a rank's step")
     add("--lr", type=float, default=1e-3)
     add("--save-every", type=int, default=8, help="steps between checkpoints")
     add("--ranks", type=int, default=1 if single else 2, help="one for each device")
@@ -53,8 +55,8 @@ def parse_arguments():
     add("--restart", action="store_true", help="ignore the checkpoint")
     add("--merge", action="store_true", help="also save the model with the adapter merged in")
     args = parser.parse_args()
-    if min(args.steps, args.batch_size, args.save_every, args.ranks) < 1:
-        parser.error("--steps, --batch-size, --save-every and --ranks must be at least 1")
+    if min(args.steps, args.batch_size, args.accumulate, args.save_every, args.ranks) < 1:
+        parser.error("--steps, --batch-size, --accumulate, --save-every and --ranks must be over 0")
     try:
         lines = args.data.read_text("utf-8-sig").split("\n")
         rows = [json.loads(line) for line in lines if line.strip()]
@@ -103,9 +105,11 @@ def train(args, device):
     say(f"Prompt: {args.prompt}")
     say(f"Before: {answer(model, tokenizer, args.prompt, device)}")
 
-    checkpoint, losses = args.out / "checkpoint", []
-    if any(checkpoint.glob("fsdpfix-checkpoint-*")) and not args.restart:
-        losses = fsdpfix.load_checkpoint(model, optimizer, checkpoint)["losses"]
+    checkpoint, saved, losses = args.out / "checkpoint", None, []
+    if not args.restart:
+        saved = fsdpfix.load_checkpoint(model, optimizer, checkpoint, missing_ok=True)
+    if saved is not None:
+        losses = saved["losses"]
         say(f"Resuming after step {len(losses)} of {args.steps} (--restart starts again)")
 
     model.train()
@@ -114,14 +118,20 @@ def train(args, device):
         steps, "Training", max(args.steps, len(losses)), initial=len(losses), disable=not first
     )
     for step in bar:
-        loss = model(**batch(args, step, tokenizer, device), use_cache=False).loss
-        loss.backward()
+        step_loss = torch.zeros((), device=device)
+        for index in range(args.accumulate):
+            inputs = batch(args, step * args.accumulate + index, tokenizer, device)
+            # Only the last micro-batch averages the gradients over the ranks.
+            with nullcontext() if index == args.accumulate - 1 else model.no_sync():
+                loss = model(**inputs, use_cache=False).loss / args.accumulate
+                loss.backward()
+            step_loss += loss.detach()
         fsdpfix.clip_grad_norm_(trainable, 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
-        dist.all_reduce(loss := loss.detach())
-        losses.append(loss.item() / dist.get_world_size())
+        dist.all_reduce(step_loss)
+        losses.append(step_loss.item() / dist.get_world_size())
         bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
         if len(losses) % args.save_every == 0 or len(losses) == args.steps:
             fsdpfix.save_checkpoint(model, optimizer, checkpoint, extra={"losses": losses})
@@ -155,10 +165,10 @@ def encode_prompt(tokenizer, prompt):
     return tokenizer.encode(text, add_special_tokens=False)
 
 
-def batch(args, step, tokenizer, device):
-    """This rank's examples. They depend on the step alone, so resuming needs no more state."""
+def batch(args, number, tokenizer, device):
+    """This rank's micro-batch. It depends only on its number, so resuming needs no more state."""
     rows = []
-    start = (step * dist.get_world_size() + dist.get_rank()) * args.batch_size
+    start = (number * dist.get_world_size() + dist.get_rank()) * args.batch_size
     for index in range(start, start + args.batch_size):
         prompt, response = args.pairs[index % len(args.pairs)]
         asked = encode_prompt(tokenizer, prompt)
@@ -192,8 +202,8 @@ def run_rank(local_rank, args, store=None):
         # A scheduler may show each rank only its own device.
         device = torch.device(device.type, local_rank % torch.accelerator.device_count())
         torch.accelerator.set_device_index(device.index)
-    meeting = {"init_method": store, "rank": local_rank, "world_size": args.ranks} if store else {}
-    dist.init_process_group(dist.get_default_backend_for_device(device), **meeting)
+    group = {"init_method": store, "rank": local_rank, "world_size": args.ranks} if store else {}
+    dist.init_process_group(dist.get_default_backend_for_device(device), **group)
     first = dist.get_rank() == 0
     try:
         train(args, device)

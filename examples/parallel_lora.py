@@ -21,7 +21,7 @@ import fsdpfix
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--model", help="a hub name or a folder, such as Qwen/Qwen3-30B-A3B")
 parser.add_argument("--ep", type=int, default=2, help="ranks that share out the experts")
-parser.add_argument("--tp", type=int, default=1, help="ranks that cut each attention layer")
+parser.add_argument("--tp", type=int, default=1, help="ranks that split each attention layer")
 parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--out", type=Path, default=Path("out/parallel"))
 args = parser.parse_args()

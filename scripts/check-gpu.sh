@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Set up, then check fsdpfix on this machine's first GPU. See docs/gpu-check.md, or pass --help.
+# Set up, then check fsdpfix on this machine's first GPU. See docs/dev/testing.md, or pass --help.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 python=$(bash scripts/setup.sh test,quantized)

@@ -137,7 +137,7 @@ def test_a_tiny_model(tmp_path):
 def test_a_tiny_model_in_4_bits(tmp_path):
     source, out = tmp_path / "model", tmp_path / "out"
     run_alone(lambda: save_tiny_model(source), backend="gloo")
-    options = "--steps", 6, "--lr", 1e-2, "--quantize", "nf4", "--merge"
+    options = "--steps", 6, "--lr", 1e-2, "--quantize", "nf4", "--merge", "--accumulate", 2
     first, *_ = finetune(out, "--model", source, *options, timeout=300)
     assert first["losses"][-1] < 0.9 * first["losses"][0]
     assert "Loaded with plain PEFT" in first["printed"]

@@ -1,4 +1,4 @@
-"""The recipe in docs/multi-node.md, with two launchers on loopback."""
+"""The recipe in docs/parallel.md, with two launchers on loopback."""
 
 import os
 import re
@@ -14,7 +14,7 @@ import pytest
 import torch
 from scenarios import models as m
 
-PAGE = Path(__file__).parents[2] / "docs" / "multi-node.md"
+ROOT = Path(__file__).parents[2]
 # torchrun's store would listen on every interface. It shares this one instead, on loopback alone.
 TORCHRUN = """
 import sys
@@ -32,8 +32,8 @@ run.main(sys.argv[3:])
 @pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < (2, 9), reason="needs hybrid sharding on CPU")
 def test_two_launchers_train_one_adapter(tmp_path):
-    page = PAGE.read_text()
-    (script,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    page = (ROOT / "docs" / "parallel.md").read_text()
+    script = (ROOT / "examples" / "multi_node.py").read_text()
     commands = re.findall(r"^torchrun (.*)", page, re.MULTILINE)
     m.llama().save_pretrained(tmp_path / "model")
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
@@ -48,7 +48,7 @@ def test_two_launchers_train_one_adapter(tmp_path):
             ):
                 home = tmp_path / f"node{node}"  # the machines share no working folder
                 home.mkdir()
-                (home / "train.py").write_text(script)
+                (home / "multi_node.py").write_text(script)
                 words = [Template(word).substitute(values) for word in command.split()]
                 argv = [sys.executable, "-c", TORCHRUN, str(port), str([*fds, -1][0]), *words]
                 launchers.append(subprocess.Popen(argv, cwd=home, env=env, pass_fds=fds))

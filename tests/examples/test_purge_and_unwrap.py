@@ -24,4 +24,4 @@ def test_example(name, backend, monkeypatch):
         return printed.getvalue()
 
     printed = run_ranks(rank, backend=backend)[0]
-    assert printed and printed in (ROOT / "docs" / "wrappers.md").read_text()
+    assert printed and printed in (ROOT / "docs" / "api.md").read_text()
