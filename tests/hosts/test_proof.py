@@ -103,12 +103,14 @@ def left_to_accelerate():
     ("build", "want"),
     [
         pytest.param(taken_over, "with FSDP2"),
+        pytest.param(lambda: stock(llama()), "did not shard LlamaForCausalLM.*plain FSDP2"),
         *(
             pytest.param(*case, marks=pytest.mark.extra)
             for case in [
                 (lambda: fsdpfix.apply_fsdp1(llama()), "with FSDP1"),
                 (left_to_accelerate, "plain FSDP1, left to accelerate"),
-                (lambda: stock(llama()), None),
+                (lambda: models.lora(stock(models.llama())), "did not shard"),
+                (lambda: stock(models.llama()), None),
             ]
         ),
     ],

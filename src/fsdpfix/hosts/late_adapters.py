@@ -3,20 +3,26 @@
 FSDP does not average the gradients of an adapter that is added after sharding. The loop may still
 be right, if it shards or averages the adapter itself. So before each of the first few optimizer
 steps, the ranks compare the adapter's values and gradients, and raise if they differ.
+
+The first step is also when it is known that fsdpfix will not take the model over, so that is when a
+user who expected it to is told.
 """
 
+import logging
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..compat import tensors, watching
+from ..compat import stock_units, tensors, watching
 from ..distributed.ranks import Ranks
 from ..engine import optimizer_hook
 from ..errors import FsdpFixError
-from . import presharded
+from ..fsdp2.runtime import runtimes_in
+from . import presharded, wrapped
 
 _STEPS_CHECKED = 3
 # Relative to the norm. Ranks that compute the same gradient in bf16 may round it differently.
@@ -28,8 +34,8 @@ _WATCHES: weakref.WeakKeyDictionary[nn.Module, "_Watch"] = weakref.WeakKeyDictio
 
 
 def watch(model: nn.Module) -> None:
-    """Call this after an adapter is added to `model`. It does nothing unless that is presharded."""
-    if presharded.is_presharded(model):
+    """Call this after an adapter is added to `model`."""
+    if dist.is_initialized() and not runtimes_in(model):
         _WATCHES[model] = _Watch(model)
         optimizer_hook.HOOK.keep_for(_WATCHES[model])
 
@@ -45,6 +51,7 @@ class _Watch:
 
     def __init__(self, model: nn.Module) -> None:
         self._model, self._steps = weakref.ref(model), 0
+        self._is_late = presharded.is_presharded(model)  # it was sharded before it got the adapter
         self._optimizer: weakref.ref[Any] | None = None
         self._unrelated: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -59,6 +66,10 @@ class _Watch:
         ids = set(map(id, params))
         if ids.isdisjoint(map(id, model.parameters())):
             return self._unrelated.add(optimizer)
+        if not self._steps:
+            _warn_of_plain_fsdp2(model)
+        if not self._is_late:
+            return optimizer_hook.HOOK.release(self)
         if stepped := {n: p for n, p in presharded.unowned(model).items() if id(p) in ids}:
             _require_alike(model, stepped, _is_given_final_gradients(optimizer))
         self._optimizer, self._steps = weakref.ref(optimizer), self._steps + 1
@@ -70,6 +81,17 @@ class _Watch:
 
     def mean_loss(self, loss: Any, params: Sequence[Tensor]) -> Any:
         return loss
+
+
+def _warn_of_plain_fsdp2(model: nn.Module) -> None:
+    units = stock_units.units(model)
+    if units and wrapped.ANNOUNCED.isdisjoint(units) and dist.get_rank() == 0:
+        logging.getLogger("fsdpfix").warning(
+            "fsdpfix: the patch is on, but fsdpfix did not shard %s, which has adapters: other "
+            "code did, with plain FSDP2. Use fsdpfix.apply_fsdp2 there. If that is a framework, "
+            "print(fsdpfix.patch()) shows what has replaced fsdpfix's functions.",
+            type(model).__name__.removeprefix("FSDP"),
+        )
 
 
 def _is_given_final_gradients(optimizer: Any) -> bool:

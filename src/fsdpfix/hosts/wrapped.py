@@ -18,6 +18,8 @@ from ..weights.shards.view import View
 _WRAPPERS: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = (
     weakref.WeakKeyDictionary()
 )
+# The plain FSDP units for which `log_plain_fsdp` has been called.
+ANNOUNCED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def remember(wrapper: nn.Module) -> None:
@@ -65,6 +67,7 @@ def adapted_view(model: nn.Module) -> View | None:
 def log_plain_fsdp(model: nn.Module, how: str) -> None:
     """Log the summary line for a model with adapters that a host sharded with torch's own FSDP."""
     units = stock_units.units(model) or fsdp1.units(model)
+    ANNOUNCED.update(units)
     if units and has_adapters(model) and dist.get_rank() == 0:
         how = f"plain FSDP{1 if fsdp1.units(model) else 2}, {how}"
         ranks = summary.counted(dist.get_world_size(), "rank")
