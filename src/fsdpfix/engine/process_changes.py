@@ -15,7 +15,8 @@ These reach beyond a model too, and are made elsewhere:
 - `fsdpfix.patch()` changes the frameworks in `hosts/` until `unpatch()`.
 - `compat.fsdp2.shard` and `compat.meshes.without_accelerator` each replace one global of torch's,
   and restore it before they end. Loading a model or adding an adapter likewise holds one of
-  `nn.Module`'s global registration hooks, only while it runs.
+  `nn.Module`'s global registration hooks, and a quantised load turns off transformers' allocator
+  warm-up, only while the call runs.
 """
 
 import importlib
