@@ -18,7 +18,7 @@ os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", USE_HUB_KERNELS="0")
 import transformers as hf
 
 from fsdpfix import FsdpFixError
-from fsdpfix.tools import options
+from fsdpfix.tools import parser
 from fsdpfix.tools.check import command
 
 FAMILIES = {
@@ -130,7 +130,7 @@ def row(kind, flags):
             name, settings = DIFFUSERS.get(kind, (kind, {}))  # or any class of diffusers
             Path(folder, "config.json").write_text(json.dumps({"_class_name": name, **settings}))
         try:
-            report, facts = command.examine(options.parser().parse_args(["check", folder, *flags]))
+            report, facts = command.examine(parser.parser().parse_args(["check", folder, *flags]))
         except FsdpFixError as error:
             return False, ["", "", "", "", f"not run: {' '.join(str(error).split())[:400]}"]
     gap = f"{report.worst.share:.1g}" if report.worst else ""

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from .errors import FsdpFixError
 from .hosts import run
 from .tools import output
-from .tools.options import parser
+from .tools.parser import parser
 
 __all__ = ["main"]
 _LONGEST_MESSAGE = 700

@@ -12,7 +12,7 @@ from scenarios import models as m
 import fsdpfix
 from fsdpfix.cli import main
 from fsdpfix.compat import fsdp2, tensors
-from fsdpfix.tools import options
+from fsdpfix.tools import parser
 from fsdpfix.tools.cli_options import read_options
 
 pytestmark = [needs_fsdp2, pytest.mark.skipif(torch.__version__ < (2, 9), reason="needs torch 2.9")]
@@ -94,7 +94,7 @@ def test_the_plan_equals_a_real_run(config, flags, layouts, tmp_path, monkeypatc
     argv = ["plan", "model", "--json", *flags.split()]
     assert main(argv) == 0
     facts = json.loads(capfd.readouterr().out)
-    request = read_options(options.parser().parse_args(argv))
+    request = read_options(parser.parser().parse_args(argv))
 
     def measure(layout, rank):
         torch.manual_seed(0)

@@ -13,7 +13,7 @@ from scenarios import models as m
 import fsdpfix
 from fsdpfix.cli import main
 from fsdpfix.compat import fsdp2, tensors
-from fsdpfix.tools import options
+from fsdpfix.tools import parser
 from fsdpfix.tools.cli_options import read_options
 
 from .test_costs import KINDS, total_bytes
@@ -121,7 +121,7 @@ def test_the_plan_equals_a_real_run(scheme, build, ranks, flags, tmp_path, monke
         argv = ["plan", ".", "--json", *flags.split(), *more.split()]
         assert main(argv) == 0
         facts = json.loads(capfd.readouterr().out)
-        plans[more] = read_options(options.parser().parse_args(argv)), facts
+        plans[more] = read_options(parser.parser().parse_args(argv)), facts
 
     def measure(request, rank):
         with torch.device("meta"):

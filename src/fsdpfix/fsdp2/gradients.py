@@ -18,11 +18,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..compat import tensors
-from ..distributed import cpu_group, drift, replication
+from ..distributed import cpu_group, replication
 from ..distributed.ranks import Ranks
 from ..engine import zero_grad
 from ..errors import FsdpFixError
-from . import batched
+from . import batched, drift
 from .group import ParamGroup
 from .mask import FROZEN, UNUSED, USED, ByUsage, Mask
 from .model_parallel.agreement import Agreement

@@ -12,7 +12,7 @@ from ..compat import modules, subclasses, tensors
 from ..engine import attention, methods, optimizer_hook, peft_calls, rank_local
 from ..engine.arguments import Arguments
 from ..errors import REPLICATE, FsdpFixError
-from ..planning.tree import adapter_ids, build, holds_adapters, is_adapter_layer
+from ..planning.tree import adapter_param_ids, holds_adapters, is_adapter_layer
 from ..quantization import bnb, fp8, packing, shards
 from . import full_layer, rank_local_bases
 from .model_parallel import parallel_adapters
@@ -130,7 +130,7 @@ def _create(runtime: Runtime, name: str, tuner: nn.Module, method: Any, call: Ar
 
 def _combine(runtime: Runtime, name: str, tuner: nn.Module, method: Any, call: Arguments) -> Any:
     runtime.index.refresh()
-    with _unsharded(tuner, runtime, only=adapter_ids(build(tuner))):
+    with _unsharded(tuner, runtime, only=adapter_param_ids(tuner)):
         return call.run(method)
 
 

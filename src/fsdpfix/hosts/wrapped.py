@@ -46,7 +46,7 @@ def has_adapters(model: nn.Module) -> bool:
 
 def has_adapter_parameters(model: nn.Module) -> bool:
     """Stricter and slower than `has_adapters`: the planner finds adapter parameters in it."""
-    return bool(tree.adapter_ids(tree.build(model)))
+    return bool(tree.adapter_param_ids(model))
 
 
 def inner_optimizer(optimizer: Any) -> Any:

@@ -125,11 +125,6 @@ def adapter_param_ids(model: nn.Module) -> set[int]:
     return ids
 
 
-def adapter_ids(root: Node) -> set[int]:
-    """`adapter_param_ids` of the module of `root`."""
-    return adapter_param_ids(root.module)
-
-
 def tensor_tables(module: nn.Module) -> dict[str, dict[str, Any]]:
     """The plain dicts in which one of PEFT's layers keeps tensors, such as a mask's indices."""
 

@@ -13,7 +13,7 @@ from ..quantization import fp8
 from .config_file import Settings, load_settings
 from .models import building, schemes, sources, stand_ins
 from .models.building import Recipe
-from .options import DEFAULT_RANK
+from .parser import DEFAULT_RANK
 
 
 @dataclass(frozen=True)

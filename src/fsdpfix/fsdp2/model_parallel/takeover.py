@@ -45,7 +45,7 @@ def left_out(model: nn.Module) -> dict[str, nn.Parameter]:
     if not (units := stock_units.units(model)):
         return {}
     inside = {id(p) for unit in units for p in unit.parameters() if not tensors.is_dtensor(p)}
-    inside -= tree.adapter_ids(tree.build(model))
+    inside -= tree.adapter_param_ids(model)
     return {name: param for name, param in model.named_parameters() if id(param) in inside}
 
 

@@ -54,7 +54,7 @@ class UnshardedClone:
 
     def adapter_shards(self) -> list[LocalShard]:
         """The parameters of every adapter, active or not."""
-        ids = tree.adapter_ids(tree.build(self.module))
+        ids = tree.adapter_param_ids(self.module)
         return [shard for shard, param in self.params.items() if id(param) in ids]
 
     def _copy(self, module: nn.Module, deep: bool = True) -> nn.Module:
