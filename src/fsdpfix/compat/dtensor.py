@@ -9,18 +9,20 @@ from torch import Tensor
 from . import meshes, tensors
 
 
-def cuts(dtensor: Any) -> list[int | None]:
+def dims_by_axis(dtensor: Any) -> list[int | None]:
     """For each axis of the mesh, the dimension that it shards, or None if it shards none."""
     return [getattr(placement, "dim", None) for placement in dtensor.placements]
 
 
-def cut(full: Tensor, dims: list[int | None], axes: Sequence[str], known: Sequence[Any]) -> Tensor:
-    """`full` as a DTensor that is sharded along `dims`, as `cuts` returned them. No collective.
+def distribute(
+    full: Tensor, dims: list[int | None], axes: Sequence[str], known: Sequence[Any]
+) -> Tensor:
+    """`full` as a DTensor that is sharded along `dims`, as `dims_by_axis` returned them. No collective.
 
     Its mesh is the named `axes` of one of the `known` meshes, or else the first known mesh with as
     many axes as `dims`. If there is neither, `full` is returned as it is.
     """
-    named = (meshes.part(m, axes) for m in known if axes and set(axes) <= set(meshes.names(m)))
+    named = (meshes.submesh(m, axes) for m in known if axes and set(axes) <= set(meshes.names(m)))
     mesh = next(chain(named, (m for m in known if m.ndim == len(dims))), None)
     if mesh is None:
         return full

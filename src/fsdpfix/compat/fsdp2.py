@@ -90,7 +90,7 @@ def dim_of(inner: Any) -> int:
     return getattr(getattr(inner, "fsdp_placement", None), "dim", 0)  # always 0 before torch 2.6
 
 
-def own_part(inner: Any, unsharded: Any) -> torch.Tensor:
+def local_slice(inner: Any, unsharded: Any) -> torch.Tensor:
     """The slice of `unsharded` that is this rank's shard of the `FSDPParam`."""
     info, data = inner.mesh_info, local(unsharded)
     return meshes.chunk(data, dim_of(inner), info.shard_mesh_size, info.shard_mesh_rank)
@@ -183,7 +183,7 @@ def on_meta(param: Any, like: torch.Tensor, split: Any = None) -> nn.Parameter:
     empty = torch.empty(like.shape, dtype=like.dtype, device="meta")
     if split is not None:
         mesh = split.mesh
-        for axis, dim, pieces in meshes.cuts(split, like.ndim):
+        for axis, dim, pieces in meshes.sharded_dims(split, like.ndim):
             empty = meshes.chunk(empty, dim, mesh.size(axis), mesh.get_local_rank(axis), pieces)
         empty = from_local(empty.contiguous(), mesh, split.placements, like.shape)
     stand_in: Any = nn.Parameter(empty, param.requires_grad)

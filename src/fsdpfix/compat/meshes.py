@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-class Cut(NamedTuple):
+class ShardedDim(NamedTuple):
     """One axis of a mesh divides one dimension of a tensor, as `torch.chunk` would."""
 
     axis: int
@@ -18,7 +18,7 @@ class Cut(NamedTuple):
     pieces: int  # how many weights are fused along `dim`; each of them is divided by itself
 
 
-def cuts(dtensor: Any, ndim: int | None = None) -> list[Cut]:
+def sharded_dims(dtensor: Any, ndim: int | None = None) -> list[ShardedDim]:
     """How the placements of `dtensor` divide the full tensor, in the order that they do so.
 
     That is the order of the mesh's axes, except where FSDP2 shards a dimension that tensor
@@ -29,9 +29,11 @@ def cuts(dtensor: Any, ndim: int | None = None) -> list[Cut]:
     for axis, at in sharding:
         dim, pieces = at.dim % (ndim or dtensor.ndim), getattr(at, "split_factor", 1)
         if pieces > 1 and any(other > axis and on.dim == at.dim for other, on in sharding):
-            last.append(Cut(axis, dim, 1))  # the stride only says that the later axis came first
+            last.append(
+                ShardedDim(axis, dim, 1)
+            )  # the stride only says that the later axis came first
         else:
-            first.append(Cut(axis, dim, pieces))
+            first.append(ShardedDim(axis, dim, pieces))
     return first + last
 
 
@@ -65,7 +67,7 @@ def joined(mine: Tensor, dtensor: Any) -> Tensor:
 
 
 def shard(dim: int, pieces: int = 1) -> Any:
-    """The placement that makes a `Cut` of `dim` with that many `pieces`."""
+    """The placement that makes a `ShardedDim` of `dim` with that many `pieces`."""
     types = _placement_types()
     return types.Shard(dim) if pieces == 1 else types._StridedShard(dim, split_factor=pieces)
 
@@ -104,7 +106,7 @@ def names(mesh: Any) -> tuple[str, ...]:
     return tuple(mesh.mesh_dim_names or ())
 
 
-def part(mesh: Any, axes: Sequence[str]) -> Any:
+def submesh(mesh: Any, axes: Sequence[str]) -> Any:
     """The submesh that has the named `axes`."""
     return mesh if tuple(axes) == names(mesh) else mesh[axes[0] if len(axes) == 1 else tuple(axes)]
 

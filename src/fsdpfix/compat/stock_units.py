@@ -70,7 +70,7 @@ class StockParam:
         shard."""
         value, outputs = tensors.local(self.gathered), self.inner.all_gather_outputs
         if not tensors.shares_storage(value, outputs[0]) and value.shape == self.inner._orig_size:
-            tensors.local(self.shard).copy_(fsdp2.own_part(self.inner, value))
+            tensors.local(self.shard).copy_(fsdp2.local_slice(self.inner, value))
 
 
 def units(model: nn.Module) -> list[Any]:

@@ -11,7 +11,7 @@ import torch
 swap: Any = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
 
 
-def part(storage: Any, start: int, size: int) -> Any:
+def slice_of(storage: Any, start: int, size: int) -> Any:
     """A storage over `size` bytes of `storage`, from `start`. It keeps `storage` alive."""
     if storage.device.type == "meta":  # a fake tensor's storage, which cannot be sliced
         return torch.UntypedStorage(size, device="meta")

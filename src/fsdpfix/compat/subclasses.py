@@ -119,7 +119,7 @@ def as_bytes(wrapper: Tensor) -> Tensor:
     return data
 
 
-def share_uncut(shard: Any, full: Any) -> None:
+def share_unsharded(shard: Any, full: Any) -> None:
     """Give the wrapper `full` those inner tensors of `shard` that sharding has not divided, such as
     one scale for the full tensor."""
     for name in shard.__tensor_flatten__()[0] if shard.shape != full.shape else ():

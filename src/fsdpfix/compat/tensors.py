@@ -72,7 +72,7 @@ def from_local(tensor: Tensor, mesh: Any, placements: Sequence[Any], shape: torc
 def local_slice(full: Tensor, like: Any) -> Tensor:
     """The slice of `full` that this rank would hold of a DTensor laid out like `like`."""
     mesh = like.device_mesh
-    for axis, dim, pieces in meshes.cuts(like):
+    for axis, dim, pieces in meshes.sharded_dims(like):
         full = meshes.chunk(full, dim, mesh.size(axis), mesh.get_local_rank(axis), pieces)
     return full
 

@@ -17,13 +17,13 @@ Place = tuple[nn.Module, str]
 
 
 class Division(NamedTuple):
-    """One split of a tensor: the ranks of `group` divide `dim`, as for `meshes.Cut`."""
+    """One split of a tensor: the ranks of `group` divide `dim`, as for `meshes.ShardedDim`."""
 
     group: Any
     dim: int
     pieces: int
 
-    def cut(self, full: Tensor) -> Tensor:
+    def local_slice(self, full: Tensor) -> Tensor:
         """This rank's slice of `full`."""
         return meshes.chunk(full, self.dim, self.group.size(), self.group.rank(), self.pieces)
 
@@ -43,7 +43,7 @@ class LocalShard:
     divisions: tuple[Division, ...] = ()  # in the order they are made; `group` is the last one's
 
     @classmethod
-    def whole(cls, shape: torch.Size) -> "LocalShard":
+    def unsharded(cls, shape: torch.Size) -> "LocalShard":
         """The layout of a tensor of `shape` that is not sharded. It has no data."""
         return cls(shape, empty := torch.empty(shape, device="meta"), empty)
 
@@ -66,7 +66,7 @@ class LocalShard:
         """The size of the full parameter."""
         return self.shape.numel() * self.local.element_size()
 
-    def cut(self, full: Tensor) -> Tensor:
+    def local_slice(self, full: Tensor) -> Tensor:
         """This rank's slice of `full`, a tensor with the full parameter's shape."""
         if self.group is None:
             return full.reshape(self.local.shape)
@@ -84,7 +84,7 @@ class LocalShard:
             # The indices that this rank holds along each dimension.
             held = [torch.arange(size, device="cpu") for size in self.shape]
             for division in self.divisions:
-                held[division.dim] = division._replace(dim=0).cut(held[division.dim])
+                held[division.dim] = division._replace(dim=0).local_slice(held[division.dim])
             at = 0
             for dim, places in enumerate(held):
                 place = index // self.shape[dim + 1 :].numel() % self.shape[dim]
@@ -193,7 +193,7 @@ class Reader:
             )
         by_axis = {
             axis: Division(self._group(mesh, axis), dim, pieces)
-            for axis, dim, pieces in meshes.cuts(param)
+            for axis, dim, pieces in meshes.sharded_dims(param)
         }
         is_newer = self._in_gathered and registered is not param and bool(by_axis)
         unsharded = tensors.local(registered).detach() if is_newer else local
@@ -219,7 +219,7 @@ class Reader:
 
 def _divided(full: Tensor, divisions: Iterable[Division]) -> Tensor:
     for division in divisions:
-        full = division.cut(full)
+        full = division.local_slice(full)
     return full
 
 
@@ -258,7 +258,7 @@ def _flat_shards(handle: Any, summoned: bool) -> Iterator[tuple[Place, LocalShar
             if now.dtype == data.dtype and resharded and now.numel() == stop - start:
                 shard.local = now.view(-1)  # `.data = ...` reaches the flat parameter only later
         if summoned and not resharded and flat.dtype == data.dtype:
-            shard.local = shard.cut(getattr(module, name).detach())
+            shard.local = shard.local_slice(getattr(module, name).detach())
         shards[module, name] = shard
     yield from shards.items()
     for name, module, _, first_name, first_module, _ in flat._shared_param_infos:

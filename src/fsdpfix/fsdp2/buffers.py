@@ -69,7 +69,9 @@ class Buffer:
             memory = torch.empty(total, dtype=torch.uint8, device=self._device)
             self._memory = memory.untyped_storage()
             self._note_use()  # the allocator's last client may not have finished
-        ranges = [storages.part(self._memory, *each) for each in zip(starts, sizes, strict=True)]
+        ranges = [
+            storages.slice_of(self._memory, *each) for each in zip(starts, sizes, strict=True)
+        ]
         return self._ranges.setdefault(sizes, ranges)
 
     def _note_use(self) -> None:

@@ -183,7 +183,7 @@ class Param:
         parameter again. Its own extensions do that only at the first all-gather."""
         full, mine = self.unsharded, tensors.local(self.shard)
         if full is not None and type(full) is type(mine):
-            subclasses.share_uncut(mine, full)
+            subclasses.share_unsharded(mine, full)
 
     def make_output(self, *, allocated: bool = True) -> Output:
         """Make the unsharded parameter, if that has not been done. A new one has memory only if it
@@ -223,7 +223,7 @@ class Param:
         return tensors.local(self.shard), self.local_slice(self.inner._unsharded_param)
 
     def local_slice(self, unsharded: Tensor) -> Tensor:
-        return fsdp2.own_part(self.inner, tensors.local(unsharded).data)
+        return fsdp2.local_slice(self.inner, tensors.local(unsharded).data)
 
     def watch_shard(self) -> None:
         """Make `edited` tell whether the shard was written to or replaced since now."""

@@ -102,11 +102,11 @@ def _beside_split(wanted: Any, split: Split, count: int, param: Any) -> Any:
 
     torch shards unevenly only along dimension 0, and all-gathers wrongly along a strided one.
     """
-    cuts = meshes.cuts(split, param.ndim)
+    split_dims = meshes.sharded_dims(split, param.ndim)
     for dim in (wanted.dim % param.ndim if wanted else 0, *range(param.ndim)):
-        along = [cut for cut in cuts if cut.dim == dim]
+        along = [each for each in split_dims if each.dim == dim]
         slices = count * (split.mesh.size() if along else 1)
-        if not (dim and param.size(dim) % slices) and all(cut.pieces == 1 for cut in along):
+        if not (dim and param.size(dim) % slices) and all(each.pieces == 1 for each in along):
             return meshes.shard(dim)
     raise ValueError("no dimension is left that the ranks divide")
 
@@ -120,7 +120,7 @@ def _stand_in(param: nn.Parameter, ranks: Ranks, split: Split | None) -> nn.Para
     if not subclasses.is_wrapper(param):
         can_stand_in = param.is_meta and not (split or tensors.is_dtensor(param))
         return param if can_stand_in else fsdp2.on_meta(param, param, split)
-    if packing.cuts_itself(param, ranks.shard_group.size()):
+    if packing.shards_itself(param, ranks.shard_group.size()):
         moved = param if param.is_meta else subclasses.moved(param, ranks.device)
         return nn.Parameter(moved, param.requires_grad)
     size = subclasses.ByteLayout.of(param).nbytes

@@ -55,7 +55,7 @@ class Packing:
 
 def of(param: Any) -> Packing | None:
     """The packing of a parameter or a shard. None if it is not quantised, or is the shard of a
-    tensor subclass that `cuts_itself`."""
+    tensor subclass that `shards_itself`."""
     if known := vars(param).get(tensors.PACKING):
         return known
     if tensors.is_dtensor(param) or not tensors.is_packed(param):
@@ -73,7 +73,7 @@ def payload(param: Tensor) -> Tensor:
     return subclasses.as_bytes(param) if subclasses.is_wrapper(param) else param.data
 
 
-def cuts_itself(param: Any, shards: int) -> bool:
+def shards_itself(param: Any, shards: int) -> bool:
     """Whether `param` is a tensor subclass that FSDP2 can shard as it is.
 
     It must implement FSDP2's all-gather extensions. A frozen one must also divide evenly into

@@ -12,7 +12,7 @@ from . import bnb, packing
 _EARLY = "_fsdpfix_early"
 
 
-def cut(param: nn.Parameter, mesh: Any, device: torch.device) -> nn.Parameter:
+def shard_early(param: nn.Parameter, mesh: Any, device: torch.device) -> nn.Parameter:
     """This rank's shard of a quantised parameter, on `device`, made during loading.
 
     `apply_fsdp2` later adopts it in place of a full parameter.
@@ -32,7 +32,7 @@ def cut(param: nn.Parameter, mesh: Any, device: torch.device) -> nn.Parameter:
 
 
 def is_early(param: Tensor) -> bool:
-    """Whether `param` was sharded by `cut`, ahead of `apply_fsdp2`."""
+    """Whether `param` was sharded by `shard_early`, ahead of `apply_fsdp2`."""
     return _EARLY in vars(param)
 
 

@@ -44,7 +44,7 @@ def _every_layout(rank):
     full = transfer.all_gather(view.shards.values(), view.ranks())
     for name, shard in view.shards.items():
         assert full[shard].equal(whole[name]), name
-        assert shard.cut(whole[name]).equal(shard.local), name
+        assert shard.local_slice(whole[name]).equal(shard.local), name
 
 
 def test_every_layout():

@@ -43,7 +43,7 @@ def _local(tensor: Tensor) -> Tensor:
 def _holders(tensor: Any, mesh_info: MeshInfo) -> tuple[Any, ...]:
     """The process groups along which the ranks hold the same slice of a DTensor."""
     mesh, split = tensor.device_mesh, mesh_info.split(tensor)
-    axes = set(range(mesh.ndim)) - {cut.axis for cut in meshes.cuts(tensor)}
+    axes = set(range(mesh.ndim)) - {each.axis for each in meshes.sharded_dims(tensor)}
     groups = tuple(map(mesh.get_group, sorted(axes)))
     if split and split.mesh.ndim == mesh.ndim:  # FSDP has not sharded it
         groups += Ranks.of_mesh(mesh_info.mesh_for(split)).groups

@@ -188,7 +188,7 @@ def _data_axes(mesh: Any, model_axes: Collection[str]) -> Any:
             f"mesh is {mesh!r}. FSDP takes one axis, or two (replicate, shard). Flatten those that "
             "it is to shard over, such as dp_shard and cp, into one."
         )
-    return meshes.part(mesh, [name for name, _ in kept]) if mesh.ndim > 1 else mesh
+    return meshes.submesh(mesh, [name for name, _ in kept]) if mesh.ndim > 1 else mesh
 
 
 def _around(model_mesh: Any) -> Any:
@@ -225,7 +225,7 @@ def _mesh_beside(model_mesh: Any, dense: Any, own: Any) -> Any:
 def _same_batch(dense: Any, model_meshes: Collection[Any], count: int) -> Ranks | None:
     root = meshes.root(dense)
     axes = [name for name in meshes.names(root) if _matches(name, _TENSOR)]
-    found = [*model_meshes, *(meshes.part(root, [name]) for name in axes)]
+    found = [*model_meshes, *(meshes.submesh(root, [name]) for name in axes)]
     for mesh in found if count > 1 else ():
         if mesh.size() == count and meshes.peers(mesh).isdisjoint(meshes.peers(dense)):
             return Ranks.of_mesh(mesh)

@@ -62,7 +62,9 @@ def find(model: nn.Module, mesh_info: MeshInfo, skip: Callable[[Tensor], bool]) 
             base = tree.base_layer(layer)
             target = getattr(layer, "parameter_name", None)
             weight = modules.own_parameters(base).get(target or "weight")
-            if weight in parallel.splits and meshes.cuts(parallel.splits[weight], weight.ndim):
+            if weight in parallel.splits and meshes.sharded_dims(
+                parallel.splits[weight], weight.ndim
+            ):
                 (_on_experts if target else _on_layer)(parallel, name, layer, weight)
     return parallel
 
@@ -121,7 +123,7 @@ def _moved(split: Split, ndim: int, dims: dict[int, tuple[int, int]]) -> Split:
     """A factor's split, from its weight's. For each dimension of the weight that the factor shares,
     `dims` has the factor's dimension, and into how many strided pieces that falls."""
     placements = [tensors.dtensor_api().Replicate()] * split.mesh.ndim
-    for axis, dim, pieces in meshes.cuts(split, ndim):
+    for axis, dim, pieces in meshes.sharded_dims(split, ndim):
         if dim in dims:
             placements[axis] = meshes.shard(dims[dim][0], pieces * dims[dim][1])
     return Split(split.mesh, tuple(placements))

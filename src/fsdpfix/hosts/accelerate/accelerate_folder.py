@@ -45,7 +45,7 @@ class Stored:
 
     def full(self, values: Sequence[Tensor]) -> list[Tensor]:
         """The full values, on CPU, of some of the tree's tensors. Every rank must call this."""
-        large = [(each, LocalShard.whole(each.shape)) for each in values if each.is_meta]
+        large = [(each, LocalShard.unsharded(each.shape)) for each in values if each.is_meta]
         fetched = iter(self.fetch(large))
         return [next(fetched).local if each.is_meta else each for each in values]
 
@@ -134,7 +134,7 @@ def _read_file(file: Path, ranks: Ranks) -> Stored:
     values = dict(zip(map(id, metas), stored or metas, strict=True))
 
     def fetch(wanted: Wanted) -> list[LocalShard]:
-        slices = (shard.cut(ranks.broadcast(values[id(meta)])) for meta, shard in wanted)
+        slices = (shard.local_slice(ranks.broadcast(values[id(meta)])) for meta, shard in wanted)
         return [
             dataclasses.replace(shard, local=local.to("cpu", copy=True).contiguous())
             for (_, shard), local in zip(wanted, slices, strict=True)

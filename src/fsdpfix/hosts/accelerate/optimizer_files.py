@@ -26,7 +26,7 @@ def save(view: View, optimizer: Any, place: Place) -> None:
         state = optimizer_state.read(optimizer, view.names())
     except FsdpFixError:  # the state is factored or quantised, so each rank saves its own as is
         state = None
-    by_rank = ranks.maximum([state is None or bool(state.own)])[0]
+    by_rank = ranks.maximum([state is None or bool(state.rank_local)])[0]
     if state is None or by_rank:
         rank_state = {"layout": view.layout(), "optimizer": optimizer.state_dict()}
         return accelerate_folder.write_by_rank(place, rank_state, ranks)

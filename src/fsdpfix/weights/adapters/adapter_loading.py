@@ -249,7 +249,7 @@ def load_weights(view: View, saved: SavedAdapter, name: str, action: str) -> Non
         peft.set_peft_model_state_dict(clone.module, weights, name)
         _require_faithful(clone, known, saved, name)
         written = {each for each, version in versions.items() if tensors.version(each) != version}
-        values = [(s.local, s.cut(params[s].data)) for s in full if params[s] in written]
+        values = [(s.local, s.local_slice(params[s].data)) for s in full if params[s] in written]
         values += [(buffer, copied) for buffer, copied in buffers.items() if copied in written]
     view.write(values)
     _copy_unregistered_tensors(clone, name)

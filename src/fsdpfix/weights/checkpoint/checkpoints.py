@@ -203,7 +203,7 @@ def load_checkpoint(
         fingerprint.require_same_shapes(shapes, needed - weights.keys(), view.shards, remedy)
         view.require_values(view.shards[name] for name in rank_local)
         for name, value in rank_local.items():
-            values.append((view.shards[name].local, view.shards[name].cut(value)))
+            values.append((view.shards[name].local, view.shards[name].local_slice(value)))
         buffers, state_dicts = module_state.new_buffers(view, items), {}
         optimizers = {k: optimizer_state.ready_to_load(v, view) for k, v in optimizers.items()}
         for label, each in optimizers.items():

@@ -105,5 +105,5 @@ def read(folder: Path, stored: Contents, wanted: Mapping[str, LocalShard]) -> di
         full = {key: torch.empty(s.shape, dtype=s.local.dtype) for key, s in batch.items()}
         dcp.load(full, folder)
         for key, shard in batch.items():
-            shard.local.copy_(shard.cut(full[key]))
+            shard.local.copy_(shard.local_slice(full[key]))
     return shards

@@ -28,7 +28,7 @@ class State:
         tuple[str, str], LocalShard
     ]  # by parameter and key: state that is sharded like it
     by_name: dict[str, Any] = field(default_factory=dict)  # state under strings, as in LoRA-FA
-    own: dict[str, dict[str, Any]] = field(default_factory=dict)  # of rank-local parameters
+    rank_local: dict[str, dict[str, Any]] = field(default_factory=dict)  # by parameter name
 
     @property
     def stepped(self) -> set[str]:
@@ -83,7 +83,7 @@ def read(optimizer: Any, names: dict[LocalShard, str]) -> State:
         for shard in (shard for each in owned for shard in each):
             if shard.is_rank_local:
                 if entry := optimizer.state.get(shard.owner):
-                    state.own[names[shard]] = _copied_to(entry, CPU)
+                    state.rank_local[names[shard]] = _copied_to(entry, CPU)
                 continue
             for key, value in optimizer.state.get(shard.owner, {}).items():
                 if (local := _local_slice(value, shard, f"{key} of {names[shard]}")) is not None:

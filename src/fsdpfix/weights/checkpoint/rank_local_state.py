@@ -37,7 +37,9 @@ def require_alike(view: View, shards: Iterable[LocalShard], action: str) -> None
 
 def collect(view: View, needed: Collection[str], states: Mapping[str, State]) -> dict[Key, Any]:
     """This rank's rank-local weights that are `needed`, stepped or changed, and their state."""
-    stepped = (name for state in states.values() for name in state.own)
+    stepped = (name for state in states.values() for name in state.rank_local)
     shards = {n: view.shards[n] for n in (*needed, *stepped, *trained.changed_rank_local(view))}
     weights: dict[Key, Any] = {(WEIGHT, n): s.local for n, s in shards.items() if s.is_rank_local}
-    return weights | {(OPTIMIZER, label): state.own for label, state in states.items() if state.own}
+    return weights | {
+        (OPTIMIZER, label): state.rank_local for label, state in states.items() if state.rank_local
+    }

@@ -142,7 +142,7 @@ def _encode(
         and (owner.shape, owner.placements, owner.device_mesh) == layout
     ]
     if not alike or not _is_sharded(tensor):
-        about |= {"cuts": dtensor.cuts(tensor), "axes": meshes.names(tensor.device_mesh)}
+        about |= {"cuts": dtensor.dims_by_axis(tensor), "axes": meshes.names(tensor.device_mesh)}
         return about | {"value": tensors.full_tensor(tensor).cpu()}
     # Parameters that are sharded alike here may not be on another mesh, so it matters which one is
     # named. Copies of them, such as an EMA, usually come in the parameters' order: take turns.
@@ -240,7 +240,7 @@ def _parameter_layout(stored: dict[str, Any], saved: SavedCheckpoint, view: View
     shape, shard = saved.entries[stored["entry"]][0], view.shards.get(stored["like"])
     if shard is not None and shard.shape == shape and tensors.is_dtensor(shard.owner):
         return shard
-    return LocalShard.whole(shape)
+    return LocalShard.unsharded(shape)
 
 
 def _device_of_model(view: View, ranks: Ranks) -> torch.device:
@@ -258,7 +258,7 @@ def _decode(
         value = shard.as_dtensor(value) if tensors.is_dtensor(shard.owner) else value
     elif "cuts" in stored:
         axes = stored.get("axes", ())  # an older save has none
-        value = dtensor.cut(stored["value"], stored["cuts"], axes, view.meshes).to(device)
+        value = dtensor.distribute(stored["value"], stored["cuts"], axes, view.meshes).to(device)
     else:
         return stored["value"] if key == EXTRA else stored["value"].to(device)
     if stored["parameter"]:

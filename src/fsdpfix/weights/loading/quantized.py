@@ -43,7 +43,7 @@ def sharding_on_arrival(mesh: Any, device: torch.device) -> Iterator[list[str]]:
             lines.append(f"{name} {tuple(param.shape)} {watching.checksum(param)}")
             if not planner.is_shardable(param):
                 return None
-            marks[module, name] = dict(vars(shard := shards.cut(param, mesh, device)))
+            marks[module, name] = dict(vars(shard := shards.shard_early(param, mesh, device)))
             return shard
         if type(param) is nn.Parameter and name not in ("bias", *fp8.parameter_names(module)):
             param.data = param.data.cpu()  # to be mapped from a file, as in any other load
