@@ -49,14 +49,14 @@ def apply_fsdp2(
 
     Args:
         model: any module. Add its adapters first, and build the optimizer afterwards. It may
-            be sharded by transformers or plain `fully_shard`, or cut by `parallelize_module`.
+            be sharded by transformers or plain `fully_shard`, or split by `parallelize_module`.
         fsdp_kwargs: `fully_shard`'s `mesh`, `mp_policy`, `offload_policy`,
             `reshard_after_forward`, `shard_placement_fn` and `ignored_params`. None means the
             default, or what the model is sharded with.
         config: verl's FSDP config (`wrap_policy`, `forward_prefetch`), or None.
         is_lora: as for `plan_sharding`.
-        resident: keep frozen weights unsharded between steps: True for all of them, or a budget
-            for each rank, in bytes or as "8GiB".
+        resident: keep frozen weights unsharded between steps: True for all of them; a budget
+            for each rank, in bytes or as "8GiB"; or "auto" for as many as the device has room for.
         replicate_adapters: shard only the base. The adapters, and whatever is trained beside them,
             stay the plain parameters that they are, whole on every rank. None means False, but
             under `compile` True if they have at most 2**26 elements.

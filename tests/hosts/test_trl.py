@@ -15,7 +15,7 @@ import datasets
 import peft
 import tokenizers
 import transformers
-from harness import RankError, parallel, run_alone, run_ranks
+from harness import RankError, count_collectives, parallel, run_alone, run_ranks
 from harness.compiling import Graphs
 from harness.layouts import seeded
 from quantization.schemes import Source
@@ -129,6 +129,29 @@ def test_trains_like_one_process_and_saves_a_plain_adapter(method, fsdp, tmp_pat
         assert got == pytest.approx(norms, rel=1e-3)
     loaded = run_alone(lambda: trainables(peft.PeftModel.from_pretrained(base(), tmp_path)))
     assert distance(loaded, want, start) < 1e-3
+
+
+def test_grpo_gathers_once_to_generate_and_takes_resident_auto(tmp_path, monkeypatch):
+    def run(rank):
+        gathers, original = [], transformers.GenerationMixin.generate
+
+        def generate(*args, **kwargs):
+            with count_collectives() as counts:
+                output = original(*args, **kwargs)
+            gathers.append(
+                (output.size(1) - kwargs["input_ids"].size(1), counts.calls["allgather"])
+            )
+            return output
+
+        transformers.GenerationMixin.generate = functools.wraps(original)(generate)
+        return train("grpo", tmp_path, 2)[0], gathers
+
+    want, start, _ = run_alone(lambda: train("grpo", tmp_path / "alone", 2))
+    monkeypatch.setenv("FSDPFIX_RESIDENT", "auto")
+    fsdpfix.patch("trl")
+    for weights, gathers in run_ranks(run, timeout=30):
+        assert distance(weights, want, start) < 1e-3
+        assert set(gathers) == {(4, 3)}  # two blocks and the head, for four tokens
 
 
 @pytest.mark.parametrize(

@@ -141,6 +141,22 @@ def test_fp32_adapters_on_a_bf16_base(strategy, path):
     assert_right(results, path, tolerance=0.05, dtype=torch.bfloat16)
 
 
+@pytest.mark.parametrize("param_offload", [False, True])
+def test_resident_auto_leaves_the_memory_to_a_rollout_engine(param_offload, tmp_path, monkeypatch):
+    (tmp_path / "vllm.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("FSDPFIX_RESIDENT", "auto")
+
+    def run(rank):
+        from fsdpfix.hosts.verl import apply_fsdp2
+
+        with said() as lines:
+            model = apply_fsdp2(models.lora(models.llama()), {}, {"param_offload": param_offload})
+        return runtimes_in(model)[0].auto is not None, "keeps nothing" in "".join(lines)
+
+    assert run_ranks(run) == [(param_offload, not param_offload)] * 2
+
+
 @pytest.mark.parametrize(
     ("strategy", "how"), [("fsdp2", "FSDP2"), ("fsdp", "plain FSDP1, under fsdpfix's wrap policy")]
 )

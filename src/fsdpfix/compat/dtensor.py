@@ -17,7 +17,7 @@ def dims_by_axis(dtensor: Any) -> list[int | None]:
 def distribute(
     full: Tensor, dims: list[int | None], axes: Sequence[str], known: Sequence[Any]
 ) -> Tensor:
-    """`full` as a DTensor that is sharded along `dims`, as `dims_by_axis` returned them. No collective.
+    """`full` as a DTensor that is sharded along `dims`, from `dims_by_axis`. No collective.
 
     Its mesh is the named `axes` of one of the `known` meshes, or else the first known mesh with as
     many axes as `dims`. If there is neither, `full` is returned as it is.

@@ -51,7 +51,7 @@ def chunk(full: Tensor, dim: int, count: int, index: int, pieces: int = 1) -> Te
 def joined(mine: Tensor, dtensor: Any) -> Tensor:
     """All-gather the full tensor of `dtensor`, from `mine`, which stands for its local tensor."""
     mesh, left, steps = dtensor.device_mesh, torch.empty(dtensor.shape, device="meta"), []
-    for axis, dim, pieces in cuts(dtensor):
+    for axis, dim, pieces in sharded_dims(dtensor):
         steps.append((mesh.get_group(axis), dim, pieces, left.size(dim) // pieces))
         left = chunk(left, dim, mesh.size(axis), mesh.get_local_rank(axis), pieces)
     for group, dim, pieces, size in reversed(steps):

@@ -19,7 +19,7 @@ from ..engine import fsdp_flag, rank_local, replaced, start_values
 from ..errors import FsdpFixError
 from ..planning import Plan, planner
 from ..planning.config import read_config
-from ..planning.sizes import parse_budget, parse_compile, parse_replicate
+from ..planning.sizes import parse_compile, parse_replicate, parse_resident
 from ..quantization import packing, shards
 from . import hooks, peft_hooks, rank_local_bases, sharding
 from .model_parallel import first_rank, parallel_adapters, takeover
@@ -52,7 +52,7 @@ class _Validated:
     kwargs: dict[str, Any]  # for `fully_shard`
     rank_local: set[nn.Parameter]  # each rank's own: `ignored_params`, and frozen ones like them
     adopted: list[str]  # trained parameters that the model's earlier units had left out
-    resident_bytes: float
+    resident_bytes: float | None  # None for "auto"
     compile: bool | str
 
 
@@ -100,7 +100,7 @@ def _validate(
 ) -> _Validated:
     if not isinstance(model, nn.Module):
         raise FsdpFixError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
-    resident_bytes = parse_budget(options.resident)
+    resident_bytes = parse_resident(options.resident)
     if compile := parse_compile(options.compile):
         compiler.require()
     keywords = takeover.settings(model, mesh_info, checks.as_keywords(options.fsdp_kwargs))
@@ -220,7 +220,7 @@ def _log(model: nn.Module, given: _Validated, plan: Plan) -> None:
     mesh = summary.mesh_of(mesh_info.ranks.size, replicas, mesh_info.model_meshes)
     dtype = getattr(given.kwargs.get("mp_policy"), "param_dtype", None)
     base = summary.base_bytes(model, plan, dtype) if budget else 0
-    summary.log(model, "FSDP2", mesh, summary.units_of(plan), int(min(budget, base)))
+    summary.log(model, "FSDP2", mesh, summary.units_of(plan), int(min(budget or 0, base)))
 
 
 def _read_kwargs(given: Any, supported: list[str], mesh: Any) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from .group import ParamGroup
 from .phases import Event, PassState
 from .prefetch import Prefetcher
 from .root_state import RootState
+from .spare_memory import AutoBudget
 from .submodule_calls import SubmoduleCalls
 from .units import Units
 
@@ -29,10 +30,12 @@ class BackwardPass:
         prefetcher: Prefetcher,
         submodule_calls: SubmoduleCalls,
         cuda_graphs: Any,
+        auto: AutoBudget | None,
     ) -> None:
         self._units, self._state, self._root_state = units, state, root_state
         self._gradients, self._prefetcher = gradients, prefetcher
         self._submodule_calls, self._cuda_graphs = submodule_calls, cuda_graphs
+        self._auto = auto
         self.count = 0  # of the passes that have reached the model
         self.creates_graph = False  # whether the running pass has `create_graph=True`
         self._waiting_heads: list[ParamGroup] | None = None  # None once heads may wait no longer
@@ -115,6 +118,8 @@ class BackwardPass:
         self._leave(Event.BACKWARD_ENDS)
         if self._began_gradients:
             gradients.end()
+        if self._auto and self._state.forward is None:
+            self._auto.end_step()
 
     def recover(self) -> None:
         """End a backward pass that has failed, if there is one.
@@ -126,6 +131,8 @@ class BackwardPass:
             return
         self._leave(Event.BACKWARD_FAILS)
         self._units.order.reset()
+        if self._auto:
+            self._auto.forget_step()
         self._root_state.wait_for_reductions()
         if self._is_reducing:
             self._is_reducing = False

@@ -1,6 +1,8 @@
 """What is done when the outermost call into the model begins, returns or raises."""
 
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,7 +60,8 @@ class ForwardPass:
         try:
             if submodule is None:
                 self._agreement.before_forward(call, in_gathered=False)
-            needs = self._catch_up_for(submodule, builds_graph)
+                self.catch_up(budget=partial(self._auto_budget, call, trains))
+            needs = None if submodule is None else self._catch_up_for(submodule, builds_graph)
             self._index.record_start_values()
             # A reference pass must not change what a pending backward pass will recompute.
             if builds_graph and self._index.trained_blocks:
@@ -89,10 +92,13 @@ class ForwardPass:
             self.abort()
             raise
 
-    def catch_up(self, needs: Needs | None = None) -> None:
+    def catch_up(
+        self, needs: Needs | None = None, budget: Callable[[], int | None] = lambda: None
+    ) -> None:
         """Take in whatever the user has done to the model since it last ran.
 
         With `needs`, what other calls have cached for a pending backward pass is left alone.
+        `budget` gives a new one for the resident weights.
         """
         self._backward.recover()
         self._submodule_calls.forget(needs)
@@ -108,20 +114,28 @@ class ForwardPass:
             self._index.refresh()
             self._units.replicated.catch_up()
             self._gradients.obey_zero_grad()
-            self._residency.refresh()
+            self._residency.refresh(budget())
 
-    def _catch_up_for(self, submodule: nn.Module | None, builds_graph: bool) -> Needs | None:
+    def _auto_budget(self, call: Arguments, trains: bool) -> int | None:
+        if (auto := self._residency.auto) is None:
+            return None
+        if not trains:  # `generate` keeps weights by itself, and gives them up as its cache grows
+            auto.stop_measuring()
+            return 0
+        trained, alone = self._index.trained_elements, not self._state.awaits_backward
+        return auto.before_pass(call, torch.is_grad_enabled(), trained, alone)
+
+    def _catch_up_for(self, submodule: nn.Module, builds_graph: bool) -> Needs | None:
         """Return what the submodule needs, if the pass will unshard only that."""
         self._backward.recover()
-        needs, awaits_backward = None, self._state.awaits_backward
-        if submodule is not None:
-            if awaits_backward and (needs := self._submodule_calls.find_cached(submodule)):
-                self._units.replicated.catch_up()
-                self._gradients.obey_zero_grad()
-                return needs
-            needs = self._submodule_calls.find(submodule)
-            if needs.in_root and builds_graph and not awaits_backward:
-                needs = None  # its backward pass would all-gather the rest of the root anyway
+        awaits_backward = self._state.awaits_backward
+        if awaits_backward and (cached := self._submodule_calls.find_cached(submodule)):
+            self._units.replicated.catch_up()
+            self._gradients.obey_zero_grad()
+            return cached
+        needs: Needs | None = self._submodule_calls.find(submodule)
+        if needs and needs.in_root and builds_graph and not awaits_backward:
+            needs = None  # its backward pass would all-gather the rest of the root anyway
         self.catch_up(needs)
         return needs
 
@@ -175,6 +189,8 @@ class ForwardPass:
         self._leave()
         if needs and state.awaits_backward:
             self._submodule_calls.remember(needs)
+        if self._residency.auto and not state.awaits_backward:
+            self._residency.auto.end_step()
         return output
 
     def abort(self) -> None:
@@ -184,6 +200,8 @@ class ForwardPass:
         self._prefetcher.end_backward()
         self._root_state.reset()
         self._units.order.reset()
+        if self._residency.auto:
+            self._residency.auto.forget_step()
 
     def _leave(self) -> None:
         self._backward.recover()  # of a backward pass inside this one

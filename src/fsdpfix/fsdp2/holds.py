@@ -31,5 +31,7 @@ class Holds:
     read_without_call: bool = False
     # The nodes that `create_graph=True` made read its memory, and may run at any time.
     double_backward: bool = False
+    # `generate` will run it again for the next token, and the device has room for it.
+    generation: bool = False
     # It is a block whose parameters are all resident and frozen. FSDP2's hooks skip it.
     resident: bool = False

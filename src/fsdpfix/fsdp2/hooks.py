@@ -93,7 +93,8 @@ class _EmbeddingAndHead:
             holds = group.holds
             stays = holds.compiled or holds.user_after_forward or not group.reshards_after_backward
             # transformers takes the first parameter's device for the model's.
-            if not (stays or (group.offloaded and group in self._leading[:1])):
+            stays |= group.offloaded and group in self._leading[:1]
+            if not (stays or self._runtime.generation_weights.keeps(group)):
                 group.reshard()
 
     def prefetch_heads(self, group: ParamGroup | None) -> None:
@@ -190,6 +191,7 @@ class _ForwardHooks:
             runtime.forward.enter(module)
         if self._block is not None:
             if self._state.forward:
+                runtime.generation_weights.before_block(self._units.blocks[self._block])
                 self._ends.before_block()
             if self._block in runtime.forward.require_input_grad and torch.is_grad_enabled():
                 call.args, call.kwargs = _require_input_grad(call.args, call.kwargs)
@@ -280,11 +282,9 @@ def _call_method(
     try:
         if is_root:
             tensors.eager(_begin_forward)(runtime, ends, module, call, generates)
-        with (
-            generation.in_step(runtime.units, module, name, call, is_root)
-            if generates
-            else nullcontext()
-        ):
+        if generates:
+            output = _generate(runtime, name, module, method, call, is_root)
+        else:
             output = call.run(method)
     except BaseException as error:
         # torch runs no forward hook for a KeyboardInterrupt or a SystemExit.
@@ -294,6 +294,18 @@ def _call_method(
             runtime.forward.abort()
         raise
     return tensors.eager(runtime.forward.end)(output) if is_root else output
+
+
+def _generate(
+    runtime: Runtime, name: str, module: nn.Module, method: Any, call: Arguments, is_root: bool
+) -> Any:
+    # `generate_batch` gives nearly all the free memory to its cache.
+    keeps_weights = is_root and name != generating.IN_THREAD
+    with (
+        runtime.generation_weights.during_call(call) if keeps_weights else nullcontext(),
+        generation.in_step(runtime.units, module, name, call, is_root),
+    ):
+        return call.run(method)
 
 
 def _begin_forward(

@@ -1,7 +1,7 @@
 """What fsdpfix knows of a model's parameters from its module tree, which the user may change."""
 
 from collections.abc import Callable
-from itertools import filterfalse
+from itertools import compress, filterfalse
 
 from torch import Tensor, nn
 
@@ -20,6 +20,7 @@ class ParamIndex:
         self._units, self._mesh_info, self._has_towers = units, mesh_info, has_towers
         self.tree_changed: Callable[[], bool] = lambda: True  # since the last `refresh`
         self.trained_blocks: set[int] = set()  # those that backward must reach on every rank
+        self.trained_elements = 0  # that this rank holds
         self.deleted_adapter = False  # PEFT's `delete_adapter` has run since the last pass
         self._params: list[nn.Parameter] = []
         self._blocks: list[int | None] = []  # for each of `_params`, the number of its block
@@ -44,6 +45,8 @@ class ParamIndex:
         if (trainable := list(map(tensors.requires_grad, self._params))) == self._trainable:
             return
         self._trainable = trainable
+        trained = compress(self._params, trainable)
+        self.trained_elements = sum(tensors.local(param).numel() for param in trained)
         adapters = {id(p.shard) for group in units.groups for p in group.params if p.is_adapter}
         adapters |= units.replicated.adapters
         in_blocks = list(zip(self._params, self._blocks, strict=True))

@@ -10,40 +10,55 @@ again. Finding that out costs one small all-reduce on the CPU for each forward p
 from collections.abc import Callable
 from itertools import compress
 
-from ..compat import watching
+from ..compat import memory, watching
 from ..planning.sizes import RESIDENT_ORDER, within_budget
 from . import batched
 from .param import Param
-from .phases import PassState
+from .phases import PassState, Phase
+from .spare_memory import AutoBudget
 from .units import Units
 
 
 class Residency:
-    """`budget` is how many bytes of the base each rank may keep unsharded."""
+    """`budget` is how many bytes of the base each rank may keep unsharded. If it is None, `auto`
+    finds one for each pass. `has_pools` says that the model uses CUDA graphs."""
 
-    def __init__(self, units: Units, state: PassState, budget: float) -> None:
+    def __init__(
+        self, units: Units, state: PassState, budget: float | None, has_pools: bool
+    ) -> None:
         self._units, self._root, self._state = units, units.root, state
-        self._ranks, self._budget = units.ranks.shards(), budget
-        kinds = RESIDENT_ORDER if budget else ()
+        self._ranks, self._budget = units.ranks.shards(), budget or 0
+        self.auto: AutoBudget | None = None
+        if budget is None:
+            ranks = units.ranks
+            self.auto = AutoBudget(ranks.device, ranks.size, self._kept, self._release, has_pools)
+        # For each unit in the budget's order: the bytes of its base, and one of those if they fit.
+        self._sizes: list[int] = []
+        self._samples: list[Param | None] = []
+        kinds = RESIDENT_ORDER if budget != 0 else ()
         self._in_budget_order = [group for kind in kinds for group in units.by_kind[kind]]
         for group in self._in_budget_order:
             for param in group.params:
                 param.is_frozen_base = not (param.shard.requires_grad or param.is_adapter)
-        self._is_filled = not budget  # whether the budget has been given out
+        self._is_filled = budget == 0  # whether the budget has been given out
         # For each frozen adapter that is not idle yet: was its shard edited since the last pass?
         self._watches: dict[Param, Callable[[], watching.Answer]] = {}
         self._unedited: set[Param] = set()  # those that were not, from the pass before to this one
 
-    def refresh(self) -> None:
-        """Before a pass, after `reset_sharded_params`: all-gather what is resident and stale."""
+    def refresh(self, budget: int | None = None) -> None:
+        """Before a pass, after `reset_sharded_params`: all-gather what is resident and stale.
+
+        `budget` is this rank's new one, from `auto`. The least of all the ranks' holds.
+        """
         groups = self._units.groups
         resident = [param for group in groups for param in group.active_resident()]
-        if self._is_filled and not (resident or any(group.has_inactive for group in groups)):
+        has_any = resident or any(group.has_inactive for group in groups)
+        if self._is_filled and not has_any and budget is None:
             return
         edited = watching.read([not param.cached or param.edited() for param in resident])
         for param in compress(resident, edited):
             param.free()
-        if not self._is_filled or self._ranks.maximum([any(edited)])[0]:
+        if self._agree_to_fill(any(edited), budget):
             self._units.order.require_same_model()
             self._fill()
         elif not resident:
@@ -52,6 +67,18 @@ class Residency:
         for group in () if self._state.awaits_backward else groups:
             group.set_frozen_apart()
 
+    def _agree_to_fill(self, edited: bool, budget: int | None) -> bool:
+        if not self._is_filled:
+            return True
+        on_any_rank, *least = self._ranks.maximum([edited, *([] if budget is None else [-budget])])
+        if least and not any(group.holds.double_backward for group in self._units.groups):
+            self._budget = -least[0]
+            if within_budget(self._sizes, self._budget) != list(map(bool, self._samples)):
+                # Or a weight might take part of a cached block that the logits will need again.
+                memory.empty_cache(self._ranks.device)
+                return True
+        return bool(on_any_rank)
+
     def _fill(self) -> None:
         """Give out the budget, and all-gather each unit that is stale on any rank."""
         self._is_filled = True
@@ -59,7 +86,11 @@ class Residency:
             group.make_all_active()
         base = {g: [p for p in g.params if p.is_frozen_base] for g in self._in_budget_order}
         sizes = [sum(param.unsharded_bytes for param in params) for params in base.values()]
-        for params, fits in zip(base.values(), within_budget(sizes, self._budget), strict=True):
+        # Tensor parallelism may leave the ranks slices of different sizes.
+        self._sizes = self._ranks.maximum(sizes) if self._ranks.is_model_parallel else sizes
+        chosen = list(zip(base.values(), within_budget(self._sizes, self._budget), strict=True))
+        self._samples = [params[0] if fits else None for params, fits in chosen]
+        for params, fits in chosen:
             for param in params:
                 if param.resident != fits:
                     param.resident = fits
@@ -73,10 +104,27 @@ class Residency:
             self._watches[param] = lambda: True  # it may be an EMA, which every step edits
             param.cached = False
         self._wake(edited)
+        if self.auto:
+            self.auto.note_change()
+
+    def _kept(self) -> int:
+        return sum(compress(self._sizes, (param and param.cached for param in self._samples)))
+
+    def _release(self) -> None:
+        """Free the resident base on this rank alone, unless it is in use. To the next `refresh`
+        that looks like an edit, so the other ranks follow."""
+        state, groups = self._state, self._units.groups
+        is_in_use = state.phase is not Phase.IDLE or state.awaits_backward
+        if not (is_in_use or any(g.holds.next_pass or g.holds.double_backward for g in groups)):
+            for group in groups:
+                group.free(resident=True)
 
     def hold_resident_blocks(self) -> None:
-        """Mark the blocks that leave FSDP2 nothing to all-gather or reduce."""
-        for block in self._units.blocks if self._budget else ():
+        """Mark the blocks that leave FSDP2 nothing to all-gather or reduce.
+
+        Under `auto` they keep their hooks, since they may be given up before the backward pass.
+        """
+        for block in self._units.blocks if self._budget and not self.auto else ():
             block.holds.resident = not (block.not_resident() or batched.trained(block.active))
 
     # Idle adapters
@@ -84,12 +132,13 @@ class Residency:
     def watch_frozen_adapters(self) -> None:
         """Call it when a pass that builds a graph has unsharded the root."""
         root, before = self._root, self._watches
-        if root is None or (root.offloaded and not self._budget):
+        has_budget = self._budget and not self.auto  # the user has asked to keep weights
+        if root is None or (root.offloaded and not has_budget):
             return
         frozen = [param for param in batched.frozen(root.not_resident()) if param.is_adapter]
         edited = watching.read([param in before and before[param]() for param in frozen])
         # A shard that cannot be marked would be read at each step, which waits for the device.
-        self._watches = {p: p.new_watch() for p in frozen if self._budget or p.mark_shard()}
+        self._watches = {p: p.new_watch() for p in frozen if has_budget or p.mark_shard()}
         self._unedited = set(self._watches).difference(compress(frozen, edited))
 
     def cannot_idle(self) -> set[Param]:

@@ -37,6 +37,7 @@ from . import controls
 from .backward_pass import BackwardPass
 from .buffers import TURNS, Buffer
 from .forward_pass import ForwardPass
+from .generation_weights import GenerationWeights
 from .gradients import Gradients
 from .listener import Listener
 from .model_parallel.agreement import Agreement
@@ -48,6 +49,7 @@ from .reduction import ReductionSettings
 from .replicated import Replicated
 from .residency import Residency
 from .root_state import RootState
+from .spare_memory import AutoBudget
 from .submodule_calls import SubmoduleCalls
 from .unit_calls import UnitCalls
 from .units import Units
@@ -69,6 +71,8 @@ class Runtime:
     forward: ForwardPass
     backward: BackwardPass
     unit_calls: UnitCalls
+    generation_weights: GenerationWeights
+    auto: AutoBudget | None
     write_backs: WriteBacks
     listener: Listener  # the changes to the process last as long as it does
 
@@ -89,7 +93,7 @@ def build(
     plan: Plan,
     mesh_info: MeshInfo,
     replicated: Replicated,
-    resident_bytes: float,
+    resident_bytes: float | None,
     compile: bool | str,
 ) -> Runtime:
     """Call it once `fully_shard` has made the units of `plan`."""
@@ -106,13 +110,20 @@ def build(
     experts = [g.module for g in units.groups if g.inner.mesh_info.mesh is not mesh_info.mesh]
     agreement = Agreement(model, mesh_info, experts)
     root_state = RootState(units)
-    residency = Residency(units, state, resident_bytes)
+    residency = Residency(units, state, resident_bytes, has_pools=bool(cuda_graphs))
     settings = ReductionSettings(units, index)
     gradients = Gradients(units, mesh_info, settings, residency, agreement)
     prefetcher = Prefetcher(units, state)
     submodule_calls = SubmoduleCalls(units, index)
     backward = BackwardPass(
-        units, state, root_state, gradients, prefetcher, submodule_calls, cuda_graphs
+        units,
+        state,
+        root_state,
+        gradients,
+        prefetcher,
+        submodule_calls,
+        cuda_graphs,
+        residency.auto,
     )
     forward = ForwardPass(
         units,
@@ -127,6 +138,7 @@ def build(
         backward=backward,
         compiled=compiled,
     )
+    generation_weights = GenerationWeights(units, has_pools=bool(cuda_graphs))
     controls.install(units, state, index, settings, gradients, forward, backward)
     return Runtime(
         mesh_info=mesh_info,
@@ -137,7 +149,11 @@ def build(
         agreement=agreement,
         forward=forward,
         backward=backward,
-        unit_calls=UnitCalls(units, root_state, gradients, prefetcher, backward),
+        unit_calls=UnitCalls(
+            units, root_state, gradients, prefetcher, backward, generation_weights
+        ),
+        generation_weights=generation_weights,
+        auto=residency.auto,
         write_backs=WriteBacks(units),
         listener=Listener(
             units, state, mesh_info, forward.calls, gradients, backward, agreement, submodule_calls

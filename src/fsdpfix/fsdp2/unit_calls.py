@@ -15,6 +15,7 @@ from ..compat import fsdp2, tensors
 from ..engine import backward, calls
 from ..engine.arguments import Arguments
 from .backward_pass import BackwardPass
+from .generation_weights import GenerationWeights
 from .gradients import Gradients
 from .group import ParamGroup
 from .prefetch import Prefetcher
@@ -55,9 +56,11 @@ class UnitCalls:
         gradients: Gradients,
         prefetcher: Prefetcher,
         backward_pass: BackwardPass,
+        generation_weights: GenerationWeights,
     ) -> None:
         self._root_state, self._gradients = root_state, gradients
         self._prefetcher, self._backward_pass = prefetcher, backward_pass
+        self._generation_weights = generation_weights
         self._states = {g: fsdp2.state_of(g.module) for g in units.groups if g is not units.root}
         self._hooks: dict[ParamGroup, Callable[[Any], Any]] = {}
         for group, state in self._states.items():
@@ -100,7 +103,8 @@ class UnitCalls:
         inner = group.inner
         if inner._training_state is group.training.FORWARD:
             if not tensors.in_backward():
-                inner.reshard()
+                if not self._generation_weights.keeps(group):
+                    inner.reshard()
                 self._prefetcher.after_forward(group)
             inner._training_state = group.training.IDLE
         if tensors.in_functorch():

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..distributed import summary
 from ..errors import FsdpFixError, warn
-from ..planning.sizes import parse_budget, parse_compile, parse_replicate
+from ..planning.sizes import parse_compile, parse_replicate, parse_resident
 from . import audiocraft, axolotl, late_adapters, peft, settings, trl, trlx, verl
 from .accelerate import host as accelerate
 from .edits import Edit, NotNeeded, Unrecognised
@@ -86,7 +86,7 @@ def patch(
     names = _resolve(hosts)
     given = {"resident": resident, "replicate_adapters": replicate_adapters, "compile": compile}
     given = {key: value for key, value in given.items() if value is not None}
-    parse_budget(given.get("resident", settings.resident()))
+    parse_resident(given.get("resident", settings.resident()))
     parse_replicate(given.get("replicate_adapters", settings.replicate_adapters()))
     parse_compile(given.get("compile", settings.compile()))
     settings.chosen.update(given)

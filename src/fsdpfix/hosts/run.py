@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ..errors import FsdpFixError
-from ..planning.sizes import parse_budget, parse_compile, parse_replicate
+from ..planning.sizes import parse_compile, parse_replicate, parse_resident
 
 _BOOT = str(Path(__file__).absolute().with_name("boot"))
 _NOT_INSTALLED = (
@@ -48,7 +48,7 @@ def _environment(args: argparse.Namespace) -> dict[str, str]:
     if args.quiet:
         environment["FSDPFIX_QUIET"] = "1"
     try:
-        parse_budget(environment.get("FSDPFIX_RESIDENT"))
+        parse_resident(environment.get("FSDPFIX_RESIDENT"))
         parse_compile(environment.get("FSDPFIX_COMPILE"))
     except FsdpFixError as error:  # `--resident torchrun` takes the command for the flag's value
         raise FsdpFixError(f"{error} The command goes after `--`.") from None

@@ -16,7 +16,7 @@ from ..compat import fsdp1, meshes, tensors
 from ..distributed.optimizers import Kind
 from ..distributed.ranks import Ranks
 from ..fsdp2.runtime import runtimes_in
-from ..planning.sizes import parse_replicate
+from ..planning.sizes import parse_replicate, parse_resident
 from ..unwrap import unwrap
 from . import wrapped
 
@@ -38,11 +38,12 @@ def compile() -> Any:
     return chosen.get("compile", os.environ.get("FSDPFIX_COMPILE", False))
 
 
-def for_model(model: nn.Module) -> dict[str, Any]:
+def for_model(model: nn.Module, *, lends_device: bool = False) -> dict[str, Any]:
     """Keyword arguments for `apply_fsdp2`.
 
     `replicate_adapters` is never true for a model without adapters, such as a critic, so one
-    setting can serve all the models of a job.
+    setting can serve all the models of a job. `lends_device` says that another engine uses the
+    device's memory between steps, while the model stays there.
     """
     adapted = isinstance(model, nn.Module) and wrapped.has_adapter_parameters(model)
     replicates: bool | None = adapted and (
@@ -50,7 +51,16 @@ def for_model(model: nn.Module) -> dict[str, Any]:
     )
     if not replicates and replicate_adapters() is None:
         replicates = None  # leave it to `apply_fsdp2`, which may replicate them for `compile`
-    return {"resident": resident(), "replicate_adapters": replicates, "compile": compile()}
+    keeps = resident()
+    if parse_resident(keeps) is None and (
+        lends_device or trainer_will(model, "vllm_enable_sleep_mode")
+    ):
+        keeps = False
+        logging.getLogger("fsdpfix").warning(
+            'fsdpfix: resident="auto" keeps nothing here, because a rollout engine takes the '
+            'spare memory between steps. Give a size that it leaves free, such as "8GiB".'
+        )
+    return {"resident": keeps, "replicate_adapters": replicates, "compile": compile()}
 
 
 def expect_optimizer(model: nn.Module, optimizer: Kind, generation: int) -> None:

@@ -6,8 +6,9 @@ FSDP unit, whereas fsdpfix may put adapters in the root.
 """
 
 import functools
+import importlib.util
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,7 +39,11 @@ def apply_fsdp2(model: nn.Module, fsdp_kwargs: Any, config: Any) -> nn.Module:
     if fsdp2.places_shards() and not kwargs.get("shard_placement_fn"):
         # verl's checkpoints hold each rank's shards as they are, so shard them as verl does.
         kwargs["shard_placement_fn"] = lambda param: tensors.dtensor_api().Shard(0)
-    return wrap.apply_fsdp2(model, kwargs, config, **settings.for_model(model))
+    # With `param_offload`, the resident weights are freed before each rollout.
+    offloads = isinstance(config, Mapping) and config.get("param_offload")
+    lends_device = not offloads and any(map(importlib.util.find_spec, ("vllm", "sglang")))
+    options = settings.for_model(model, lends_device=lends_device)
+    return wrap.apply_fsdp2(model, kwargs, config, **options)
 
 
 def get_fsdp_wrap_policy(module: nn.Module, config: Any = None, is_lora: bool = False) -> Any:

@@ -5,7 +5,7 @@ run at once, but it has:
 
 - streams and events, which report unordered accesses and memory that is reused too early;
 - autograd's own thread, pinned memory, and an error when an operation mixes devices;
-- counts of bytes in use, host syncs and collectives.
+- a limit on memory, and counts of bytes in use, host syncs and collectives.
 
 It does not show CUDA's kernels and allocator, NCCL's own stream and time-outs, the host's accesses
 to pinned memory, or any time.
@@ -13,7 +13,7 @@ to pinned memory, or any time.
 
 from .building import build, why_unavailable
 from .events import Event, require_no_hazard, take
-from .registration import BACKEND, device, is_started, peak, start, used
+from .registration import BACKEND, device, is_started, limit, peak, start, used
 
 __all__ = [
     "BACKEND",
@@ -21,6 +21,7 @@ __all__ = [
     "build",
     "device",
     "is_started",
+    "limit",
     "peak",
     "require_no_hazard",
     "start",

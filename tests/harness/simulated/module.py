@@ -45,6 +45,25 @@ def device(index):
 set_device = _nothing_to_do
 
 
+# Memory. Nothing is cached, so what is reserved is what is allocated.
+
+native, capacity = None, 0  # `registration` sets both
+
+
+def mem_get_info(device=None):
+    return max(capacity - native.sim_used(), 0), capacity
+
+
+def memory_stats(device=None):
+    counts = {"current": native.sim_used(), "peak": native.sim_read_peak()}
+    kinds = "allocated", "reserved"
+    return {f"{kind}_bytes.all.{key}": n for kind in kinds for key, n in counts.items()}
+
+
+def reset_peak_memory_stats(device=None):
+    native.sim_peak()
+
+
 # Kernels run on the CPU, and draw from its generator.
 
 

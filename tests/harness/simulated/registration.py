@@ -21,7 +21,9 @@ def start():
     if is_started():
         return
     _native = ctypes.CDLL(str(build()))
-    _native.sim_used.restype = _native.sim_peak.restype = ctypes.c_int64
+    for count in _native.sim_used, _native.sim_peak, _native.sim_read_peak:
+        count.restype = ctypes.c_int64
+    module.native = _native
     torch.utils.rename_privateuse1_backend("sim")
     torch._register_device_module("sim", module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
@@ -42,6 +44,12 @@ def device():
 def used():
     """The bytes of device memory in use."""
     return _native.sim_used()
+
+
+def limit(size):
+    """Give the device this many bytes in all. Without a limit, it reports none as free."""
+    module.capacity = int(size)
+    _native.sim_set_limit(ctypes.c_int64(int(size)))
 
 
 def peak():

@@ -17,7 +17,7 @@ from ...distributed import checks, consistency
 from ...distributed.ranks import Ranks, require_process_group
 from ...errors import FsdpFixError, listed, warn
 from ...fsdp2.model_parallel import mesh_info
-from ...planning.sizes import parse_budget, parse_compile, parse_replicate
+from ...planning.sizes import parse_compile, parse_replicate, parse_resident
 from ...quantization import foreign_loading, fp8, schemes
 from ...wrap import apply_fsdp2
 from ..adapters import adapter_folder, components
@@ -81,7 +81,7 @@ def from_pretrained(
     with ranks.raise_on_all_ranks(_ACTION):
         adapter_options = {key: hf_kwargs[key] for key in _HUB if key in hf_kwargs}
         adapter_options |= hf_kwargs.pop("adapter_kwargs", None) or {}
-        parse_budget(resident)
+        parse_resident(resident)
         parse_replicate(replicate_adapters)
         parse_compile(compile)
         sizes = model_parallel.read(distributed_config, fsdp_kwargs)

@@ -22,7 +22,7 @@ struct Block {
 };
 
 std::map<const void*, Block> blocks;
-int64_t used = 0, peak = 0;
+int64_t used = 0, peak = 0, limit = INT64_MAX;
 
 // Work on other streams that may still be using memory which is back in this stream's pool.
 std::vector<Access> unfinished_in_pool[kStreams];
@@ -46,6 +46,7 @@ void free_block(void* data) {
 struct DeviceAllocator : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     if (!bytes) return {nullptr, nullptr, free_block, kDevice};
+    TORCH_CHECK_WITH(OutOfMemoryError, bytes_used() + int64_t(bytes) <= limit, "sim: out of memory.");
     void* data = aligned_alloc(kAlignment, (bytes + kAlignment - 1) / kAlignment * kAlignment);
     memset(data, kPoison, bytes);
     const int stream = current_stream();
@@ -124,6 +125,13 @@ int64_t take_peak() {
   Lock lock(state_mutex);
   return std::exchange(peak, used);
 }
+
+int64_t read_peak() {
+  Lock lock(state_mutex);
+  return peak;
+}
+
+void set_limit(int64_t bytes) { limit = bytes; }
 
 void note_access(const at::Tensor& tensor, const std::string& op, bool writes) {
   if (!tensor.defined() || tensor.device().type() != kDeviceType || !tensor.numel()) return;

@@ -10,6 +10,8 @@ void resize_storage(const c10::Storage& storage, size_t bytes);
 
 int64_t bytes_used();
 int64_t take_peak();
+int64_t read_peak();
+void set_limit(int64_t bytes);  // an allocation past it fails
 
 // Reports a race unless `op`, on the current stream, follows every access that it conflicts with.
 // A storage counts as a whole, whichever part of it the tensor views.

@@ -49,5 +49,7 @@ void sim_start(sim::Reporter reporter) {
 }
 
 int64_t sim_used() { return sim::bytes_used(); }
+int64_t sim_read_peak() { return sim::read_peak(); }
+void sim_set_limit(int64_t bytes) { sim::set_limit(bytes); }
 int64_t sim_peak() { return sim::take_peak(); }
 }
