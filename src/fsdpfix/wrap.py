@@ -17,7 +17,6 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .distributed.clip import clip_grad_norm_
-from .fsdp1 import summoning
 from .fsdp1.policy import fsdp_auto_wrap_policy, get_fsdp_wrap_policy
 from .fsdp2 import apply as fsdp2
 from .fsdp2 import gathering
@@ -120,6 +119,8 @@ def gathered(model: _M) -> Iterator[_M]:
     Every rank must enter. Inside, ranks may generate different lengths or nothing, and may call
     submodules directly. Edits to the weights are written back on exit. Backward is refused.
     """
+    from .fsdp1 import summoning
+
     with ExitStack() as stack:
         gathering.require_reachable(model)
         for runtime in runtimes_in(model):

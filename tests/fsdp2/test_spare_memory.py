@@ -17,6 +17,7 @@ from fsdpfix.compat import fsdp2, tensors
 
 pytestmark = needs_fsdp2
 BLOCKS = 6
+SLACK = 2**18  # one block: gloo lets go of a collective's buffers a moment after it has ended
 SHARDED = 2 * BLOCKS + 3  # all-gathers in a step with nothing resident
 
 
@@ -92,10 +93,10 @@ def test_everything_stays_where_there_is_room():
     run_ranks(rank, backend="gloo")
 
 
-SHORT, LONG = [[4], [4]], [[4], [48]]
+SHORT, LONG = [[4], [4]], [[4], [80]]
 GROWTH = {
     "a longer batch on one rank": [SHORT] * 3 + [LONG] * 2 + [SHORT],
-    "more forward passes": [SHORT] * 3 + [[[4] * 10] * 2] * 2 + [SHORT],
+    "more forward passes": [SHORT] * 3 + [[[4] * 16] * 2] * 2 + [SHORT],
 }
 
 
@@ -109,13 +110,13 @@ def test_a_job_that_only_just_fits_without_it_fits_with_it(growth):
         return job, [job.step(*step[dist.get_rank()]) for step in GROWTH[growth]]
 
     def rank(_):
-        simulated.limit(1.01 * least_memory(lambda: run(False)))
+        simulated.limit(least_memory(lambda: run(False)) + SLACK)
         job, gathers = run("auto")
         assert gathers[2] < gathers[0] == SHARDED
         assert_equals_one_process(job, GROWTH[growth])
 
     def rank_with_a_fixed_budget(_):
-        simulated.limit(1.01 * least_memory(lambda: run(False)))
+        simulated.limit(least_memory(lambda: run(False)) + SLACK)
         job = Job(True)
         with pytest.raises(torch.OutOfMemoryError):
             job.step(*GROWTH[growth][3][1])
@@ -151,18 +152,18 @@ def test_the_ranks_keep_what_the_fullest_has_room_for_and_give_it_back():
 def test_what_hides_a_peak_does_not_fool_it(between):
     def run(resident):
         job = Job(resident)
-        for length in 4, 4, 4, 48, 48, 48:
+        for length in 4, 4, 4, 80, 80, 80:
             if between == "purge":
                 fsdpfix.purge_fsdp(job.model)
             elif between == "reset" and resident:  # as a loop that logs each step's peak does
                 torch.sim.reset_peak_memory_stats()
             elif between == "failure":
                 with pytest.raises(ValueError, match="exactly one"):
-                    job.model(input_ids=ids(48), inputs_embeds=ids(48))
+                    job.model(input_ids=ids(80), inputs_embeds=ids(80))
             job.step(length)
 
     def rank(_):
-        simulated.limit(1.01 * least_memory(lambda: run(False)))
+        simulated.limit(least_memory(lambda: run(False)) + SLACK)
         run("auto")
 
     run_ranks(rank, backend="sim")
@@ -174,7 +175,7 @@ def test_another_models_larger_batch_frees_this_ones_weights():
     def run(resident):
         teacher, student = Job(resident), Job(resident)
         gathers = []
-        for length in 4, 4, 4, 48, 48:
+        for length in 4, 4, 4, 80, 80:
             with torch.no_grad(), count_collectives() as counts:
                 teacher.model(input_ids=ids(4))
             gathers.append(counts.calls["allgather"])
@@ -182,7 +183,7 @@ def test_another_models_larger_batch_frees_this_ones_weights():
         return gathers
 
     def rank(_):
-        simulated.limit(1.01 * least_memory(lambda: run(False)))
+        simulated.limit(least_memory(lambda: run(False)) + SLACK)
         gathers = run("auto")
         assert gathers[2] < gathers[0]
 
@@ -241,10 +242,18 @@ def generating_sharded():
 
 
 @pytest.mark.stack
-@pytest.mark.parametrize("synced_gpus", [None, pytest.param(False, marks=pytest.mark.slow)])
-def test_generate_gathers_each_unit_once(synced_gpus):
+@pytest.mark.parametrize(
+    ("synced_gpus", "registered"),
+    [(None, True), *(pytest.param(each, False, marks=pytest.mark.slow) for each in (None, False))],
+)
+def test_generate_gathers_each_unit_once(synced_gpus, registered):
     def rank(index):
-        model, tokens = fsdpfix.apply_fsdp2(build()), 3 + 2 * index
+        job, tokens = Job(), 3 + 2 * index
+        model = job.model
+        if registered:  # as Trainer does
+            fsdp2.api().register_fsdp_forward_method(model, "generate")
+        job.optimizer.param_groups[0]["lr"] = 0
+        assert [job.step(4) for _ in range(3)][-1] == 1
         expected, _ = generate(build(), tokens)
         once = BLOCKS + 3 + (synced_gpus is False)  # joining ends by all-gathering the embedding
         assert generate(model, tokens, synced_gpus=synced_gpus) == (expected, once)
@@ -276,7 +285,7 @@ def test_a_call_that_only_just_fits_sharded_still_fits(prompt, tokens, synced_gp
         with generating_sharded():
             needed = least_memory(lambda: sharded.extend(run(model)))
         before = simulated.used()
-        simulated.limit(1.01 * needed if index else 2**40)
+        simulated.limit(needed + SLACK if index else 2**40)
         output, gathers = run(model)
         assert output == sharded[0] and BLOCKS + 3 < gathers < sharded[1]
         assert simulated.used() == before

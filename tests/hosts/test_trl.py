@@ -151,7 +151,7 @@ def test_grpo_gathers_once_to_generate_and_takes_resident_auto(tmp_path, monkeyp
     fsdpfix.patch("trl")
     for weights, gathers in run_ranks(run, timeout=30):
         assert distance(weights, want, start) < 1e-3
-        assert set(gathers) == {(4, 3)}  # two blocks and the head, for four tokens
+        assert set(gathers) == {(4, 4)}  # three blocks and the head, for four tokens
 
 
 @pytest.mark.parametrize(

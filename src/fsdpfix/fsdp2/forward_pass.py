@@ -51,7 +51,13 @@ class ForwardPass:
         self.require_input_grad: set[int] = set()  # the numbers of blocks
 
     def begin(
-        self, root: object, call: Arguments, *, trains: bool = True, submodule: Any = None
+        self,
+        root: object,
+        call: Arguments,
+        *,
+        trains: bool = True,
+        generates: bool = False,
+        submodule: Any = None,
     ) -> None:
         """`root` is the hook or method call that will end the pass. `submodule` is the module that
         is called, if it has no block in it."""
@@ -60,7 +66,7 @@ class ForwardPass:
         try:
             if submodule is None:
                 self._agreement.before_forward(call, in_gathered=False)
-                self.catch_up(budget=partial(self._auto_budget, call, trains))
+                self.catch_up(budget=partial(self._auto_budget, call, generates))
             needs = None if submodule is None else self._catch_up_for(submodule, builds_graph)
             self._index.record_start_values()
             # A reference pass must not change what a pending backward pass will recompute.
@@ -72,7 +78,9 @@ class ForwardPass:
                 units.hold_for_double_backward(False)
             continues = builds_graph and state.awaits_backward and may_continue_graph(call)
             state.advance(Event.FORWARD_BEGINS)
-            state.forward = Forward(root, builds_graph, self.calls.begin(call), continues)
+            state.forward = Forward(
+                root, builds_graph, generates, self.calls.begin(call), continues
+            )
             state.root_is_unsharded, self._submodule_calls.running = needs is None, needs
             state.unsharded_by_user.clear()
             if builds_graph:
@@ -116,10 +124,10 @@ class ForwardPass:
             self._gradients.obey_zero_grad()
             self._residency.refresh(budget())
 
-    def _auto_budget(self, call: Arguments, trains: bool) -> int | None:
+    def _auto_budget(self, call: Arguments, generates: bool) -> int | None:
         if (auto := self._residency.auto) is None:
             return None
-        if not trains:  # `generate` keeps weights by itself, and gives them up as its cache grows
+        if generates:  # it keeps weights by itself, and gives them up as its cache grows
             auto.stop_measuring()
             return 0
         trained, alone = self._index.trained_elements, not self._state.awaits_backward

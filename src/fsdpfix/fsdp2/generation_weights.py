@@ -37,11 +37,16 @@ class GenerationWeights:
         self._ran: set[ParamGroup] = set()  # for this token
 
     @contextmanager
-    def during_call(self, call: Arguments) -> Iterator[None]:
-        """Enter it on every rank, once the forward pass of `generate` has begun."""
+    def during_call(self, call: Arguments, is_whole_pass: bool) -> Iterator[None]:
+        """Enter it on every rank, inside a forward pass. If more of that pass follows, a unit that
+        is unsharded now may be needed so afterwards, and is left alone."""
+        if self._sizes:  # PEFT's `generate` has called the base model's
+            yield
+            return
         units = self._units
         sizes = {
             group: sum(param.unsharded_bytes for param in group.not_resident())
+            * (is_whole_pass or group.is_sharded)
             for group in (*units.embeddings, *units.blocks)
             if not group.holds.user_after_forward
         }

@@ -5,7 +5,6 @@ FSDP2 unshards the root in a hook on the root. But `generate`, `forward_hydra`,
 hooked too. Whichever is called first is the forward root: it begins the pass, and ends it.
 """
 
-import inspect
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -157,32 +156,45 @@ class _ForwardHooks:
         self._group.holds.compiled = True  # never cleared: ranks may compile unevenly
         return True
 
-    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+    def _before(
+        self,
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        generates: bool = False,
+    ) -> Inputs:
         self._calls.append((call := Arguments(args, kwargs), first := autograd.next_number(), 0))
         if self._state.in_gathered:
             self._units.replicated.use_casts(fresh=True)
             self._runtime.root_state.cast_inputs(module, call)
         else:
-            self._enter(module, call)
+            self._enter(module, call, generates)
             self._calls[-1] = call, first, self._runtime.forward.calls.begin(call)
         return call.args, call.kwargs
 
-    def _before_method(self, *arguments: Any) -> Inputs:
-        """For `register_fsdp_forward_method`, whose wrapper calls nothing if the method raises."""
-        begins = not self._state.in_pass
-        inputs = tensors.eager(self._before)(*arguments)
-        if begins and self._state.forward and (frame := inspect.currentframe()):
-            self._state.forward.unguarded = frame.f_back, self._runtime.forward.abort
+    def _before_method(self, module: nn.Module, args: Any, kwargs: Any) -> Inputs:
+        """For `register_fsdp_forward_method`, which Trainer applies to `generate`.
+
+        torch's wrapper does not say which method it wraps, and calls nothing if that raises. Its
+        frame tells both.
+        """
+        begins, wrapper = not self._state.in_pass, sys._getframe(1)  # noqa: SLF001
+        name = getattr(wrapper.f_locals.get("orig_method"), "__name__", None)
+        inputs = tensors.eager(self._before)(module, args, kwargs, name in generating.METHODS)
+        if begins and self._state.forward:
+            self._state.forward.unguarded = wrapper, self._runtime.forward.abort
             self._state.root_is_unsharded = False  # so that every hook looks at `in_pass`
         return inputs
 
-    def _enter(self, module: nn.Module, call: Arguments) -> None:
+    def _enter(self, module: nn.Module, call: Arguments, generates: bool) -> None:
         runtime, group = self._runtime, self._group
         if not self._state.in_pass:
             self._depth = 0
             del self._calls[:-1]
             has_blocks = self._above_units or self._block is not None
-            runtime.forward.begin(self, call, submodule=None if has_blocks else module)
+            runtime.forward.begin(
+                self, call, generates=generates, submodule=None if has_blocks else module
+            )
             if self._above_units:
                 self._ends.begin_forward(module)
         elif self._state.forward and self._state.forward.root is self:
@@ -300,9 +312,11 @@ def _generate(
     runtime: Runtime, name: str, module: nn.Module, method: Any, call: Arguments, is_root: bool
 ) -> Any:
     # `generate_batch` gives nearly all the free memory to its cache.
-    keeps_weights = is_root and name != generating.IN_THREAD
+    forward = runtime.state.forward if name != generating.IN_THREAD else None
     with (
-        runtime.generation_weights.during_call(call) if keeps_weights else nullcontext(),
+        runtime.generation_weights.during_call(call, forward.generates)
+        if forward
+        else nullcontext(),
         generation.in_step(runtime.units, module, name, call, is_root),
     ):
         return call.run(method)
@@ -311,5 +325,5 @@ def _generate(
 def _begin_forward(
     runtime: Runtime, ends: _EmbeddingAndHead, module: nn.Module, call: Arguments, generates: bool
 ) -> None:
-    runtime.forward.begin(call, call, trains=not generates)
+    runtime.forward.begin(call, call, trains=not generates, generates=generates)
     ends.begin_forward(runtime.units.model if generates else module)

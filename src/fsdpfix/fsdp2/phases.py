@@ -61,6 +61,7 @@ class Forward:
 
     root: object  # the hook or method call that began it, and that will end it
     builds_graph: bool
+    generates: bool  # that call is one of `generate`
     start: int  # the sequence number of the first autograd node that it makes
     continues: bool  # it may use a tensor that an earlier pass made inside a block
     # Set for a method that tells no hook when it raises: its frame, and what then ends the pass.
