@@ -1,5 +1,6 @@
 """`resident="auto"`, and the weights that `generate` keeps, on a device of limited memory."""
 
+import collections
 import contextlib
 import gc
 import os
@@ -190,6 +191,72 @@ def test_another_models_larger_batch_frees_this_ones_weights():
     run_ranks(rank, backend="sim")
 
 
+class TakesBatch(torch.nn.Module):
+    """Its one argument is a mapping of text and images."""
+
+    def __init__(self):
+        super().__init__()
+        self.lm = build()
+
+    def forward(self, batch):
+        return self.lm(input_ids=batch["text"], labels=batch["text"]).loss + batch["images"].mean()
+
+
+def longer_text_with_fewer_images(resident):
+    model = fsdpfix.apply_fsdp2(TakesBatch(), resident=resident)
+    for length, count in (4, 2), (4, 2), (4, 2), (80, 1):
+        images = torch.ones(count, 3, 16, 16, device=device())
+        model(collections.UserDict(text=ids(length), images=images)).backward()
+
+
+def one_loss_from_two_models(resident):
+    first, second = Job(resident).model, Job(resident).model
+    for length in 4, 4, 4, 96:
+        loss = first(input_ids=ids(4), labels=ids(4)).loss
+        (loss + second(input_ids=ids(length), labels=ids(length)).loss).backward()
+
+
+@needs_simulated
+@pytest.mark.extra
+@pytest.mark.parametrize("run", [longer_text_with_fewer_images, one_loss_from_two_models])
+def test_growth_is_noticed_in_any_input_of_any_model(run):
+    def rank(_):
+        simulated.limit(least_memory(lambda: run(False)) + SLACK)
+        run("auto")
+
+    run_ranks(rank, backend="sim")
+
+
+@pytest.mark.extra
+def test_all_ranks_give_weights_up_between_two_backward_passes():
+    def run(resident):
+        first, second = Job(resident).model, Job(resident).model
+        for length in 4, 4, 4, 4 + 5 * dist.get_rank():
+            losses = [first(input_ids=ids(n), labels=ids(n)).loss for n in (3, 4)]
+            losses[0].backward()
+            with torch.no_grad():
+                second(input_ids=ids(length))
+            losses[1].backward()
+        return [tensors.local(param.grad) for param in trained(first)]
+
+    run_ranks(lambda _: torch.testing.assert_close(run("auto"), run(False)), backend="gloo")
+
+
+@needs_simulated
+@pytest.mark.extra
+def test_a_batch_that_ran_out_of_memory_does_not_lower_the_budget():
+    def rank(_):
+        simulated.limit(4 * least_memory(lambda: Job(False).step(4)))
+        job = Job()
+        assert [job.step(4) for _ in range(3)][-1] == 1
+        with pytest.raises(torch.OutOfMemoryError):
+            job.step(500)
+        gc.collect()
+        assert [job.step(4) for _ in range(3)][-1] == 1
+
+    run_ranks(rank, backend="sim")
+
+
 OPTIONS = {
     "offloaded": lambda: {"kwargs": {"offload_policy": fsdp2.api().CPUOffloadPolicy()}},
     "replicated": lambda: {"replicate_adapters": True},
@@ -242,11 +309,8 @@ def generating_sharded():
 
 
 @pytest.mark.stack
-@pytest.mark.parametrize(
-    ("synced_gpus", "registered"),
-    [(None, True), *(pytest.param(each, False, marks=pytest.mark.slow) for each in (None, False))],
-)
-def test_generate_gathers_each_unit_once(synced_gpus, registered):
+@pytest.mark.parametrize("registered", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_generate_gathers_each_unit_once(registered):
     def rank(index):
         job, tokens = Job(), 3 + 2 * index
         model = job.model
@@ -255,30 +319,41 @@ def test_generate_gathers_each_unit_once(synced_gpus, registered):
         job.optimizer.param_groups[0]["lr"] = 0
         assert [job.step(4) for _ in range(3)][-1] == 1
         expected, _ = generate(build(), tokens)
-        once = BLOCKS + 3 + (synced_gpus is False)  # joining ends by all-gathering the embedding
-        assert generate(model, tokens, synced_gpus=synced_gpus) == (expected, once)
+        assert generate(model, tokens) == (expected, BLOCKS + 3)
         assert all(map(tensors.is_dtensor, model.parameters()))
-        with generating_sharded():
-            output, gathers = generate(model, tokens, synced_gpus=synced_gpus)
+        with generating_sharded() if index else contextlib.nullcontext():
+            output, gathers = generate(model, tokens)
         assert output == expected and gathers > 3 * BLOCKS
+        output, gathers = generate(model, tokens, synced_gpus=False)  # ranks that are not in step
+        assert output == expected and gathers > 3 * BLOCKS
+
+    run_ranks(rank, backend="gloo")
+
+
+@pytest.mark.extra
+def test_ranks_that_never_reshard_may_call_the_model_unequally_often():
+    def rank(index):  # a rank that has finished skips the guidance's own call
+        model = fsdpfix.apply_fsdp2(build(), {"reshard_after_forward": False})
+        got, want = (generate(each, 3 + 2 * index, guidance_scale=2.0) for each in (model, build()))
+        assert got[0] == want[0]
 
     run_ranks(rank, backend="gloo")
 
 
 @needs_simulated
 @pytest.mark.parametrize(
-    ("prompt", "tokens", "synced_gpus"),
+    ("rows", "prompt", "tokens", "options"),
     [
-        (1, 24, None),
-        pytest.param(1, 24, False, marks=pytest.mark.extra),
-        pytest.param(16, 4, None, marks=pytest.mark.extra),
+        (64, 1, 24, {}),
+        pytest.param(64, 16, 4, {}, marks=pytest.mark.extra),
+        pytest.param(1, 16, 4, {"num_beams": 24}, marks=pytest.mark.extra),
     ],
 )
-def test_a_call_that_only_just_fits_sharded_still_fits(prompt, tokens, synced_gpus):
+def test_a_call_that_only_just_fits_sharded_still_fits(rows, prompt, tokens, options):
     """The peak is the cache's at the last token, or else the prompt's."""
 
     def run(model):
-        return generate(model, tokens, 64, prompt, synced_gpus=synced_gpus)
+        return generate(model, tokens, rows, prompt, **options)
 
     def rank(index):
         model, sharded = fsdpfix.apply_fsdp2(build()), []

@@ -3,6 +3,8 @@
 import copy
 import importlib
 import inspect
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +14,13 @@ from .arguments import Arguments
 IN_THREAD = "generate_batch"  # transformers' continuous batching, which has its own thread
 METHODS = "generate", IN_THREAD
 _CONFIG = "continuous_batching_config"
+
+
+def option(model: nn.Module, kwargs: Mapping[str, Any], name: str) -> Any:
+    """What a call of `generate` with `kwargs` uses for one of transformers' options, or None."""
+    configs = kwargs.get("generation_config"), getattr(model, "generation_config", None)
+    values = kwargs.get(name), *(getattr(config, name, None) for config in configs)
+    return next((value for value in values if value is not None), None)
 
 
 def prepare_thread(model: nn.Module, call: Arguments, device: torch.device) -> None:

@@ -128,8 +128,7 @@ class ForwardPass:
         if (auto := self._residency.auto) is None:
             return None
         if generates:  # it keeps weights by itself, and gives them up as its cache grows
-            auto.stop_measuring()
-            return 0
+            return auto.before_generate()
         trained, alone = self._index.trained_elements, not self._state.awaits_backward
         return auto.before_pass(call, torch.is_grad_enabled(), trained, alone)
 

@@ -50,8 +50,8 @@ def gathered(runtime: Runtime) -> Iterator[None]:
         for_backward = [g for g in units.groups if state.awaits_backward and g.is_cached]
         runtime.forward.catch_up()
         if runtime.auto:
-            runtime.auto.stop_measuring()
-            stack.callback(runtime.auto.resume_measuring)
+            stack.enter_context(runtime.auto.unmeasured())
+            runtime.auto.release_others()
         for group in units.groups:
             group.make_all_active()
             if group not in for_backward:

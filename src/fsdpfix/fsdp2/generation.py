@@ -65,6 +65,5 @@ def _joining(units: Units, is_root: bool) -> Iterator[None]:
 
 def _is_assisted(model: nn.Module, kwargs: Mapping[str, Any]) -> bool:
     """transformers' `synced_gpus` does not work in assisted generation."""
-    config = kwargs.get("generation_config") or getattr(model, "generation_config", None)
-    early = kwargs.get("assistant_early_exit", getattr(config, "assistant_early_exit", None))
+    early = generating.option(model, kwargs, "assistant_early_exit")
     return kwargs.get("assistant_model") is not None or early is not None

@@ -134,6 +134,10 @@ class ParamGroup:
         return self._post_forward_cached or self.inner.is_sharded_post_forward
 
     @property
+    def reshards_after_forward(self) -> bool:
+        return self.inner.post_forward_mesh_info is not None and not self.holds.user_after_forward
+
+    @property
     def offloaded(self) -> bool:
         return self.inner.device.type != "cpu" and any(p.inner.offload_to_cpu for p in self.params)
 

@@ -314,7 +314,8 @@ def _generate(
     # `generate_batch` gives nearly all the free memory to its cache.
     forward = runtime.state.forward if name != generating.IN_THREAD else None
     with (
-        runtime.generation_weights.during_call(call, forward.generates)
+        runtime.auto.unmeasured() if runtime.auto else nullcontext(),
+        runtime.generation_weights.during_call(module, call, forward.generates)
         if forward
         else nullcontext(),
         generation.in_step(runtime.units, module, name, call, is_root),

@@ -15,7 +15,7 @@ from ..planning.sizes import RESIDENT_ORDER, within_budget
 from . import batched
 from .param import Param
 from .phases import PassState, Phase
-from .spare_memory import AutoBudget
+from .spare_memory import NONE_ON_DEVICE, AutoBudget
 from .units import Units
 
 
@@ -30,8 +30,7 @@ class Residency:
         self._ranks, self._budget = units.ranks.shards(), budget or 0
         self.auto: AutoBudget | None = None
         if budget is None:
-            ranks = units.ranks
-            self.auto = AutoBudget(ranks.device, ranks.size, self._kept, self._release, has_pools)
+            self.auto = AutoBudget(units.ranks, self._kept, self._release, has_pools)
         # For each unit in the budget's order: the bytes of its base, and one of those if they fit.
         self._sizes: list[int] = []
         self._samples: list[Param | None] = []
@@ -68,16 +67,18 @@ class Residency:
             group.set_frozen_apart()
 
     def _agree_to_fill(self, edited: bool, budget: int | None) -> bool:
-        if not self._is_filled:
+        if not self._is_filled and budget is None:
             return True
         on_any_rank, *least = self._ranks.maximum([edited, *([] if budget is None else [-budget])])
+        if self.auto and least == [-NONE_ON_DEVICE]:
+            self.auto.release_others()
         if least and not any(group.holds.double_backward for group in self._units.groups):
-            self._budget = -least[0]
+            self._budget = max(0, -least[0])
             if within_budget(self._sizes, self._budget) != list(map(bool, self._samples)):
                 # Or a weight might take part of a cached block that the logits will need again.
                 memory.empty_cache(self._ranks.device)
                 return True
-        return bool(on_any_rank)
+        return bool(on_any_rank) or not self._is_filled
 
     def _fill(self) -> None:
         """Give out the budget, and all-gather each unit that is stale on any rank."""
@@ -111,13 +112,19 @@ class Residency:
         return sum(compress(self._sizes, (param and param.cached for param in self._samples)))
 
     def _release(self) -> None:
-        """Free the resident base on this rank alone, unless it is in use. To the next `refresh`
-        that looks like an edit, so the other ranks follow."""
-        state, groups = self._state, self._units.groups
-        is_in_use = state.phase is not Phase.IDLE or state.awaits_backward
-        if not (is_in_use or any(g.holds.next_pass or g.holds.double_backward for g in groups)):
-            for group in groups:
-                group.free(resident=True)
+        """Give up the resident base for another model's sake, unless a module is using it. A
+        pending backward pass all-gathers what it needs."""
+        groups = self._units.groups
+        is_held = any(g.holds.next_pass or g.holds.double_backward for g in groups)
+        if self._state.phase is not Phase.IDLE or is_held or not any(self._samples):
+            return
+        self._budget, self._samples = 0, [None] * len(self._samples)
+        for group in groups:
+            group.make_all_active()
+            for param in group.params:
+                if param.resident and param.is_frozen_base:
+                    param.resident = False
+                    param.free()
 
     def hold_resident_blocks(self) -> None:
         """Mark the blocks that leave FSDP2 nothing to all-gather or reduce.

@@ -16,26 +16,36 @@ The peak is torch's own counter. It is reset whenever weights are given up, sinc
 hide the next one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import filterfalse
+from operator import ge
 from typing import NamedTuple
 from weakref import WeakSet, WeakValueDictionary
 
 import torch
+import torch.distributed as dist
 
 from ..compat import memory
+from ..distributed.ranks import Ranks
+from ..engine import backward
 from ..engine.arguments import Arguments
 
 MARGIN = 0.1  # of the device's capacity
+NONE_ON_DEVICE = -1  # a budget of 0, which holds for the other models on the device too
 _BYTES_TO_TRAIN = 12  # for each element: two moments and a temporary, which a later step may make
 
 
 class Batch(NamedTuple):
-    """The sizes that a step's memory grows with, in elements."""
+    """The sizes that a step's memory grows with."""
 
-    inputs: int
-    longest: int  # of one sample, since attention may be quadratic in that
-    pending: int  # the inputs of earlier forward passes that await the same backward pass
-    trained: int  # this rank's share of the parameters
+    kind: tuple[int, ...]  # whether it builds a graph, and each input's number of dimensions
+    # Each input's shape; the elements of earlier inputs that await the same backward pass; and the
+    # trained elements that this rank holds.
+    sizes: tuple[int, ...]
+
+    def covers(self, other: "Batch") -> bool:
+        return self.kind == other.kind and all(map(ge, self.sizes, other.sizes))
 
 
 class _Device:
@@ -80,82 +90,72 @@ _DEVICES: WeakValueDictionary[torch.device, _Device] = WeakValueDictionary()
 
 
 class AutoBudget:
-    """One model's budget. `kept` gives the bytes that it has resident now, and `release` frees them
-    if this rank can do that alone. `has_pools` says that it uses CUDA graphs."""
+    """One model's budget, which `ranks` must agree on. `kept` gives the bytes that the model has
+    resident now, and `release` gives them up. `has_pools` says that it uses CUDA graphs."""
 
     def __init__(
-        self,
-        device: torch.device,
-        ranks: int,
-        kept: Callable[[], int],
-        release: Callable[[], None],
-        has_pools: bool,
+        self, ranks: Ranks, kept: Callable[[], int], release: Callable[[], None], has_pools: bool
     ) -> None:
         self.kept, self.release = kept, release
-        self._shared = _DEVICES[device] = _DEVICES.get(device) or _Device(device, ranks)
-        self._shared.models.add(self)
-        self._shared.has_pools |= has_pools
-        # The largest batches of finished steps, and those of this one, by whether they train.
-        self._measured: dict[bool, list[Batch]] = {False: [], True: []}
-        self._running: list[tuple[bool, Batch]] = []
+        self.peers = [dist.get_process_group_ranks(group) for group in ranks.shards().groups]
+        shared = _DEVICES.get(ranks.device) or _Device(ranks.device, ranks.size)
+        self._shared = _DEVICES[ranks.device] = shared
+        shared.models.add(self)
+        shared.has_pools |= has_pools
+        self._measured: list[Batch] = []  # the largest batches of finished steps
+        self._running: list[Batch] = []  # of this step
         self._pending = 0
-        self._is_measuring = True
         self.is_uncovered = False  # a batch of this step is
 
     def before_pass(self, call: Arguments, builds_graph: bool, trained: int, alone: bool) -> int:
         """The budget for a forward pass. It is `alone` if no earlier one awaits a backward pass."""
-        self._read(between_steps=alone)
-        shapes = [tensor.shape for tensor in call.tensors() if not tensor.is_nested]
-        longest = max((shape[1:].numel() for shape in shapes), default=0)
-        batch = Batch(sum(t.numel() for t in call.tensors()), longest, self._pending, trained)
-        self._running.append((builds_graph, batch))
-        self._pending += batch.inputs * builds_graph
-        self.is_uncovered |= not any(_covers(b, batch) for b in self._measured[builds_graph])
         shared = self._shared
+        shared.read(between_steps=alone)
+        inputs = list(backward.tensors_in((call.args, dict(sorted(call.kwargs.items())))))
+        shapes = [(tensor.numel(),) if tensor.is_nested else tensor.shape for tensor in inputs]
+        sizes = (*(size for shape in shapes for size in shape), self._pending, trained)
+        self._running.append(batch := Batch((builds_graph, *map(len, shapes)), sizes))
+        self._pending += sum(map(torch.numel, inputs)) * builds_graph
+        # A call without tensors gives nothing to go by.
+        self.is_uncovered |= not (inputs and any(known.covers(batch) for known in self._measured))
         if any(model.is_uncovered for model in shared.models):
-            self._release_others()
-            return 0
+            return NONE_ON_DEVICE
         reserve = shared.need + _BYTES_TO_TRAIN * trained + shared.kept - self.kept()
         return max(0, int(shared.capacity * (1 - MARGIN)) - reserve)
 
+    def before_generate(self) -> int:
+        self._shared.read()
+        return NONE_ON_DEVICE
+
     def end_step(self) -> None:
         """Every pass since the last call has finished, with its backward pass if it has one."""
-        self._read()
-        for builds_graph, batch in self._running:
-            known = self._measured[builds_graph]
-            if not any(_covers(other, batch) for other in known):
-                known[:] = [batch, *(other for other in known if not _covers(batch, other))]
-        self.forget_step()
-
-    def forget_step(self) -> None:
-        """A step that has failed measures nothing."""
+        self._shared.read()
+        for batch in self._running:
+            if not any(known.covers(batch) for known in self._measured):
+                self._measured = [batch, *filterfalse(batch.covers, self._measured)]
         self._running, self._pending, self.is_uncovered = [], 0, False
 
-    def stop_measuring(self) -> None:
-        """For `generate` and `gathered`, whose peak has weights in it that a step does not hold."""
-        self._read()
-        self._release_others()
-        self._is_measuring = False
+    def forget_step(self) -> None:
+        """A step that has failed measures nothing, least of all if it ran out of memory."""
+        self._shared.forget_peak()
+        self._running, self._pending, self.is_uncovered = [], 0, False
 
-    def resume_measuring(self) -> None:
-        if not self._is_measuring:
-            self._is_measuring = True
+    @contextmanager
+    def unmeasured(self) -> Iterator[None]:
+        """For `generate` and `gathered`, whose peak has weights in it that a step does not hold."""
+        self._shared.read()
+        try:
+            yield
+        finally:
             self._shared.forget_peak()
 
-    def _read(self, *, between_steps: bool = False) -> None:
-        self.resume_measuring()
-        self._shared.read(between_steps=between_steps)
-
-    def _release_others(self) -> None:
+    def release_others(self) -> None:
+        """All of `peers` must call it, so it concerns only models that have the same ones."""
         for model in list(self._shared.models):
-            if model is not self and model.kept():
+            if model is not self and model.peers == self.peers:
                 model.release()
         self.note_change()
 
     def note_change(self) -> None:
         """Call it when weights have become resident, or have been given up."""
         self._shared.count_kept()
-
-
-def _covers(larger: Batch, batch: Batch) -> bool:
-    return all(one >= other for one, other in zip(larger, batch, strict=True))

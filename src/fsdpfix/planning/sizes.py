@@ -27,15 +27,18 @@ def parse_budget(resident: object) -> float:
     match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?)\s*([a-z]*)", text)
     if not match or match[2] not in _BYTES_IN:
         raise FsdpFixError(
-            f"resident is {resident!r}. Give True, False, 'auto', a number of bytes, or a size "
-            "such as '8GiB' or '500MB'."
+            f"resident is {resident!r}. Give True, False, a number of bytes, or a size such as "
+            "'8GiB' or '500MB'."
         )
     return float(match[1]) * _BYTES_IN[match[2]]
 
 
 def parse_resident(resident: object) -> float | None:
     """As `parse_budget`, and None for "auto"."""
-    return None if str(resident).strip().lower() == "auto" else parse_budget(resident)
+    try:
+        return None if str(resident).strip().lower() == "auto" else parse_budget(resident)
+    except FsdpFixError as error:
+        raise FsdpFixError(f"{error} 'auto' keeps as much as fits.") from None
 
 
 def parse_replicate(replicate_adapters: object) -> bool:
