@@ -343,7 +343,7 @@ def test_only_small_adapters_are_replicated_and_only_by_default():
 
     def rank(_):
         found = [is_sharded(), is_sharded(replicate_adapters=False), is_sharded(is_lora=False)]
-        fsdpfix.fsdp2.apply._MOST_REPLICATED = 100
+        fsdpfix.fsdp2.apply.MOST_REPLICATED = 100
         return [*found, is_sharded()]
 
     assert run_ranks(rank)[0] == [{False}, {True}, {True}, {True}]

@@ -29,7 +29,7 @@ from .model_parallel.parallel_adapters import ParallelParams
 from .replicated import Replicated
 from .runtime import build as build_runtime
 
-_MOST_REPLICATED = 2**26  # elements: 1 GiB a rank in float32, with gradients and Adam's state
+MOST_REPLICATED = 2**26  # elements: 1 GiB a rank in float32, with gradients and Adam's state
 _KEYWORDS = ("mesh", "mp_policy", "offload_policy", "reshard_after_forward", "shard_placement_fn")
 
 
@@ -142,7 +142,7 @@ def _plan_adapters(
     may_choose = given.compile and options.replicate_adapters is None and is_lora is not False
     if may_choose and plan.adapters:
         other = survey.plan(is_lora, replicate_adapters=True)
-        if sum(named[name].numel() for name in other.replicated) <= _MOST_REPLICATED:
+        if sum(named[name].numel() for name in other.replicated) <= MOST_REPLICATED:
             return other, True
     return plan, replicates
 

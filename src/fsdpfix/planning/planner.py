@@ -19,7 +19,7 @@ from .tree import Node
 
 # In the root, an adapter's weight and gradient stay unsharded through the step: about 4 more bytes
 # for each element. Past 1 GiB of that, adapters stay with their blocks.
-_MOST_IN_ROOT = 2**30 // 4
+MOST_IN_ROOT = 2**30 // 4
 
 # The modules other than the root that may become units, in tree order, each with the reason.
 Roles = dict[nn.Module, tuple[Node, Kind, str]]
@@ -209,7 +209,7 @@ def _moved_to_root(
         and param.numel()
         != embedding_sizes.get(owners[id(param)])  # not a trained embedding itself
     ]
-    fits = sum(param.numel() for param in moving) <= _MOST_IN_ROOT
+    fits = sum(param.numel() for param in moving) <= MOST_IN_ROOT
     return set(map(id, moving)) if fits else set()
 
 
