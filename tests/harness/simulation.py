@@ -5,16 +5,14 @@ from dataclasses import dataclass
 
 import peft
 import torch
-import torch.distributed as dist
 import transformers as hf
-from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from fsdpfix.compat import fsdp2, tensors
+from fsdpfix.compat import fsdp2
+from fsdpfix.compat.fake_tensors import fake_ranks
+from fsdpfix.tools.plan.step import recording, train
 
 from .collectives import count_collectives
-from .memory import track_memory
 from .ranks import run_alone
 
 SHAPES = {
@@ -33,7 +31,7 @@ class Cost:
 def simulate(shape, world, shard, *, tokens=512, rank=16, policy=True, **options):
     """A bf16 base, fp32 all-linear LoRA, activation checkpointing; `policy` computes in bf16.
 
-    The peak holds weights, gradients, buffers and activations, plus AdamW's two moments.
+    The peak is counted as in `fsdpfix plan`, but `shard` may be any function.
     """
 
     def step():
@@ -46,37 +44,21 @@ def simulate(shape, world, shard, *, tokens=512, rank=16, policy=True, **options
             warnings.simplefilter("ignore", FutureWarning)
             model.gradient_checkpointing_enable({"use_reentrant": False})
         model.disable_input_require_grads()
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
         dtypes = (torch.bfloat16, torch.float32) if policy else ()
-        mesh = init_device_mesh("cpu", (world,))
-        shard(
-            model, {"mesh": mesh, "mp_policy": fsdp2.api().MixedPrecisionPolicy(*dtypes)}, **options
-        )
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            _make_fake(model)
-            ids = torch.zeros(1, tokens, dtype=torch.long)
-            mask = torch.zeros(1, 1, tokens, tokens, dtype=torch.bfloat16)
-            batch = {"input_ids": ids, "labels": ids, "attention_mask": mask}
-            trained = [tensors.local(p).detach() for p in model.parameters() if p.requires_grad]
-            moments = [torch.zeros_like(shard) for shard in trained * 2]
-            with track_memory([*model.parameters(), *moments]) as memory:
+        with fake_ranks(world):
+            mp_policy = fsdp2.api().MixedPrecisionPolicy(*dtypes)
+            shard(
+                model,
+                {"mesh": init_device_mesh("cpu", (world,)), "mp_policy": mp_policy},
+                **options,
+            )
+            with recording(model) as recorder:
                 if options.get("resident"):
-                    with torch.no_grad():
-                        model(**batch)  # the first pass fills what is resident
+                    with torch.no_grad():  # the first pass fills what is resident
+                        model(input_ids=torch.ones(1, 1, dtype=torch.long))
                 with count_collectives() as counts:
-                    model(**batch).loss.backward()
-            return Cost(counts.total, sum(counts.bytes.values()), memory.peak)
+                    train(model, recorder, (1, tokens))
+        peak = max(parts.total() for parts in recorder.record().peaks.values())
+        return Cost(counts.total, sum(counts.bytes.values()), peak)
 
     return run_alone(step, timeout=1800)
-
-
-def _make_fake(model):
-    """Replace what is on meta by CPU tensors that take no memory either."""
-    for module in model.modules():
-        for name, param in module.named_parameters(recurse=False):
-            empty = torch.empty(tensors.local(param).shape, dtype=param.dtype)
-            is_shard = tensors.is_dtensor(param)
-            shard = type(param)(empty, param._spec, requires_grad=False) if is_shard else empty
-            setattr(module, name, torch.nn.Parameter(shard, param.requires_grad))
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))

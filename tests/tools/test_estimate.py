@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from fsdpfix.tools.plan import memory
+
 from .test_commands import SMALL, assert_refused, cli, planned, write  # noqa: F401
 
 # A block has 4 * 64 * 64 + 3 * 64 * 128 elements in matrices, 128 in norms and 128 in its adapter.
@@ -15,7 +17,8 @@ NODE = ["--node-size", "2", "--node-bandwidth", "1TB/s"]
 
 
 @pytest.fixture
-def run(request):
+def run(request, monkeypatch):
+    monkeypatch.setattr(memory, "examine", lambda *args: ({}, []))  # test_peak.py has the peak
     command = request.getfixturevalue("cli")
     configure()
     return command
@@ -32,7 +35,7 @@ def estimated(run, *flags, tokens=100):
 def test_the_estimate_only_adds_to_the_output(run):
     facts = planned(run, *RATES, "--tokens", "750")
     found = facts.pop("estimate")
-    assert facts == planned(run, *LORA)
+    assert facts == planned(run, *LORA, "--tokens", "750")
     assert found["gather_seconds"] == pytest.approx(3 * 0.75 * 2 * (MATRICES + NORMS) / 1e11)
     assert found["compute_seconds"] == pytest.approx(3 * 750 * 2 * (MATRICES + ADAPTER) / 1e14)
     assert (found["hidden"], found["hidden_from_tokens"]) == (True, 750)
@@ -106,7 +109,7 @@ def test_bits_and_bytes(run, text, rate):
         *((f"--bandwidth={bad}GB/s", "not a number from") for bad in ("0", "-1", "nan", "inf", "")),
         *((f"--bandwidth={bad}", "100Gb/s for bits") for bad in ("100", "100gb/s", "100GB")),
         ("--bandwidth -1GB/s", "a rate above 0"),
-        ("--tokens 8", "With --tokens, the estimate also needs --tflops and --bandwidth."),
+        ("--tokens 8 --tflops 8", "With --tflops, the estimate also needs --bandwidth."),
         ("--tflops 8 --bandwidth 1GB/s", "also needs --tokens."),
         ("--tokens 8 --tflops 8 --bandwidth 1GB/s --node-size 2", "also needs --node-bandwidth."),
         ("--node-size 2 --node-bandwidth 1GB/s", "also needs --tokens"),

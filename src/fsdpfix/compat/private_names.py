@@ -106,6 +106,7 @@ NEEDED = {
 OPTIONAL = " ".join(
     [
         "_lazy_clone _is_cow_tensor",  # without them, checksums find the writes to a tensor
+        "_schema _clear_sharding_prop_cache",  # for the simulation in `fsdpfix plan`
         "_timeout",  # without it, waits are longer
         "_set_default_timeout",  # without it, a mesh's axes keep torch's default timeout
         "_orig_mod",  # without it, a compiled module is planned like any other

@@ -8,7 +8,7 @@ import torch
 
 from ..errors import FsdpFixError
 from ..planning import Plan, plan_sharding
-from ..planning.sizes import parse_budget
+from ..planning.sizes import parse_budget, parse_resident
 from ..quantization import fp8
 from .config_file import Settings, load_settings
 from .models import building, schemes, sources, stand_ins
@@ -67,7 +67,8 @@ def read_options(args: argparse.Namespace, dtype: torch.dtype | None = None) -> 
         )
     if args.rank == 0 and args.targets:
         raise FsdpFixError("--rank 0 means no adapter, so --targets has no use. Leave one out.")
-    budget = parse_budget(args.resident)
+    # "auto" takes only memory that is spare, so a plan counts none.
+    budget = (parse_resident if args.command == "plan" else parse_budget)(args.resident) or 0
     settings = load_settings(args.config)
     config, saved = sources.load_config(args.model, args.subfolder, args.trust_remote_code)
     if args.adapter is not None:

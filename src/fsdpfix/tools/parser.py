@@ -59,6 +59,19 @@ def _bandwidth(text: str) -> float:
     return _number(float, 0.001, 10**6)(match[1]) * unit / (1 if match[4] == "B" else 8)
 
 
+def _memory(text: str) -> int:
+    """Parse a device's memory into bytes. A card that is sold as "24 GB" has 24 GiB, so all units
+    are binary. A bare number is in GiB if it is small, and in bytes if it is large."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?)?(b?)", text.strip().lower())
+    size = 0.0
+    if match:
+        unit = match[2] or ("g" if float(match[1]) <= 1024 and not match[3] else "b")
+        size = float(match[1]) * 1024 ** "bkmgt".index(unit)
+    if not 2**20 <= size <= 2**44:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size from 1MiB to 16TiB, like 24GiB")
+    return int(size)
+
+
 def _dtype(text: str) -> str:
     name = text.lower().removeprefix("torch.")
     if (name := DTYPES.get(name, name)) not in DTYPES.values():
@@ -84,8 +97,17 @@ def parser() -> argparse.ArgumentParser:
     add("--fsdp-size", type=ranks, metavar="N", help="ranks that share one copy (default: all)")
     add("--load-in-4bit", action="store_true", help="--quantize nf4, unless the config has fp4")
     _add_shared(plan, "the config's")
+    add("--tp", type=ranks, default=1, metavar="N", help="the tensor-parallel size")
+    add("--ep", type=ranks, default=1, metavar="N", help="the expert-parallel size")
+    add = plan.add_argument_group("to simulate the peak memory").add_argument
+    count = _number(int, 1, 10**9)
+    add("--tokens", type=count, metavar="N", help="on a rank, in a micro-batch")
+    add("--sequences", type=count, metavar="N", help="that those tokens are in (default: 1)")
+    add("--memory", type=_memory, metavar="SIZE", help="of one device, such as 24GiB: does it fit?")
+    add("--activation-checkpointing", action="store_true", help="recompute each block in backward")
+    add("--offload", action="store_true", help="keep the shards and the optimizer on the CPU")
+    add("--compile", action="store_true", help="shard with compile=True, which chunks the loss")
     add = plan.add_argument_group("to estimate whether the all-gathers are hidden").add_argument
-    add("--tokens", type=_number(int, 1, 10**9), metavar="N", help="on a rank, in a micro-batch")
     compute = "the TFLOP/s that a rank reaches in matrix products"
     add("--tflops", type=_number(float, 0.001, 10**6), metavar="X", help=compute)
     link = "what a rank receives in an all-gather, such as 100Gb/s (bits) or 12.5GB/s (bytes)"

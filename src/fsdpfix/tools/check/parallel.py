@@ -32,6 +32,7 @@ class Sizes:
     ranks: int
     tp: int = 1
     ep: int = 1
+    ranks_flag: str = "--ranks"  # the flag that gave `ranks`, for messages
 
     @property
     def flags(self) -> str:
@@ -47,16 +48,21 @@ def read_sizes(args: argparse.Namespace) -> Sizes:
     group = max(args.tp, args.ep)
     # Default to two groups, so that FSDP also shards the weights that are already split.
     sizes = Sizes(args.ranks or (2 * group if 2 * group <= MOST_RANKS else group), args.tp, args.ep)
+    if sizes.flags and args.fsdp == 1:
+        raise FsdpFixError(f"{sizes.flags} needs FSDP2.")
+    return validated(sizes)
+
+
+def validated(sizes: Sizes) -> Sizes:
+    """`sizes`, if transformers can make a mesh of them."""
     if not sizes.flags:
         return sizes
-    if args.fsdp == 1:
-        raise FsdpFixError(f"{sizes.flags} needs FSDP2.")
     if sizes.ep > 1 and sizes.ep % sizes.tp:
         raise FsdpFixError(f"{sizes.flags}: transformers needs --ep to be a multiple of --tp.")
-    if sizes.ranks % group:
+    if sizes.ranks % (group := max(sizes.tp, sizes.ep)):
         raise FsdpFixError(
-            f"{sizes.flags} splits the model among groups of {group} ranks, and --ranks is "
-            f"{sizes.ranks}. Give a multiple of {group}, or leave it out."
+            f"{sizes.flags} splits the model among groups of {group} ranks, and "
+            f"{sizes.ranks_flag} is {sizes.ranks}. Give a multiple of {group}."
         )
     hf = sources.require("transformers")
     if not hasattr(hf.PreTrainedModel, "is_distributed_loading_by_transformers"):
@@ -81,12 +87,12 @@ def fitted(options: CliOptions, sizes: Sizes) -> tuple[CliOptions, list[str]]:
     if recipe.is_diffusers:
         raise FsdpFixError(
             f"{sizes.flags} splits a model by transformers' plans, and this is a diffusers model. "
-            "Check it with FSDP alone."
+            "Use FSDP alone."
         )
     if options.scheme:
         raise FsdpFixError(
             f"{sizes.flags} does not work on a base that is quantised ({options.scheme.name}). "
-            "Check it with FSDP alone, or without --quantize and the config's quantization_config."
+            "Use FSDP alone, or without --quantize and the config's quantization_config."
         )
     with torch.device("meta"):
         base = recipe.base()
@@ -105,7 +111,9 @@ def fitted(options: CliOptions, sizes: Sizes) -> tuple[CliOptions, list[str]]:
 def _require_plans(base: Any, sizes: Sizes) -> None:
     for key, size in ("tp", sizes.tp), ("ep", sizes.ep), ("fsdp", sizes.ranks // sizes.tp):
         if size > 1 and not getattr(base, f"{key}_plan", None):
-            remedy = f"Give --ranks {sizes.tp}" if key == "fsdp" else f"Leave out --{key}"
+            remedy = (
+                f"Give {sizes.ranks_flag} {sizes.tp}" if key == "fsdp" else f"Leave out --{key}"
+            )
             remedy = "Leave out --ep" if key == "fsdp" and sizes.ep > 1 else remedy
             raise FsdpFixError(
                 f"transformers has no {key}_plan for {type(base).__name__}. {remedy}."

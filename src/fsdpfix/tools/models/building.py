@@ -45,6 +45,7 @@ class Recipe:
     dtype: torch.dtype
     adapter: Any = None  # a PEFT config
     trust_remote_code: bool = False
+    first_blocks: tuple[str, int] | None = None  # a list of blocks, and how many of them to keep
 
     @property
     def is_diffusers(self) -> bool:
@@ -66,7 +67,7 @@ class Recipe:
         torch.set_default_dtype(self.dtype)
         try:
             with nn.modules.module.register_module_module_registration_hook(count_module):
-                return _instantiate(copy.deepcopy(self.config), self.dtype, self.trust_remote_code)
+                model = _instantiate(copy.deepcopy(self.config), self.dtype, self.trust_remote_code)
         except FsdpFixError:
             raise
         except Exception as error:
@@ -75,6 +76,10 @@ class Recipe:
             ) from error
         finally:
             torch.set_default_dtype(before)
+        if self.first_blocks:
+            blocks: Any = model.get_submodule(self.first_blocks[0])
+            del blocks[self.first_blocks[1] :]
+        return model
 
     def adapter_for(self, base: nn.Module) -> Any:
         """A copy of the adapter's config, with "all-linear" expanded to the layers of `base`. Call

@@ -34,6 +34,10 @@ class StandIn:
         return param
 
     @staticmethod
+    def is_on(param: torch.Tensor) -> bool:
+        return _STAND_IN in vars(param)
+
+    @staticmethod
     def of(param: torch.Tensor) -> "StandIn":
         """The stand-in of `param`. An unquantised parameter simply has its own `numel`."""
         return vars(param).get(_STAND_IN) or StandIn(param.numel())

@@ -22,11 +22,13 @@ def read_rates(args: argparse.Namespace) -> overlap.Rates | None:
     """The hardware's rates from the flags, or None if no estimate is asked for."""
     keys = _NEEDED + _OF_NODE * any(getattr(args, key) for key in _OF_NODE)
     flags = {f"--{key.replace('_', '-')}": getattr(args, key) for key in keys}
-    if not any(flags.values()):
+    if not any(value for flag, value in flags.items() if flag != "--tokens"):
         return None
     if missing := [flag for flag, value in flags.items() if value is None]:
         given = next(flag for flag in reversed(flags) if flags[flag])
         raise FsdpFixError(f"With {given}, the estimate also needs {' and '.join(missing)}.")
+    if args.tp > 1 or args.ep > 1:
+        raise FsdpFixError("The estimate of all-gathers does not cover --tp or --ep.")
     node = args.node_size, args.node_bandwidth
     return overlap.Rates(args.tokens, args.tflops * 1e12, args.bandwidth, *node)
 
@@ -84,7 +86,7 @@ def show(facts: dict[str, Any]) -> None:
         least = each["hidden_from_tokens"]
         times = (f"{1000 * each[f'{key}_seconds']:,.1f}" for key in ("compute", "gather", "wait"))
         start = "never" if least is None else f"{least:,}"
-        memory = size(each["memory_per_rank"])
+        memory = size(max(0, each["memory_per_rank"] - facts["memory_per_rank"]))
         return [label, "yes" if each["hidden"] else "no", start, *times, memory]
 
     say, resident, hybrid, node = output.say, facts["resident"], facts["hybrid"], facts["node_size"]
@@ -99,7 +101,12 @@ def show(facts: dict[str, Any]) -> None:
         [row("--fsdp-size {1}: mesh ({0}, {1})".format(*hybrid["mesh"]), hybrid)] if hybrid else []
     )
     times = "Compute ms", "Gather ms", "Wait ms"
-    output.table(("Blocks, forward", "Hidden", "From tokens", *times, "Memory"), rows, range(2, 7))
+    headers = "Blocks, forward", "Hidden", "From tokens", *times, "Adds"
+    output.table(headers, rows, range(2, 7))
+    if resident and resident["fits"] is False:
+        say(f"--resident {resident['budget']} does not fit in the device's memory.")
+    elif resident and resident["fits"] is None:
+        say("To see whether those weights fit on the device, give --memory.")
     if not (facts["hidden"] or resident):
         say("No --resident budget hides them: it keeps only frozen weights, and needs blocks.")
     if not (facts["hidden"] or hybrid):
