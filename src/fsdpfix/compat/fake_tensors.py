@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import modules, tensors
+from . import modules, tensors, watching
 from .fsdp2 import setting
 
 # What a fake tensor raises when a program asks for its values.
 NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+_MARKING = "mark", "unwatch", "is_marked", "are_marked"
 _INDEX_DTYPES = torch.int64, torch.int32, torch.bool
 _MOST_REAL_ELEMENTS = 2**25
 
@@ -51,6 +52,10 @@ def faked(model: nn.Module) -> Iterator[None]:
         setting(logging.getLogger(fake_tensor.__name__), disabled=True),
         # A fake parameter is no subclass of `Parameter`, whose `set_` the engine replaces.
         setting(fake_tensor.FakeTensor, set_=lambda *args: nn.Parameter.set_(*args)),
+        setting(fake_tensor.FakeTensor, as_subclass=lambda tensor, cls: tensor),  # torch refuses
+        # Fake storages take no copy-on-write mark. Let it seem to be on, as in a step that writes
+        # to no weight.
+        setting(watching, **dict.fromkeys(_MARKING, lambda tensor: True)),
     ):
         for module in modules.walk(model):
             for name, param in module.named_parameters(recurse=False):
