@@ -72,7 +72,7 @@ def examined(flags):
     ("flags", "real"),
     [
         pytest.param("--tokens 512", 6.9, marks=extra),
-        pytest.param("--tokens 4096", 31.6, marks=slow),
+        pytest.param("--tokens 4096", 31.6, marks=extra),
         pytest.param(f"--tokens 4096 {RECOMPUTE}", 10.0, marks=extra),
         pytest.param(f"--tokens 32768 {RECOMPUTE}", 58.5),
     ],

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .peak import CannotTell, Setup, Simulator
+from .peak import MOST_TOKENS, CannotTell, Setup, Simulator
 
 GIB = 2**30
 _FRAGMENTS = 0.1  # of the peak: what the allocator reserves and cannot use
@@ -16,7 +16,7 @@ _CONTEXT = GIB  # CUDA's context and NCCL's buffers, which are outside the alloc
 # Of the activations. Blocks that are compiled and recomputed may take more than the eager ones that
 # are simulated.
 _COMPILED_RECOMPUTATION = 0.25
-_MOST_TOKENS, _MOST_TRIES = 2**24, 6
+_MOST_TRIES = 6
 
 
 def with_fragments(size: int) -> int:
@@ -64,7 +64,7 @@ class Advisor:
 
     def longest(self, setup: Setup) -> int | None:
         """The most tokens that were found to fit with these settings, by the secant method."""
-        most, too_many = 0, _MOST_TOKENS
+        most, too_many = 0, MOST_TOKENS
         with suppress(CannotTell):  # as when a model has no more positions
             parts = self._simulator.parts(setup)
             constant = Counter(
@@ -79,7 +79,7 @@ class Advisor:
                     too_many = latest[0]
                 slope = max((latest[1] - before[1]) / (latest[0] - before[0]), 1)
                 guess = latest[0] + (self._memory - latest[1]) / slope
-                guess = min(guess, 64 * latest[0], _MOST_TOKENS - 1)
+                guess = min(guess, 64 * latest[0], MOST_TOKENS - 1)
                 if guess >= too_many or (most and guess < most):
                     guess = (most + too_many) / 2
                 tokens = _round_down(guess / setup.sequences) * setup.sequences

@@ -28,6 +28,8 @@ from ..models import sources, stand_ins
 from ..models.schemes import NAMED
 from . import kernels, step
 
+MOST_TOKENS, _MOST_RANKS = 2**22, 2**14  # more would take minutes to simulate
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -113,6 +115,8 @@ class Simulator:
     def _record(self, setup: Setup, first_blocks: tuple[str, int] | None) -> step.Record:
         if self._options.recipe.is_diffusers:
             raise CannotTell("the shapes of a diffusers model's inputs are not known")
+        if setup.tokens > MOST_TOKENS or setup.world_size > _MOST_RANKS:
+            raise CannotTell(f"the limit is {MOST_TOKENS:,} tokens and {_MOST_RANKS:,} ranks")
         if first := versions.first_torch_for_cpu(2):
             raise CannotTell(f"the simulation needs torch {first}")
         try:

@@ -60,7 +60,7 @@ class _Recorder:
         else:
             storage = self._live[key] = _Storage(self._made_by())
             in_forward = self._is_following and self._place[0] != "backward"
-            self._made[self._place] += in_forward and storage.part == "activations"
+            self._made[self._place] += in_forward and storage.part in ("activations", "logits")
             if self._made[self._place] > _MOST_IN_A_BLOCK:
                 raise FsdpFixError("a block runs too many operators, as in a loop over the tokens")
         rounded = -(-(size or 0) // _GRANULE) * _GRANULE
