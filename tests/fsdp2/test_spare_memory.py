@@ -4,6 +4,7 @@ import collections
 import contextlib
 import gc
 import os
+import time
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from fsdpfix.compat import fsdp2, tensors
 
 pytestmark = needs_fsdp2
 BLOCKS = 6
-SLACK = 2**18  # one block: gloo lets go of a collective's buffers a moment after it has ended
+SLACK = 2**14  # a sixteenth of a block
 SHARDED = 2 * BLOCKS + 3  # all-gathers in a step with nothing resident
 
 
@@ -57,13 +58,19 @@ class Job:
 
 def least_memory(run):
     """What `run` needs of the device, on the rank that needs most."""
+    before = simulated.used()
     simulated.peak()
     run()
     most = torch.tensor([simulated.peak()], device=device())
     dist.all_reduce(most, dist.ReduceOp.MAX)
     most = most.item()
-    gc.collect()
-    return most
+    # Autograd's thread lets go of the last pass, and so of the model, a moment after it has ended.
+    for _ in range(500):
+        gc.collect()
+        if simulated.used() <= before:
+            return most
+        time.sleep(0.01)
+    raise AssertionError("the memory was not given back")
 
 
 def assert_equals_one_process(job, steps):
@@ -358,6 +365,7 @@ def test_a_call_that_only_just_fits_sharded_still_fits(rows, prompt, tokens, opt
     def rank(index):
         model, sharded = fsdpfix.apply_fsdp2(build()), []
         with generating_sharded():
+            generate(model, 1)  # it allocates the buffers, which stay
             needed = least_memory(lambda: sharded.extend(run(model)))
         before = simulated.used()
         simulated.limit(needed + SLACK if index else 2**40)

@@ -65,7 +65,7 @@ class _Planned:
 
 
 def shard(model: nn.Module, options: Options) -> None:
-    fsdp2.api()  # refuses a torch without FSDP2
+    fsdp2.keywords()  # refuses a torch without FSDP2
     require_process_group("apply_fsdp2")
     own, adopted = _find_rank_local(model, options.fsdp_kwargs)
     mesh_info = find_mesh_info(model, options.fsdp_kwargs, own)
