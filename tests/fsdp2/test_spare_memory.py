@@ -109,6 +109,7 @@ GROWTH = {
 
 
 @needs_simulated
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "growth", [next(iter(GROWTH)), pytest.param("more forward passes", marks=pytest.mark.extra)]
 )
@@ -348,6 +349,7 @@ def test_ranks_that_never_reshard_may_call_the_model_unequally_often():
 
 
 @needs_simulated
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "prompt", "tokens", "options"),
     [

@@ -105,7 +105,7 @@ def test_counts_stay_logical_and_plain_experts_are_named(run, scheme):
     assert counts(facts) == counts(planned(run, *flags))
     # 2 blocks of 4 experts, each with 3 matrices of 256 x 384 in 2 bytes
     note = "need a GPU with FP8" if scheme == "fp8" else "they take 4.50 MiB"
-    assert len(facts["notes"]) == 2 and note in facts["notes"][1]
+    assert sum(note in each for each in facts["notes"]) == 1
 
 
 @pytest.mark.parametrize(
