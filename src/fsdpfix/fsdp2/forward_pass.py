@@ -127,7 +127,7 @@ class ForwardPass:
     def _auto_budget(self, call: Arguments, generates: bool) -> int | None:
         if (auto := self._residency.auto) is None:
             return None
-        if generates:  # it keeps weights by itself, and gives them up as its cache grows
+        if generates:  # `GenerationWeights` takes over, since the key-value cache will grow
             return auto.before_generate()
         trained, alone = self._index.trained_elements, not self._state.awaits_backward
         return auto.before_pass(call, torch.is_grad_enabled(), trained, alone)

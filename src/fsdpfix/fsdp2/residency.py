@@ -31,7 +31,9 @@ class Residency:
         self.auto: AutoBudget | None = None
         if budget is None:
             self.auto = AutoBudget(units.ranks, self._kept, self._release, has_pools)
-        # For each unit in the budget's order: the bytes of its base, and one of those if they fit.
+        # For each unit in the budget's order: the bytes of its frozen base weights; and one of
+        # those weights, whose `cached` tells whether the unit is in memory. That is None for a unit
+        # that is not resident.
         self._sizes: list[int] = []
         self._samples: list[Param | None] = []
         kinds = RESIDENT_ORDER if budget != 0 else ()
@@ -47,7 +49,7 @@ class Residency:
     def refresh(self, budget: int | None = None) -> None:
         """Before a pass, after `reset_sharded_params`: all-gather what is resident and stale.
 
-        `budget` is this rank's new one, from `auto`. The least of all the ranks' holds.
+        `budget` is this rank's new one, from `auto`. All ranks use the smallest of theirs.
         """
         groups = self._units.groups
         resident = [param for group in groups for param in group.active_resident()]
@@ -67,6 +69,8 @@ class Residency:
             group.set_frozen_apart()
 
     def _agree_to_fill(self, edited: bool, budget: int | None) -> bool:
+        """Whether `_fill` must run: for the first time, for an edit on any rank, or because the
+        ranks' smallest budget chooses other units."""
         if not self._is_filled and budget is None:
             return True
         on_any_rank, *least = self._ranks.maximum([edited, *([] if budget is None else [-budget])])
@@ -75,7 +79,7 @@ class Residency:
         if least and not any(group.holds.double_backward for group in self._units.groups):
             self._budget = max(0, -least[0])
             if within_budget(self._sizes, self._budget) != list(map(bool, self._samples)):
-                # Or a weight might take part of a cached block that the logits will need again.
+                # Otherwise the allocator may put a weight in memory that the logits need again.
                 memory.empty_cache(self._ranks.device)
                 return True
         return bool(on_any_rank) or not self._is_filled

@@ -105,7 +105,7 @@ class AutoBudget:
         self._measured: list[Batch] = []  # the largest batches of finished steps
         self._running: list[Batch] = []  # of this step
         self._pending = 0
-        self.is_uncovered = False  # a batch of this step is
+        self.is_uncovered = False  # whether any batch of this step is not covered
 
     def before_pass(self, call: Arguments, builds_graph: bool, trained: int, alone: bool) -> int:
         """The budget for a forward pass. It is `alone` if no earlier one awaits a backward pass."""
@@ -124,6 +124,7 @@ class AutoBudget:
         return max(0, int(shared.capacity * (1 - MARGIN)) - reserve)
 
     def before_generate(self) -> int:
+        """The budget for `generate`, whose memory its inputs do not tell."""
         self._shared.read()
         return NONE_ON_DEVICE
 
@@ -150,7 +151,8 @@ class AutoBudget:
             self._shared.forget_peak()
 
     def release_others(self) -> None:
-        """All of `peers` must call it, so it concerns only models that have the same ones."""
+        """Give up the resident weights of the other models that are sharded over the same ranks.
+        Every one of those ranks must call this."""
         for model in list(self._shared.models):
             if model is not self and model.peers == self.peers:
                 model.release()

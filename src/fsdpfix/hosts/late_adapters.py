@@ -4,8 +4,8 @@ FSDP does not average the gradients of an adapter that is added after sharding. 
 be right, if it shards or averages the adapter itself. So before each of the first few optimizer
 steps, the ranks compare the adapter's values and gradients, and raise if they differ.
 
-The first step is also when it is known that fsdpfix will not take the model over, so that is when a
-user who expected it to is told.
+The first step also shows that fsdpfix has not taken the model over, so a model that plain FSDP2 has
+sharded gets its warning here.
 """
 
 import logging
