@@ -19,6 +19,7 @@ from .wrap import (
 if TYPE_CHECKING:
     from .compat.unpickling import add_safe_globals
     from .hosts import patch, unpatch
+    from .mixing.jobs import adapter_losses, adapter_parameters
     from .tools.verify import verify
     from .weights.adapters.adapter_loading import load_adapter
     from .weights.adapters.adapter_saving import adapter_state_dict, save_adapter
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 # The names that are imported on first use, and the module that has each.
 _LAZY = {
+    "adapter_losses": "mixing.jobs",
+    "adapter_parameters": "mixing.jobs",
     "adapter_state_dict": "weights.adapters.adapter_saving",
     "add_safe_globals": "compat.unpickling",
     "from_pretrained": "weights.loading.pretrained",
@@ -47,6 +50,8 @@ __version__ = "0.1.0"
 __all__ = [
     "FsdpFixError",
     "Plan",
+    "adapter_losses",
+    "adapter_parameters",
     "adapter_state_dict",
     "add_safe_globals",
     "apply_fsdp1",

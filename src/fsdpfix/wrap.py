@@ -79,11 +79,14 @@ def shard(
     compile: bool | str,
 ) -> _M:
     """`apply_fsdp2`, which also replicates the parameters that a host wants `also_replicated`."""
+    from .mixing import model as mixing  # on first use, since it imports parts of `weights`
+
     options = fsdp2.Options(
         fsdp_kwargs, config, is_lora, resident, replicate_adapters, compile, also_replicated
     )
     fsdp2.shard(model, options)
     save_hooks.install(model)
+    mixing.install(*runtimes_in(model))
     return model
 
 

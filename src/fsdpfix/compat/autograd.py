@@ -17,6 +17,16 @@ def number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def running_node() -> Any:
+    """The node whose backward this thread is in, or None."""
+    return torch._C._current_autograd_node()
+
+
+def running_pass() -> int:
+    """The id of the backward pass that this thread is in. A nested pass has its own."""
+    return torch._C._current_graph_task_id()
+
+
 def base_node(tensor: Tensor) -> Any:
     """The `grad_fn` of the tensor that `tensor` is a view of, or None."""
     return None if tensor._base is None else tensor._base.grad_fn

@@ -107,6 +107,14 @@ def forward_hooks(module: nn.Module) -> set[int]:
     return {*module._forward_hooks, *module._forward_pre_hooks}
 
 
+def has_own_call(module: nn.Module) -> bool:
+    """Whether calling it does more than its class's `forward`: it has a hook, or a wrapper."""
+    hooks = module._forward_hooks or module._forward_pre_hooks
+    return bool(hooks or module._backward_hooks or module._backward_pre_hooks) or (
+        "forward" in vars(module)
+    )
+
+
 def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
     """The dict of the module's forward pre-hooks, and not a copy."""
     return module._forward_pre_hooks

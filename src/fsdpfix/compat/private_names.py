@@ -30,6 +30,7 @@ NEEDED = {
         _amp_foreach_non_finite_check_and_unscale_""",
     "torch._utils": "_flatten_dense_tensors",
     "torch._C": """_is_alias_of _current_graph_task_id _ImperativeEngine _autograd
+        _current_autograd_node>=2.4
         _are_functorch_transforms_active>=2.4 _len_torch_dispatch_stack""",
     "torch.autograd": "_profiler_enabled",
     "torch.autograd.Variable": "_execution_engine",
@@ -45,7 +46,7 @@ NEEDED = {
     "RNN": "_flat_weights _flat_weights_names",
     "CheckpointWrapper": "_checkpoint_wrapped_module",
     "Module": """_parameters _buffers _modules _non_persistent_buffers_set _apply
-        _forward_hooks _forward_pre_hooks
+        _forward_hooks _forward_pre_hooks _backward_pre_hooks
         _compiled_call_impl>=2.1 _register_load_state_dict_pre_hook<2.5
         _register_state_dict_hook<2.5""",
     # FSDP2

@@ -32,7 +32,7 @@ class _State:
 
     formula: Formula
     like: Tensor  # on the meta device, with the strides that the real tensor would have
-    code: Compiler
+    code: Compiler | None
     # If these logits are a view of others: those, and the function that takes the view.
     view_of: tuple["_State", Callable[[Tensor], Tensor]] | None = None
     computed: Tensor | None = None  # the real tensor, once someone has read it
@@ -180,7 +180,7 @@ def _computed(value: Any) -> Any:
     return value.state.compute() if type(value) is Logits else value
 
 
-def of_linear(code: Compiler, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def of_linear(code: Compiler | None, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear(hidden, weight, bias)` for a head, as a `Logits`."""
     formula: Formula
     if hidden.numel() <= weight.size(1) ** 2:  # the logits are no larger than the weight: keep them

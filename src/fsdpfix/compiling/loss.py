@@ -19,9 +19,13 @@ _LEAST_ROWS, _MOST_ROWS = 128, 2048
 
 
 def cross_entropy(
-    code: Compiler, formula: Formula, target: Tensor, ignore_index: int, label_smoothing: float
+    code: Compiler | None,
+    formula: Formula,
+    target: Tensor,
+    ignore_index: int,
+    label_smoothing: float,
 ) -> Tensor:
-    """Each row's loss, in at least float32."""
+    """Each row's loss, in at least float32. `code` compiles it, unless it is None."""
     # With as many rows as the head has inputs, a chunk's logits are the size of the head's weight.
     widths = [weight.size(1) for weight in formulas.weights_in(formula)]
     rows = min(max(_LEAST_ROWS, *widths), _MOST_ROWS) if widths else len(target)
@@ -36,7 +40,10 @@ def cross_entropy(
         for at, labels in enumerate(split(target)):
             chunk = formulas.mapped(formula, partial(chunk_of, at), weights=False)
             args = chunk, labels, ignore_index, label_smoothing
-            losses.append(code.run(function, args, {}, function, labels.shape)[0])
+            if code is None:
+                losses.append(function(*args))
+            else:
+                losses.append(code.run(function, args, {}, function, labels.shape)[0])
     return torch.cat(losses) if len(losses) > 1 else losses[0]
 
 

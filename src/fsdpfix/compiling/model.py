@@ -6,16 +6,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..compat import modules, subclasses, tensors
+from ..compat import modules
 from ..engine import methods
 from ..engine.arguments import Arguments
 from ..engine.forward_writes import Writes
-from ..planning import embeddings, tree
-from . import cache, cuda_graphs, dora, logits
+from . import cache, cuda_graphs, dora
 from .blocks import Blocks
 from .function import Compiler
+from .head import Head
 
 
 class Compiled:
@@ -31,15 +31,13 @@ class Compiled:
         is_active: Callable[[], bool],
         writes_near: Callable[[nn.Module], list[Writes]],
     ) -> None:
-        self._is_active, self._has_labels, blocks = is_active, False, list(blocks)
+        blocks = list(blocks)
         self.graphs = cuda_graphs.CudaGraphs(wants_graphs and cuda_graphs.are_available(device))
         self.blocks = Blocks(
             map(model.get_submodule, blocks), device, self.graphs, is_active, writes_near
         )
         dora.make_traceable()
-        self._loss = Compiler("the loss", device)
-        for layer in _output_layers(model):
-            methods.wrap(layer, "forward", tensors.eager(self._head))
+        self.head = Head(model, Compiler("the loss", device), is_active)
         for module in modules.above(model, blocks):
             names = list(inspect.signature(type(module).forward).parameters)[1:]
             if "labels" in names:
@@ -51,42 +49,6 @@ class Compiled:
         return self  # a copied layer brings its wrapped methods along
 
     def _note_labels(self, position: int, module: nn.Module, method: Any, call: Arguments) -> Any:
-        """Record, for `_head`, whether this call or one around it was given labels."""
-        before, self._has_labels = self._has_labels, call.get(position, "labels") is not None
-        self._has_labels |= before
-        try:
+        """Only a call with labels is likely to need no more of the logits than the loss."""
+        with self.head.without_logits(call.get(position, "labels") is not None):
             return call.run(method)
-        finally:
-            self._has_labels = before
-
-    def _head(self, layer: nn.Linear, method: Any, call: Arguments) -> Any:
-        """Return a `Logits` if the model was called with labels, since only such a call is likely
-        to need no more than the loss."""
-        hidden, weight = call.get(0, "input"), layer.weight
-        is_wanted = self._has_labels and self._is_active() and not tensors.in_functorch()
-        if not (is_wanted and _is_dense(hidden) and _is_dense(weight)):
-            return call.run(method)
-        return logits.of_linear(self._loss, hidden, weight, layer.bias)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    """Whether it is a plain matrix or a batch of them: not quantised, a DTensor or nested."""
-    is_special = tensors.is_dtensor(tensor) or subclasses.is_wrapper(tensor) or tensor.is_nested
-    return not is_special and tensors.holds_values(tensor) and tensor.ndim > 1
-
-
-def _output_layers(model: nn.Module) -> list[nn.Module]:
-    """The plain linear layers that produce logits: the head, and the last factor of any adapter on
-    it, such as `lora_B`."""
-    root = tree.build(model)
-    layers = []
-    for head in embeddings.find_heads(root, embeddings.find_embeddings(root)):
-        width = getattr(tree.base_layer(head.core), "out_features", None)
-        layers += [
-            layer
-            for layer in modules.walk(head.module)
-            if type(layer).forward is nn.Linear.forward
-            and layer.out_features == width
-            and "forward" not in vars(layer)
-        ]
-    return layers

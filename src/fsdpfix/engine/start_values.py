@@ -52,7 +52,12 @@ def record(model: nn.Module) -> None:
 
 def note_step(params: Iterable[Tensor]) -> None:
     """Record that an optimizer is about to step `params`."""
-    _STEPPED.update(id(param) for param in params if param.requires_grad)
+    note_trained(filter(tensors.requires_grad, params))
+
+
+def note_trained(params: Iterable[Tensor]) -> None:
+    """Record that an optimizer has stepped `params`, perhaps in the run that is being resumed."""
+    _STEPPED.update(map(id, params))
 
 
 def record_if_frozen(model: nn.Module) -> None:
@@ -75,10 +80,13 @@ def was_trained(module: nn.Module, key: str) -> bool:
 
 
 def was_stepped(module: nn.Module, key: str, shard: LocalShard) -> bool:
-    """Whether `was_trained`, or the weight was unfrozen later and an optimizer has changed it. Only
-    weights that an optimizer has stepped are read."""
-    may_have = id(shard.owner) in _STEPPED
-    return was_trained(module, key) or (may_have and bool(changed(module, key, shard.local)))
+    """Whether `was_trained`, or the weight was unfrozen later and an optimizer has changed it."""
+    return was_trained(module, key) or changed_by_optimizer(module, key, shard)
+
+
+def changed_by_optimizer(module: nn.Module, key: str, shard: LocalShard) -> bool:
+    """Only weights that an optimizer has stepped are read."""
+    return id(shard.owner) in _STEPPED and bool(changed(module, key, shard.local))
 
 
 def began_as_none(module: nn.Module, key: str) -> bool:

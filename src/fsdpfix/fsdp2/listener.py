@@ -5,7 +5,7 @@ that are, and its results are translated back.
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from typing import Any
@@ -47,6 +47,7 @@ class Listener:
         self._units, self._state, self._mesh_info, self.calls = units, state, mesh_info, calls
         self._gradients, self._backward = gradients, backward
         self._agreement, self._submodule_calls = agreement, submodule_calls
+        self.before_step: list[Callable[[Any], None]] = []  # more checks of any optimizer
         self._approved: set[type] = set()  # classes of optimizers
         self._awaits_training = _is_trainable(units.model)  # and has had no backward pass
         process_changes.keep_for(self, dtensors=True)
@@ -192,6 +193,8 @@ class Listener:
     def check_optimizer(self, optimizer: Any, params: Sequence[Tensor]) -> None:
         if type(optimizer) not in self._approved and any(map(tensors.is_our_shard, params)):
             self._require_support(optimizer, params)
+        for check in self.before_step:
+            check(optimizer)
         if self._mesh_info.same_batch and self._holds_any(params):
             self._agreement.before_step(p.shard for g in self._units.groups for p in g.params)
         self._submodule_calls.forget()

@@ -62,6 +62,7 @@ ATTRIBUTE = "_fsdpfix_runtime"  # on the model, and on each module between it an
 class Runtime:
     """What the hooks, `gathered` and PEFT's calls reach a sharded model through."""
 
+    plan: Plan
     mesh_info: MeshInfo
     state: PassState
     units: Units
@@ -73,6 +74,7 @@ class Runtime:
     unit_calls: UnitCalls
     generation_weights: GenerationWeights
     auto: AutoBudget | None
+    compiled: Any  # the `Compiled`, or None
     write_backs: WriteBacks
     listener: Listener  # the changes to the process last as long as it does
 
@@ -141,6 +143,7 @@ def build(
     generation_weights = GenerationWeights(units, has_pools=bool(cuda_graphs))
     controls.install(units, state, index, settings, gradients, forward, backward)
     return Runtime(
+        plan=plan,
         mesh_info=mesh_info,
         state=state,
         units=units,
@@ -154,6 +157,7 @@ def build(
         ),
         generation_weights=generation_weights,
         auto=residency.auto,
+        compiled=compiled,
         write_backs=WriteBacks(units),
         listener=Listener(
             units, state, mesh_info, forward.calls, gradients, backward, agreement, submodule_calls

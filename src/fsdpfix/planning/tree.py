@@ -125,6 +125,17 @@ def adapter_param_ids(model: nn.Module) -> set[int]:
     return ids
 
 
+def params_of_adapter(model: nn.Module, name: str) -> list[nn.Parameter]:
+    """The parameters that PEFT keeps under the key `name`, in the order of the module tree."""
+    found: list[nn.Parameter] = []
+    for module in filter(holds_adapters, modules.walk(model)):
+        for _, table in modules.children(module):
+            if isinstance(table, DICTS) and name in table:
+                held = table[name]
+                found += held.parameters() if isinstance(held, nn.Module) else [held]
+    return list({id(param): param for param in found if isinstance(param, nn.Parameter)}.values())
+
+
 def tensor_tables(module: nn.Module) -> dict[str, dict[str, Any]]:
     """The plain dicts in which one of PEFT's layers keeps tensors, such as a mask's indices."""
 

@@ -20,6 +20,7 @@ from ..shards.view import View
 from . import (
     method_state,
     module_state,
+    one_adapter,
     optimizer_entries,
     optimizer_state,
     quantized_fingerprint,
@@ -28,6 +29,7 @@ from . import (
     rank_state,
     storage,
 )
+from .one_adapter import Scope
 from .optimizer_state import State
 from .storage import SavedCheckpoint
 
@@ -36,7 +38,12 @@ _log = logging.getLogger("fsdpfix")
 
 
 def save_checkpoint(
-    model: Models, optimizer: Any, path: folders.StrPath, *, extra: Any = None
+    model: Models,
+    optimizer: Any,
+    path: folders.StrPath,
+    *,
+    extra: Any = None,
+    adapter_name: str | None = None,
 ) -> None:
     """Save all that training has changed: weights, buffers, optimizers and random generators.
 
@@ -49,12 +56,14 @@ def save_checkpoint(
         extra: what `load_checkpoint` will return, such as the step and a scheduler's state dict.
             Every rank gets rank 0's back, unless the tensors in its own differ from rank 0's. It
             may hold DTensors.
+        adapter_name: save only this adapter, and whatever else `optimizer` trains, which must be no
+            other adapter.
     """
     view, optimizers, action = _view(model), _labelled(optimizer), "save the checkpoint"
     ranks, names = view.ranks(), view.names()
     barriers.wait_for_all(ranks, "save_checkpoint()")
 
-    def prepare() -> tuple[Path, dict[str, State], list[str]]:
+    def prepare() -> tuple[Path, dict[str, State], list[str], Scope]:
         if len(ranks.groups) > 1 and ranks.size != dist.get_world_size():
             raise FsdpFixError(
                 "The 2-D mesh covers only some ranks, and a checkpoint of such a mesh needs all of "
@@ -64,26 +73,32 @@ def save_checkpoint(
         trained.require_unmerged(view)
         required = trained.required(view)
         required += trained.of_frozen_models(view, _labelled(model).values())
+        scope = one_adapter.scope(view, adapter_name, optimizers.values())
+        required = list(filter(scope.has, required))
         view.require_values(view.shards[name] for name in required)
         outside_tree.require_none_trainable(view)
-        return folders.as_path(path), states, required
+        return folders.as_path(path), states, required, scope
 
     labels = [f"the optimizer {label!r}" for label in optimizers]
-    folder, states, required = agreed(
+    folder, states, required, scope = agreed(
         ranks, action, prepare, lambda result: [*_not_rank_local(view, result[2]), *labels]
     )
-    rank_local = rank_local_state.collect(view, required, states)
+    rank_local = scope.items(rank_local_state.collect(view, required, states))
     states = {label: optimizer_state.completed(each, view, ranks) for label, each in states.items()}
     # What an optimizer has stepped was trained, even if it is frozen now.
     stepped = [name for state in states.values() for name in state.stepped]
-    if frozen := set(trained.changed(view, ranks)).difference(required, stepped):
+    changed = trained.changed(view, ranks) if adapter_name is None else ()
+    if frozen := set(changed).difference(required, stepped):
         _log.info("The checkpoint includes %s: frozen, but changed.", listed(frozen))
     weights = sorted({*_not_rank_local(view, required), *stepped, *frozen})
     shards = {f"model/{name}": view.shards[name] for name in weights}
     saved_shards = set(shards.values())
     optimizer_shards, optimizer_notes = optimizer_entries.collect(states)
-    by_rank = rank_state.collect(view, ranks, extra, rank_local, action)
+    by_rank = rank_state.collect(
+        view, ranks, extra, lambda: scope.items(module_state.collect(view)) | rank_local, action
+    )
     notes = {
+        "adapter": adapter_name,
         "base": fingerprint.base_name(view),
         "sample": fingerprint.compute(view, saved_shards),
         "sums": fingerprint.sums(view, saved_shards),
@@ -91,7 +106,7 @@ def save_checkpoint(
         "settings": {key: settings.of(each) for key, each in view.peft_configs().items()},
         "optimizers": optimizer_notes,
         "in_tree": outside_tree.in_tree(view),
-        "methods": method_state.collect(view),
+        "methods": method_state.collect(view, scope.has_key),
         "random": ranks.gather(random_state.collect(ranks.device)),
         "ranks": by_rank.notes,
     }
@@ -130,6 +145,7 @@ def load_checkpoint(
     *,
     check_base: bool = True,
     missing_ok: bool = False,
+    adapter_name: str | None = None,
 ) -> Any:
     """Resume from `save_checkpoint`, on any number of ranks. Every rank must call this.
 
@@ -145,6 +161,8 @@ def load_checkpoint(
             folder does not exist, is empty but for logs and notes, or holds what a killed first
             save left. Anything that may be saved work is still refused, such as a damaged
             checkpoint, an adapter, a checkpoint in a subfolder, or one that only some ranks see.
+        adapter_name: load only this adapter, whichever others the model and the checkpoint have.
+            If the model has others, the random generators, which they share, are left alone.
 
     Returns:
         The `extra` that was saved, or None if `missing_ok` found no checkpoint. Save an `extra`
@@ -160,32 +178,25 @@ def load_checkpoint(
     if not isinstance(model, nn.Module):
         remedy += " Give several models in the same order, or under the same keys."
 
-    def open_and_check() -> SavedCheckpoint | None:
+    def open_and_check() -> tuple[SavedCheckpoint | None, Scope]:
         view.require_writable()
+        scope = one_adapter.scope(view, adapter_name, optimizers.values())
         saved = storage.open_newest(folders.as_path(path), ranks, missing_ok=missing_ok)
-        if saved is None:
-            return None
-        for name, config in view.peft_configs().items():
-            settings.require_same(saved.notes["settings"].get(name, {}), config, name)
-        outside_tree.require_same_in_tree(view, saved.notes.get("in_tree", saved.notes["settings"]))
-        shapes = {name: saved.entries[key][0] for name, key in _weight_entries(saved, view).items()}
-        needed = set(_not_rank_local(view, trained.required(view)))
-        needed -= rank_state.rank_local_names(saved)
-        fingerprint.require_same_shapes(shapes, needed, view.shards, remedy)
-        view.require_values(view.shards[name] for name in shapes)
-        optimizer_entries.require_match(saved, view, optimizers)
-        return saved
+        return saved, scope if saved is None else _check(saved, view, scope, optimizers, remedy)
 
-    def describe(saved: SavedCheckpoint | None) -> list[str]:
-        return [f"a save with the checksum {saved.checksum}" if saved else "no checkpoint"]
+    def describe(found: tuple[SavedCheckpoint | None, Scope]) -> list[str]:
+        which = f"a save with the checksum {found[0].checksum}" if found[0] else "no checkpoint"
+        return [which, f"adapter_name={adapter_name!r}"]
 
-    saved = agreed(ranks, "load the checkpoint", open_and_check, describe)
+    saved, scope = agreed(ranks, "load the checkpoint", open_and_check, describe)
     if saved is None:
         _log.info("There is no checkpoint in %s, so nothing was loaded.", path)
         return None
-    notes, weights = saved.notes, _weight_entries(saved, view)
+    notes, weights = saved.notes, _weight_entries(saved, view, scope)
     with ranks.raise_on_all_ranks(action):
-        unrestored = {*trained.changed(view, ranks), *trained.changed_rank_local(view)}
+        unrestored = set[str]()
+        if scope.adapter is None:
+            unrestored = {*trained.changed(view, ranks), *trained.changed_rank_local(view)}
         unrestored -= weights.keys() | rank_state.rank_local_names(saved)
         if check_base:
             fingerprint.require_same_base(view, notes["sample"], notes["base"], notes.get("sums"))
@@ -196,16 +207,17 @@ def load_checkpoint(
     # Read and check everything before the model changes.
     with ranks.raise_on_all_ranks(action), tensors.outside_inference_mode():
         shards = saved.shards({key: view.shards[name] for name, key in weights.items()})
-        values = [(view.shards[name].local, shards[key].local) for name, key in weights.items()]
-        items = rank_state.load(saved, view, ranks, resumes=bool(optimizers))
+        values = {name: shards[key].local for name, key in weights.items()}
+        items = scope.items(rank_state.load(saved, view, ranks, resumes=bool(optimizers)))
         rank_local = module_state.of_kind(items, rank_local_state.WEIGHT)
-        shapes, needed = {k: v.shape for k, v in rank_local.items()}, set(trained.required(view))
+        shapes = {name: value.shape for name, value in rank_local.items()}
+        needed = set(filter(scope.has, trained.required(view)))
         fingerprint.require_same_shapes(shapes, needed - weights.keys(), view.shards, remedy)
         view.require_values(view.shards[name] for name in rank_local)
-        for name, value in rank_local.items():
-            values.append((view.shards[name].local, view.shards[name].local_slice(value)))
+        values |= {name: view.shards[name].local_slice(each) for name, each in rank_local.items()}
         buffers, state_dicts = module_state.new_buffers(view, items), {}
         optimizers = {k: optimizer_state.ready_to_load(v, view) for k, v in optimizers.items()}
+        one_adapter.refuse_rollback(view, scope.owners, optimizers.values(), values)
         for label, each in optimizers.items():
             state = optimizer_entries.load(saved, view, label, items)
             state_dicts[label] = optimizer_state.state_dict(each, names, state)
@@ -217,16 +229,39 @@ def load_checkpoint(
             for label, each in optimizers.items():
                 each.load_state_dict(state_dicts[label])
     module_state.set_buffers(buffers)
-    view.write(values)
-    trained.remember(view, [*weights, *rank_local])
-    if "methods" in notes and values:
-        method_state.restore(view, notes["methods"], values[0][0].device)
-    if optimizers and rank_state.has_same_batches(saved, view, ranks):
+    view.write(pairs := [(view.shards[name].local, value) for name, value in values.items()])
+    trained.remember(view, values)
+    one_adapter.note_resumed(view, optimizers.values())
+    if "methods" in notes and pairs:
+        method_state.restore(view, notes["methods"], pairs[0][0].device, scope.has_key)
+    if optimizers and not scope.has_others and rank_state.has_same_batches(saved, view, ranks):
         random_state.restore(notes["random"][ranks.position])
     return items[rank_state.EXTRA]
 
 
-def _weight_entries(saved: SavedCheckpoint, view: View) -> dict[str, str]:
+def _check(
+    saved: SavedCheckpoint, view: View, scope: Scope, optimizers: dict[str, Any], remedy: str
+) -> Scope:
+    """Refuse a checkpoint whose index and notes do not fit. Return what the load will cover."""
+    notes = saved.notes
+    held = {*saved.entries_under("model/"), *rank_state.rank_local_names(saved)}
+    scope = one_adapter.for_loading(scope, notes.get("adapter"), held)
+    for name, config in view.peft_configs().items():
+        if scope.has_key(name):
+            settings.require_same(notes["settings"].get(name, {}), config, name)
+    outside_tree.require_same_in_tree(view, notes.get("in_tree", notes["settings"]))
+    weights = _weight_entries(saved, view, scope)
+    shapes = {name: saved.entries[key][0] for name, key in weights.items()}
+    needed = set(filter(scope.has, _not_rank_local(view, trained.required(view))))
+    needed -= rank_state.rank_local_names(saved)
+    fingerprint.require_same_shapes(shapes, needed, view.shards, remedy)
+    view.require_values(view.shards[name] for name in shapes)
+    optimizer_entries.require_match(saved, view, optimizers)
+    return scope
+
+
+def _weight_entries(saved: SavedCheckpoint, view: View, scope: Scope) -> dict[str, str]:
     """The key of each saved weight's entry, by the name that the weight has in the model."""
-    entries = saved.entries_under("model/")
-    return {view.renamed.get(name, name): key for name, key in entries.items()}
+    entries = saved.entries_under("model/").items()
+    by_name = {view.renamed.get(name, name): key for name, key in entries}
+    return {name: key for name, key in by_name.items() if scope.has(name)}

@@ -3,6 +3,7 @@
 Examples are a random mask, AdaLoRA's importance scores, and which parameters AdaMSS has pruned.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,11 +37,12 @@ def _moved(value: Any, device: torch.device | str) -> Any:
     return value.detach().to(device) if isinstance(value, Tensor) else value
 
 
-def collect(view: View) -> dict[str, Any]:
+def collect(view: View, has_key: Callable[[Any], bool]) -> dict[str, Any]:
+    """`has_key` says whether a key, which has an adapter's name in it, is to be saved."""
     configs = {k: c for k, c in view.peft_configs().items() if adalora.is_adalora(c)}
     return {
         "tables": {
-            name: {key: _moved(value, "cpu") for key, value in table.items()}
+            name: {key: _moved(value, "cpu") for key, value in table.items() if has_key(key)}
             for name, table in _tables(view).items()
         },
         "rank_patterns": {key: config.rank_pattern for key, config in configs.items()},
@@ -48,15 +50,19 @@ def collect(view: View) -> dict[str, Any]:
     }
 
 
-def restore(view: View, saved: dict[str, Any], device: torch.device) -> None:
+def restore(
+    view: View, saved: dict[str, Any], device: torch.device, has_key: Callable[[Any], bool]
+) -> None:
     """Put back what `collect` gave. A tensor that the model does not have yet goes to `device`."""
     for name, table in _tables(view).items():
-        if "rankallocator" in name:
-            table.clear()  # it may have scores from after the save
+        for key in list(filter(has_key, table)) if "rankallocator" in name else ():
+            del table[key]  # it may be a score from after the save
         for key, value in saved["tables"].get(name, {}).items():
-            table[key] = _moved(value, getattr(table.get(key), "device", device))
+            if has_key(key):
+                table[key] = _moved(value, getattr(table.get(key), "device", device))
     for key, config in view.peft_configs().items():
-        if key in saved["rank_patterns"]:
+        if key in saved["rank_patterns"] and has_key(key):
             config.rank_pattern = saved["rank_patterns"][key]
     for name, param in {} if view.is_fsdp1 else _prunable(view).items():
-        param.requires_grad_(saved["requires_grad"].get(name, param.requires_grad))
+        if name in saved["requires_grad"] and has_key(name):
+            param.requires_grad_(saved["requires_grad"][name])

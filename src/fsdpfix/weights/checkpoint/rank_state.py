@@ -8,6 +8,7 @@ by all ranks together.
 import dataclasses
 import zlib
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,7 @@ from ...engine.local_shards import LocalShard
 from ...errors import FsdpFixError, listed, warn
 from ..shards import pickling
 from ..shards.view import View
-from . import module_state, rank_local_state, storage
+from . import rank_local_state, storage
 from .module_state import Key
 from .storage import SavedCheckpoint
 
@@ -38,13 +39,12 @@ class Collected:
 
 
 def collect(
-    view: View, ranks: Ranks, extra: Any, rank_local: dict[Key, Any], action: str
+    view: View, ranks: Ranks, extra: Any, read: Callable[[], dict[Key, Any]], action: str
 ) -> Collected:
-    """What this rank is to write of the items. Every rank must call this."""
+    """What this rank is to write of `extra` and of the items from `read`. All ranks call this."""
 
     def split_items() -> dict[Key, Item]:
-        values = module_state.collect(view) | rank_local
-        items = {key: pickling.split(value) for key, value in values.items()}
+        items = {key: pickling.split(value) for key, value in read().items()}
         # If another rank's `extra` cannot be pickled, the first rank's stands in for it.
         with suppress(*([] if ranks.is_first else [Exception])):
             items[EXTRA] = pickling.split(extra)

@@ -16,6 +16,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,12 +74,22 @@ def _read_bytes(save: Path, entries: dcp_shards.Contents, key: str) -> Tensor:
     return raw
 
 
-def _require_writable(folder: Path) -> None:
+def _require_writable(folder: Path, adapter: str | None) -> None:
     real = folder.resolve()
     if _NAME.fullmatch(real.name) and (real / ".metadata").exists():
         raise FsdpFixError(
             f"{folder} is one save of {real.parent}, whose next save removes it. Pass that "
             "folder, or another."
+        )
+    held = adapter
+    with suppress(Exception):  # a damaged save may be replaced
+        if adapter is not None and (save := _newest(folder)):
+            held = from_bytes(_read_bytes(save, dcp_shards.contents(save), "notes")).get("adapter")
+    if held != adapter:
+        what = "every adapter" if held is None else f"the adapter {held!r}"
+        raise FsdpFixError(
+            f"It would replace a checkpoint of {what} with one of {adapter!r} alone. Give each "
+            "adapter a folder of its own."
         )
 
 
@@ -97,7 +108,7 @@ def write(
     with ranks.raise_on_all_ranks(action):
         state |= {key: as_bytes(value) for key, value in values.items()}
         if ranks.is_first:
-            _require_writable(folder)
+            _require_writable(folder, notes.get("adapter"))
             notes = notes | {"format": FORMAT, "id": os.urandom(8).hex(), "has_checksums": True}
             state["notes"] = as_bytes(notes)
     with commit.saving(folder, _KIND, ranks, action, writes=True) as staging:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,7 @@ Block = dict[base.Layer, list[LocalShard]]  # layers that are unsharded together
 class Manifest:
     """What a merge will give, worked out without moving any weight."""
 
+    adapter: str | None  # the one to merge, or None for the active ones
     blocks: list[Block]
     shapes: dict[str, Tensor]  # on meta; names that stay tied hold the same object
     untied: list[str]  # names that shared a weight, and no longer do
@@ -48,20 +49,23 @@ class Manifest:
         return [shard for block in self.blocks for shards in block.values() for shard in shards]
 
 
-def iter_merged_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def iter_merged_weights(
+    model: nn.Module, adapter_name: str | None = None
+) -> Iterator[tuple[str, Tensor]]:
     """Yield each (name, full tensor) of the base model, with the active adapters merged in.
 
-    Every rank must take the same number of items. One block is gathered at a time, onto the device
-    that the ranks compute on. The tensors are copies: `model` is never written to.
+    With `adapter_name`, that adapter alone is merged. Every rank must take the same number of
+    items. One block is gathered at a time, onto the device that the ranks compute on. The tensors
+    are copies: `model` is never written to.
     """
     view = View(model)
-    yield from _merged(view, _agreed_manifest(view))
+    yield from _merged(view, _agreed_manifest(view, adapter_name))
 
 
 def merged_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Those of `iter_merged_weights` that the merged model's `named_parameters` would give."""
     view, seen = View(model), set()
-    manifest = _agreed_manifest(view)
+    manifest = _agreed_manifest(view, None)
     for name, tensor in _merged(view, manifest):
         if name not in manifest.buffers and manifest.shapes[name] not in seen:
             seen.add(manifest.shapes[name])
@@ -77,7 +81,7 @@ def _merged(view: View, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
         )
     on_cpu = view.holders().device.type == "cpu"
     for block in manifest.blocks:
-        merged = _merge_block(view, block)
+        merged = _merge_block(view, block, manifest.adapter)
         for name in list(merged):
             yield name, merged.pop(name)
         if on_cpu:
@@ -85,7 +89,11 @@ def _merged(view: View, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
 
 
 def save_merged(
-    model: nn.Module, path: folders.StrPath, *, max_shard_size: int | str | None = None
+    model: nn.Module,
+    path: folders.StrPath,
+    adapter_name: str | None = None,
+    *,
+    max_shard_size: int | str | None = None,
 ) -> None:
     """Write the base model with the active adapters merged in. Every rank must call this.
 
@@ -95,6 +103,7 @@ def save_merged(
         model: any module, sharded or wrapped in any way. A transformers or diffusers model gets
             its config too.
         path: a folder. A previous save there is replaced, and other files are left alone.
+        adapter_name: merge this adapter alone, whichever are active.
         max_shard_size: bytes per file, or a size such as "5GB". By default, as in transformers.
     """
     view, action = View(model), f"save the merged model to {path}"
@@ -103,8 +112,8 @@ def save_merged(
     with ranks.raise_on_all_ranks(action):
         folder = folders.as_path(path)
         # For a sharded model this runs collectives, which must stay outside this block.
-        manifest = None if view.sharded else _agreed_manifest(view)
-    manifest = manifest or _agreed_manifest(view)
+        manifest = None if view.sharded else _agreed_manifest(view, adapter_name)
+    manifest = manifest or _agreed_manifest(view, adapter_name)
     with ranks.raise_on_all_ranks(action):
         adapted = fingerprint.sums_of_adapted(view)
         if ranks.is_first:
@@ -119,37 +128,38 @@ def save_merged(
         for block in manifest.blocks:
             with ranks.raise_on_all_ranks(action):
                 if ranks.is_first:
-                    writer.put(_merge_block(view, block))
+                    writer.put(_merge_block(view, block, adapter_name))
                 elif view.sharded:
-                    _merge_block(view, block)  # for its collectives
+                    _merge_block(view, block, adapter_name)  # for its collectives
                 malloc.trim()
         with ranks.raise_on_all_ranks(action):
             if ranks.is_first:
                 writer.files.finish()
 
 
-def _agreed_manifest(view: View) -> Manifest:
+def _agreed_manifest(view: View, adapter: str | None) -> Manifest:
     """The manifest, once the ranks that hold the shards have checked that theirs are the same."""
 
     def describe(manifest: Manifest) -> list[str]:
         names = view.names()
-        return [names[shard] for shard in manifest.shards()]
+        return [f"adapter_name={adapter!r}", *(names[shard] for shard in manifest.shards())]
 
-    manifest = agreed(view.holders(), _ACTION, lambda: _manifest(view), describe)
+    manifest = agreed(view.holders(), _ACTION, lambda: _manifest(view, adapter), describe)
     rank_local_state.require_alike(view, manifest.shards(), _ACTION)
     return manifest
 
 
-def _manifest(view: View) -> Manifest:
-    _require_mergeable(view)
+def _manifest(view: View, adapter: str | None) -> Manifest:
+    _require_mergeable(view, adapter)
     view.require_values(view.shards.values())
     layers: Block = {}
     shapes: dict[str, Tensor] = {}
     names_by_layer: dict[base.Layer, list[str]] = defaultdict(list)
     # For each shard or buffer, its names, each with the PEFT layer that will change it.
     users: dict[Any, dict[str, nn.Module | None]] = defaultdict(dict)
-    for layer in base.layers_of(view):
+    for layer in base.layers(view.root, adapter=adapter) if adapter else base.layers_of(view):
         clone = UnshardedClone(view, layer.module, deep=layer.adapted)
+        _activate(clone.module, adapter)
         sources: dict[Tensor, LocalShard] = {param: s for s, param in clone.params.items()}
         for name, tensor in base.named_tensors(clone.module, layer.prefix):
             layers[layer], shapes[name] = list(clone.params), tensor
@@ -172,7 +182,9 @@ def _manifest(view: View) -> Manifest:
         if len({shapes.get(name) for name in tied}) > 1:
             untied += [name for name in tied if name not in untied]
     blocks = groupby(layers.items(), lambda item: _block_of(item[0].prefix))
-    return Manifest([dict(block) for _, block in blocks], shapes, untied, buffers, names_by_layer)
+    return Manifest(
+        adapter, [dict(block) for _, block in blocks], shapes, untied, buffers, names_by_layer
+    )
 
 
 def _block_of(prefix: str) -> str:
@@ -181,15 +193,36 @@ def _block_of(prefix: str) -> str:
     return prefix[: match.end()] if match else prefix
 
 
-def _require_mergeable(view: View) -> None:
-    for config in view.peft_configs().values():
+def _activate(clone: nn.Module, adapter: str | None) -> None:
+    """Make `adapter` the only active one in the clone of a layer. None changes nothing."""
+    for layer in filter(base.is_peft_layer, modules.walk(clone)) if adapter else ():
+        has_copies = "modules_to_save" in modules.own_children(layer)
+        lacks_copy = has_copies and adapter not in layer.modules_to_save  # type: ignore[operator]
+        cast(Any, layer).set_adapter([] if lacks_copy else adapter)
+
+
+def _require_mergeable(view: View, adapter: str | None) -> None:
+    configs = list(view.peft_configs().values())
+    if adapter is not None:
+        named = [(key.rpartition(".")[2], each) for key, each in view.peft_configs().items()]
+        if not (configs := [config for name, config in named if name == adapter]):
+            raise FsdpFixError(
+                f"The model has no adapter named {adapter!r}. "
+                f"Pass one of {[name for name, _ in named]}."
+            )
+        if base.adapted_shards(view, merged=True):
+            raise FsdpFixError(
+                "An adapter is already merged into the base's weights. Call unmerge_adapter() "
+                "first, or leave out adapter_name."
+            )
+    for config in configs:
         kind = str(getattr(config.peft_type, "value", config.peft_type))
         if "num_virtual_tokens" in vars(config) or kind in ("ADAPTION_PROMPT", "XLORA"):
             raise FsdpFixError(
                 f"A {kind} adapter is not a change of weights, so it cannot be merged. "
                 "Use save_adapter or adapter_state_dict."
             )
-    is_plain = all(map(fp8.is_plain_lora, view.peft_configs().values()))
+    is_plain = all(map(fp8.is_plain_lora, configs))
     if fp8.adapted(view.root) and not (is_plain and fp8.adapts_only_outputs(view.root)):
         raise FsdpFixError(
             "Only plain LoRA on linear layers can be merged into an FP8 base: PEFT trains other "
@@ -202,7 +235,7 @@ def _require_mergeable(view: View) -> None:
         )
 
 
-def _merge_block(view: View, block: Block) -> dict[str, Tensor]:
+def _merge_block(view: View, block: Block, adapter: str | None) -> dict[str, Tensor]:
     """All-gather one block, merge clones of its layers, and return the tensors by their names."""
     ranks = view.holders()
     uses = Counter(shard for shards in block.values() for shard in shards)
@@ -220,6 +253,7 @@ def _merge_block(view: View, block: Block) -> dict[str, Tensor]:
             clone = UnshardedClone(
                 view, layer.module, values, copy_buffers=True, deep=layer.adapted
             )
+            _activate(clone.module, adapter)
             device = next((value.device for value in values.values()), ranks.device)
             with torch.autocast(device.type, enabled=False):
                 plain = _merge_layer(clone.module, layer.prefix)

@@ -45,12 +45,15 @@ def without_peft(module: nn.Module) -> nn.Module:
     return module
 
 
-def layers(module: nn.Module, prefix: str = "") -> Iterator[Layer]:
-    """The base model's modules below `module`, each before its children."""
+def layers(module: nn.Module, prefix: str = "", adapter: str | None = None) -> Iterator[Layer]:
+    """The base model's modules below `module`, each before its children. With an `adapter`, a PEFT
+    layer that has only other adapters is replaced by the module that it wraps."""
     module = without_peft(module)
+    if adapter and is_peft_layer(module) and not tree.params_of_adapter(module, adapter):
+        module = original(module)
     yield Layer(prefix, module, adapted := is_peft_layer(module))
     for key, child in () if adapted else children(module):
-        yield from layers(child, f"{prefix}{key}.")
+        yield from layers(child, f"{prefix}{key}.", adapter)
 
 
 def layers_of(view: View) -> list[Layer]:

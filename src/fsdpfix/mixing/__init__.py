@@ -1,0 +1,1 @@
+"""Mixed batches: `model(..., adapter_names=[...])` trains each row with its own LoRA adapter."""

@@ -1,0 +1,142 @@
+"""What one of PEFT's layers computes in a mixed batch.
+
+Plain LoRA on a linear layer takes the batched products of `factors.py`. Any other layer that PEFT
+can mix, such as an embedding or a head in `modules_to_save`, is given PEFT's `adapter_names`.
+"""
+
+from typing import Any
+
+from torch import nn
+
+from ..compat import modules, tensors
+from ..engine import methods
+from ..engine.arguments import Arguments
+from ..errors import FsdpFixError
+from ..planning import tree
+from . import factors
+from .factors import Factors, Lora
+from .mix import BASE, Mix, Mixes
+
+# What a layer does in one call: one of these two, add `Factors`, or pass a list of names to PEFT.
+_AS_USUAL, _BASE_ONLY = "as usual", "base only"
+Work = str | Factors | list[str]
+
+
+class Layer:
+    """Wraps the `forward` of `module`, one of PEFT's layers, which messages call `name`."""
+
+    def __init__(self, module: Any, name: str, mixes: Mixes, compiles: bool) -> None:
+        self.module, self.name, self._mixes, self._compiles = module, name, mixes, compiles
+        self.prepared: Work | None = None  # while the compiled block around it runs
+        self._inner = _wrapped_name(module)
+        self._is_linear = (
+            hasattr(module, "lora_A")
+            and type(module).forward.__module__.startswith("peft.")
+            and not isinstance(tree.base_layer(module), nn.MultiheadAttention)
+            and not hasattr(module, "parameter_name")  # LoRA on a parameter: `target_parameters`
+        )
+        methods.wrap(module, "forward", self._forward)
+
+    def adapters(self) -> set[str]:
+        """The names of the adapters that change this layer."""
+        children = modules.own_children(self.module).values()
+        return {name for child in children if isinstance(child, tree.DICTS) for name in child}
+
+    def objection(self, adapter: str) -> str | None:
+        """Why `adapter`, which this layer has, cannot be in a mixed batch."""
+        module = self.module
+        if variant := vars(module).get("lora_variant", {}).get(adapter):
+            return f"is a variant of LoRA ({type(variant).__name__})"
+        if vars(module).get("use_dora", {}).get(adapter):  # before PEFT had variants
+            return "is a variant of LoRA (DoRA)"
+        if self._lora(adapter) is None and not self._peft_can_mix():
+            kinds = type(module).__name__, type(tree.base_layer(module)).__name__
+            return f"has a layer that PEFT cannot mix: {self.name}, a {' on '.join(kinds)}"
+        return None
+
+    def _peft_can_mix(self) -> bool:
+        if self._inner == "original_module":  # `modules_to_save`
+            kinds = nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d
+            fits = isinstance(self.module.original_module, kinds)
+        else:
+            fits = self._is_linear
+        return fits and hasattr(type(self.module), "_mixed_batch_forward")
+
+    def _lora(self, adapter: str) -> Lora | None:
+        """The adapter's factors, if calling its modules would do no more than multiply by them."""
+        if not self._is_linear:
+            return None
+        tables, found = modules.own_children(self.module), []
+        for key in "lora_A", "lora_B", "lora_dropout":
+            child = modules.own_children(tables[key]).get(adapter)
+            if child is None or modules.has_own_call(child):
+                return None
+            found.append(child)
+        a, b, dropout = found
+        if not (type(a) is type(b) is nn.Linear and type(dropout) in (nn.Identity, nn.Dropout)):
+            return None
+        a, b = modules.own_parameters(a), modules.own_parameters(b)
+        if b["bias"] is not None:
+            return None
+        dropped = vars(dropout).get("p", 0.0) if dropout.training else 0.0
+        return Lora(a["weight"], b["weight"], self.module.scaling[adapter], dropped)
+
+    def work(self, mix: Mix | None) -> Work:
+        if mix is None or self.module.disable_adapters:
+            return _AS_USUAL
+        if getattr(self.module, "merged", False):
+            raise FsdpFixError(
+                f"{self.name} has an adapter merged into its weight, which every row of "
+                "adapter_names would get. Call unmerge_adapter() first."
+            )
+        own = self.adapters()
+        used = own.intersection(mix.names)
+        wanted = own if self._compiles else used  # compiled code must not depend on the mix
+        loras = {name: lora for name in wanted if (lora := self._lora(name))}
+        if loras and used <= loras.keys():
+            return factors.by_row(loras, mix, for_compiling=self._compiles)
+        names = [name if name in own else BASE for name in mix.names]
+        return [names[slot] for slot in mix.slots] if used else _BASE_ONLY
+
+    @tensors.eager
+    def _work_now(self) -> Work:
+        return self.work(self._mixes.current())
+
+    def _forward(self, module: Any, method: Any, call: Arguments) -> Any:
+        if (work := self.prepared) is None:
+            work = self._work_now() if self._mixes.in_use else _AS_USUAL
+        if isinstance(work, str):
+            return call.run(method if work == _AS_USUAL else getattr(module, self._inner))
+        if isinstance(work, Factors):
+            x, rows = call.args[0], len(work.scaling)
+            if x.ndim < 2 or len(x) != rows:
+                _refuse_shape(self, x, rows)
+            return factors.added(call.run(module.base_layer), x, work)
+        if call.args and len(call.args[0]) != len(work):
+            _refuse_shape(self, call.args[0], len(work))
+        return _mixed_by_peft(method, call, work)
+
+
+def is_peft_layer(module: nn.Module) -> bool:
+    return tree.holds_adapters(module) and bool(_wrapped_name(module))
+
+
+def _wrapped_name(module: nn.Module) -> str:
+    """The attribute that holds the layer of the base model, or ""."""
+    children = modules.own_children(module)
+    return next(
+        (key for key in ("base_layer", "original_module") if children.get(key) is not None), ""
+    )
+
+
+@tensors.eager  # traced, it would be compiled again for every mix
+def _mixed_by_peft(method: Any, call: Arguments, names: list[str]) -> Any:
+    return method(*call.args, **call.kwargs | {"adapter_names": names})
+
+
+def _refuse_shape(layer: Layer, x: Any, rows: int) -> None:
+    raise FsdpFixError(
+        f"adapter_names has {rows} names, but the input of {layer.name} has the shape "
+        f"{tuple(x.shape)}. Give one name for each row of the batch. If the model flattens or "
+        "routes tokens for this layer, leave the layer out of target_modules."
+    )
