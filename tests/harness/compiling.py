@@ -38,6 +38,7 @@ class Graphs:
             def backend(graph, inputs):
                 self.compiled.append(graph)
                 if graphs:
+                    _require_lasting(graph, inputs)
                     make = real(device, graphs) if on_cuda else self._imitated
                     return self._counted(make(graph, inputs))
                 if inductor:
@@ -99,6 +100,13 @@ class Graphs:
             return outputs
 
         return call
+
+
+def _require_lasting(graph, inputs):
+    """torch records a new CUDA graph whenever an input that dynamo has marked as static moves."""
+    for node, value in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        if "_dynamo_static_input_type" in node.meta.get("tensor_dict", ()):
+            assert value.grad_fn is None, f"{node.name} is static, and computed in each step"
 
 
 class Compiled(Fsdp2):

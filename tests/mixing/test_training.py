@@ -246,17 +246,18 @@ def test_eight_adapters_cost_the_operators_and_the_all_gathers_of_two():
 def test_neither_a_new_mix_nor_a_new_adapter_compiles_again():
     def on_rank(rank):
         configs = CONFIGS | {"b": CONFIGS["b"] | {"lora_dropout": 0.1}}
-        model, engine, optimizers = Jobs(configs=configs, engine=compiled()).start()
+        model, engine, _ = Jobs(configs=configs, engine=compiled()).start()
 
         def graphs_after(names, width=6):
-            train_step(model, optimizers, [rows(0, rank, names, width)])
+            batch = rows(0, rank, names, width)
+            model(batch["input_ids"], adapter_names=names).logits.sum().backward()
             assert not engine.graphs.lines
             return len(engine.graphs.compiled)
 
         first = graphs_after(["a", "b", "c"])
         assert {graphs_after(mixes[rank]) for mixes in MIXES} == {first}
         add(model, "d", **CONFIGS["c"])
-        assert graphs_after(["d", "a", BASE]) == first
+        assert graphs_after(["d", "a", BASE]) == first == 1
         dynamic = graphs_after(list("abcda"), 7)
         assert graphs_after(list("dbcaaaa"), 9) == graphs_after(list("cccccc"), 11) == dynamic
 

@@ -140,6 +140,7 @@ def _add(runtime: Runtime, name: str, module: nn.Module, method: Any, call: Argu
     for config in (*call.args, *call.kwargs.values()):
         if hasattr(type(config), "peft_type"):
             rank_local_bases.check_config(module, config, runtime.ranks)
+            _refuse_copy_of_unit(runtime, module, config)
     result = call.run(method)
     # `modules_to_save` makes deep copies, which are shards that no unit owns.
     owned = runtime.units.shard_ids()
@@ -151,6 +152,20 @@ def _add(runtime: Runtime, name: str, module: nn.Module, method: Any, call: Argu
         lambda p: tensors.is_dtensor(p) and not (id(p) in owned or rank_local.is_rank_local(p)),
     )
     return result
+
+
+def _refuse_copy_of_unit(runtime: Runtime, model: nn.Module, config: Any) -> None:
+    """PEFT copies each of `modules_to_save`. FSDP2 refuses that for a unit, and the adapter would
+    be left half added. If the model was sharded with such a copy, the unit is PEFT's wrapper."""
+    ends = tuple(f".{name}" for name in getattr(config, "modules_to_save", None) or ())
+    for name, module in model.named_modules() if ends else ():
+        if f".{name}".endswith(ends):
+            copied = modules.own_children(module).get("original_module", module)
+            if not runtime.units.by_module.keys().isdisjoint(modules.walk(copied)):
+                raise FsdpFixError(
+                    f"modules_to_save would copy {name}, which FSDP has made a unit. Add this "
+                    "adapter before sharding, or another that has the same modules_to_save."
+                )
 
 
 def _add_by_host(

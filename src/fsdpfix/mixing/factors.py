@@ -29,8 +29,8 @@ class Lora(NamedTuple):
 class Factors(NamedTuple):
     """The adapters of a batch on one layer, row after row."""
 
-    a: Tensor  # (rows * rank, inputs)
-    b: Tensor  # (outputs, rows * rank)
+    a: Tensor  # (rows, rank, inputs)
+    b: Tensor  # (rows, outputs, rank)
     scaling: Tensor  # (rows, 1, 1)
     kept: Tensor | None  # the same shape: the share of the inputs that dropout keeps
 
@@ -68,17 +68,16 @@ def by_row(loras: Mapping[str, Lora], mix: Mix, *, for_compiling: bool) -> Facto
 
 def added(result: Tensor, x: Tensor, factors: Factors) -> Tensor:
     """The base layer's `result` for `x`, plus each row's adapter, in the dtypes that PEFT uses."""
-    rows = len(x)
-    x = x.reshape(rows, -1, x.size(-1)).to(factors.a.dtype)
+    x = x.reshape(len(x), -1, x.size(-1)).to(factors.a.dtype)
     if factors.kept is not None:
         x = x * (torch.rand(x.shape, device=x.device) < factors.kept)
-    low = torch.bmm(x, factors.a.unflatten(0, (rows, -1)).mT).mul_(factors.scaling)
-    change = torch.bmm(low, factors.b.unflatten(1, (rows, -1)).permute(1, 2, 0))
+    low = torch.bmm(x, factors.a.mT).mul_(factors.scaling)
+    change = torch.bmm(low, factors.b.mT)
     return (result + change.view(result.shape)).to(result.dtype)
 
 
 class _Join(torch.autograd.Function):
-    """`torch.cat` of each row's factor and padding.
+    """Stacks each row's factor, with its padding, in one `torch.cat`.
 
     Autograd's own backward would launch kernels for each row, to slice, add and copy its gradient.
     Only the factors that a row has are inputs, so any other adapter's gradient stays None.
@@ -90,19 +89,19 @@ class _Join(torch.autograd.Function):
         ctx.slots, ctx.dim = slots, dim
         ctx.ranks = [0 if factor is None else factor.size(dim) for factor in factors]
         pieces = (piece for slot in slots for piece in (factors[slot], pads[slot]))
-        return torch.cat([piece for piece in pieces if piece is not None], dim)
+        joined = torch.cat([piece for piece in pieces if piece is not None], dim)
+        return joined.unflatten(dim, (len(slots), -1)).movedim(dim, 0).detach()  # not as a view
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:
+    def backward(ctx: Any, grads: Tensor | None) -> Any:
         slots, dim, ranks = ctx.slots, ctx.dim, ctx.ranks
-        if grad is None:
+        if grads is None:
             return (None,) * (3 + len(ranks))
-        grads = grad.unflatten(dim, (len(slots), -1)).movedim(dim, 0)
         if len(slots) > len(ranks):  # some rows share an adapter
-            wide = torch.promote_types(grad.dtype, torch.float32)
+            wide = torch.promote_types(grads.dtype, torch.float32)
             sums = grads.new_zeros(len(ranks), *grads.shape[1:], dtype=wide)
-            index = on_device(slots, torch.int64, grad.device)
-            grads = sums.index_add_(0, index, grads.to(wide)).to(grad.dtype)
+            index = on_device(slots, torch.int64, grads.device)
+            grads = sums.index_add_(0, index, grads.to(wide)).to(grads.dtype)
         full = grads.size(1 + dim)
         pairs = zip(grads.contiguous().unbind(), ranks, strict=True)
         cut = (g if rank == full else g.narrow(dim, 0, rank) if rank else None for g, rank in pairs)

@@ -4,6 +4,8 @@ Plain LoRA on a linear layer takes the batched products of `factors.py`. Any oth
 can mix, such as an embedding or a head in `modules_to_save`, is given PEFT's `adapter_names`.
 """
 
+import threading
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -20,6 +22,9 @@ from .mix import BASE, Mix, Mixes
 # What a layer does in one call: one of these two, add `Factors`, or pass a list of names to PEFT.
 _AS_USUAL, _BASE_ONLY = "as usual", "base only"
 Work = str | Factors | list[str]
+# Its `work` is that of each layer in the compiled block that is running. It is not kept on the
+# layers, since a CUDA graph is recorded again whenever a tensor that hangs on a module has moved.
+_prepared = threading.local()
 
 
 class Layer:
@@ -27,7 +32,7 @@ class Layer:
 
     def __init__(self, module: Any, name: str, mixes: Mixes, compiles: bool) -> None:
         self.module, self.name, self._mixes, self._compiles = module, name, mixes, compiles
-        self.prepared: Work | None = None  # while the compiled block around it runs
+        self.position: int | None = None  # in `_prepared.work`, while its compiled block runs
         self._inner = _wrapped_name(module)
         self._is_linear = (
             hasattr(module, "lora_A")
@@ -103,7 +108,9 @@ class Layer:
         return self.work(self._mixes.current())
 
     def _forward(self, module: Any, method: Any, call: Arguments) -> Any:
-        if (work := self.prepared) is None:
+        if self.position is not None:
+            work = _prepared.work[self.position]
+        else:
             work = self._work_now() if self._mixes.in_use else _AS_USUAL
         if isinstance(work, str):
             return call.run(method if work == _AS_USUAL else getattr(module, self._inner))
@@ -115,6 +122,25 @@ class Layer:
         if call.args and len(call.args[0]) != len(work):
             _refuse_shape(self, call.args[0], len(work))
         return _mixed_by_peft(method, call, work)
+
+
+def run_prepared(inside: list[Layer], mixes: Mixes, block: Callable[[], Any]) -> Any:
+    """Call a compiled `block`, having joined the factors of the layers `inside` it.
+
+    The factors are inputs of its graph, which so knows neither the mix nor the adapters.
+    """
+    outer = getattr(_prepared, "work", None), [layer.position for layer in inside]
+    mix = mixes.current()
+    work = [*(outer[0] or ()), *[layer.work(mix) for layer in inside]]  # blocks may be nested
+    try:
+        _prepared.work = work
+        for position, layer in enumerate(inside, len(work) - len(inside)):
+            layer.position = position
+        return block()
+    finally:
+        _prepared.work = outer[0]
+        for layer, before in zip(inside, outer[1], strict=True):
+            layer.position = before
 
 
 def is_peft_layer(module: nn.Module) -> bool:

@@ -4,7 +4,8 @@ wrong.
 PEFT takes that argument in evaluation mode only. There, whatever is refused here is left to PEFT.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,11 +44,13 @@ def _peft_models(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def checked_names(adapter_names: Any, known: Sequence[str]) -> list[str]:
-    if isinstance(adapter_names, str) or not hasattr(adapter_names, "__len__"):
+    if isinstance(adapter_names, str) or not isinstance(adapter_names, Collection):
         raise FsdpFixError(
             f"adapter_names is {adapter_names!r}. Pass a list with one name for each row."
         )
-    for name in dict.fromkeys(names := list(adapter_names)):
+    if not (names := list(adapter_names)):
+        raise FsdpFixError("adapter_names has 0 names. Give every rank at least one row.")
+    for name in dict.fromkeys(names):
         if name != BASE and name not in known:
             raise FsdpFixError(
                 f"adapter_names has {name!r}, and the model has no such adapter. "
@@ -151,25 +154,11 @@ class _MixedModel:
                 methods.wrap(block, "forward", self._call_compiled)
             self._in_blocks[block] = list(filter(None, map(self._layers.get, modules.walk(block))))
 
-    def _call_compiled(self, block: nn.Module, method: Any, call: Arguments) -> Any:
-        """Join the factors of a block's layers outside its graph. They become inputs, so the graph
-        knows neither the mix nor how many adapters there are."""
-        if not self._runtime.state.in_pass:
-            return call.run(method)
-        inside = self._in_blocks[block]
-        outer = [layer.prepared for layer in inside]  # if a block holds another
-        try:
-            self._prepare(inside)
-            return call.run(method)
-        finally:
-            for layer, work in zip(inside, outer, strict=True):
-                layer.prepared = work
-
     @tensors.eager
-    def _prepare(self, inside: list[Layer]) -> None:
-        mix = self._mixes.current()
-        for layer in inside:
-            layer.prepared = layer.work(mix)
+    def _call_compiled(self, block: nn.Module, method: Any, call: Arguments) -> Any:
+        if not self._runtime.state.in_pass:  # so the block runs eagerly
+            return call.run(method)
+        return layers.run_prepared(self._in_blocks[block], self._mixes, partial(call.run, method))
 
     def _require_image_in_each_row(self, layer: Layer, input_ids: Any) -> None:
         """A vision encoder's rows are images. There may be as many as the batch has rows, and yet
