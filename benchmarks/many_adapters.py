@@ -19,12 +19,25 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import peft
 import torch
 import torch.distributed as dist
+import transformers as hf
 from harness import BACKEND, count_collectives, device, run_ranks
 from step import sixteen_blocks, smollm2, timed
 
 import fsdpfix
 
-MODELS = {"16-blocks": sixteen_blocks, "smollm2": smollm2}
+
+def llama(width, hidden, blocks, heads):
+    sizes = {"hidden_size": width, "intermediate_size": hidden, "num_hidden_layers": blocks}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 4}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=2048, **sizes))
+
+
+MODELS = {
+    "narrow": functools.partial(llama, 32, 64, 32, 4),  # its arithmetic is negligible, as on a GPU
+    "16-blocks": sixteen_blocks,
+    "wide": functools.partial(llama, 2048, 8192, 4, 32),  # four blocks of Llama 3.2 1B
+    "smollm2": smollm2,
+}
 WAYS = {
     "default": {},
     "replicated": {"replicate_adapters": True},

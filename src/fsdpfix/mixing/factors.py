@@ -22,6 +22,7 @@ class Lora(NamedTuple):
 
     a: Tensor  # (rank, inputs)
     b: Tensor  # (outputs, rank)
+    rank: int
     scaling: float
     dropout: float
 
@@ -42,9 +43,9 @@ def by_row(loras: Mapping[str, Lora], mix: Mix, *, for_compiling: bool) -> Facto
     them or not. `for_compiling` does the same for `requires_grad`, so that no mix compiles again.
     """
     used, first = [loras.get(name) for name in mix.names], next(iter(loras.values()))
-    rank, device = max(len(lora.a) for lora in loras.values()), first.a.device
+    rank, device = max(lora.rank for lora in loras.values()), first.a.device
     dtype = functools.reduce(torch.promote_types, {lora.a.dtype for lora in loras.values()})
-    missing = [rank - len(lora.a) if lora else rank for lora in used]
+    missing = [rank - lora.rank if lora else rank for lora in used]
     joined = []
     for dim, factor_of in enumerate([attrgetter("a"), attrgetter("b")]):  # `dim` has its rank
         width = factor_of(first).size(1 - dim)
@@ -68,7 +69,7 @@ def by_row(loras: Mapping[str, Lora], mix: Mix, *, for_compiling: bool) -> Facto
 
 def added(result: Tensor, x: Tensor, factors: Factors) -> Tensor:
     """The base layer's `result` for `x`, plus each row's adapter, in the dtypes that PEFT uses."""
-    x = x.reshape(len(x), -1, x.size(-1)).to(factors.a.dtype)
+    x = x.reshape(x.size(0), -1, x.size(-1)).to(factors.a.dtype)
     if factors.kept is not None:
         x = x * (torch.rand(x.shape, device=x.device) < factors.kept)
     low = torch.bmm(x, factors.a.mT).mul_(factors.scaling)

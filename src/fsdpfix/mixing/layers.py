@@ -19,6 +19,8 @@ from . import factors
 from .factors import Factors, Lora
 from .mix import BASE, Mix, Mixes
 
+_PARTS = "lora_A", "lora_B", "lora_dropout"
+_PLAIN = (nn.Linear, nn.Linear, nn.Identity), (nn.Linear, nn.Linear, nn.Dropout)  # their classes
 # What a layer does in one call: one of these two, add `Factors`, or pass a list of names to PEFT.
 _AS_USUAL, _BASE_ONLY = "as usual", "base only"
 Work = str | Factors | list[str]
@@ -32,6 +34,7 @@ class Layer:
 
     def __init__(self, module: Any, name: str, mixes: Mixes, compiles: bool) -> None:
         self.module, self.name, self._mixes, self._compiles = module, name, mixes, compiles
+        self.adapters: set[str] = set()  # the names of those that change this layer
         self.position: int | None = None  # in `_prepared.work`, while its compiled block runs
         self._inner = _wrapped_name(module)
         self._is_linear = (
@@ -42,10 +45,10 @@ class Layer:
         )
         methods.wrap(module, "forward", self._forward)
 
-    def adapters(self) -> set[str]:
-        """The names of the adapters that change this layer."""
+    def read_adapters(self) -> None:
+        """Call it whenever adapters have come or gone."""
         children = modules.own_children(self.module).values()
-        return {name for child in children if isinstance(child, tree.DICTS) for name in child}
+        self.adapters = {name for each in children if isinstance(each, tree.DICTS) for name in each}
 
     def objection(self, adapter: str) -> str | None:
         """Why `adapter`, which this layer has, cannot be in a mixed batch."""
@@ -71,20 +74,16 @@ class Layer:
         """The adapter's factors, if calling its modules would do no more than multiply by them."""
         if not self._is_linear:
             return None
-        tables, found = modules.own_children(self.module), []
-        for key in "lora_A", "lora_B", "lora_dropout":
-            child = modules.own_children(tables[key]).get(adapter)
-            if child is None or modules.has_own_call(child):
-                return None
-            found.append(child)
-        a, b, dropout = found
-        if not (type(a) is type(b) is nn.Linear and type(dropout) in (nn.Identity, nn.Dropout)):
+        tables = modules.own_children(self.module)
+        parts: list[Any] = [modules.own_children(tables[key]).get(adapter) for key in _PARTS]
+        if tuple(map(type, parts)) not in _PLAIN or any(map(modules.has_own_call, parts)):
             return None
-        a, b = modules.own_parameters(a), modules.own_parameters(b)
+        a, b, dropout = modules.own_parameters(parts[0]), modules.own_parameters(parts[1]), parts[2]
         if b["bias"] is not None:
             return None
         dropped = vars(dropout).get("p", 0.0) if dropout.training else 0.0
-        return Lora(a["weight"], b["weight"], self.module.scaling[adapter], dropped)
+        rank, scaling = a["weight"].size(0), self.module.scaling[adapter]
+        return Lora(a["weight"], b["weight"], rank, scaling, dropped)
 
     def work(self, mix: Mix | None) -> Work:
         if mix is None or self.module.disable_adapters:
@@ -94,7 +93,7 @@ class Layer:
                 f"{self.name} has an adapter merged into its weight, which every row of "
                 "adapter_names would get. Call unmerge_adapter() first."
             )
-        own = self.adapters()
+        own = self.adapters
         used = own.intersection(mix.names)
         wanted = own if self._compiles else used  # compiled code must not depend on the mix
         loras = {name: lora for name in wanted if (lora := self._lora(name))}
@@ -115,8 +114,8 @@ class Layer:
         if isinstance(work, str):
             return call.run(method if work == _AS_USUAL else getattr(module, self._inner))
         if isinstance(work, Factors):
-            x, rows = call.args[0], len(work.scaling)
-            if x.ndim < 2 or len(x) != rows:
+            x, rows = call.args[0], work.scaling.size(0)
+            if x.ndim < 2 or x.size(0) != rows:
                 _refuse_shape(self, x, rows)
             return factors.added(call.run(module.base_layer), x, work)
         if call.args and len(call.args[0]) != len(work):

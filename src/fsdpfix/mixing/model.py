@@ -144,7 +144,8 @@ class _MixedModel:
             if layers.is_peft_layer(module):
                 layer = self._layers.get(module) or Layer(module, name, self._mixes, compiles)
                 self._layers[module] = layer
-                for adapter in layer.adapters():
+                layer.read_adapters()
+                for adapter in layer.adapters:
                     if objection := layer.objection(adapter):
                         self._objections.setdefault(adapter, objection)
                     if module in towers:
