@@ -1,11 +1,14 @@
 """The time and peak memory of a LoRA step on one GPU, beside three forms of plain FSDP2.
 
 python benchmarks/gpu_step.py [--layouts NAME ...] [--workloads NAME ...] [--small]
+python benchmarks/gpu_step.py --many-adapters
 
 Each cell is a job of its own: a Llama with random weights, all-linear LoRA of rank 16, a bf16
 policy and fused AdamW, as the first of 8 ranks of torch's fake process group. That group's
 all-gather is a copy on the device, so no figure has real traffic in it. The jobs compile side by
 side, and then take turns on the card. `--small` runs tiny models, on the CPU if there is no GPU.
+
+`--many-adapters` times eight adapters with 512 tokens each, in turns and in one mixed batch.
 """
 
 import argparse
@@ -39,13 +42,15 @@ WORKLOADS = {
 IN_THE_MEAN, LONG = list(WORKLOADS)[:4], "8B-32768-recomputed"
 PEERS = "per-block", "per-block-liger", "per-block-compiled"
 OURS = {"fsdpfix": False, "fsdpfix-compile": True, "fsdpfix-reduce-overhead": "reduce-overhead"}
+MANY = {"8B-8x512-turns": ("8B", 512, False), "8B-8x512-mixed": ("8B", 512, False)}
+ADAPTERS = 8  # in each of those
 WITHOUT_LOGITS = "per-block-liger", "fsdpfix-compile"  # only these take the long workload
 
 
-def build(layout, sizes, recomputes, device):
-    import peft
+def build(layout, sizes, recomputes, device, adapters):
     import torch
     import transformers as hf
+    from jobs import with_adapters
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -55,7 +60,7 @@ def build(layout, sizes, recomputes, device):
     config = hf.LlamaConfig(**sizes, use_cache=False, max_position_embeddings=2**17)
     with torch.device(device):
         base = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear"))
+        model = with_adapters(base, adapters)
     for name, param in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(param, std=0.01)
@@ -64,7 +69,9 @@ def build(layout, sizes, recomputes, device):
     kwargs = {"mesh": DeviceMesh.from_group(torch.distributed.group.WORLD, device)}
     kwargs["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     if layout in OURS:
-        return fsdpfix.apply_fsdp2(model, kwargs, compile=OURS[layout]).train()
+        # As the manual advises for many adapters. One is small enough for that to be the default.
+        options = {"compile": OURS[layout], "replicate_adapters": bool(OURS[layout])}
+        return fsdpfix.apply_fsdp2(model, kwargs, **options).train()
     for unit in *base.model.layers, base.model.embed_tokens, model:
         fully_shard(unit, **kwargs)
     if layout == "per-block-compiled":  # after sharding, or transformers would not recompute
@@ -96,21 +103,29 @@ def launch_once():
     return mock.patch.object(tensors, "all_gather_each", all_gather_each)
 
 
-def stepper(model, ids):
+def stepper(model, ids, workload):
     """A function that takes a step, waits for the device, and returns the loss."""
     import torch
+    from jobs import Jobs
 
-    trained = [param for param in model.parameters() if param.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
+    if workload in MANY:
+        work = Jobs(model, ids).mixed if "mixed" in workload else Jobs(model, ids).in_turns
+    else:
+        trained = [param for param in model.parameters() if param.requires_grad]
+        optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
+
+        def work():
+            loss = model(input_ids=ids, labels=ids).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.detach()
 
     def step():
-        loss = model(input_ids=ids, labels=ids).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        loss = work()
         if ids.is_cuda:
             torch.cuda.synchronize()
-        return loss.detach()
+        return loss.mean()
 
     return step
 
@@ -152,10 +167,11 @@ def run_cell(layout, workload, small):
     import torch
 
     device = start_fake_group()
-    shape, tokens, recomputes = WORKLOADS[workload]
+    shape, tokens, recomputes = (WORKLOADS | MANY)[workload]
+    adapters = ADAPTERS if workload in MANY else 1
     sizes, tokens = (SMALL, tokens // 64) if small else (SHAPES[shape] | SHARED, tokens)
     ids = torch.randint(
-        sizes["vocab_size"], (1, tokens), generator=torch.Generator().manual_seed(1)
+        sizes["vocab_size"], (adapters, tokens), generator=torch.Generator().manual_seed(1)
     )
     if layout == "per-block-liger":
         from liger_kernel.transformers import apply_liger_kernel_to_llama
@@ -164,14 +180,16 @@ def run_cell(layout, workload, small):
     if layout not in ("per-block", "fsdpfix") and not small:  # this fills the compilers' caches
         few = sizes | {"num_hidden_layers": 2}
         few |= {"vocab_size": 256} if layout == "per-block-compiled" else {}
-        stepper(build(layout, few, recomputes, device), ids.to(device) % few["vocab_size"])()
+        short = build(layout, few, recomputes, device, adapters)
+        stepper(short, ids.to(device) % few["vocab_size"], workload)()
+        del short
         if layout in OURS:
             torch.compiler.reset()
         gc.collect()
         torch.cuda.empty_cache()
     print("ready", flush=True)
     input()
-    step = stepper(build(layout, sizes, recomputes, device), ids.to(device))
+    step = stepper(build(layout, sizes, recomputes, device, adapters), ids.to(device), workload)
     figures = measure(step, workload == LONG, device == "cuda")
     if layout in OURS and workload != LONG:
         with launch_once():
@@ -216,11 +234,19 @@ def report(found, layouts, workloads):
             print(f"| {layout}{key.removeprefix('ms')} |", " | ".join(cells), f"| {mean} |")
 
 
+def report_many(found, layouts):
+    print("\n| ms | In turns | Mixed | Tokens a second, mixed ÷ in turns |\n|---|--:|--:|--:|")
+    for layout in layouts:
+        if all((layout, workload) in found for workload in MANY):
+            turns, mixed = (found[layout, workload]["ms"] for workload in MANY)
+            print(f"| {layout} | {turns:.0f} | {mixed:.0f} | {turns / mixed:.2f} |")
+
+
 def disagreements(found):
     """Every layout computes the same first loss, but for rounding."""
     first = {}
     for (layout, workload), figures in found.items():
-        expected = first.setdefault(workload, figures["loss"])
+        expected = first.setdefault("many" if workload in MANY else workload, figures["loss"])
         if not abs(figures["loss"] - expected) <= 0.01 * expected:
             yield f"{layout} has a loss of {figures['loss']} on {workload}, and not {expected}"
 
@@ -230,10 +256,13 @@ def main():
     parser.add_argument("--layouts", nargs="+", choices=[*PEERS, *OURS], default=[*PEERS, *OURS])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--small", action="store_true", help="tiny models, to try the benchmark")
+    parser.add_argument("--many-adapters", action="store_true", help="in place of the workloads")
     parser.add_argument("--cell", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.cell:
         run_cell(*args.cell, args.small)
+    if args.many_adapters:
+        args.workloads, args.layouts = list(MANY), [each for each in args.layouts if each in OURS]
     if "per-block-liger" in args.layouts and not find_spec("liger_kernel"):
         print("per-block-liger is left out. It needs `pip install liger-kernel`, and a GPU.")
         args.layouts.remove("per-block-liger")
@@ -244,7 +273,10 @@ def main():
         print(*cell, figures or "FAILED", flush=True)
         found |= {cell: figures} if figures else {}
         failures += [] if figures else [f"{cell[0]} failed on {cell[1]}"]
-    report(found, args.layouts, args.workloads)
+    if args.many_adapters:
+        report_many(found, args.layouts)
+    else:
+        report(found, args.layouts, args.workloads)
     sys.exit("\n".join([*failures, *disagreements(found)]) or None)
 
 

@@ -1,6 +1,6 @@
 """Tokens a second of eight adapters in one batch, against the same adapters in turns.
 
-python benchmarks/many_adapters.py [--models 16-blocks smollm2] [--tokens 32] [--ways NAME ...]
+python benchmarks/many_adapters.py [--models narrow smollm2] [--tokens 32] [--ways NAME ...]
 
 Each adapter has one row of `--tokens` on each rank, and its own clipping and AdamW. The two forms
 take their steps alternately, on a model each. It fails if their losses differ.
@@ -16,11 +16,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-import peft
 import torch
 import torch.distributed as dist
 import transformers as hf
 from harness import BACKEND, count_collectives, device, run_ranks
+from jobs import Jobs, with_adapters
 from step import sixteen_blocks, smollm2, timed
 
 import fsdpfix
@@ -46,61 +46,28 @@ WAYS = {
 }
 
 
-class Jobs:
-    def __init__(self, base, options, names, ids):
-        torch.manual_seed(0)
-        configs = {name: peft.LoraConfig(r=16, target_modules="all-linear") for name in names}
-        model = peft.get_peft_model(base(), configs[names[0]], adapter_name=names[0])
-        for name in names[1:]:
-            model.add_adapter(name, configs[name])
-        model.base_model.set_adapter(names)
-        self.model, self.names, self.ids = fsdpfix.apply_fsdp2(model, **options), names, ids
-        self.params = {name: fsdpfix.adapter_parameters(model, name) for name in names}
-        self.optimizers = {
-            n: torch.optim.AdamW(p, 1e-4, fused=True) for n, p in self.params.items()
-        }
-
-    def update(self, name):
-        fsdpfix.clip_grad_norm_(self.params[name], 1.0)
-        self.optimizers[name].step()
-        self.optimizers[name].zero_grad()
-
-    def mixed(self):
-        batch = {"input_ids": self.ids, "labels": self.ids, "adapter_names": self.names}
-        losses = fsdpfix.adapter_losses(self.model, batch | {"use_cache": False})
-        sum(losses.values()).backward()
-        for name in self.names:
-            self.update(name)
-        self.losses = torch.stack([losses[name].detach() for name in self.names])
-
-    def in_turns(self):
-        losses = []
-        for name, row in zip(self.names, self.ids.split(1), strict=True):
-            self.model.set_adapter(name)
-            losses.append(self.model(input_ids=row, labels=row, use_cache=False).loss)
-            losses[-1].backward()
-            self.update(name)
-        self.losses = torch.stack(losses).detach() / dist.get_world_size()
-
-
 def measure(args, model, way, tokens, rank):
-    names = [f"job{number}" for number in range(args.adapters)]
-    ids = torch.randint(2048, (len(names), tokens), generator=torch.Generator().manual_seed(rank))
-    turns, mixed = (Jobs(MODELS[model], WAYS[way], names, ids.to(device())) for _ in range(2))
-    steps, sent = (turns.in_turns, mixed.mixed), []
+    generator = torch.Generator().manual_seed(rank)
+    ids = torch.randint(2048, (args.adapters, tokens), generator=generator).to(device())
+
+    def start():
+        torch.manual_seed(0)
+        adapted = with_adapters(MODELS[model](), args.adapters).to(device())
+        return Jobs(fsdpfix.apply_fsdp2(adapted, **WAYS[way]), ids)
+
+    steps, sent, losses = (start().in_turns, start().mixed), [], []
     for step in steps:
         step(), step()
         with count_collectives() as counts:
-            step()
+            losses.append(step())
         sent.append(counts.bytes["allgather"] / 1e6)
+    dist.all_reduce(losses[0])
+    torch.testing.assert_close(losses[1], losses[0] / args.ranks, rtol=1e-3, atol=1e-3)
     gc.collect()
     gc.freeze()
     times = [[timed(step) for step in steps] for _ in range(args.rounds)]
-    dist.all_reduce(turns.losses)
-    torch.testing.assert_close(mixed.losses, turns.losses, rtol=1e-3, atol=1e-3)
-    rates = [
-        ids.numel() * args.ranks / statistics.median(each) for each in zip(*times, strict=True)
-    ]
+    medians = map(statistics.median, zip(*times, strict=True))
+    rates = [ids.numel() * args.ranks / seconds for seconds in medians]
     return rates, statistics.median(a / b for a, b in times), sent
 
 

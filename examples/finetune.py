@@ -31,42 +31,52 @@ def device_type():
     return "cpu" if dist.Backend.default_device_backend_map.get(kind, "gloo") == "gloo" else kind
 
 
-def parse_arguments():
+def shared_arguments(description):
+    """A parser with the arguments that sweep.py has too."""
     single = device_type() != "cpu" and torch.accelerator.device_count() == 1
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     add("--data", type=Path, default=Path(__file__).with_name("lighthouse.jsonl"),
         help='one {"prompt": ..., "response": ...} a line')  # fmt: skip
-    add("--prompt", default="What is the capital of Italy?", help="asked before and after")
+    add("--prompt", default="What is the capital of Italy?", help="a question to try it on")
+    add("--ranks", type=int, default=1 if single else 2, help="one for each device")
+    add("--compile", nargs="?", const=True, default=False, choices=["reduce-overhead"],
+        help="compile the blocks and the loss; reduce-overhead adds CUDA graphs")  # fmt: skip
+    return parser
+
+
+def read_pairs(parser, path):
+    try:
+        lines = path.read_text("utf-8-sig").split("\n")
+        rows = [json.loads(line) for line in lines if line.strip()]
+        pairs = [(row["prompt"], row["response"]) for row in rows]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f'{path} must hold one {{"prompt", "response"}} a line: {error!r}')
+    return pairs or parser.error(f"{path} is empty")
+
+
+def parse_arguments():
+    parser = shared_arguments(__doc__)
+    add = parser.add_argument
     add("--out", type=Path, help="by default, out/ and the model's name")
     add("--steps", type=int, default=24)
     add("--batch-size", type=int, default=2, help="examples in a micro-batch")
     add("--accumulate", type=int, default=1, help="micro-batches in a rank's step")
     add("--lr", type=float, default=1e-3)
     add("--save-every", type=int, default=8, help="steps between checkpoints")
-    add("--ranks", type=int, default=1 if single else 2, help="one for each device")
     add("--dtype", choices=["bfloat16", "float32"], help="by default bfloat16, or float32 on CPU")
     add("--quantize", choices=["nf4", "int8"], help="load the base so, with bitsandbytes")
-    add("--compile", nargs="?", const=True, default=False, choices=["reduce-overhead"],
-        help="compile the blocks and the loss; reduce-overhead adds CUDA graphs")  # fmt: skip
     add("--restart", action="store_true", help="ignore the checkpoint")
     add("--merge", action="store_true", help="also save the model with the adapter merged in")
     args = parser.parse_args()
     if min(args.steps, args.batch_size, args.accumulate, args.save_every, args.ranks) < 1:
         parser.error("--steps, --batch-size, --accumulate, --save-every and --ranks must be over 0")
-    try:
-        lines = args.data.read_text("utf-8-sig").split("\n")
-        rows = [json.loads(line) for line in lines if line.strip()]
-        args.pairs = [(row["prompt"], row["response"]) for row in rows]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        parser.error(f'{args.data} must hold one {{"prompt", "response"}} a line: {error!r}')
+    args.pairs = read_pairs(parser, args.data)
     if args.quantize and not find_spec("bitsandbytes"):
         parser.error("--quantize needs bitsandbytes: pip install bitsandbytes")
-    if not args.pairs:
-        parser.error(f"{args.data} is empty")
     args.out = args.out or Path(
         "out", "-".join(filter(None, [Path(args.model).name, args.quantize]))
     )
@@ -196,7 +206,7 @@ def answer(model, tokenizer, prompt, device):
     return " ".join(tokenizer.decode(output[0, ids.size(1) :], skip_special_tokens=True).split())
 
 
-def run_rank(local_rank, args, store=None):
+def run_rank(local_rank, args, train, check, store=None):
     device = torch.device(device_type())
     if device.type != "cpu":
         # A scheduler may show each rank only its own device.
@@ -214,24 +224,25 @@ def run_rank(local_rank, args, store=None):
         sys.exit(1)
     dist.destroy_process_group()
     if first:
-        check_with_plain_peft(args)
+        check(args)
 
 
-def main():
-    args = parse_arguments()
+def launch(args, train, check):
+    """Run `train(args, device)` on every rank, and then `check(args)` on the first."""
     if "LOCAL_RANK" in os.environ:  # under torchrun
-        return run_rank(int(os.environ["LOCAL_RANK"]), args)
+        return run_rank(int(os.environ["LOCAL_RANK"]), args, train, check)
     # The ranks meet through a file and talk over loopback, so no port is open to the network.
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     os.environ.setdefault("OMP_NUM_THREADS", str(min(8, max(1, cores // args.ranks))))
     with tempfile.TemporaryDirectory() as folder:
+        arguments = args, train, check, f"file://{folder}/store"
         try:
-            torch.multiprocessing.spawn(run_rank, (args, f"file://{folder}/store"), args.ranks)
+            torch.multiprocessing.spawn(run_rank, arguments, args.ranks)
         except torch.multiprocessing.ProcessExitedException as error:
             sys.exit(f"Stopped: {error}")
 
 
 if __name__ == "__main__":
-    main()
+    launch(parse_arguments(), train, check_with_plain_peft)

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# Set up, then run finetune.py. Arguments go to finetune.py.
+# Set up, then run finetune.py, or sweep.py if the first argument is "sweep". It gets the others.
 set -euo pipefail
 here=$(dirname "${BASH_SOURCE[0]}")
-extras=hf
+script=finetune extras=hf
+if [[ ${1:-} == sweep ]]; then script=sweep && shift; fi
 if [[ " $* " == *" --quantize"* ]]; then extras=hf,quantized; fi
 python=$(bash "$here/../scripts/setup.sh" $extras)
-exec "$python" "$here/finetune.py" "$@"
+exec "$python" "$here/$script.py" "$@"

@@ -271,11 +271,12 @@ def test_adapters_join_and_leave_between_steps():
 
     def on_rank(rank):
         want = jobs.mixed(rank)
-        model, _, optimizers = jobs.start(["a", "c"])
-        add(model, "passing", **CONFIGS["a"])
-        activate(model, list(model.peft_config))
-        train_step(model, {}, [rows(9, rank, ["passing", BASE])])
-        model.delete_adapter("passing")
+        first = CONFIGS["a"] | {"task_type": "CAUSAL_LM"}
+        model, _, optimizers = replace(jobs, configs={"first": first} | CONFIGS).start(
+            ["first", "a", "c"]
+        )
+        train_step(model, {"first": optimizers.pop("first")}, [rows(9, rank, ["first", BASE])])
+        model.delete_adapter("first")
         add(model, "b", **CONFIGS["b"])
         activate(model, "abc")
         optimizers["b"] = jobs.optimizer(fsdpfix.adapter_parameters(model, "b"))

@@ -1,4 +1,4 @@
-"""The GPU benchmark's small form, so that it still works when a GPU is at hand."""
+"""The benchmarks' small forms, so that they still work when a GPU is at hand."""
 
 import re
 import shutil
@@ -32,3 +32,21 @@ def test_the_speed_table(layouts):
     assert done.returncode == 0, done.stdout + done.stderr
     for layout in layouts:
         assert re.search(rf"^\| {layout} \| \d+.* \| \d+\.\d\d \|$", done.stdout, re.MULTILINE)
+
+
+@needs_fsdp2
+@pytest.mark.extra
+@pytest.mark.parametrize(
+    "command",
+    [
+        "gpu_step.py --small --many-adapters --layouts fsdpfix",
+        "many_adapters.py --models narrow --adapters 2 --rounds 1",
+    ],
+)
+def test_many_adapters(command):
+    """Each script fails unless a mixed batch has the losses of the turns."""
+    name, *options = command.split()
+    run = [sys.executable, SCRIPT.with_name(name), *options]
+    done = subprocess.run(run, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"^\| (fsdpfix|narrow) \|.* \d+\.\d\d \|", done.stdout, re.MULTILINE)

@@ -191,9 +191,16 @@ def _add_by_host(
         base.inject_adapter = original
 
 
-def _delete(runtime: Runtime, name: str, module: nn.Module, method: Any, call: Arguments) -> Any:
+def _delete(runtime: Runtime, name: str, module: Any, method: Any, call: Arguments) -> Any:
     runtime.index.deleted_adapter = True
-    return call.run(method)
+    result = call.run(method)
+    # A `PeftModel` keeps one name beside its tuner's list. If several stay active, PEFT leaves the
+    # deleted one there, and the next forward pass raises a KeyError.
+    if hasattr(type(module), "get_base_model") and module.active_adapter == call.get(
+        0, "adapter_name"
+    ):
+        module.active_adapter = next(iter(module.active_adapters), module.active_adapter)
+    return result
 
 
 def _resize_ranks(
