@@ -12,7 +12,8 @@ RELEASED = {
     "fsdpfix.unwrap": "call_method get_attr has_attr unwrap",
     "fsdpfix.wrap": "apply_fsdp1 apply_fsdp2 fsdp_auto_wrap_policy get_fsdp_wrap_policy",
 }
-AT_THE_TOP = """FsdpFixError Plan adapter_state_dict add_safe_globals clip_grad_norm_
+AT_THE_TOP = """FsdpFixError Plan adapter_losses adapter_parameters adapter_state_dict
+    add_safe_globals clip_grad_norm_
     from_pretrained gathered iter_merged_weights load_adapter load_checkpoint patch plan_sharding
     save_adapter save_checkpoint save_merged unpatch verify"""
 VERL = """apply_fsdp2 collect_lora_params collect_merged_lora_params fsdp2_clip_grad_norm_

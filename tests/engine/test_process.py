@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from functools import partialmethod
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 
 import fsdpfix
-from fsdpfix.compat import fsdp2, tensors
+from fsdpfix.compat import autograd, fsdp2, tensors
 from fsdpfix.engine import optimizer_hook
 
 pytestmark = [needs_fsdp2, pytest.mark.device]
@@ -25,6 +26,7 @@ def changes():
         "setter": "data" in vars(tensors.dtensor_api().DTensor),
         "attributes": "requires_grad" in vars(nn.Parameter),
         "kernels": hasattr(torch._foreach_zero_, "__wrapped__"),
+        "scaler": isinstance(vars(autograd.grad_scaler())["_unscale_grads_"], partialmethod),
         "hook": bool(_global_optimizer_pre_hooks),
         "copy": torch.ops.aten._foreach_copy_.default in handlers,
     }

@@ -44,6 +44,26 @@ def test_any_program_of_freezing(seed, engine):
     check(replace(scenario, loop=loop), engine)
 
 
+@pytest.mark.slow
+@pytest.mark.stack
+@pytest.mark.parametrize("engine", ENGINES)
+def test_zeroing_through_data_is_seen_by_a_rank_whose_shard_is_empty(engine):
+    def loop(run):
+        optimizer = run.optimizer()
+        with run.engine.no_sync(run.model):
+            run.backward(0)
+        for param in trained(run.model):
+            if param.grad is not None:
+                param.grad.data.zero_()
+        run.step(optimizer, 1)
+
+    def build():  # on one rank, `lora_A` has no rows, as long as it stays in its block
+        return m.adapt(m.Plain(), peft.LoraConfig(r=1, target_modules=["up"]))
+
+    options = {"is_lora": False} if engine == "sharded" else {}
+    check(replace(PLAIN, build=build, loop=loop, options=options), engine)
+
+
 @needs_simulated
 def test_the_simulated_kernels_write_as_cudas_do():
     def rank(_):

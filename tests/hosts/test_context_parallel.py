@@ -52,7 +52,7 @@ def train(folder, sizes=None, resume=None):
     torch.manual_seed(0)
     model = models.lora(models.llama(), models.LLAMA_LINEARS, task_type="CAUSAL_LM")
     start = trainables(model)
-    trainer = Trainer(model, args, train_dataset=hf.rows(24), eval_dataset=hf.rows(4))
+    trainer = Trainer(model, args, train_dataset=hf.rows(24), eval_dataset=hf.rows(6))
     trainer.train(resume_from_checkpoint=resume)
     assert not sizes or runtimes_in(model)[0].ranks.size == dist.get_world_size()
     return trainables(model), start, [*hf.grad_norms(trainer), trainer.evaluate()["eval_loss"]]

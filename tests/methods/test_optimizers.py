@@ -244,6 +244,23 @@ def test_fsdp1s_scaler_steps_a_fused_optimizer():
     run_ranks(rank)
 
 
+@pytest.mark.skipif(BACKEND != "gloo", reason="a scaler for the CPU")
+def test_a_plain_scaler_skips_on_every_rank_under_fsdp1():
+    def scale_after_an_overflow_on_one_rank(shard, rank):
+        model, scaler = shard(build().requires_grad_()), torch.amp.GradScaler("cpu", init_scale=256)
+        optimizer = maker("fused")(model)
+        scaler.scale(model(**batch(0, rank)).loss).backward()
+        grads = [param.grad for param in model.parameters() if param.grad is not None]
+        if rank == 1:
+            next(grad for grad in grads if grad.numel())[0] = torch.inf
+        scaler.step(optimizer)
+        scaler.update()
+        return scaler.get_scale()
+
+    for shard, scales in (LAYOUTS["fsdp1-stock-original"], [256, 128]), (WAYS["fsdp1"], [128, 128]):
+        assert run_ranks(functools.partial(scale_after_an_overflow_on_one_rank, shard)) == scales
+
+
 def test_lbfgs_searches_by_the_mean_loss():
     def step(model, ranks):
         optimizer = torch.optim.LBFGS(trained(model), max_iter=2, line_search_fn="strong_wolfe")

@@ -27,6 +27,11 @@ def running_pass() -> int:
     return torch._C._current_graph_task_id()
 
 
+def grad_scaler() -> Any:
+    """The class `GradScaler`, which torch 2.3 moved out of `torch.cuda`."""
+    return getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+
+
 def base_node(tensor: Tensor) -> Any:
     """The `grad_fn` of the tensor that `tensor` is a view of, or None."""
     return None if tensor._base is None else tensor._base.grad_fn

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from ..errors import FsdpFixError, warn
+from . import autograd
 
 NEWEST_TESTED = (2, 16)
 
@@ -43,6 +44,7 @@ NEEDED = {
     "torch.distributed.distributed_c10d": "_get_default_store",
     "torch.distributed._composable_state": "_module_state_mapping",
     "a node of autograd": "_sequence_nr>=2.1 _saved_other",
+    "GradScaler": "_unscale_grads_",
     "RNN": "_flat_weights _flat_weights_names",
     "CheckpointWrapper": "_checkpoint_wrapped_module",
     "Module": """_parameters _buffers _modules _non_persistent_buffers_set _apply
@@ -167,6 +169,7 @@ def _require_global(version: str) -> None:
     checkpoint = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
     _require("CheckpointWrapper", importlib.import_module(checkpoint).checkpoint_wrapper(nn.ReLU()))
     _require("Module", nn.Module())
+    _require("GradScaler", autograd.grad_scaler())
     _require("RNN", nn.RNN(1, 1, device="meta"))
     with torch.inference_mode(False), torch.enable_grad():
         _require(

@@ -73,6 +73,11 @@ class Ranks:
         for group in self.groups:
             dist.all_reduce(tensor, op, group)
 
+    def mean(self, value: Any) -> Tensor:
+        """The mean of a number or a tensor over the ranks, on `device`."""
+        self.all_reduce(total := torch.as_tensor(value).detach().to(self.device, copy=True))
+        return total / self.size
+
     @property
     def cpu_groups(self) -> list[Any]:
         """Those of `groups` that have a gloo group beside them: see `cpu_group`."""

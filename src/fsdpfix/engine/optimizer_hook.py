@@ -35,8 +35,8 @@ class Trained(Protocol):
         """Refuse an optimizer that would be wrong on this model's shards among `params`. Otherwise
         prepare for its step."""
 
-    def mean_loss(self, loss: Any, params: Sequence[Tensor]) -> Any:
-        """The mean of `loss` over the ranks if the model owns any of `params`, or else `loss`."""
+    def mean_over_ranks(self, value: Any, params: Sequence[Tensor]) -> Any:
+        """The mean of `value` over the ranks if it owns any of `params`, or else `value`."""
 
 
 def _install() -> Callable[[], bool]:
@@ -76,6 +76,13 @@ def finish_reductions(params: Sequence[Tensor]) -> None:
         model.finish_reductions(params)
 
 
+def mean_over_ranks(value: Any, params: Sequence[Tensor]) -> Any:
+    """The mean over the ranks that train `params`. It is `value` itself if no model owns any."""
+    for model in _models():
+        value = model.mean_over_ranks(value, params)
+    return value
+
+
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: Any, compiled: bool) -> Any:
     """Return the `(args, kwargs)` that the step is to run with. `args[0]` is its `self`."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
@@ -102,9 +109,7 @@ def _finishing(closure: Callable[[], Any], optimizer: Any, params: list[Tensor])
         loss = closure(*args, **kwargs)
         finish_reductions(params)
         # LBFGS chooses its steps by the loss, and all ranks must choose the same.
-        for model in _models() if isinstance(optimizer, torch.optim.LBFGS) else ():
-            loss = model.mean_loss(loss, params)
-        return loss
+        return mean_over_ranks(loss, params) if isinstance(optimizer, torch.optim.LBFGS) else loss
 
     return run
 

@@ -23,15 +23,15 @@ import importlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial, wraps
+from functools import partial, partialmethod, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import Variable
 
-from ..compat import tensors, watching
-from . import backward, copies, forward_writes, optimizer_hook
+from ..compat import autograd, tensors, watching
+from . import backward, copies, forward_writes, optimizer_hook, zero_grad
 from .process import Patch
 
 # torch's own descriptors, which the replacements call. `Tensor` itself is never changed.
@@ -62,6 +62,11 @@ def _change_for_any_model() -> Callable[[], None]:
     # on a list that mixes DTensors with plain tensors.
     for name in "_foreach_zero_", "_amp_foreach_non_finite_check_and_unscale_":
         assign(torch, name, _wrap_foreach(getattr(torch, name)))
+
+    # A rank finds an overflow only in its own shards. Under FSDP1, the plain `GradScaler` would
+    # skip the step and lower the scale on that rank alone.
+    scaler = autograd.grad_scaler()
+    assign(scaler, "_unscale_grads_", partialmethod(_unscale_together, scaler._unscale_grads_))
     return undo.close
 
 
@@ -160,17 +165,27 @@ def _wrap_foreach(kernel: Any) -> Any:
 
 
 def _call_foreach(kernel: Any, batch: Sequence[Tensor], *args: Any, **kwargs: Any) -> None:
-    """Call `kernel` for the plain tensors, and then once for each layout of DTensor. Then leave the
-    traces of a write on every tensor."""
+    """Call `kernel` for the plain tensors, and for each layout of DTensor. Then leave the traces of
+    a write on every tensor."""
     by_layout = defaultdict(list)
     for tensor in batch:
         layout = tensors.is_dtensor(tensor) and tensors.placement_and_local(tensor)[0]
         by_layout[layout].append(tensor)
-    # DTensors come last, since their call shares `GradScaler`'s `found_inf` among the ranks.
-    for layout in sorted(by_layout, key=bool):
-        kernel(by_layout[layout], *args, **kwargs)
+    for alike in by_layout.values():
+        kernel(alike, *args, **kwargs)
     for tensor in batch:
         watching.note_write(tensors.local(tensor))
+
+
+def _unscale_together(
+    scaler: Any, unscale: Any, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, *args: Any
+) -> dict[torch.device, Tensor]:
+    """Return, by device, 1 if any rank has found a gradient that is not finite, or else 0."""
+    by_device = unscale(scaler, optimizer, inv_scale, found_inf, *args)
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    here = sum((each.to(found_inf.device) for each in by_device.values()), found_inf)
+    mean = optimizer_hook.mean_over_ranks(here, params)
+    return by_device if mean is here else {found_inf.device: (mean > 0).to(found_inf)}
 
 
 def _set_dtensor_data(dtensor: Any, value: Any) -> None:
@@ -182,6 +197,8 @@ def _set_dtensor_data(dtensor: Any, value: Any) -> None:
 
 def _sharing_version(make_alias: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def alias(dtensor: Any) -> Any:
+        if not tensors.is_compiling() and zero_grad.IS_EMPTY in vars(dtensor):
+            return Tensor.detach(dtensor)  # so that `grad.data.zero_()` moves the counter
         result = make_alias(dtensor)
         if not tensors.is_compiling() and tensors.is_our_shard(dtensor):
             result._local_tensor = dtensor._local_tensor.detach()  # shares the version counter

@@ -4,13 +4,23 @@ See Note [The module and the optimizer hold different tensors] in copies.py.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from ..compat import tensors, watching
 from ..errors import FsdpFixError
+
+# On a watched gradient whose shard is empty here. Only its version counter can show a write to it,
+# so its `.data` must share that counter. `process_changes.py` sees to that for a DTensor.
+IS_EMPTY = "_fsdpfix_empty"
+
+
+class _EmptyGrad(Tensor):
+    """The same for a slice of one of FSDP1's flat shards."""
+
+    data = property(Tensor.detach, cast(Any, Tensor.data).__set__)
 
 
 class Watch:
@@ -39,6 +49,10 @@ class Watch:
             tensors.local(param.grad).neg_()
         if self._touched(param):
             local = tensors.local(param.grad)
+            if not local.numel():
+                if type(param.grad) is Tensor:
+                    param.grad = param.grad.as_subclass(_EmptyGrad)
+                vars(param.grad)[IS_EMPTY] = True
             if local.is_cpu and local.numel() and (first := _first(local)) == 0:
                 first.fill_(-0.0)
             self._grad, self._traces = param.grad, _traces(param.grad)

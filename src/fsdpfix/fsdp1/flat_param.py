@@ -300,8 +300,8 @@ class FlatParam:
         """Add the reduced gradient to `.grad` of only those members that some rank used."""
         reduced, self._reduced = self._reduced, None
         for orig in self.origs:
-            if orig.watch and not orig.source.numel():
-                orig.source.grad = None  # the watch gave this empty shard a gradient
+            if orig.source.grad is not None and not orig.source.numel():
+                orig.source.grad = None  # a watch gave this empty shard a gradient
             orig.used, orig.watch = False, None
         if reduced is None or not any(used):
             return

@@ -84,8 +84,8 @@ class Listener:
             self._approved.add(optimizer)
         accept_sharded_scaler(optimizer)
 
-    def mean_loss(self, loss: Any, params: Sequence[Tensor]) -> Any:
-        return loss
+    def mean_over_ranks(self, value: Any, params: Sequence[Tensor]) -> Any:
+        return self._schedule.ranks.mean(value) if self._trained(params) else value
 
 
 # Optimizers

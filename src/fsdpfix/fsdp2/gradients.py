@@ -216,7 +216,7 @@ class Gradients:
         pending = self._replicated.pending
         by_id = dict(zip(map(id, pending), pending.values(), strict=True))  # a tensor hashes slowly
         grads = list(map(by_id.get, map(id, used)))
-        self._agreement.before_averaging(used, grads)
+        self._agreement.before_averaging(used, grads, self.aside)
         for param, own, mean in zip(used, grads, self.average(used, grads), strict=True):
             param.grad = mean if own is None or own.grad_fn is None else _with_graph(mean, own)
         pending.clear()

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from itertools import compress
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..compat import tensors, watching
@@ -215,12 +214,8 @@ class Listener:
             )
         self._approved.add(type(optimizer))
 
-    def mean_loss(self, loss: Any, params: Sequence[Tensor]) -> Any:
-        if not self._holds_any(params):
-            return loss
-        ranks = self._units.ranks
-        ranks.all_reduce(total := torch.as_tensor(loss).detach().to(ranks.device, copy=True))
-        return total / ranks.size
+    def mean_over_ranks(self, value: Any, params: Sequence[Tensor]) -> Any:
+        return self._units.ranks.mean(value) if self._holds_any(params) else value
 
 
 def _is_trainable(model: nn.Module) -> bool:

@@ -62,9 +62,12 @@ class SetAside:
     def has_hooks(self) -> bool:
         return bool(self._hooks or self._uneven)
 
+    def has_hook_on(self, param: Tensor) -> bool:
+        return bool(self._hooks.get(param))
+
     def compare_hooks(self, params: Sequence[Tensor]) -> None:
         """When the ranks' `digest` differs, find which of `params` have hooks on only some."""
-        own = [bool(self._hooks.get(param)) for param in params]
+        own = list(map(self.has_hook_on, params))
         found = self._ranks.maximum([*own, *map(not_, own)])
         self._uneven = list(compress(params, map(and_, found, found[len(own) :])))
 

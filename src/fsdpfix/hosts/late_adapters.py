@@ -79,8 +79,8 @@ class _Watch:
     def finish_reductions(self, params: Sequence[Tensor]) -> None:
         pass
 
-    def mean_loss(self, loss: Any, params: Sequence[Tensor]) -> Any:
-        return loss
+    def mean_over_ranks(self, value: Any, params: Sequence[Tensor]) -> Any:
+        return value
 
 
 def _warn_of_plain_fsdp2(model: nn.Module) -> None:

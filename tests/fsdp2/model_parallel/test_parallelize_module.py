@@ -176,8 +176,12 @@ def test_partial_gradients_and_different_images_are_noticed():
         assert "gradient of 1.weight differs" in refusal(optimizer.step)
         torch.distributed.all_reduce(tensors.local(model[1].weight.grad))
         optimizer.step()
-        with pytest.warns(UserWarning, match="gradient of 1.weight differs"):
-            build(replicate_adapters=True)(images[0]).square().sum().backward()
+        summed, model = model[1].weight.grad, build(replicate_adapters=True)
+        assert "gradient of 1.weight differs" in refusal(model(images[0]).square().sum().backward)
+        model = build(replicate_adapters=True)
+        model[1].weight.register_hook(lambda grad: torch.distributed.all_reduce(grad))
+        model(images[0]).square().sum().backward()
+        torch.testing.assert_close(model[1].weight.grad, tensors.local(summed))
 
     run_ranks(check)
 

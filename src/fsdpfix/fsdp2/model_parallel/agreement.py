@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from ...compat import autograd, modules, tensors, watching
 from ...distributed.ranks import Ranks
 from ...engine.arguments import Arguments
-from ...errors import FsdpFixError, warn
+from ...errors import FsdpFixError
+from ..set_aside import SetAside
 from .mesh_info import MeshInfo
 
 _EARLY = 4  # values on a device are compared only this many times, since each time waits for it
@@ -96,14 +97,19 @@ class Agreement:
             if name := self._first_that_differs(full, [shard.grad for shard in full]):
                 raise FsdpFixError(_PARTIAL.format(name))
 
-    def before_averaging(self, params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
-        """Replicated gradients are averaged over all ranks, so this is the last chance to tell."""
+    def before_averaging(
+        self, params: Sequence[Tensor], grads: Sequence[Tensor | None], aside: SetAside | None
+    ) -> None:
+        """Replicated gradients are averaged over all ranks, so this is the last chance to tell. One
+        that has a hook may be summed there."""
         if self._peers is not None and params and self._is_early("averages"):
-            plain = [
-                None if autograd.has_hooks(p) else g for p, g in zip(params, grads, strict=True)
-            ]
+            has_hook = aside.has_hook_on if aside else autograd.has_hooks
+            plain = [None if has_hook(p) else g for p, g in zip(params, grads, strict=True)]
             if name := self._first_that_differs(params, plain):
-                warn(_PARTIAL.format(name))
+                raise FsdpFixError(
+                    f"{_PARTIAL.format(name)} A replicated parameter needs that in a gradient "
+                    "hook, or else replicate_adapters=False."
+                )
 
     def _first_that_differs(self, params: Sequence[Tensor], grads: Sequence[Any]) -> str | None:
         """The name of a parameter whose gradient differs within a tensor-parallel group.

@@ -175,18 +175,23 @@ def _resume(
 
 
 def _evaluate(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Gather each evaluation batch once. Trainer would count it once for each of the
-    tensor-parallel ranks that share it."""
+    """Gather each evaluation batch once. Trainer would count it once for each of the ranks that
+    share it, and cut a short last batch in the wrong place."""
     accelerator = trainer.accelerator
-    tp_size = getattr(getattr(accelerator, "parallelism_config", None), "tp_size", 1)
-    if tp_size == 1 or not wrapped.has_adapters(trainer.model):
+    config = getattr(accelerator, "parallelism_config", None)
+    tp_size, cp_size = getattr(config, "tp_size", 1), getattr(config, "cp_size", 1)
+    if tp_size * cp_size == 1 or not wrapped.has_adapters(trainer.model):
         return original(trainer, *args, **kwargs)
     from accelerate.utils import recursively_apply
 
     gather, for_metrics = accelerator.gather, trainer.gather_function
 
     def first_of_each(rows: Tensor) -> Tensor:
-        return torch.cat(rows.tensor_split(accelerator.num_processes)[::tp_size])
+        rows = torch.cat(rows.tensor_split(accelerator.num_processes)[::tp_size])
+        if cp_size > 1 and rows.ndim == 1 and rows.is_floating_point():  # each piece's loss
+            batches = accelerator.num_processes // (tp_size * cp_size)
+            return rows.view(batches, cp_size, -1).mean(1).flatten()
+        return rows
 
     def gather_once(data: Any) -> Any:
         vars(accelerator)["gather"] = lambda data: recursively_apply(first_of_each, gather(data))
