@@ -41,9 +41,13 @@ ADAPTERS = {
     "kind", [pytest.param(k, marks=[pytest.mark.extra] * (k != "dora")) for k in ADAPTERS]
 )
 def test_an_adapter_that_cannot_be_mixed(kind):
-    def on_rank(_):
-        model, *_ = ADAPTERS[kind][0]().start()
+    def on_rank(rank):
+        jobs = ADAPTERS[kind][0]()
+        model = jobs.engine().shard(jobs.build(), jobs.sharding)
         assert ADAPTERS[kind][1] in refusal(model, **rows(0, 0, ["b", BASE]))
+        if kind != "flattened":
+            on_one_rank = rows(0, 0, ["b" if rank else BASE] * 2)
+            assert ADAPTERS[kind][1] in refusal(fsdpfix.adapter_losses, model, on_one_rank)
         if kind in ("dora", "norm", "tokens"):  # the others do not mind that it is there
             batch, without = rows(0, 0, ["a", BASE]), Jobs().start()[0]
             torch.testing.assert_close(model(**batch).logits, without(**batch).logits)
@@ -69,7 +73,7 @@ def test_another_method_which_peft_would_run_with_the_active_adapter():
 def test_bad_arguments():
     def on_rank(rank):
         model, _, optimizers = Jobs().start()
-        batch = rows(0, rank, ["a", "b"])
+        train_step(model, optimizers, [batch := rows(0, rank, ["a", "b"])])
         for names, message in [
             (["a", "typo"], "'typo', and the model has no such adapter"),
             (["a"], "has 1 names"),
@@ -111,6 +115,25 @@ def test_an_adapter_that_peft_has_frozen_does_not_silently_stop_training():
     run_ranks(on_rank)
 
 
+def test_a_loss_that_is_not_the_next_tokens_cross_entropy():
+    def bart():
+        sizes = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 48}
+        config = hf.BartConfig(vocab_size=m.VOCAB, d_model=m.WIDTH, dropout=0.0, **sizes)
+        return hf.BartForCausalLM(config)
+
+    def on_rank(_):
+        batch = rows(0, 0, ["a", "a"])
+        model, *_ = Jobs(m.mixtral, targeting("q_proj", "v_proj")).start()
+        routed = batch | {"output_router_logits": True}
+        assert "output_router_logits" in refusal(fsdpfix.adapter_losses, model, routed)
+        model, *_ = Jobs(bart, targeting("q_proj", "v_proj")).start()
+        assert "shift_labels" in refusal(fsdpfix.adapter_losses, model, batch)
+        losses = fsdpfix.adapter_losses(model, batch | {"shift_labels": batch["labels"]})
+        torch.testing.assert_close(losses["a"], model(**batch).loss)
+
+    run_ranks(on_rank)
+
+
 @pytest.mark.extra
 def test_two_images_in_one_row_and_none_in_the_other():
     def on_rank(_):
@@ -132,7 +155,8 @@ def test_a_classifier_has_a_head_for_each_adapter_and_a_loss_of_the_users_own():
 
     def on_rank(_):
         model, batch = jobs.start()[0], rows(0, 0, ["b", "a", "b"])
-        assert "does not predict the next token" in refusal(fsdpfix.adapter_losses, model, batch)
+        classes = batch | {"labels": batch["labels"][:, 0] % 2}
+        assert "For another loss" in refusal(fsdpfix.adapter_losses, model, classes)
         logits = model(batch["input_ids"], adapter_names=batch["adapter_names"]).logits
         for row, name in enumerate(batch["adapter_names"]):
             alone = jobs.build([name]).to(device())

@@ -76,6 +76,24 @@ def test_a_new_process_does_not_resume_one_adapter_over_another(tmp_path):
     assert all("roll back the adapter b," in message for message in run_ranks(resume))
 
 
+@slow
+def test_turns_with_optimizers_that_each_hold_every_parameter(tmp_path):
+    def on_rank(_):
+        model, *_ = Jobs().start(["a", "b"])
+        optimizers = {name: torch.optim.AdamW(model.parameters()) for name in "ab"}
+        for name, optimizer in optimizers.items():
+            model.set_adapter(name)
+            model(input_ids=(ids := rows(0, 0, "aa")["input_ids"]), labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            fsdpfix.save_checkpoint(model, optimizer, tmp_path / name)
+        load = fsdpfix.load_checkpoint
+        assert "roll back the adapter b" in refusal(load, model, optimizers["a"], tmp_path / "a")
+        load(model, optimizers["b"], tmp_path / "b")  # "a" is as it was then
+
+    run_ranks(on_rank)
+
+
 @pytest.mark.parametrize(
     "jobs",
     [

@@ -165,6 +165,46 @@ def test_each_recomputation_has_the_mix_of_its_own_call(reentrant):
         torch.testing.assert_close(recomputed, plain)
 
 
+@extra
+@pytest.mark.device
+@pytest.mark.parametrize("outer", [False, True])
+@pytest.mark.parametrize("inner", [False, True])
+def test_two_mixed_calls_inside_one_checkpoint(outer, inner):
+    def loss(model, scale):
+        return scale * sum(model(**rows(0, 0, list(names))).loss for names in ("ab", "ca"))
+
+    def on_rank(_):
+        plain, recomputed = Jobs().start()[0], Jobs(change=checkpointing(inner)).start()[0]
+        scale = torch.ones((), device=device(), requires_grad=True)
+        loss(plain, scale).backward()
+        checkpoint(loss, recomputed, scale, use_reentrant=outer).backward()
+        for name in CONFIGS:
+            got, want = ([*own(model, name).values()] for model in (recomputed, plain))
+            torch.testing.assert_close(
+                *([Engine().whole(p.grad) for p in ps] for ps in (got, want))
+            )
+
+    run_ranks(on_rank)
+
+
+@extra
+@stack
+@needs_new_peft
+def test_the_names_outrank_whatever_is_active():
+    """PEFT 0.18 turns off a saved head that the active adapter lacks, and aLoRA adds a keyword."""
+    alora = CONFIGS["c"] | {"alora_invocation_tokens": [5], "task_type": "CAUSAL_LM"}
+    jobs = Jobs(configs={"c": alora, "b": with_b(modules_to_save=["lm_head"])["b"]})
+
+    def on_rank(_):
+        model, ids = jobs.start()[0], rows(0, 0, "bb")["input_ids"]
+        model.set_adapter("c")
+        want = jobs.build(["b"]).to(device())(ids).logits
+        for called in model, model.get_base_model():
+            torch.testing.assert_close(called(ids, adapter_names=["b", "b"]).logits, want)
+
+    run_ranks(on_rank)
+
+
 @slow
 @pytest.mark.device(extra=True)
 @pytest.mark.parametrize("replicated", [False, pytest.param(True, marks=extra)])

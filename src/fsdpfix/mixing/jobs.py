@@ -1,6 +1,7 @@
 """What makes each adapter a job of its own: its parameters, and a loss over its own tokens."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -8,25 +9,35 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..compiling.head import Head
+from ..engine.arguments import Arguments
 from ..errors import FsdpFixError
 from ..fsdp2.runtime import Runtime, runtimes_in
 from ..planning import tree
 from ..unwrap import get_attr
 from .factors import on_device
 from .mix import BASE
-from .model import checked_names
+from .model import ATTRIBUTE, MixedModel, checked_names
 
 Batch = Mapping[str, Any]
+_ACTION = "compute the adapters' losses"
+_BY_HAND = "For another loss, call the model with adapter_names, and use the rows of its output."
 _IGNORED = -100  # the label of a token that has no loss
 _HEAD = "_fsdpfix_head"  # on a model without `compile`, once `adapter_losses` has been called
 
 
 def adapter_parameters(model: nn.Module, adapter_name: str) -> list[nn.Parameter]:
     """The parameters of one adapter, frozen or not, for its optimizer and for clipping."""
-    if not (params := tree.params_of_adapter(model, adapter_name)):
+    peft_models = (each for each in model.modules() if getattr(each, "peft_config", None))
+    configs: Any = next((each.peft_config for each in peft_models), {})
+    if adapter_name not in configs:
         raise FsdpFixError(
-            f"The model has no parameters of an adapter named {adapter_name!r}. "
-            f"Pass one of {_adapters(model)}."
+            f"The model has no adapter named {adapter_name!r}. Pass one of {sorted(configs)}."
+        )
+    params = tree.params_of_adapter(model, adapter_name)
+    if not params or getattr(configs[adapter_name], "bias", "none") != "none":
+        raise FsdpFixError(
+            f"The parameters of {adapter_name!r} are not all kept under its name, as with `bias`, "
+            "Llama-Adapter or FSDP1's flat parameters. Activate it, and take the trainable ones."
         )
     return params
 
@@ -50,25 +61,29 @@ def adapter_losses(
         By name, a loss for each adapter that any rank has in the step. Every rank gets the same
         values. An adapter with no labelled token has 0.
     """
-    runtime, known = _runtime(model), [*_adapters(model), BASE]
-    ranks, step = runtime.ranks, list(micro_batches or [batch])
+    runtime, mixed = _find(model)
+    ranks, step, known = runtime.ranks, list(micro_batches or [batch]), [*mixed.adapters, BASE]
     is_causal = not getattr(get_attr(model, "config", None), "is_encoder_decoder", False)
-    with ranks.raise_on_all_ranks("compute the adapters' losses"):
-        if not get_attr(model, "can_generate", lambda: True)():
-            raise FsdpFixError(
-                "The model does not predict the next token. Call it with adapter_names, and "
-                "compute each adapter's loss from its rows of the output."
-            )
+    with ranks.raise_on_all_ranks(_ACTION):
         labels, slots = _read(batch, known, is_causal, ranks.device)
         others = [_read(each, known, is_causal, ranks.device) for each in step]
+        mixed.supported(Arguments((), dict(batch)))
     here = {name for each in (batch, *step) for name in each["adapter_names"]}
     present = ranks.maximum([name in here for name in known])
+    mixed.note_named(compress(known, present))
 
-    # An encoder-decoder makes its decoder's inputs from the labels.
-    left_out = ("labels", "shift_labels") if is_causal else ()
+    # Given labels, the model computes a loss of its own. But an encoder-decoder makes its decoder's
+    # inputs from them, and PaliGemma, which has token types, its attention mask.
+    takes_labels = not (is_causal and mixed.has_usual_loss) or "token_type_ids" in batch
+    left_out = "num_items_in_batch", *(() if takes_labels else ("labels", "shift_labels"))
     with _head(runtime).without_logits():
         output = model(**{key: value for key, value in batch.items() if key not in left_out})
-    losses = _losses_by_row(output, labels, is_causal)
+    own_loss, logits = _loss_and_logits(output, has_loss=takes_labels and "labels" in batch)
+    losses = _losses_by_row(logits, labels)
+    if not mixed.has_usual_loss:
+        with ranks.raise_on_all_ranks(_ACTION):
+            was_compared = _require_same_loss(own_loss, losses, labels)
+        mixed.has_usual_loss = bool(ranks.maximum([was_compared])[0])
 
     sums = losses.new_zeros(len(known)).index_add(0, slots, losses)
     totals = torch.stack([sums.detach(), torch.zeros_like(sums)])
@@ -80,16 +95,11 @@ def adapter_losses(
     return {name: mean for name, mean, is_in in zip(known, means, present, strict=True) if is_in}
 
 
-def _runtime(model: nn.Module) -> Runtime:
-    if len(runtimes := runtimes_in(model)) != 1:
-        raise FsdpFixError("adapter_losses takes one model from apply_fsdp2 or from_pretrained.")
-    return runtimes[0]
-
-
-def _adapters(model: nn.Module) -> list[str]:
-    """Sorted, since the ranks may have added them in different orders."""
-    configs = (getattr(module, "peft_config", None) for module in model.modules())
-    return sorted(next(filter(None, configs), ()))
+def _find(model: nn.Module) -> tuple[Runtime, MixedModel]:
+    runtimes, found = runtimes_in(model), (vars(each).get(ATTRIBUTE) for each in model.modules())
+    if len(runtimes) != 1 or (mixed := next(filter(None, found), None)) is None:
+        raise FsdpFixError("adapter_losses takes a PEFT model from apply_fsdp2 or from_pretrained.")
+    return runtimes[0], mixed
 
 
 def _head(runtime: Runtime) -> Head:
@@ -107,7 +117,7 @@ def _read(
     """The label that each position predicts, and the place in `known` of each row's adapter."""
     labels = batch.get("shift_labels", batch.get("labels"))
     if not isinstance(labels, Tensor) or labels.ndim != 2:
-        raise FsdpFixError("A batch needs labels, as a tensor with a row of tokens for each row.")
+        raise FsdpFixError(f"A batch needs labels, with a row of tokens for each row. {_BY_HAND}")
     names = checked_names(batch.get("adapter_names"), known[:-1])
     if len(names) != len(labels):
         raise FsdpFixError(
@@ -119,11 +129,30 @@ def _read(
     return labels, on_device(tuple(map(known.index, names)), torch.int64, device)
 
 
-def _losses_by_row(output: Any, labels: Tensor, is_causal: bool) -> Tensor:
-    """The sum of each row's cross entropy."""
+def _loss_and_logits(output: Any, has_loss: bool) -> tuple[Tensor | None, Tensor]:
     if isinstance(output, tuple):
-        output = output[0 if is_causal else 1]  # a loss comes first
-    logits = getattr(output, "logits", output)
+        return (output[0], output[1]) if has_loss else (None, output[0])
+    return getattr(output, "loss", None), getattr(output, "logits", output)
+
+
+@torch.no_grad()
+def _require_same_loss(own: Tensor | None, losses: Tensor, labels: Tensor) -> bool:
+    """Refuse a model whose `own` loss is not the mean of the tokens'. Return False if this batch
+    cannot tell. It waits for the device."""
+    mean = losses.sum() / (labels != _IGNORED).sum()
+    if own is None or not mean.isfinite():
+        return own is None
+    if not abs(own.mean() - mean) <= max(1e-4, 2 * torch.finfo(own.dtype).eps) * mean + 1e-6:
+        raise FsdpFixError(
+            f"The model's own loss is {own.mean():.5g}, but the cross entropy of its labels is "
+            f"{mean:.5g}. If each position predicts its own label, pass the labels as shift_labels "
+            f"too. Turn off any other term, such as output_router_logits. {_BY_HAND}"
+        )
+    return True
+
+
+def _losses_by_row(logits: Tensor, labels: Tensor) -> Tensor:
+    """The sum of each row's cross entropy."""
     if logits.shape[:-1] != labels.shape:
         raise FsdpFixError(
             f"The model gave logits of shape {tuple(logits.shape)} for labels of shape "

@@ -45,6 +45,12 @@ class Layer:
         )
         methods.wrap(module, "forward", self._forward)
 
+    @property
+    def is_disabled(self) -> bool:
+        """PEFT 0.18 also disables `modules_to_save` for lacking the active adapter, so only the
+        LoRA layers tell."""
+        return "lora_A" in modules.own_children(self.module) and self.module.disable_adapters
+
     def read_adapters(self) -> None:
         """Call it whenever adapters have come or gone."""
         children = modules.own_children(self.module).values()
@@ -86,9 +92,9 @@ class Layer:
         return Lora(a["weight"], b["weight"], rank, scaling, dropped)
 
     def work(self, mix: Mix | None) -> Work:
-        if mix is None or self.module.disable_adapters:
+        if mix is None:
             return _AS_USUAL
-        if getattr(self.module, "merged", False):
+        if vars(self.module).get("merged_adapters"):
             raise FsdpFixError(
                 f"{self.name} has an adapter merged into its weight, which every row of "
                 "adapter_names would get. Call unmerge_adapter() first."
@@ -111,8 +117,11 @@ class Layer:
             work = _prepared.work[self.position]
         else:
             work = self._work_now() if self._mixes.in_use else _AS_USUAL
+        if isinstance(work, str) and work == _AS_USUAL:
+            return call.run(method)
+        call.kwargs.pop("alora_offsets", None)  # PEFT adds it if the active adapter is aLoRA
         if isinstance(work, str):
-            return call.run(method if work == _AS_USUAL else getattr(module, self._inner))
+            return call.run(getattr(module, self._inner))
         if isinstance(work, Factors):
             x, rows = call.args[0], work.scaling.size(0)
             if x.ndim < 2 or x.size(0) != rows:
@@ -120,7 +129,7 @@ class Layer:
             return factors.added(call.run(module.base_layer), x, work)
         if call.args and len(call.args[0]) != len(work):
             _refuse_shape(self, call.args[0], len(work))
-        return _mixed_by_peft(method, call, work)
+        return _mixed_by_peft(module, method if self._inner == "base_layer" else None, call, work)
 
 
 def run_prepared(inside: list[Layer], mixes: Mixes, block: Callable[[], Any]) -> Any:
@@ -155,8 +164,10 @@ def _wrapped_name(module: nn.Module) -> str:
 
 
 @tensors.eager  # traced, it would be compiled again for every mix
-def _mixed_by_peft(method: Any, call: Arguments, names: list[str]) -> Any:
-    return method(*call.args, **call.kwargs | {"adapter_names": names})
+def _mixed_by_peft(module: Any, forward: Any, call: Arguments, names: list[str]) -> Any:
+    """Without `forward`, go around it: see `is_disabled`."""
+    forward = forward or module._mixed_batch_forward  # noqa: SLF001
+    return forward(*call.args, **call.kwargs | {"adapter_names": names})
 
 
 def _refuse_shape(layer: Layer, x: Any, rows: int) -> None:

@@ -7,8 +7,8 @@ has returned, and calls with other names may have followed it. Autograd numbers 
 order that it makes them, so each call records its range of numbers, and a recomputation takes the
 mix of the call that made the node which is running. That holds wherever the checkpoint is.
 
-A reentrant checkpoint makes new nodes as it recomputes, which are in no call's range. It runs them
-in a nested backward pass, so such a pass keeps the mix that the pass around it found last.
+A reentrant checkpoint makes new nodes as it recomputes, and runs them in a nested backward pass.
+They belong to a call that the recomputation made, or else to the mix that was found last.
 """
 
 import math
@@ -16,12 +16,13 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from ..compat import autograd, tensors
 from ..engine import backward
+from ..errors import FsdpFixError
 
 BASE = "__base__"  # PEFT's name for a row without an adapter
 _MAX_CALLS = 2**14  # to remember; several may be waiting for their backward passes
@@ -38,53 +39,93 @@ class Mix:
         return cls(tuple(positions), tuple(positions[name] for name in adapter_names))
 
 
-@dataclass
+@dataclass(eq=False)
 class _Call:
     mix: Mix | None
+    after: int  # how many backward passes had looked for a mix
     start: int  # the number of the first node that it made
     end: float = math.inf  # and of the first node after it
+    thread: threading.Thread = field(
+        default_factory=threading.current_thread
+    )  # each has its numbers
+
+
+@dataclass
+class _Backward:
+    """The outermost backward pass that has looked for a mix."""
+
+    id: int
+    calls: list[_Call] = field(default_factory=list)  # that its recomputations have made
+    found: Mix | None = None
 
 
 class Mixes:
     """The calls of one model. A call without `adapter_names` has the mix None."""
 
     def __init__(self) -> None:
-        self.in_use = False  # some call has had a mix, so a layer must ask for the `current` one
         self._thread = threading.local()  # threads may generate side by side inside `gathered`
-        self._calls: deque[_Call] = deque(maxlen=_MAX_CALLS)
-        self._last_found: tuple[int, Mix | None] | None = None  # with the backward pass's id
+        self._running: list[_Call] = []  # on any thread
+        self._calls: deque[_Call] = deque(maxlen=_MAX_CALLS)  # those that built a graph
+        self._backward: _Backward | None = None
+        self._passes, self._has_trained = 0, False
+
+    @property
+    def in_use(self) -> bool:
+        """Whether a layer must ask for the `current` mix."""
+        return self._has_trained or len(self._running) > 0
 
     @contextmanager
     def running(self, mix: Mix | None) -> Iterator[None]:
         """Around a call of the model. One inside another without a mix has that one's."""
         outer = getattr(self._thread, "call", None)
-        call = _Call(mix or (outer and outer.mix), autograd.next_number())
+        call = _Call(mix or (outer and outer.mix), self._passes, autograd.next_number())
         if tensors.in_backward():  # the checkpoint is around the entire call
-            self._remember(call.mix)
-        elif torch.is_grad_enabled():
+            self._in_backward().calls.append(call)
+        elif torch.is_grad_enabled() and (mix or not outer):
             self._calls.append(call)
-        self.in_use, self._thread.call = True, call
+        self._has_trained |= mix is not None and torch.is_grad_enabled()
+        self._running.append(call)
+        self._thread.call = call
         try:
             yield
         finally:
             self._thread.call, call.end = outer, autograd.next_number()
+            self._running.remove(call)
 
     def current(self) -> Mix | None:
         if (call := getattr(self._thread, "call", None)) is not None:
             return call.mix
         if (node := autograd.running_node()) is None:
             return None
-        if self._last_found and self._last_found[0] != autograd.running_pass():
-            return self._last_found[1]
-        number = autograd.number(node)
-        mix = next((c.mix for c in reversed(self._calls) if c.start <= number < c.end), None)
-        self._remember(mix)
-        return mix
+        state, number = self._in_backward(), autograd.number(node)
+        is_nested = state.id != autograd.running_pass()
+        call = _owner(state.calls if is_nested else self._calls, number)
+        if call or not is_nested:
+            state.found = call.mix if call else None
+        return state.found
 
-    def _remember(self, mix: Mix | None) -> None:
-        if self._last_found is None:
+    def _in_backward(self) -> _Backward:
+        if self._backward is None:
+            self._backward = _Backward(autograd.running_pass())
+            self._passes += 1
             backward.when_it_ends(self._forget, self._forget)
-        self._last_found = (self._last_found or [autograd.running_pass()])[0], mix
+        return self._backward
 
     def _forget(self) -> None:
-        self._last_found = None
+        self._backward = None
+
+
+def _owner(calls: Sequence[_Call], number: int) -> _Call | None:
+    """The latest of `calls` that made the node with this number."""
+    found = None
+    for call in reversed(calls):
+        if found and call.after != found.after:
+            break
+        if call.start <= number < call.end:
+            if found and found.mix != call.mix and found.thread != call.thread:
+                raise FsdpFixError(
+                    "Calls on two threads, with different adapter_names, are waiting for backward, "
+                    "and a recomputation cannot tell them apart. Make the calls on one thread."
+                )
+            found = found or call
+    return found

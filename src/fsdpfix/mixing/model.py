@@ -4,8 +4,9 @@ wrong.
 PEFT takes that argument in evaluation mode only. There, whatever is refused here is left to PEFT.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -22,16 +23,19 @@ from . import layers
 from .layers import Layer
 from .mix import BASE, Mix, Mixes
 
+ATTRIBUTE = "_fsdpfix_mixed"  # on each PEFT model
 _IN_TURNS = "Train it in batches of its own, with set_adapter() and without adapter_names."
 
 
 def install(runtime: Runtime) -> None:
     """Hook the PEFT models. Their layers stay as they are until a call has `adapter_names`."""
     for model in _peft_models(runtime.units.model):
-        hook = _MixedModel(runtime, model).call
-        tensors.never_compile(hook)
-        for name in "forward", "generate":
-            methods.wrap(model, name, hook)
+        vars(model)[ATTRIBUTE] = mixed = MixedModel(runtime, model)
+        tensors.never_compile(mixed.call)
+        # The transformers models inside it would take the argument too, and ignore it.
+        inside = (each for each in modules.walk(model) if hasattr(type(each), "config_class"))
+        for module, name in product(dict.fromkeys([model, *inside]), ("forward", "generate")):
+            methods.wrap(module, name, mixed.call)
 
 
 def _peft_models(module: nn.Module) -> Iterator[nn.Module]:
@@ -59,7 +63,9 @@ def checked_names(adapter_names: Any, known: Sequence[str]) -> list[str]:
     return names
 
 
-class _MixedModel:
+class MixedModel:
+    """What `install` keeps for one PEFT model."""
+
     def __init__(self, runtime: Runtime, model: Any) -> None:
         self._runtime, self._model, self._mixes = runtime, model, Mixes()
         self._layers: dict[nn.Module, Layer] = {}
@@ -69,9 +75,10 @@ class _MixedModel:
         self._read_from: list[Any] = []  # the objects that the four tables above were made for
         self._named: set[str] = set()  # by the training calls before the latest optimizer steps
         self._has_stepped = False
+        self.has_usual_loss = False  # `adapter_losses` has found that the model's loss is its own
         runtime.listener.before_step.append(self._refuse_frozen)
 
-    def __deepcopy__(self, memo: Any) -> "_MixedModel":
+    def __deepcopy__(self, memo: Any) -> "MixedModel":
         return self  # as `Runtime` does
 
     def call(self, model: Any, method: Any, call: Arguments) -> Any:
@@ -84,23 +91,40 @@ class _MixedModel:
     @tensors.eager
     def _take_mix(self, call: Arguments) -> Mix | None:
         """Remove `adapter_names` from the call, unless it is left to PEFT."""
-        if self._has_stepped:
-            self._named, self._has_stepped = set(), False
-        configs = getattr(self._model, "peft_config", None)
-        if call.kwargs.get("adapter_names") is None or not configs:
+        self.note_named(())
+        if call.kwargs.get("adapter_names") is None or not self.adapters:
             return None
         if (call.kwargs.get("num_beams") or 1) > 1:
             return None  # PEFT repeats the names for the beams, and not for an encoder
+        if (mix := self.supported(call)) is None:
+            return None
+        del call.kwargs["adapter_names"]
+        if any(layer.is_disabled for layer in self._layers.values()):  # inside `disable_adapter()`
+            return None
+        self.note_named(mix.names)
+        return mix
+
+    @property
+    def adapters(self) -> list[str]:
+        """Sorted, since the ranks may have added them in different orders."""
+        return sorted(getattr(self._model, "peft_config", None) or ())
+
+    def note_named(self, names: Iterable[str]) -> None:
+        """Record, for `_refuse_frozen`, that these adapters are in a batch."""
+        if self._has_stepped:
+            self._named, self._has_stepped = set(), False
+        if self._model.training and torch.is_grad_enabled():
+            self._named.update(names)
+
+    def supported(self, call: Arguments) -> Mix | None:
+        """The call's mix. If it is not supported, raise in training mode, and else return None."""
         try:
-            mix = Mix.of(checked_names(call.kwargs["adapter_names"], list(configs)))
-            self._require_support(mix, configs, call)
+            mix = Mix.of(checked_names(call.kwargs["adapter_names"], self.adapters))
+            self._require_support(mix, self._model.peft_config, call)
         except FsdpFixError:
             if self._model.training:
                 raise
             return None
-        if self._model.training and torch.is_grad_enabled():
-            self._named.update(mix.names)
-        del call.kwargs["adapter_names"]
         return mix
 
     def _require_support(self, mix: Mix, configs: dict[str, Any], call: Arguments) -> None:
@@ -116,9 +140,7 @@ class _MixedModel:
                     f"adapter_names trains only LoRA, and the adapter {name!r} is {kind}. "
                     f"{_IN_TURNS}"
                 )
-            init = settings.rewrites_base(config)
-            if (init or config.bias != "none") and mix.names != (name,):
-                setting = f"init_lora_weights={init!r}" if init else f"bias={config.bias!r}"
+            if (setting := _change_to_base(config)) and mix.names != (name,):
                 raise FsdpFixError(
                     f"The adapter {name!r} has {setting}, which changes the base model for every "
                     "row of adapter_names. Build it without that, or give it a model of its own."
@@ -190,9 +212,17 @@ class _MixedModel:
                     f"The adapter {name!r} was in adapter_names and is in this optimizer, but it "
                     "is frozen, so it has no gradients. PEFT leaves only the active adapters "
                     "trainable, as after add_adapter() and disable_adapter(). Activate all that "
-                    "you train with model.base_model.set_adapter([...]), or take this one out of "
-                    "the optimizer."
+                    "you train with model.base_model.set_adapter([...]), call set_requires_grad, "
+                    "or take this one out of the optimizer."
                 )
+
+
+def _change_to_base(config: Any) -> str | None:
+    if init := settings.rewrites_base(config):
+        return f"init_lora_weights={init!r}"
+    if getattr(config, "layer_replication", None):
+        return "layer_replication"
+    return None if config.bias == "none" else f"bias={config.bias!r}"
 
 
 def _beside_towers(runtime: Runtime) -> set[nn.Module]:

@@ -87,7 +87,7 @@ def save_checkpoint(
     states = {label: optimizer_state.completed(each, view, ranks) for label, each in states.items()}
     # What an optimizer has stepped was trained, even if it is frozen now.
     stepped = [name for state in states.values() for name in state.stepped]
-    changed = trained.changed(view, ranks) if adapter_name is None else ()
+    changed = () if scope.has_others else trained.changed(view, ranks)
     if frozen := set(changed).difference(required, stepped):
         _log.info("The checkpoint includes %s: frozen, but changed.", listed(frozen))
     weights = sorted({*_not_rank_local(view, required), *stepped, *frozen})
@@ -195,7 +195,7 @@ def load_checkpoint(
     notes, weights = saved.notes, _weight_entries(saved, view, scope)
     with ranks.raise_on_all_ranks(action):
         unrestored = set[str]()
-        if scope.adapter is None:
+        if not scope.has_others:
             unrestored = {*trained.changed(view, ranks), *trained.changed_rank_local(view)}
         unrestored -= weights.keys() | rank_state.rank_local_names(saved)
         if check_base:
@@ -217,10 +217,13 @@ def load_checkpoint(
         values |= {name: view.shards[name].local_slice(each) for name, each in rank_local.items()}
         buffers, state_dicts = module_state.new_buffers(view, items), {}
         optimizers = {k: optimizer_state.ready_to_load(v, view) for k, v in optimizers.items()}
-        one_adapter.refuse_rollback(view, scope.owners, optimizers.values(), values)
+        resumed = set[str]()
         for label, each in optimizers.items():
             state = optimizer_entries.load(saved, view, label, items)
             state_dicts[label] = optimizer_state.state_dict(each, names, state)
+            resumed |= one_adapter.resumed_by(view, each, state)
+        if optimizers and scope.adapter is None:
+            one_adapter.refuse_rollback(view, scope.owners, resumed, values)
     # `set_extra_state` and `load_state_dict` may still fail, so they come before the weights.
     with ExitStack() as undo:
         with ranks.raise_on_all_ranks(action):
@@ -243,11 +246,9 @@ def _check(
     saved: SavedCheckpoint, view: View, scope: Scope, optimizers: dict[str, Any], remedy: str
 ) -> Scope:
     """Refuse a checkpoint whose index and notes do not fit. Return what the load will cover."""
-    notes = saved.notes
-    held = {*saved.entries_under("model/"), *rank_state.rank_local_names(saved)}
-    scope = one_adapter.for_loading(scope, notes.get("adapter"), held)
+    notes, scope = saved.notes, one_adapter.for_loading(view, scope, saved)
     for name, config in view.peft_configs().items():
-        if scope.has_key(name):
+        if scope.has_config(name):
             settings.require_same(notes["settings"].get(name, {}), config, name)
     outside_tree.require_same_in_tree(view, notes.get("in_tree", notes["settings"]))
     weights = _weight_entries(saved, view, scope)

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ...compat import modules
+from ...compat import modules, watching
 from ...engine import start_values
 from ...engine.local_shards import LocalShard
 from ...errors import FsdpFixError, listed
@@ -17,13 +16,15 @@ from ...unwrap import unwrap
 from ..shards.view import View
 from . import optimizer_state, rank_local_state, rank_state
 from .module_state import Key
+from .optimizer_state import State
+from .storage import SavedCheckpoint
 
 
 class Owners:
     """Tells which adapter a parameter, a buffer or a module belongs to, from its name."""
 
-    def __init__(self, view: View) -> None:
-        self.adapters = {key.rpartition(".")[2] for key in view.peft_configs()}
+    def __init__(self, view: View, saved_configs: Iterable[str] = ()) -> None:
+        self.adapters = {key.rpartition(".")[2] for key in (*view.peft_configs(), *saved_configs)}
         # The prefixes of the dicts in which PEFT's modules keep something for each adapter.
         self._tables = {
             f"{prefix}{key}."
@@ -42,7 +43,8 @@ class Owners:
 
 @dataclass(frozen=True)
 class Scope:
-    """What a save or a load covers: one `adapter`, or the entire model if that is None."""
+    """What a save or a load covers: one `adapter`, or the entire model if that is None or the only
+    one."""
 
     owners: Owners
     adapter: str | None
@@ -50,15 +52,19 @@ class Scope:
 
     @property
     def has_others(self) -> bool:
-        """Whether the model has adapters that must be left alone."""
+        """Whether the model or the checkpoint has adapters that must be left alone."""
         return self.adapter is not None and len(self.owners.adapters) > 1
 
     def has(self, name: str) -> bool:
-        return self.adapter is None or name in self.beside or self.owners.of(name) == self.adapter
+        return not self.has_others or name in self.beside or self.owners.of(name) == self.adapter
+
+    def has_config(self, key: str) -> bool:
+        """For a key of `View.peft_configs`."""
+        return not self.has_others or key.rpartition(".")[2] == self.adapter
 
     def has_key(self, key: Any) -> bool:
-        """For the key of a PEFT config, or of one of PEFT's plain dicts."""
-        return self.adapter is None or self.adapter in str(key).split(".")
+        """For a key in one of PEFT's plain dicts: an adapter's name, or a parameter's."""
+        return not self.has_others or self.adapter in str(key).split(".")
 
     def items(self, items: Mapping[Key, Any]) -> dict[Key, Any]:
         """Those of a rank's items that it covers: see `rank_state.py`."""
@@ -76,9 +82,12 @@ def scope(view: View, adapter: Any, optimizers: Iterable[Any]) -> Scope:
             f"The model has no adapter named {adapter!r}. Add it first, or pass one of "
             f"{sorted(found.owners.adapters)}."
         )
-    if not any(map(found.has, view.shards)):
+    configs = (config for key, config in view.peft_configs().items() if found.has_config(key))
+    trains_biases = any(getattr(config, "bias", "none") != "none" for config in configs)
+    if adapter not in map(found.owners.of, view.shards) or (trains_biases and found.has_others):
         raise FsdpFixError(
-            f"PEFT keeps no weights under the name {adapter!r}. Leave out adapter_name."
+            f"The weights of {adapter!r} are not all kept under its name, as with `bias` or "
+            "Llama-Adapter. Leave out adapter_name."
         )
     owners = {name: found.owners.of(name) for name in _trained_by(view, optimizers)}
     if others := {owner for owner in owners.values() if owner and owner != adapter}:
@@ -99,30 +108,35 @@ def _trained_by(view: View, optimizers: Iterable[Any]) -> Iterator[str]:
                     yield name
 
 
-def for_loading(given: Scope, saved_adapter: str | None, weights: Collection[str]) -> Scope:
-    """The scope of a load from a checkpoint with these `weights`, and that `adapter_name`."""
-    if saved_adapter is None:
-        return given
-    if saved_adapter != given.adapter and (given.adapter or len(given.owners.adapters) > 1):
-        raise FsdpFixError(
-            f"It holds only the adapter {saved_adapter!r}. Pass adapter_name={saved_adapter!r}."
-        )
-    return replace(given, adapter=saved_adapter, beside={*given.beside, *weights})
+def for_loading(view: View, given: Scope, saved: SavedCheckpoint) -> Scope:
+    """The scope of a load from `saved`."""
+    adapter, owners = saved.notes.get("adapter"), Owners(view, saved.notes["settings"])
+    if adapter is None:
+        return replace(given, owners=owners)
+    if adapter != given.adapter and (given.adapter or len(given.owners.adapters) > 1):
+        raise FsdpFixError(f"It holds only the adapter {adapter!r}. Pass adapter_name={adapter!r}.")
+    weights = {*saved.entries_under("model/"), *rank_state.rank_local_names(saved)}
+    return Scope(owners, adapter, {*given.beside, *weights})
+
+
+def resumed_by(view: View, optimizer: Any, saved: State) -> set[str]:
+    """The weights that `optimizer` stands for: those with state, now or in the checkpoint. It may
+    hold all the model's parameters, and yet train one adapter."""
+    groups = optimizer_state.read_groups(optimizer, view.names())
+    held = {name for group in groups for name in group["params"]}
+    return saved.stepped | {n for n in held if optimizer.state.get(view.shards[n].owner)} or held
 
 
 def refuse_rollback(
-    view: View, owners: Owners, optimizers: Collection[Any], values: Mapping[str, Tensor]
+    view: View, owners: Owners, resumed: Iterable[str], values: Mapping[str, Tensor]
 ) -> None:
-    """Refuse to write `values` to an adapter that an optimizer other than these has trained."""
-    groups = (group for each in optimizers for group in each.param_groups)
-    held = {id(param) for group in groups for param in group["params"]}
-    resumed = {owners.of(name) for name in values if id(view.shards[name].owner) in held}
-    changed = set[str]()
-    for name, value in values.items() if optimizers else ():
-        if (adapter := owners.of(name)) is None or adapter in resumed or adapter in changed:
+    """Refuse to write `values` to a trained adapter that has no weight among those `resumed`."""
+    spared, changed = {None, *map(owners.of, resumed)}, set[Any]()
+    for name, value in values.items():
+        shard, adapter = view.shards[name], owners.of(name)
+        if adapter in spared or adapter in changed or not _was_stepped(view, name, shard):
             continue
-        shard = view.shards[name]
-        if _was_stepped(view, name, shard) and not torch.equal(shard.local, value.to(shard.local)):
+        if watching.differ(shard.local, value.to(shard.local)):
             changed.add(adapter)
     if changed:
         raise FsdpFixError(
