@@ -135,6 +135,27 @@ def test_a_loss_that_is_not_the_next_tokens_cross_entropy():
 
 
 @pytest.mark.extra
+def test_tensor_parallelism():
+    def on_rank(_):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import parallel as tp
+
+        def base():
+            mesh = init_device_mesh(device().type, (1, 2), mesh_dim_names=("dp", "tp"))
+            plan = {"gate_proj": tp.ColwiseParallel(), "up_proj": tp.ColwiseParallel()}
+            for block in (model := m.llama().to(device())).model.layers:
+                tp.parallelize_module(
+                    block.mlp, mesh["tp"], plan | {"down_proj": tp.RowwiseParallel()}
+                )
+            return model
+
+        model = fsdpfix.apply_fsdp2(Jobs(base, targeting("q_proj", "v_proj")).build())
+        assert "tensor or expert parallelism" in refusal(model, **rows(0, 0, ["a", "b"]))
+
+    run_ranks(on_rank)
+
+
+@pytest.mark.extra
 def test_two_images_in_one_row_and_none_in_the_other():
     def on_rank(_):
         batch = with_images(0, 0, ["a", "b"])

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
 from harness import (
     count_collectives,
     device,
@@ -88,6 +89,14 @@ def with_images(number, rank, names):
     return batch | {"pixel_values": pixels.to(device())}
 
 
+class FusedLoss(hf.LlamaForCausalLM):
+    """As under Liger, a call with labels gives no logits."""
+
+    def forward(self, input_ids, labels=None, **options):
+        output = super().forward(input_ids, labels=labels, **options)
+        return output if labels is None else type(output)(loss=output.loss)
+
+
 def qlora():
     return m.quantized(m.llama())
 
@@ -110,6 +119,7 @@ WAYS = {
     "three-ranks": (Jobs(sharding=sharding(world=3)), [extra]),
     "offload": (Jobs(sharding=sharding(fsdp_kwargs=offload)), [extra]),
     "bf16": (Jobs(**BF16), [extra]),
+    "fused-loss": (Jobs(lambda: FusedLoss(m.llama_config())), [extra]),
     "tied": (Jobs(lambda: m.llama(tied=True)), [extra]),
     "gpt2": (Jobs(m.gpt2, targeting("c_attn", "c_fc", "c_proj")), [extra]),
     "t5": (Jobs(m.t5, targeting("q", "wi", "v")), [extra]),

@@ -16,7 +16,8 @@ from ..planning import tree
 from ..unwrap import get_attr
 from .factors import on_device
 from .mix import BASE
-from .model import ATTRIBUTE, MixedModel, checked_names
+from .model import ATTRIBUTE, MixedModel
+from .refusals import checked_names
 
 Batch = Mapping[str, Any]
 _ACTION = "compute the adapters' losses"
@@ -79,6 +80,9 @@ def adapter_losses(
     with _head(runtime).without_logits():
         output = model(**{key: value for key, value in batch.items() if key not in left_out})
     own_loss, logits = _loss_and_logits(output, has_loss=takes_labels and "labels" in batch)
+    if logits is None and not mixed.has_usual_loss:  # given labels, Liger's fused loss has none
+        mixed.has_usual_loss = True
+        return adapter_losses(model, batch, micro_batches)
     losses = _losses_by_row(logits, labels)
     if not mixed.has_usual_loss:
         with ranks.raise_on_all_ranks(_ACTION):
@@ -129,7 +133,7 @@ def _read(
     return labels, on_device(tuple(map(known.index, names)), torch.int64, device)
 
 
-def _loss_and_logits(output: Any, has_loss: bool) -> tuple[Tensor | None, Tensor]:
+def _loss_and_logits(output: Any, has_loss: bool) -> tuple[Tensor | None, Tensor | None]:
     if isinstance(output, tuple):
         return (output[0], output[1]) if has_loss else (None, output[0])
     return getattr(output, "loss", None), getattr(output, "logits", output)
@@ -151,8 +155,10 @@ def _require_same_loss(own: Tensor | None, losses: Tensor, labels: Tensor) -> bo
     return True
 
 
-def _losses_by_row(logits: Tensor, labels: Tensor) -> Tensor:
+def _losses_by_row(logits: Tensor | None, labels: Tensor) -> Tensor:
     """The sum of each row's cross entropy."""
+    if logits is None:
+        raise FsdpFixError("The model gave no logits. Turn its fused loss off.")
     if logits.shape[:-1] != labels.shape:
         raise FsdpFixError(
             f"The model gave logits of shape {tuple(logits.shape)} for labels of shape "

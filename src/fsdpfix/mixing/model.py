@@ -1,16 +1,15 @@
-"""Taking `adapter_names` from a call of a PEFT model, and refusing what a mixed batch would get
-wrong.
+"""Taking `adapter_names` from a call of a PEFT model, and keeping its layers ready for it.
 
-PEFT takes that argument in evaluation mode only. There, whatever is refused here is left to PEFT.
+PEFT takes that argument in evaluation mode only. There, what training would refuse is left to it.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..compat import modules, tensors
 from ..engine import methods
@@ -18,13 +17,11 @@ from ..engine.arguments import Arguments
 from ..errors import FsdpFixError
 from ..fsdp2.runtime import Runtime
 from ..planning import tree
-from ..weights.adapters import settings
-from . import layers
+from . import layers, refusals
 from .layers import Layer
-from .mix import BASE, Mix, Mixes
+from .mix import Mix, Mixes
 
 ATTRIBUTE = "_fsdpfix_mixed"  # on each PEFT model
-_IN_TURNS = "Train it in batches of its own, with set_adapter() and without adapter_names."
 
 
 def install(runtime: Runtime) -> None:
@@ -47,22 +44,6 @@ def _peft_models(module: nn.Module) -> Iterator[nn.Module]:
             yield from _peft_models(child)
 
 
-def checked_names(adapter_names: Any, known: Sequence[str]) -> list[str]:
-    if isinstance(adapter_names, str) or not isinstance(adapter_names, Collection):
-        raise FsdpFixError(
-            f"adapter_names is {adapter_names!r}. Pass a list with one name for each row."
-        )
-    if not (names := list(adapter_names)):
-        raise FsdpFixError("adapter_names has 0 names. Give every rank at least one row.")
-    for name in dict.fromkeys(names):
-        if name != BASE and name not in known:
-            raise FsdpFixError(
-                f"adapter_names has {name!r}, and the model has no such adapter. "
-                f"Use one of {[*known, BASE]}."
-            )
-    return names
-
-
 class MixedModel:
     """What `install` keeps for one PEFT model."""
 
@@ -75,7 +56,7 @@ class MixedModel:
         self._read_from: list[Any] = []  # the objects that the four tables above were made for
         self._named: set[str] = set()  # by the training calls before the latest optimizer steps
         self._has_stepped = False
-        self.has_usual_loss = False  # `adapter_losses` has found that the model's loss is its own
+        self.has_usual_loss = False  # `adapter_losses` has compared its loss with the model's
         runtime.listener.before_step.append(self._refuse_frozen)
 
     def __deepcopy__(self, memo: Any) -> "MixedModel":
@@ -119,7 +100,7 @@ class MixedModel:
     def supported(self, call: Arguments) -> Mix | None:
         """The call's mix. If it is not supported, raise in training mode, and else return None."""
         try:
-            mix = Mix.of(checked_names(call.kwargs["adapter_names"], self.adapters))
+            mix = Mix.of(refusals.checked_names(call.kwargs["adapter_names"], self.adapters))
             self._require_support(mix, self._model.peft_config, call)
         except FsdpFixError:
             if self._model.training:
@@ -128,31 +109,17 @@ class MixedModel:
         return mix
 
     def _require_support(self, mix: Mix, configs: dict[str, Any], call: Arguments) -> None:
-        if self._runtime.mesh_info.model_meshes:
-            raise FsdpFixError(
-                "adapter_names does not train under tensor or expert parallelism. Shard with FSDP "
-                "alone, or train the adapters in turns, with set_adapter()."
-            )
-        for name, config in configs.items():
-            kind = getattr(config.peft_type, "value", config.peft_type)
-            if kind != "LORA":
-                raise FsdpFixError(
-                    f"adapter_names trains only LoRA, and the adapter {name!r} is {kind}. "
-                    f"{_IN_TURNS}"
-                )
-            if (setting := _change_to_base(config)) and mix.names != (name,):
-                raise FsdpFixError(
-                    f"The adapter {name!r} has {setting}, which changes the base model for every "
-                    "row of adapter_names. Build it without that, or give it a model of its own."
-                )
+        refusals.require_lora_on_one_base(self._runtime, configs, mix)
         self._read_layers(configs)
         for name in mix.names:
             if objection := self._objections.get(name):
                 raise FsdpFixError(
-                    f"adapter_names has the adapter {name!r}, which {objection}. {_IN_TURNS}"
+                    f"adapter_names has the adapter {name!r}, which {objection}. "
+                    + refusals.IN_TURNS
                 )
         if layer := next(filter(None, map(self._beside_towers.get, mix.names)), None):
-            self._require_image_in_each_row(layer, call.get(0, "input_ids"))
+            config = getattr(self._model, "config", None)
+            refusals.require_image_in_each_row(config, layer.name, call.get(0, "input_ids"))
 
     def _read_layers(self, configs: dict[str, Any]) -> None:
         """Wrap the layers that are new, if adapters have come or gone."""
@@ -161,7 +128,7 @@ class MixedModel:
         if list(map(id, read_from)) == list(map(id, self._read_from)):
             return
         self._read_from, self._objections, self._beside_towers = read_from, {}, {}
-        compiles, towers = runtime.compiled is not None, _beside_towers(runtime)
+        compiles, towers = runtime.compiled is not None, refusals.beside_towers(runtime)
         for name, module in self._model.named_modules():
             if layers.is_peft_layer(module):
                 layer = self._layers.get(module) or Layer(module, name, self._mixes, compiles)
@@ -183,21 +150,6 @@ class MixedModel:
             return call.run(method)
         return layers.run_prepared(self._in_blocks[block], self._mixes, partial(call.run, method))
 
-    def _require_image_in_each_row(self, layer: Layer, input_ids: Any) -> None:
-        """A vision encoder's rows are images. There may be as many as the batch has rows, and yet
-        two of them belong to one row. The same holds for video and audio."""
-        for kind in ("image", "video", "audio") if isinstance(input_ids, Tensor) else ():
-            config = getattr(self._model, "config", None)
-            token = getattr(
-                config, f"{kind}_token_id", getattr(config, f"{kind}_token_index", None)
-            )
-            if token is not None and len(set((input_ids == token).any(-1).tolist())) > 1:
-                raise FsdpFixError(
-                    f"Only some rows of the batch have {kind} tokens, so adapter_names does not "
-                    f"say which adapter each input of {layer.name} has. Leave the {kind} encoder "
-                    f"and its projector out of target_modules, or give every row one {kind} input."
-                )
-
     def _refuse_frozen(self, optimizer: Any) -> None:
         """Refuse an optimizer that is meant to train an adapter which was in a batch frozen."""
         self._has_stepped, idle = True, set[int]()
@@ -215,21 +167,3 @@ class MixedModel:
                     "you train with model.base_model.set_adapter([...]), call set_requires_grad, "
                     "or take this one out of the optimizer."
                 )
-
-
-def _change_to_base(config: Any) -> str | None:
-    if init := settings.rewrites_base(config):
-        return f"init_lora_weights={init!r}"
-    if getattr(config, "layer_replication", None):
-        return "layer_replication"
-    return None if config.bias == "none" else f"bias={config.bias!r}"
-
-
-def _beside_towers(runtime: Runtime) -> set[nn.Module]:
-    """The modules in each tower, and in those of its siblings that have no block: its projector."""
-    model, found = runtime.units.model, set[nn.Module]()
-    for name in runtime.plan.towers:
-        for _, sibling in modules.children(model.get_submodule(name.rpartition(".")[0])):
-            if runtime.units.block_numbers.keys().isdisjoint(inside := modules.walk(sibling)):
-                found.update(inside)
-    return found

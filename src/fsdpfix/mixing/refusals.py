@@ -1,0 +1,80 @@
+"""Arguments, adapters and batches that a mixed batch would get wrong."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..compat import modules
+from ..errors import FsdpFixError
+from ..fsdp2.runtime import Runtime
+from ..weights.adapters import settings
+from .mix import BASE, Mix
+
+IN_TURNS = "Train it in batches of its own, with set_adapter() and without adapter_names."
+
+
+def checked_names(adapter_names: Any, known: Sequence[str]) -> list[str]:
+    if isinstance(adapter_names, str) or not isinstance(adapter_names, Collection):
+        raise FsdpFixError(
+            f"adapter_names is {adapter_names!r}. Pass a list with one name for each row."
+        )
+    if not (names := list(adapter_names)):
+        raise FsdpFixError("adapter_names has 0 names. Give every rank at least one row.")
+    for name in dict.fromkeys(names):
+        if name != BASE and name not in known:
+            raise FsdpFixError(
+                f"adapter_names has {name!r}, and the model has no such adapter. "
+                f"Use one of {[*known, BASE]}."
+            )
+    return names
+
+
+def require_lora_on_one_base(runtime: Runtime, configs: Mapping[str, Any], mix: Mix) -> None:
+    if runtime.mesh_info.model_meshes:
+        raise FsdpFixError(
+            "adapter_names does not train under tensor or expert parallelism. Shard with FSDP "
+            "alone, or train the adapters in turns, with set_adapter()."
+        )
+    for name, config in configs.items():
+        kind = getattr(config.peft_type, "value", config.peft_type)
+        if kind != "LORA":
+            raise FsdpFixError(
+                f"adapter_names trains only LoRA, and the adapter {name!r} is {kind}. {IN_TURNS}"
+            )
+        if (setting := _change_to_base(config)) and mix.names != (name,):
+            raise FsdpFixError(
+                f"The adapter {name!r} has {setting}, which changes the base model for every "
+                "row of adapter_names. Build it without that, or give it a model of its own."
+            )
+
+
+def _change_to_base(config: Any) -> str | None:
+    if init := settings.rewrites_base(config):
+        return f"init_lora_weights={init!r}"
+    if getattr(config, "layer_replication", None):
+        return "layer_replication"
+    return None if config.bias == "none" else f"bias={config.bias!r}"
+
+
+def beside_towers(runtime: Runtime) -> set[nn.Module]:
+    """The modules in each tower, and in those of its siblings that have no block: its projector."""
+    model, found = runtime.units.model, set[nn.Module]()
+    for name in runtime.plan.towers:
+        for _, sibling in modules.children(model.get_submodule(name.rpartition(".")[0])):
+            if runtime.units.block_numbers.keys().isdisjoint(inside := modules.walk(sibling)):
+                found.update(inside)
+    return found
+
+
+def require_image_in_each_row(config: Any, layer: str, input_ids: Any) -> None:
+    """A vision encoder's rows are images. There may be as many as the batch has rows, and yet
+    two of them belong to one row. The same holds for video and audio."""
+    for kind in ("image", "video", "audio") if isinstance(input_ids, Tensor) else ():
+        token = getattr(config, f"{kind}_token_id", getattr(config, f"{kind}_token_index", None))
+        if token is not None and len(set((input_ids == token).any(-1).tolist())) > 1:
+            raise FsdpFixError(
+                f"Only some rows of the batch have {kind} tokens, so adapter_names does not "
+                f"say which adapter each input of {layer} has. Leave the {kind} encoder "
+                f"and its projector out of target_modules, or give every row one {kind} input."
+            )
