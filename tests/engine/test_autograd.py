@@ -81,6 +81,7 @@ def applies(use, engine, option):
         ("writes-in-forward", "bf16"),  # the oracle writes to its casts
         ("recomputed-output-changed-in-place", "bf16"),  # and they are gone when it recomputes
         ("failed-micro-batch", "bf16"),  # and a failure comes before its casts' nodes
+        ("failed-micro-batch", "experts"),  # on some rank, its hook's block is not in the graph
         ("frozen-anywhere", "experts"),
         ("writes-in-forward", "experts"),
         ("squares-alone", "three-ranks-offloaded"),  # a device's group cannot sum DTensors on CPU

@@ -203,7 +203,7 @@ def test_two_mixed_calls_inside_one_checkpoint(outer, inner):
 def test_the_names_outrank_whatever_is_active():
     """PEFT 0.18 turns off a saved head that the active adapter lacks, and aLoRA adds a keyword."""
     alora = CONFIGS["c"] | {"alora_invocation_tokens": [5], "task_type": "CAUSAL_LM"}
-    jobs = Jobs(configs={"c": alora, "b": with_b(modules_to_save=["lm_head"])["b"]})
+    jobs = Jobs(configs={"b": with_b(modules_to_save=["lm_head"])["b"], "c": alora})
 
     def on_rank(_):
         model, ids = jobs.start()[0], rows(0, 0, "bb")["input_ids"]

@@ -143,6 +143,8 @@ def _requires_grad_(param: Tensor, requires_grad: bool = True) -> Tensor:
 
 
 def _get_data(param: Tensor) -> Tensor:
+    if tensors.is_compiling():  # dynamo would resolve `_DATA` to this very function again
+        return Tensor.detach(param)
     forward_writes.note_alias(param, alias := _DATA.__get__(param))
     return alias
 

@@ -268,6 +268,8 @@ class Gradients:
             for param in group.params:
                 if param.has_grad() or (group in self._halfway and param in self._used):
                     self._watched[param].start(param.shard)
+                elif self._watched:  # a pass that then failed may have reduced this unit
+                    self._watched.pop(param, None)
         for replicated in self._replicated.pending:
             self._watched[replicated].start(replicated)
 
