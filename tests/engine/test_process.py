@@ -77,7 +77,7 @@ def test_fsdp1_changes_end_too():
         step(model)
         with fsdpfix.gathered(model):
             pass
-        assert changed() == ["attributes", "engine", "hook", "kernels"]
+        assert changed() == ["attributes", "engine", "hook", "kernels", "scaler"]
         del model
         collect()
         assert changed() == []
