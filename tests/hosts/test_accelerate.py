@@ -4,6 +4,7 @@
 
 import itertools
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -262,6 +263,8 @@ def test_a_failed_save_state_leaves_the_earlier_one_whole(kind, tmp_path):
     def no_room(*args):
         if torch.distributed.get_rank() == 0:
             raise OSError("No space left on device")
+        while Path(args[-1]).exists():  # this rank goes on only once the first has cleared up
+            time.sleep(0.01)
 
     def beside(models, weights, output_dir):
         if torch.distributed.get_rank() == 0:

@@ -72,7 +72,11 @@ def finishing_together(ranks: Ranks, action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        store.set("cause", f"on rank {dist.get_rank()}. {type(error).__name__}: {error}")
+        own = f"{type(error).__name__}: {error}"
+        # A rank that failed earlier may have cleared up what this one was still writing to.
+        if store.add("failed", 0) and not (cause := store.get("cause").decode()).endswith(own):
+            raise FsdpFixError(f"Cannot {action} {cause}") from error
+        store.set("cause", f"on rank {dist.get_rank()}. {own}")
         store.add("failed", 1)
         raise
     store.add("done", 1)
