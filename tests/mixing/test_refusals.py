@@ -1,11 +1,14 @@
 """What a mixed batch would get wrong is refused by name, and the model goes on afterwards."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import peft
 import pytest
 import torch
 import transformers as hf
 from harness import device, needs_fsdp2, run_ranks
 from harness.layouts import refusal
+from scenarios import checkpointing
 from scenarios import models as m
 
 import fsdpfix
@@ -130,6 +133,19 @@ def test_a_loss_that_is_not_the_next_tokens_cross_entropy():
         assert "shift_labels" in refusal(fsdpfix.adapter_losses, model, batch)
         losses = fsdpfix.adapter_losses(model, batch | {"shift_labels": batch["labels"]})
         torch.testing.assert_close(losses["a"], model(**batch).loss)
+
+    run_ranks(on_rank)
+
+
+@pytest.mark.extra
+@pytest.mark.device
+def test_recomputing_the_calls_of_two_threads():
+    def on_rank(_):
+        model, losses = Jobs(change=checkpointing(False)).start()[0], []
+        for names in "ab", "ba":
+            with ThreadPoolExecutor(1) as thread:
+                losses.append(thread.submit(model, **rows(0, 0, list(names))).result().loss)
+        assert "two threads" in refusal(sum(losses).backward)
 
     run_ranks(on_rank)
 

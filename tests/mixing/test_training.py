@@ -97,6 +97,26 @@ class FusedLoss(hf.LlamaForCausalLM):
         return output if labels is None else type(output)(loss=output.loss)
 
 
+def masked(number, rank, names):
+    batch = rows(number, rank, names)
+    return batch | {"shift_labels": batch["labels"]}
+
+
+def with_convolutions():
+    for block in (model := m.llama()).model.layers:
+        block.mlp = Convolution()
+    return model
+
+
+class Convolution(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = torch.nn.Conv1d(m.WIDTH, m.WIDTH, 1)
+
+    def forward(self, x):
+        return self.conv(x.mT).mT
+
+
 def qlora():
     return m.quantized(m.llama())
 
@@ -120,6 +140,11 @@ WAYS = {
     "offload": (Jobs(sharding=sharding(fsdp_kwargs=offload)), [extra]),
     "bf16": (Jobs(**BF16), [extra]),
     "fused-loss": (Jobs(lambda: FusedLoss(m.llama_config())), [extra]),
+    "convolution": (Jobs(with_convolutions, targeting("conv", "q_proj")), [extra, needs_new_peft]),
+    "masked": (
+        Jobs(lambda: m.bert("BertForMaskedLM"), targeting("query", "value"), batch=masked),
+        [extra],
+    ),
     "tied": (Jobs(lambda: m.llama(tied=True)), [extra]),
     "gpt2": (Jobs(m.gpt2, targeting("c_attn", "c_fc", "c_proj")), [extra]),
     "t5": (Jobs(m.t5, targeting("q", "wi", "v")), [extra]),

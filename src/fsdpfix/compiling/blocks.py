@@ -34,7 +34,7 @@ class Blocks:
         self._graphs, self._is_active, self._writes_near = graphs, is_active, writes_near
         # A block that the user has compiled is left alone.
         blocks = [b for b in blocks if modules.IN_COMPILE not in modules.own_children(b)]
-        self.all = blocks
+        self.all = blocks  # whose `forward` is wrapped below
         self._checkpointed = list(filter(recomputation.is_around_call, blocks))
         for cls in dict.fromkeys(map(type, blocks)):
             same = [block for block in blocks if type(block) is cls]

@@ -36,7 +36,7 @@ class Trained(Protocol):
         prepare for its step."""
 
     def mean_over_ranks(self, value: Any, params: Sequence[Tensor]) -> Any:
-        """The mean of `value` over the ranks if it owns any of `params`, or else `value`."""
+        """The mean of `value` over the ranks, or `value` if the model owns none of `params`."""
 
 
 def _install() -> Callable[[], bool]:

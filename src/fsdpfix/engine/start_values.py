@@ -85,7 +85,7 @@ def was_stepped(module: nn.Module, key: str, shard: LocalShard) -> bool:
 
 
 def changed_by_optimizer(module: nn.Module, key: str, shard: LocalShard) -> bool:
-    """Only weights that an optimizer has stepped are read."""
+    """Whether an optimizer has stepped the weight, and it has changed. No other weight is read."""
     return id(shard.owner) in _STEPPED and bool(changed(module, key, shard.local))
 
 

@@ -18,7 +18,7 @@ IS_EMPTY = "_fsdpfix_empty"
 
 
 class _EmptyGrad(Tensor):
-    """The same for a slice of one of FSDP1's flat shards."""
+    """The gradient of an empty slice of an FSDP1 shard, whose `.data` shares its counter."""
 
     data = property(Tensor.detach, cast(Any, Tensor.data).__set__)
 
@@ -49,9 +49,9 @@ class Watch:
             tensors.local(param.grad).neg_()
         if self._touched(param):
             local = tensors.local(param.grad)
-            if not local.numel():
-                if type(param.grad) is Tensor:
-                    param.grad = param.grad.as_subclass(_EmptyGrad)
+            if not local.numel() and type(param.grad) is Tensor:
+                param.grad = param.grad.as_subclass(_EmptyGrad)
+            elif not local.numel():
                 vars(param.grad)[IS_EMPTY] = True
             if local.is_cpu and local.numel() and (first := _first(local)) == 0:
                 first.fill_(-0.0)

@@ -196,9 +196,8 @@ def _delete(runtime: Runtime, name: str, module: Any, method: Any, call: Argumen
     result = call.run(method)
     # A `PeftModel` keeps one name beside its tuner's list. If several stay active, PEFT leaves the
     # deleted one there, and the next forward pass raises a KeyError.
-    if hasattr(type(module), "get_base_model") and module.active_adapter == call.get(
-        0, "adapter_name"
-    ):
+    deleted = call.get(0, "adapter_name")
+    if hasattr(type(module), "get_base_model") and module.active_adapter == deleted:
         module.active_adapter = next(iter(module.active_adapters), module.active_adapter)
     return result
 

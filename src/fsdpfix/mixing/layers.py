@@ -165,7 +165,8 @@ def _wrapped_name(module: nn.Module) -> str:
 
 @tensors.eager  # traced, it would be compiled again for every mix
 def _mixed_by_peft(module: Any, forward: Any, call: Arguments, names: list[str]) -> Any:
-    """Without `forward`, go around it: see `is_disabled`."""
+    """A `modules_to_save` wrapper has no `forward` here, since in PEFT 0.18 that would ignore the
+    names whenever the active adapter has no copy in the wrapper."""
     forward = forward or module._mixed_batch_forward  # noqa: SLF001
     return forward(*call.args, **call.kwargs | {"adapter_names": names})
 

@@ -42,12 +42,11 @@ class Mix:
 @dataclass(eq=False)
 class _Call:
     mix: Mix | None
-    after: int  # how many backward passes had looked for a mix
+    after: int  # how many backward passes had looked for a mix before this call
     start: int  # the number of the first node that it made
     end: float = math.inf  # and of the first node after it
-    thread: threading.Thread = field(
-        default_factory=threading.current_thread
-    )  # each has its numbers
+    # Autograd numbers the nodes of each thread separately.
+    thread: threading.Thread = field(default_factory=threading.current_thread)
 
 
 @dataclass

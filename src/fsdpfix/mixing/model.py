@@ -1,6 +1,7 @@
 """Taking `adapter_names` from a call of a PEFT model, and keeping its layers ready for it.
 
-PEFT takes that argument in evaluation mode only. There, what training would refuse is left to it.
+PEFT takes that argument in evaluation mode only. In that mode, a call that training would refuse is
+passed on to PEFT.
 """
 
 from collections.abc import Iterable, Iterator
@@ -72,7 +73,7 @@ class MixedModel:
     @tensors.eager
     def _take_mix(self, call: Arguments) -> Mix | None:
         """Remove `adapter_names` from the call, unless it is left to PEFT."""
-        self.note_named(())
+        self.note_named(())  # forgets the names from before the last optimizer step
         if call.kwargs.get("adapter_names") is None or not self.adapters:
             return None
         if (call.kwargs.get("num_beams") or 1) > 1:
