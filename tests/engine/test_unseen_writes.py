@@ -1,5 +1,6 @@
 """Writes and freezing that leave no trace on the tensor that the optimizer holds."""
 
+import ctypes
 import random
 from dataclasses import replace
 
@@ -102,6 +103,42 @@ def test_a_foreach_edit_of_a_resident_weight_is_seen_on_a_device(through):
             torch.testing.assert_close(*(model(**batch(0)).cpu() for model in models))
 
     run_ranks(rank, backend="sim")
+
+
+def through_a_pointer(local):
+    size, address = local.numel() * local.element_size(), local.data_ptr()
+    return lambda: ctypes.memset(address, 0, size)
+
+
+def by_foreach(local):
+    return lambda: torch._foreach_mul_([local.data], 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("prepare", "backend"),
+    [(through_a_pointer, "gloo"), pytest.param(by_foreach, "sim", marks=needs_simulated)],
+)
+def test_an_edit_that_leaves_no_trace_is_found_later_and_refused(prepare, backend):
+    @torch.no_grad()
+    def rank(r):
+        model, twin = fsdpfix.apply_fsdp2(seeded(adapted), resident=True), seeded(adapted)
+        edit = prepare(local := tensors.local(model.blocks[1].up.base_layer.weight))
+
+        def a_pass_for_every_four_weights():
+            for _ in range(len(list(twin.parameters())) // 4 + 3):
+                model(**batch(0))
+
+        a_pass_for_every_four_weights()
+        if r == 0:
+            edit()
+        assert "purge_fsdp" in refusal(a_pass_for_every_four_weights)
+        fsdpfix.purge_fsdp(model)
+        a_pass_for_every_four_weights()
+        twin.blocks[1].up.base_layer.weight[: len(local)] = 0
+        torch.testing.assert_close(model(**batch(0)), twin.to(device())(**batch(0)))
+
+    run_ranks(rank, backend=backend)
 
 
 @needs_simulated

@@ -21,7 +21,8 @@ the first two traces, so `engine/process_changes.py` wraps them to call `note_wr
 optimizers leave the mark on too, so it is cleared before their step.
 
 Two kinds of write are missed: one through a raw pointer that was taken before the mark, and one by
-a CUDA `foreach` kernel on an alias that has its own version counter.
+a CUDA `foreach` kernel on an alias that has its own version counter. `fsdp2/spot_check.py` finds
+those afterwards, and raises.
 """
 
 import zlib
@@ -115,6 +116,16 @@ def read(answers: Sequence[Answer]) -> list[bool]:
         for index, value in zip(indices, results, strict=True):
             values[index] = value
     return values
+
+
+def fetch(value: Tensor) -> Callable[[], Tensor | None]:
+    """Start to copy `value` to the CPU, without waiting for its device. Return a function that
+    gives the copy, or None if it has not arrived."""
+    copy = value.to("cpu", non_blocking=True)
+    if value.is_cpu:
+        return lambda: copy
+    event = getattr(torch, value.device.type).current_stream().record_event()
+    return lambda: copy if event.query() else None
 
 
 def differ(one: Tensor, other: Tensor) -> Tensor:

@@ -7,14 +7,13 @@ mask. A sum that is computed on a device is sent one step later, which avoids a 
 
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress, filterfalse
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..compat import tensors
+from ..compat import tensors, watching
 from ..errors import FsdpFixError
 
 _NOTHING = -(2**62)  # sent when there is no measurement: it loses every maximum
@@ -28,8 +27,7 @@ class Drift:
         self._versions = 0  # the sum of the parameters' version counters
         self._writes = 0  # by how much that grew in the last step
         self._which = 0  # a checksum of which parameters went into `_sum`
-        self._sum: Tensor | None = None  # of their norms, on the CPU
-        self._copied: Any = None  # the event that ends the copy of `_sum` from a device
+        self._sum: Callable[[], Tensor | None] = lambda: None  # of their norms, once on the CPU
 
     def bounds(self, params: Sequence[Tensor], trained: Sequence[Tensor]) -> list[int]:
         """Return four numbers, whose maxima over the ranks go to `check`. Call it once a step.
@@ -37,9 +35,8 @@ class Drift:
         `params` are the replicated parameters. `trained` are those that some rank trained in the
         last step, and is empty in the first.
         """
-        arrived = self._sum if self._copied is not None and self._copied.query() else None
-        which = self._which
-        self._sum = self._copied = None
+        total, which = self._sum(), self._which
+        self._sum = lambda: None
         self._steps += 1
         # An optimizer writes the same number of times in each step. Any other number may mean a new
         # initialisation, so it is measured at once.
@@ -49,24 +46,23 @@ class Drift:
         if unusual or self._steps <= 4 or self._steps % 16 == 0:
             ids = set(map(id, trained or [param for param in params if param.requires_grad]))
             chosen = [id(param) in ids and param.is_floating_point() for param in params]
-            self._measure(list(compress(params, chosen)))
             self._which = zlib.crc32(bytes(chosen))
-        total = arrived
-        if self._sum is not None and self._copied is None:  # on the CPU it is ready at once
-            total, which = self._sum, self._which
+            measured = _sum_of_norms(list(compress(params, chosen)))
+            if measured is not None and measured.is_cpu:
+                total, which = measured, self._which
+            elif measured is not None:
+                self._sum = watching.fetch(measured)
         if total is None or not abs(value := total.item() * _SCALE) < -_NOTHING:
             return [_NOTHING] * 4
         return [round(value), -round(value), which, -which]
 
-    def _measure(self, params: list[Tensor]) -> None:
-        batches: dict[torch.dtype, list[Tensor]] = defaultdict(list)
-        for param in filterfalse(tensors.has_no_data, params):
-            batches[param.dtype].append(param)
-        if norms := [norm.float() for same in batches.values() for norm in tensors.norms(same, 2)]:
-            total = torch.stack(norms).sum()
-            self._sum = total.to("cpu", non_blocking=True)
-            if not total.is_cpu:
-                self._copied = getattr(torch, total.device.type).current_stream().record_event()
+
+def _sum_of_norms(params: list[Tensor]) -> Tensor | None:
+    batches: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    for param in filterfalse(tensors.has_no_data, params):
+        batches[param.dtype].append(param)
+    norms = [norm.float() for same in batches.values() for norm in tensors.norms(same, 2)]
+    return torch.stack(norms).sum() if norms else None
 
 
 def check(most: int, least_negated: int, which: int, which_negated: int) -> None:

@@ -253,9 +253,9 @@ class Param:
         copy-on-write mark off, and its values are as they were."""
         if self.is_opaque or self.inner._sharded_param_data.untyped_storage().resizable():
             return False
-        return not self._differs_from_shard()
+        return not self.differs_from_shard()
 
-    def _differs_from_shard(self) -> Tensor:
+    def differs_from_shard(self) -> Tensor:
         shard, copy = self.local_slices()
         return watching.differ(shard.to(copy.device, copy.dtype), copy)
 
@@ -265,7 +265,7 @@ class Param:
 
         A parametrisation, or bitsandbytes' cast of a bias, writes the values that were there.
         """
-        changed = self._differs_from_shard() | self.edited()
+        changed = self.differs_from_shard() | self.edited()
         yield
         since = self.new_watch()
         self.edited = lambda: changed | since()

@@ -16,7 +16,10 @@ from . import batched
 from .param import Param
 from .phases import PassState, Phase
 from .spare_memory import NONE_ON_DEVICE, AutoBudget
+from .spot_check import SpotCheck, missed_edit
 from .units import Units
+
+_MISSED = 2  # sent in place of 1, for an edit that a pass has already missed
 
 
 class Residency:
@@ -45,6 +48,7 @@ class Residency:
         # For each frozen adapter that is not idle yet: was its shard edited since the last pass?
         self._watches: dict[Param, Callable[[], watching.Answer]] = {}
         self._unedited: set[Param] = set()  # those that were not, from the pass before to this one
+        self._spot_check = SpotCheck(units.groups)
 
     def refresh(self, budget: int | None = None) -> None:
         """Before a pass, after `reset_sharded_params`: all-gather what is resident and stale.
@@ -59,7 +63,8 @@ class Residency:
         edited = watching.read([not param.cached or param.edited() for param in resident])
         for param in compress(resident, edited):
             param.free()
-        if self._agree_to_fill(any(edited), budget):
+        is_stale = not self._ranks.simulated and self._spot_check.finds_stale()
+        if self._agree_to_fill(_MISSED if is_stale else any(edited), budget):
             self._units.order.require_same_model()
             self._fill()
         elif not resident:
@@ -68,12 +73,14 @@ class Residency:
         for group in () if self._state.awaits_backward else groups:
             group.set_frozen_apart()
 
-    def _agree_to_fill(self, edited: bool, budget: int | None) -> bool:
+    def _agree_to_fill(self, edited: int, budget: int | None) -> bool:
         """Whether `_fill` must run: for the first time, for an edit on any rank, or because the
         ranks' smallest budget chooses other units."""
         if not self._is_filled and budget is None:
             return True
         on_any_rank, *least = self._ranks.maximum([edited, *([] if budget is None else [-budget])])
+        if on_any_rank == _MISSED:
+            raise missed_edit()
         if self.auto and least == [-NONE_ON_DEVICE]:
             self.auto.release_others()
         if least and not any(group.holds.double_backward for group in self._units.groups):
@@ -87,6 +94,7 @@ class Residency:
     def _fill(self) -> None:
         """Give out the budget, and all-gather each unit that is stale on any rank."""
         self._is_filled = True
+        self._spot_check.restart()
         for group in self._units.groups:
             group.make_all_active()
         base = {g: [p for p in g.params if p.is_frozen_base] for g in self._in_budget_order}
@@ -168,6 +176,7 @@ class Residency:
             if param.is_adapter and param not in busy:
                 param.resident, param.edited = True, self._watches.pop(param)
                 self._unedited.remove(param)
+                self._spot_check.restart()
 
     def _wake(self, idle: list[Param]) -> None:
         for param in idle:
