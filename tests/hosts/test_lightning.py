@@ -1,5 +1,6 @@
 """Lightning's Trainer and Fabric, through `ModelParallelStrategy`. They need no patch."""
 
+import copy
 import importlib
 import os
 
@@ -17,6 +18,7 @@ from harness.oracle import adamw
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from safetensors.torch import load_file
 from scenarios import models
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
 import fsdpfix
 from fsdpfix.compat import fsdp2
@@ -171,15 +173,27 @@ def test_fabric_fills_a_model_from_meta(option, distributed, tmp_path):
         with fabric.init_module(empty_init=True):
             model = peft.get_peft_model(models.llama(), models.lora_config())
         assert all(param.is_meta for param in model.parameters())
-        # No checkpoint has its buffers, and Lightning leaves them uninitialised.
-        rotary = model.get_base_model().model.rotary_emb
-        rotary.reset_parameters = lambda: rotary.__init__(rotary.config)
         model = fabric.setup(model)
         optimizer = fabric.setup_optimizers(optimizer_for(model))
         fabric.load(tmp_path / "saved", {"model": model})
         return train(fabric, model.to(device()), optimizer, range(3))
 
     assert_trained(run_ranks(run))
+
+
+def test_an_adapter_that_fabric_initialises_changes_nothing(tmp_path):
+    def run(rank):
+        fabric, base = make_fabric(sharding()), seeded(models.llama)
+        with fabric.init_module(empty_init=True):
+            model = peft.get_peft_model(models.llama(), peft.LoraConfig())
+        model = fabric.setup(model)
+        loaded = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig()).state_dict()
+        frozen = {key: value for key, value in loaded.items() if "lora_" not in key}
+        options = StateDictOptions(full_state_dict=True, strict=False)
+        set_model_state_dict(fsdpfix.unwrap(model), frozen, options=options)
+        torch.testing.assert_close(logits(model), logits(base.to(device())))
+
+    run_ranks(run)
 
 
 def save_all(model, folder):

@@ -15,7 +15,7 @@ from torch import nn
 from ..compat import compiler, fsdp2, modules, stock_units, tensors
 from ..distributed import checks, summary
 from ..distributed.ranks import require_process_group
-from ..engine import fsdp_flag, rank_local, replaced, start_values
+from ..engine import fsdp_flag, materializing, rank_local, replaced, start_values
 from ..errors import FsdpFixError
 from ..planning import Plan, planner
 from ..planning.config import read_config
@@ -191,6 +191,7 @@ def _shard(model: nn.Module, options: Options, given: _Validated, planned: _Plan
 
     sharding.make_units(model, plan, given.kwargs, parallel)
     tracker.finish(model)
+    materializing.prepare(model)
     start_values.record_if_frozen(model)
     ranks.cpu_barrier(long_timeout=True)  # reading the weights may take one rank much longer
     fsdp_flag.remove(unmarked)

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import fsdp2, tensors
-from ..engine import backward, calls
+from ..engine import backward, calls, materializing
 from ..engine.arguments import Arguments, converted
-from ..errors import FsdpFixError
 from .units import Units
 
 
@@ -41,15 +40,9 @@ class RootState:
 
     def lazy_init(self) -> None:
         """FSDP2's set-up, which waits for first use because the model may start on meta."""
-        if self._state._is_root is not None:
-            return
-        for name, param in self._model.named_parameters():
-            if param.is_meta:
-                raise FsdpFixError(
-                    f"{name} is still on the meta device. Call model.to_empty(device=...) and "
-                    "load the weights first, or build the model with fsdpfix.from_pretrained."
-                )
-        self._state._lazy_init()
+        if self._state._is_root is None:
+            materializing.require_values(self._model)
+            self._state._lazy_init()
 
     def pre_forward(self, call: Arguments) -> None:
         """Unshard the root, and move and cast its inputs."""

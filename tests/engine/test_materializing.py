@@ -1,0 +1,58 @@
+"""A model that is sharded on the meta device, given memory, and loaded by the user."""
+
+import pytest
+import torch
+from harness import device, needs_fsdp2, run_ranks
+from harness.layouts import batch, logits, lora_llama, refusal, seeded
+from scenarios import models as m
+from torch import nn
+
+import fsdpfix
+
+pytestmark = [needs_fsdp2, pytest.mark.slow, pytest.mark.device(extra=True)]
+
+
+def materialized(build, keep=lambda key: True, **options):
+    """The model, with the values of its state dict's keys that `keep` chooses."""
+    state = fsdpfix.apply_fsdp2(seeded(build), **options).state_dict()
+    model = fsdpfix.apply_fsdp2(build().to("meta"), **options).to_empty(device=device())
+    model.load_state_dict({key: value for key, value in state.items() if keep(key)}, strict=False)
+    return model
+
+
+@pytest.mark.parametrize("options", [{}, {"replicate_adapters": True}, {"resident": True}], ids=str)
+def test_rotary_frequencies_are_computed_again(options):
+    def rank(_):
+        twin = seeded(lora_llama).to(device())
+        torch.testing.assert_close(logits(materialized(lora_llama, **options)), logits(twin))
+
+    run_ranks(rank)
+
+
+def test_adapters_that_nothing_loaded_are_refused():
+    def rank(_):
+        model = materialized(lora_llama, lambda key: "lora_" not in key)
+        message = refusal(logits, model)
+        assert "lora_A" in message and "but no values" in message
+        fsdpfix.apply_fsdp2(twin := seeded(lora_llama))
+        model.load_state_dict(twin.state_dict())
+        torch.testing.assert_close(logits(model), logits(twin))
+
+    run_ranks(rank)
+
+
+class Masked(m.Plain):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Module()
+        self.table.register_buffer("positions", torch.arange(8), persistent=False)
+
+
+def test_a_buffer_that_nothing_can_compute_is_refused_until_it_is_set():
+    def rank(_):
+        model = materialized(lambda: m.lora(Masked(), ["up"]))
+        assert "table: got memory from to_empty()" in refusal(model, **batch(0))
+        model.table.positions.copy_(torch.arange(8))
+        assert model(**batch(0)).isfinite()
+
+    run_ranks(rank)
