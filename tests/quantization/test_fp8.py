@@ -113,12 +113,13 @@ def test_an_fp8_product_without_a_backward_pass_is_avoided_or_refused(tmp_path):
     assert_close(run_ranks(on_rank)[0], run_alone(lambda: train(source.whole(adapter), range(2))))
 
 
-def test_lora_on_fp8_experts_gets_a_warning_and_is_not_merged(tmp_path):
+def test_lora_on_fp8_experts_is_neither_trained_nor_merged(tmp_path):
     source = Source("fp8", tmp_path, mixtral)
 
     def on_rank(rank):
-        with pytest.warns(UserWarning, match="it will not learn"):
-            model = fsdpfix.apply_fsdp2(as_on_a_gpu(source, "all-linear"))
+        model = as_on_a_gpu(source, "all-linear")
+        assert "it would not learn" in refusal(fsdpfix.apply_fsdp2, model)
+        fsdpfix.apply_fsdp2(model.requires_grad_(False))
         assert "Only plain LoRA" in refusal(fsdpfix.save_merged, model, tmp_path / "merged")
 
     run_ranks(on_rank)

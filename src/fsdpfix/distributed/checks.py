@@ -68,7 +68,7 @@ def require_shardable(model: nn.Module, *, takes_over: bool = False) -> None:
 
 def warn_of_quantization(model: nn.Module, replicated: Container[str]) -> None:
     first = notes.on_full_weights(model, replicated)
-    others = notes.on_foreign_layers, notes.on_experts, notes.on_fp8_adapters
+    others = notes.on_foreign_layers, notes.on_experts
     for note in filter(None, [first, *(find(model) for find in others)]):
         warn(note)
 

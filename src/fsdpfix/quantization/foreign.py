@@ -114,6 +114,12 @@ def require_usable(model: nn.Module, trains_adapters: bool) -> None:
                     "so adapters would get no gradient. Upgrade to transformers 5.22, or load it "
                     "with fsdpfix.from_pretrained and plain LoRA on linear layers."
                 )
+    if trains_adapters and not fp8.adapts_only_outputs(model):
+        raise FsdpFixError(
+            "An adapter changes FP8 weights themselves, such as fused experts. PEFT leaves out "
+            "their scales, and the FP8 product gives them no gradient, so it would not learn. "
+            f"Target only linear layers, or else: {fp8.DEQUANTIZE}"
+        )
 
 
 def require_trainable(quantizer: Any) -> None:

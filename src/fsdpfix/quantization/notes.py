@@ -1,4 +1,4 @@
-"""Warnings about a quantised model that takes more memory, or learns less, than its user expects.
+"""Warnings about a quantised model that takes more memory than its user expects.
 
 Each function returns the text of one warning, or None if it does not apply.
 """
@@ -31,16 +31,6 @@ def on_full_weights(model: nn.Module, replicated: Container[str]) -> str | None:
     return (
         f"{len(unsharded)} quantised or large integer weights cannot be sharded here, so every "
         f"rank holds them whole: {size(sum(map(subclasses.nbytes, unsharded)))}. {remedy}"
-    )
-
-
-def on_fp8_adapters(model: nn.Module) -> str | None:
-    if fp8.adapts_only_outputs(model):
-        return None
-    return (
-        "An adapter changes FP8 weights themselves, such as fused experts. PEFT leaves out their "
-        "scales, and the FP8 product gives them no gradient, so it will not learn. Target only "
-        f"linear layers, or else: {fp8.DEQUANTIZE}"
     )
 
 
