@@ -10,17 +10,17 @@ The result equals that of one unsharded process, or the call stops with an error
 cause. `fsdp2/` and `fsdp1/` do the work.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from torch import nn
 
 from .distributed.clip import clip_grad_norm_
-from .fsdp1.policy import fsdp_auto_wrap_policy, get_fsdp_wrap_policy
 from .fsdp2 import apply as fsdp2
 from .fsdp2 import gathering
 from .fsdp2.runtime import runtimes_in
+from .planning.config import read_config
 from .weights import save_hooks
 
 __all__ = [
@@ -113,6 +113,26 @@ def apply_fsdp1(
     root = fsdp1.shard(model, fsdp_kwargs, config, is_lora)
     save_hooks.install(root)
     return root
+
+
+def fsdp_auto_wrap_policy(model: nn.Module) -> Callable[..., bool]:
+    """PEFT's function of this name, for any model: pass the result as `auto_wrap_policy`."""
+    from .fsdp1.policy import Policy
+
+    return Policy(model, read_config(None), None)
+
+
+def get_fsdp_wrap_policy(
+    module: nn.Module, config: Any = None, is_lora: bool | None = None
+) -> Callable[..., bool] | None:
+    """verl's function of this name: an `auto_wrap_policy`, or None if `config` disables wrapping.
+
+    Whatever `is_lora` says, trainable and frozen weights never share a flat parameter.
+    """
+    from .fsdp1.policy import Policy
+
+    settings = read_config(config)
+    return None if settings.disable else Policy(module, settings, is_lora)
 
 
 @contextmanager

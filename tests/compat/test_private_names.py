@@ -29,8 +29,8 @@ CLASSES = {
 }
 # fsdpfix's own, a named tuple's and accelerate's; and a suffix of DCP's public functions.
 NOT_TORCHS = {"_C", "_F", "_replace", "_hf_hook", "_state_dict"}
-NOT_TORCHS |= {"_fsdpfix", "_fsdpfix_shard", "_fsdpfix_packing"}
-NOT_TORCHS |= {"_codecs"}  # Python's
+NOT_TORCHS |= {"_fsdpfix", "_fsdpfix_shard", "_fsdpfix_packing", "_fsdpfix_was_asked_ndim"}
+NOT_TORCHS |= {"_codecs", "_getframe"}  # Python's
 NOT_TORCHS |= {"_FabricModule", "_forward_module"}  # Lightning's
 # transformers' and PEFT's, for tensor parallelism.
 NOT_TORCHS |= {"_hf_tp_plan", "_hf_device_mesh", "_tp_info", "_device_mesh", "_mesh_manager"}

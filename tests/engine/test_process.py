@@ -25,6 +25,7 @@ def changes():
         "engine": type(engine) is not torch._C._ImperativeEngine,
         "setter": "data" in vars(tensors.dtensor_api().DTensor),
         "attributes": "requires_grad" in vars(nn.Parameter),
+        "ndim": "ndim" in vars(nn.Parameter),
         "kernels": hasattr(torch._foreach_zero_, "__wrapped__"),
         "scaler": isinstance(vars(autograd.grad_scaler())["_unscale_grads_"], partialmethod),
         "hook": bool(_global_optimizer_pre_hooks),
@@ -62,7 +63,7 @@ def test_every_change_ends_with_the_last_model(resident):
             pass
         del first
         collect()
-        assert changed() == sorted(changes())
+        assert changed() == sorted(changes().keys() - {"ndim"})
         step(second)
         del second
         collect()
@@ -77,7 +78,7 @@ def test_fsdp1_changes_end_too():
         step(model)
         with fsdpfix.gathered(model):
             pass
-        assert changed() == ["attributes", "engine", "hook", "kernels", "scaler"]
+        assert changed() == ["attributes", "engine", "hook", "kernels", "ndim", "scaler"]
         del model
         collect()
         assert changed() == []

@@ -120,11 +120,23 @@ def test_fsdp1s_own_checkpoints_resume_exactly(use_orig_params):
         if torch.__version__ >= (2, 4):  # before, FSDP1 gathers optimizer state only on CUDA
             whole = FSDP.optim_state_dict(model, optimizer)
             assert set(whole["state"]) == {name for name in weights if "lora_" in name}
-            # With original parameters on CPU it returns wrong moments, under stock FSDP1 too.
-            if not use_orig_params:
-                state = FSDP.optim_state_dict_to_load(other, other_optimizer, whole)
+            state = FSDP.optim_state_dict_to_load(other, other_optimizer, whole)
         other_optimizer.load_state_dict(copy.deepcopy(state))
         assert step(other, other_optimizer, rank) == step(model, optimizer, rank)
+
+    run_ranks(rank)
+
+
+@pytest.mark.extra
+@pytest.mark.skipif(torch.__version__ < (2, 13) or BACKEND != "gloo", reason="seen there")
+def test_plain_fsdp1_gathers_one_moment_over_the_other_on_cpu():
+    def rank(rank):
+        model = FSDP(torch.nn.Linear(4, 4), device_id=device(), use_orig_params=True)
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        state = FSDP.optim_state_dict(model, optimizer)["state"]["weight"]
+        assert state["exp_avg"].equal(state["exp_avg_sq"])
 
     run_ranks(rank)
 

@@ -114,6 +114,7 @@ OPTIONAL = " ".join(
         "_set_default_timeout",  # without it, a mesh's axes keep torch's default timeout
         "_orig_mod",  # without it, a compiled module is planned like any other
         "_zeropower_via_newtonschulz",  # without it, Muon rounds as it does under plain FSDP2
+        "_unflatten_orig_param_states",  # without it, `FSDP.optim_state_dict` is left as it is
         "_init_group",  # without it, Adam steps DTensors
         "_swap_data_ptr_",  # without it, blocks have fixed addresses only for CUDA graphs
         "_in_backward_optimizers",  # only `_apply_optimizer_in_backward` sets it

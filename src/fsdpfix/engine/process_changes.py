@@ -1,6 +1,6 @@
 """Every change that fsdpfix makes to torch for the whole process.
 
-Importing fsdpfix changes nothing. The assignments in the first two functions are made when the
+Importing fsdpfix changes nothing. The assignments in the first three functions are made when the
 first model that needs them is sharded, and undone when the last such model is garbage collected.
 The rest of the file holds the functions that they assign.
 
@@ -9,7 +9,8 @@ These reach beyond a model too, and are made elsewhere:
 - `optimizer_hook.HOOK` is a global hook before `optimizer.step()`, registered through torch's
   public API. `keep_for` keeps it for as long as the assignments.
 - `weights/host_guards.py` puts a check before one function of safetensors and one of PEFT, so that
-  shards get an error in place of a hang or an obscure failure. It lasts as long as an FSDP2 model.
+  shards get an error in place of a hang or an obscure failure, and answers two of verl's helpers
+  for fsdpfix's models. That lasts as long as an FSDP2 model.
 - `compiling/dora.py` gives dynamo a traceable substitute for one function of PEFT's, the first time
   that `compile=` is used. It is never undone, and changes no eager call.
 - `fsdpfix.patch()` changes the frameworks in `hosts/` until `unpatch()`.
@@ -20,6 +21,7 @@ These reach beyond a model too, and are made elsewhere:
 """
 
 import importlib
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -30,7 +32,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Variable
 
-from ..compat import autograd, tensors, watching
+from ..compat import autograd, fsdp1, tensors, watching
 from . import backward, copies, forward_writes, optimizer_hook, zero_grad
 from .process import Patch
 
@@ -101,8 +103,26 @@ def _change_for_dtensors() -> Callable[[], None]:
     return undo.close
 
 
+def _change_for_flat_shards() -> Callable[[], None]:
+    """Make the changes that only FSDP1 needs. Return a function that undoes them."""
+    assign = partial(_assign, undo := ExitStack())
+
+    # Code that gives weight decay to parameters with `ndim > 1` finds none. If it then drops the
+    # empty group, only its having asked shows the mistake.
+    assign(nn.Parameter, "ndim", property(_dim))
+    assign(nn.Parameter, "dim", _dim)
+
+    # `FSDP.optim_state_dict` gathers each moment into one buffer, and copies it out with `.cpu()`.
+    # On CPU ranks that copies nothing, so the last moment overwrites the others.
+    utils = importlib.import_module("torch.distributed.fsdp._optim_utils")
+    if unflatten := getattr(utils, "_unflatten_orig_param_states", None):  # from torch 2.1
+        assign(utils, "_unflatten_orig_param_states", partial(_unflatten_copies, unflatten))
+    return undo.close
+
+
 _FOR_ANY_MODEL = Patch(_change_for_any_model)
 _FOR_DTENSORS = Patch(_change_for_dtensors)
+_FOR_FLAT_SHARDS = Patch(_change_for_flat_shards)
 
 
 def keep_for(listener: object, *, dtensors: bool) -> None:
@@ -113,8 +133,7 @@ def keep_for(listener: object, *, dtensors: bool) -> None:
     """
     _FOR_ANY_MODEL.keep_for(listener)
     optimizer_hook.HOOK.keep_for(listener)
-    if dtensors:
-        _FOR_DTENSORS.keep_for(listener)
+    (_FOR_DTENSORS if dtensors else _FOR_FLAT_SHARDS).keep_for(listener)
 
 
 def _assign(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
@@ -155,6 +174,21 @@ def _set_(param: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     result = Tensor.set_(param, *args, **kwargs)
     forward_writes.ignore_version_step(param)
     return result
+
+
+def _dim(param: Tensor) -> int:
+    if not tensors.is_compiling() and fsdp1.is_flattened(param):
+        caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        if caller not in ("torch", "fsdpfix", "accelerate", "transformers", "peft"):  # go by name
+            vars(param)[fsdp1.WAS_ASKED_NDIM] = True
+    return Tensor.dim(param)
+
+
+def _unflatten_copies(unflatten: Any, info: Any, states: Any, name: str, *args: Any) -> None:
+    for state in states.values():
+        if isinstance(value := state.get(name), Tensor) and value.is_cpu:
+            state[name] = value.clone()
+    unflatten(info, states, name, *args)
 
 
 def _wrap_foreach(kernel: Any) -> Any:

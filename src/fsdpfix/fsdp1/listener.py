@@ -98,11 +98,7 @@ def require_support(optimizer: Any, model: nn.Module, ranks: Ranks, remedy: str)
         name = type(optimizer).__name__
         raise FsdpFixError(f"{name} {reason}, and FSDP1 gives it flattened slices. {remedy}")
     groups, matrices = optimizer.param_groups, fsdp1.matrices(model)
-    # Code that chooses the weights to decay by `ndim > 1` finds none, and leaves an empty group.
-    empty_group_decays = any(not g["params"] and g.get("weight_decay") for g in groups)
-    lost_decay = empty_group_decays and not any(
-        g["params"] and g.get("weight_decay") for g in groups
-    )
+    lost_decay = _lost_decay(optimizer)
     # PEFT's four groups for LoRA+ are A, embeddings, B, and B without decay. It takes whatever has
     # one dimension for a B, which leaves the first group empty.
     is_lora_plus = len(groups) == 4 and not groups[0]["params"]
@@ -111,13 +107,26 @@ def require_support(optimizer: Any, model: nn.Module, ranks: Ranks, remedy: str)
         if is_lora_plus and group["lr"] != groups[0]["lr"] and any("lora_A" in n for n in names):
             mistake = "LoRA+ gave lora_A the learning rate of lora_B"
         elif names and lost_decay:
-            mistake = f"The group with weight decay is empty, and {names[0]} has none"
+            mistake = f"No parameter has weight decay, not even {names[0]}"
         else:
             continue
         raise FsdpFixError(
             f"{mistake}, because every shard of FSDP1 has one dimension. Group the parameters by "
-            "name or before sharding, and leave out empty groups. Or use apply_fsdp2."
+            "name or before sharding, and leave out empty groups. For no decay, give the optimizer "
+            "itself weight_decay=0. Or use apply_fsdp2."
         )
+
+
+def _lost_decay(optimizer: Any) -> bool:
+    """Whether the weights to decay seem to have been chosen by `ndim > 1`, which finds none. That
+    leaves an empty group, or none but groups that turn the optimizer's own decay off."""
+    groups = optimizer.param_groups
+    if any(group["params"] and group.get("weight_decay") for group in groups):
+        return False
+    if empty := [group for group in groups if not group["params"]]:
+        return any(group.get("weight_decay") for group in empty)
+    was_asked = any(fsdp1.WAS_ASKED_NDIM in vars(p) for group in groups for p in group["params"])
+    return was_asked and bool(optimizer.defaults.get("weight_decay"))
 
 
 def accept_sharded_scaler(optimizer: Any, *unused: Any) -> None:

@@ -1,7 +1,7 @@
 """Auto-wrap policies for plain FSDP1, which keep trainable and frozen weights in separate units."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -10,29 +10,13 @@ from torch import nn
 from ..compat import fsdp1, modules, tensors
 from ..errors import FsdpFixError, warn
 from ..planning import Plan, plan_sharding, tree
-from ..planning.config import WrapConfig, read_config
+from ..planning.config import WrapConfig
 from ..planning.planner import Survey
 from ..planning.tree import Node
 from ..quantization import packing
 from . import packed, uncalled
 
 Kind = tuple[Any, bool]  # what a flat parameter's members must share: dtype and requires_grad
-
-
-def fsdp_auto_wrap_policy(model: nn.Module) -> Callable[..., bool]:
-    """PEFT's function of this name, for any model: pass the result as `auto_wrap_policy`."""
-    return Policy(model, read_config(None), None)
-
-
-def get_fsdp_wrap_policy(
-    module: nn.Module, config: Any = None, is_lora: bool | None = None
-) -> Callable[..., bool] | None:
-    """verl's function of this name: an `auto_wrap_policy`, or None if `config` disables wrapping.
-
-    Whatever `is_lora` says, trainable and frozen weights never share a flat parameter.
-    """
-    settings = read_config(config)
-    return None if settings.disable else Policy(module, settings, is_lora)
 
 
 class Policy:
