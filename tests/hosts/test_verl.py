@@ -267,12 +267,14 @@ def test_merged_sync(strategy, path):
         assert_same_tensors(sent, {name: value.bfloat16() for name, value in want.items()})
 
 
-def test_our_layout_alone_is_not_enough_for_merged_sync(path):
-    """verl's merge visits the units below the root, so it misses an adapter outside them."""
+def test_our_layout_alone_is_enough_for_merged_sync(path):
+    """verl's own merge visits the units below the root, and misses an adapter outside them."""
 
-    def run(rank, patched):
-        transformer_impl.apply_fsdp2 = fsdpfix.apply_fsdp2
-        engine = build_engine(tied, patched=patched, model=WITH_HEAD | MERGE)
+    def run(rank, guarded):
+        merge, transformer_impl.apply_fsdp2 = fsdp_utils.fsdp_merge_unmerge, fsdpfix.apply_fsdp2
+        engine = build_engine(tied, patched=False, model=WITH_HEAD | MERGE)
+        if not guarded:
+            fsdp_utils.fsdp_merge_unmerge = merge
         start = trainables(engine.module)
         train(engine)
         return start, synced(engine)["lm_head.weight"].float()
@@ -282,12 +284,20 @@ def test_our_layout_alone_is_not_enough_for_merged_sync(path):
     start, stock = run_ranks(lambda rank: run(rank, False))[0]
     head = oracle(tied, start, **WITH_HEAD)[0].base_model.model.lm_head
     want = (head.weight + head.get_delta_weight("default")).detach().bfloat16().float()
-    assert torch.equal(stock, head.weight.bfloat16().float()) and not torch.allclose(
-        stock, want, atol=1e-3
-    )
-    torch.testing.assert_close(
-        run_ranks(lambda rank: run(rank, True))[0][1], want, atol=1e-3, rtol=0
-    )
+    assert torch.equal(stock, head.weight.bfloat16().float())
+    assert not torch.allclose(stock, want, atol=1e-3)
+    got = run_ranks(lambda rank: run(rank, True))[0][1]
+    torch.testing.assert_close(got, want, atol=1e-3, rtol=0)
+
+
+def test_our_layout_alone_is_enough_for_a_layered_summon(path):
+    def run(rank):
+        transformer_impl.apply_fsdp2 = fsdpfix.apply_fsdp2
+        module = build_engine(path, patched=False, model=WITH_HEAD).module
+        got = fsdp_utils.collect_lora_params(module, layered_summon=True, base_sync_done=True)
+        assert_same_tensors(got, fsdpfix.adapter_state_dict(module))
+
+    run_ranks(run)
 
 
 def test_compile(path, monkeypatch, tmp_path):
