@@ -55,7 +55,9 @@ def train(folder, sizes=None, resume=None):
     trainer = Trainer(model, args, train_dataset=hf.rows(24), eval_dataset=hf.rows(6))
     trainer.train(resume_from_checkpoint=resume)
     assert not sizes or runtimes_in(model)[0].ranks.size == dist.get_world_size()
-    return trainables(model), start, [*hf.grad_norms(trainer), trainer.evaluate()["eval_loss"]]
+    predicted = trainer.predict(hf.rows(6))
+    losses = trainer.evaluate()["eval_loss"], predicted.metrics["test_loss"]
+    return trainables(model), start, [*hf.grad_norms(trainer), *losses], predicted[:2]
 
 
 def extra(*values):
@@ -76,9 +78,10 @@ def test_trainer_trains_and_resumes(world, sizes, tmp_path):
         first = train(tmp_path, sizes)
         return first, train(tmp_path / "again", sizes, str(tmp_path / "checkpoint-2"))
 
-    want, start, seen = run_alone(lambda: train(tmp_path / "alone"))
+    want, start, seen, predictions = run_alone(lambda: train(tmp_path / "alone"))
     fsdpfix.patch("trainer")
     for results in run_ranks(run, world):
-        for weights, _, got in results:
+        for weights, _, got, predicted in results:
             assert distance(weights, want, start) < 2e-4
             assert got == pytest.approx(seen, rel=1e-4)
+            torch.testing.assert_close(predicted, predictions, atol=1e-4, rtol=0)

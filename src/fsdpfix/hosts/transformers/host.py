@@ -6,7 +6,7 @@ call the wrapper. In these functions `host` is the module `transformers.trainer`
 
 import functools
 import inspect
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -191,7 +191,7 @@ def _evaluate(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> An
         if cp_size > 1 and rows.ndim == 1 and rows.is_floating_point():  # each piece's loss
             batches = accelerator.num_processes // (tp_size * cp_size)
             return rows.view(batches, cp_size, -1).mean(1).flatten()
-        return rows
+        return torch.cat(rows.tensor_split(accelerator.num_processes // tp_size)[::cp_size])
 
     def gather_once(data: Any) -> Any:
         vars(accelerator)["gather"] = lambda data: recursively_apply(first_of_each, gather(data))
@@ -200,8 +200,25 @@ def _evaluate(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> An
         finally:
             del vars(accelerator)["gather"]
 
-    with fsdp2.setting(trainer, gather_function=gather_once):
+    step = trainer.prediction_step
+    step = functools.partial(_predict_unsplit, trainer, step) if cp_size > 1 else step
+    with fsdp2.setting(trainer, gather_function=gather_once, prediction_step=step):
         return original(trainer, *args, **kwargs)
+
+
+def _predict_unsplit(
+    trainer: Any, step: Any, model: nn.Module, inputs: Any, loss_only: bool, **kwargs: Any
+) -> tuple[Any, ...]:
+    """Trainer's `prediction_step` under context parallelism, which would return each rank's piece
+    of a sequence as a row. Predict from entire sequences, and take only the loss from pieces."""
+    if loss_only:
+        return step(model, inputs, True, **kwargs)
+    with fsdp2.setting(trainer.accelerator, maybe_context_parallel=lambda **_: nullcontext()):
+        loss, *predictions = step(model, inputs, False, **kwargs)
+    if loss is not None:  # it is scaled for pieces. Splitting changes the inputs in place.
+        copies = {key: v.clone() if torch.is_tensor(v) else v for key, v in inputs.items()}
+        loss = step(model, copies, True, **kwargs)[0]
+    return loss, *predictions
 
 
 def count_for_one_rank(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
