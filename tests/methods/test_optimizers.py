@@ -48,6 +48,42 @@ SCALES = {
     "norm": lambda grad: grad.square().sum().sqrt() + 1e-2,  # a DTensor sums over the ranks
     "number": lambda grad: grad.abs().sum().item() + 1e-2,  # as Prodigy, it gets one rank's part
 }
+
+
+class Dithered(Descent):
+    """It draws random numbers, which decide nothing but which elements wait for a step."""
+
+    def step(self):
+        for param in (param for param in self.param_groups[0]["params"] if param.grad is not None):
+            param.grad = param.grad * (torch.rand_like(param.grad) < 0.5)
+        super().step()
+
+
+class OfModel(Descent):
+    """Its constructor takes the model, and it reports to a callback."""
+
+    def __init__(self, model, scale, report):
+        super().__init__(trained(model), 1e-2, scale)
+        self.report, self.counts = report, {"steps": 0}
+
+    def step(self):
+        self.counts["steps"] += 1
+        self.report(self.counts["steps"])
+        super().step()
+
+
+class ByName(Descent):
+    """It steps only the parameters that it knows."""
+
+    def __init__(self, model):
+        super().__init__(trained(model), 1e-2, "elementwise")
+        self.names = {param: name for name, param in model.named_parameters()}
+
+    def step(self):
+        if all(param in self.names for param in self.param_groups[0]["params"]):
+            super().step()
+
+
 EIGHT_BIT = {"eps": 1e-3, "min_8bit_size": 32}
 OPTIMIZERS = {
     "8-bit": of_parameters("bitsandbytes.optim:AdamW8bit", **EIGHT_BIT),
@@ -161,6 +197,47 @@ def test_is_refused_before_it_changes_anything(name, way, remedy):
     run_ranks(rank)
 
 
+@pytest.mark.parametrize("way", ["sharded", "fsdp1"])
+def test_a_random_optimizer_is_tried_too(way):
+    def rank(r):
+        model = WAYS[way](build())
+        train(model, Dithered(trained(model), 1e-2, "elementwise"), [r], [0])
+        wrong = Dithered(trained(model), 1e-2, "number")
+        assert "updates a shard differently" in refusal(train, model, wrong, [r], [0])
+
+    run_ranks(rank)
+
+
+@pytest.mark.parametrize("way", ["sharded", "fsdp1"])
+def test_an_optimizer_that_cannot_be_built_again_is_tried_on_a_copy(way):
+    def rank(r):
+        model, twin = WAYS[way](build()), build()
+        for each, ranks in (model, [r]), (twin, [0, 1]):
+            optimizer = OfModel(each, "elementwise", (reports := []).append)
+            torch.optim.lr_scheduler.ConstantLR(optimizer)
+            train(each, optimizer, ranks, range(2))
+            assert reports == [1, 2]
+        assert gap(model, twin) < 1e-4
+        torch.optim.lr_scheduler.ConstantLR(wrong := OfModel(model, "number", print))
+        assert "updates a shard differently" in refusal(train, model, wrong, [r], [0])
+
+    run_ranks(rank)
+
+
+@pytest.mark.parametrize("way", ["sharded", "fsdp1"])
+def test_an_optimizer_that_cannot_be_tried_runs_only_on_the_users_word(way):
+    def rank(r):
+        model, twin = WAYS[way](build()), build()
+        optimizer = ByName(model)
+        assert "is_elementwise" in refusal(train, model, optimizer, [r], [0])
+        optimizer.is_elementwise = True
+        optimizer.step(), optimizer.zero_grad()  # the gradients are still there
+        train(twin, ByName(twin), [0, 1], [0])
+        assert gap(model, twin) < 1e-4
+
+    run_ranks(rank)
+
+
 def test_plain_fsdp1_gives_every_matrix_of_lora_plus_one_learning_rate():
     make = maker("lora-plus")
 
@@ -206,17 +283,20 @@ def test_the_trial_of_an_optimizer_leaves_the_model_and_the_random_numbers_alone
     run_ranks(rank)
 
 
+@pytest.mark.parametrize("drops_empty", [False, True])
 @pytest.mark.parametrize("originals", [True, False])
-def test_fsdp1_refuses_weight_decay_that_was_grouped_by_ndim(originals):
+def test_fsdp1_refuses_weight_decay_that_was_grouped_by_ndim(originals, drops_empty):
     def make(model, decays):
         groups = [{"params": [], "weight_decay": 0.0}, {"params": [], "weight_decay": 0.1}]
         for param in trained(model):
             groups[decays(param)]["params"].append(param)
-        return torch.optim.AdamW(groups)
+        return torch.optim.AdamW([group for group in groups if group["params"] or not drops_empty])
 
     def rank(r):
         model = fsdpfix.apply_fsdp1(build(), {"use_orig_params": originals})
         train(model, make(model, lambda param: True), [r], [0])  # as Trainer groups LoRA
+        if drops_empty:  # no decay, on purpose
+            train(model, make(model, lambda param: False), [r], [0])
         by_ndim = make(model, lambda param: param.ndim > 1)
         assert "one dimension" in refusal(train, model, by_ndim, [r], [0]) and not by_ndim.state
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import meshes, subclasses
 
@@ -288,3 +289,11 @@ def multiply_(batch: list[Tensor], factor: Tensor, fused: bool) -> None:
         return
     for tensor in batch:
         tensor.mul_(factor)
+
+
+class ConstantDraws(TorchDispatchMode):
+    """Every random tensor holds one small value, so a shard draws what the full tensor would."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        return result.fill_(0.01) if torch.Tag.nondeterministic_seeded in func.tags else result

@@ -5,13 +5,16 @@ rank. So in a trial, a second optimizer of the same kind takes a few steps on a 
 unsharded and once sharded, and the updates are compared.
 """
 
+import copy
 import inspect
 import io
+import random
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, redirect_stdout
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -30,6 +33,11 @@ _KNOWN = {
     "riemannian": "multiplies each gradient by the full lora_A or lora_B",
     "lbfgs": "takes all the weights as one vector",
 }
+_UNTRIED = (
+    "could not be tried on a small matrix, so it may need full weights (if it treats each element "
+    "by itself, set `is_elementwise = True` on it)"
+)
+Build = Callable[[nn.Parameter], Any]  # makes an optimizer for one parameter
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class Kind:
 
     cls: Any
     settings: Mapping[str, Any]  # candidates for the constructor's keywords
-    params: Sequence[Tensor] = ()  # the given optimizer's, whose gradients the trial hides
+    given: Any = None  # the optimizer itself, if it has been built yet
 
     @classmethod
     def of(cls, optimizer: Any) -> "Kind":
@@ -46,8 +54,7 @@ class Kind:
         group: dict[str, Any] = next(iter(optimizer.param_groups), {})
         # The default rate, since a warm-up may have set the group's to zero.
         rate = {"lr": defaults["lr"]} if "lr" in defaults else {}
-        params = [param for g in optimizer.param_groups for param in g["params"]]
-        return cls(type(optimizer), {**vars(optimizer), **defaults, **group, **rate}, params)
+        return cls(type(optimizer), {**vars(optimizer), **defaults, **group, **rate}, optimizer)
 
     def known_objection(self, *, flat: bool) -> str | None:
         """Why it cannot step shards, if its class alone tells. `flat` means FSDP1's shards."""
@@ -64,51 +71,63 @@ class Kind:
         reason = self.known_objection(flat=like is None)
         if reason or ranks.simulated or self.cls.step.__module__.startswith("torch.optim"):
             return reason
+        if getattr(self.given or self.cls, "is_elementwise", False):
+            return None
         shard = partial(_flat_shard, ranks.shard_group) if like is None else partial(_shard, like)
         with ExitStack() as stack:
             on_cuda = [ranks.device] if ranks.device.type == "cuda" else []
             stack.enter_context(torch.random.fork_rng(on_cuda))
+            stack.callback(random.setstate, random.getstate())
             stack.enter_context(redirect_stdout(io.StringIO()))
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
             for param in self.params:
                 stack.enter_context(fsdp2.setting(param, grad=None))
-            unknown, fails, differs = ranks.maximum(self._try(ranks, shard))
-        if unknown or not (fails or differs):
-            return None
-        return "fails on shards" if fails else "updates a shard differently from a full weight"
+            untried, fails, differs = ranks.maximum(self._try(ranks, shard))
+        if untried:
+            # A class is tried again once it is built, and a wrapper's inner optimizer in its step.
+            is_wrapper = any(isinstance(v, torch.optim.Optimizer) for v in self.settings.values())
+            return None if self.given is None or is_wrapper else _UNTRIED
+        if fails or differs:
+            return "fails on shards" if fails else "updates a shard differently from a full weight"
+        return None
+
+    @property
+    def params(self) -> list[Tensor]:
+        return [p for group in getattr(self.given, "param_groups", ()) for p in group["params"]]
 
     def _try(self, ranks: Ranks, shard: Callable[[Tensor], Tensor]) -> tuple[bool, bool, bool]:
-        """Return whether the trial is inconclusive, whether the optimizer raises on shards, and
+        """Return whether no trial could be set up, whether the optimizer raises on shards, and
         whether its update of a shard differs."""
-        try:
-            full, again = (self._update(ranks, Tensor.clone) for _ in range(2))
-        except Exception:  # it needs more than its settings and a matrix
-            return True, False, False
-        is_random = _differ(again, full)
-        try:
-            return is_random, False, _differ(self._update(ranks, shard), shard(full))
-        except Exception:
-            return False, True, False
+        # Some optimizers take only one dtype.
+        dtypes = dict.fromkeys([torch.float32, *(p.dtype for p in self.params if p.requires_grad)])
+        for build, dtype, draws in product(
+            (self._construct, self._copy), dtypes, (nullcontext, tensors.ConstantDraws)
+        ):
+            update, full = partial(_update, build, dtype, draws, ranks), None
+            with suppress(Exception):  # it needs more than its settings and a matrix
+                full, again = update(Tensor.clone), update(Tensor.clone)
+            # A copy that does nothing has lost what told it which parameters to step.
+            if full is None or _differ(again, full) or (build == self._copy and not full.any()):
+                continue
+            try:
+                return False, False, _differ(update(shard), shard(full))
+            except Exception:
+                return False, True, False
+        return True, False, False
 
-    def _update(self, ranks: Ranks, shard: Callable[[Tensor], Tensor]) -> Tensor:
-        """The change that a few steps make to the shard of a small matrix.
+    def _construct(self, param: nn.Parameter) -> Any:
+        return self.cls([param], **self._keywords())
 
-        Its rows differ in scale, and the gradients of the later rows change sign at each step, so
-        that no statistic of one shard equals that of the matrix.
-        """
-        rows = ranks.size * -(-8 // ranks.size)
-        values = torch.randn(2, rows, 4, generator=torch.Generator().manual_seed(0), device="cpu")
-        start, grad = values.to(ranks.device) * torch.logspace(0, 1, rows).to(ranks.device)[:, None]
-        param = nn.Parameter(shard(start := start / 1000))
-        vars(param).update(fsdp1.FLATTENED if param.ndim == 1 else {})  # Prodigy looks for it
-        optimizer = self.cls([param], **self._keywords())
-        getattr(optimizer, "train", list)()  # schedule-free optimizers have modes
-        for _ in range(_STEPS):
-            grad[rows // 2 :] *= -1
-            param.grad = shard(grad)
-            optimizer.step()
-        return param.detach() - shard(start)
+    def _copy(self, param: nn.Parameter) -> Any:
+        """For a constructor that takes a model, or an argument that it does not keep."""
+        twin = object.__new__(self.cls)
+        # A scheduler puts a wrapper of `step` on the optimizer.
+        vars(twin).update(_inert({k: v for k, v in vars(self.given).items() if k != "step"}))
+        group = {**twin.param_groups[0], "params": [param]}
+        group["lr"] = self.settings.get("lr")
+        torch.optim.Optimizer.__init__(twin, [group], twin.defaults)
+        return twin
 
     def _keywords(self) -> dict[str, Any]:
         names: list[str] = []
@@ -121,13 +140,59 @@ class Kind:
         return {name: value for name, value in given.items() if _is_plain(value)}
 
 
+def _update(
+    build: Build, dtype: torch.dtype, draws: Any, ranks: Ranks, shard: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """The change that a few steps make to the shard of a small matrix.
+
+    Its rows differ in scale, and the gradients of the later rows change sign at each step, so that
+    no statistic of one shard equals that of the matrix. The steps run in the context `draws()`.
+    """
+    rows = ranks.size * -(-8 // ranks.size)
+    values = torch.randn(2, rows, 4, generator=torch.Generator().manual_seed(0), device="cpu")
+    values *= torch.logspace(0, 1, rows, device="cpu")[:, None]
+    start, grad = values.to(ranks.device, dtype)
+    param = nn.Parameter(shard(start := start / 1000))
+    vars(param).update(fsdp1.FLATTENED if param.ndim == 1 else {})  # Prodigy looks for it
+    random.seed(0)
+    optimizer = build(param)
+    getattr(optimizer, "train", list)()  # schedule-free optimizers have modes
+    for _ in range(_STEPS):
+        grad[rows // 2 :] *= -1
+        param.grad = shard(grad)
+        with draws():
+            optimizer.step()
+    return param.detach() - shard(start)
+
+
+def _inert(value: Any) -> Any:
+    """A copy of an optimizer's attribute through which the trial can change nothing."""
+    if isinstance(value, dict):
+        copied = copy.copy(value)
+        copied.update({key: _inert(each) for key, each in value.items()})
+        return copied
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_inert, value))
+    if _is_plain(value):
+        return copy.deepcopy(value)
+    return _in_place_of_callback if callable(value) else None
+
+
+def _in_place_of_callback(*args: Any, **kwargs: Any) -> float:
+    """It can stand for a schedule or a logger, but not for a part of the update."""
+    if any(isinstance(arg, Tensor) and arg.ndim for arg in (*args, *kwargs.values())):
+        raise NotImplementedError
+    return 1.0
+
+
 def _is_plain(setting: Any) -> bool:
     """Whether the trial's optimizer may be given `setting`. It must get no model, callback or
     optimizer of the user's, which it could change."""
     if isinstance(setting, tuple | list):
         return all(map(_is_plain, setting))
     is_number = isinstance(setting, Tensor) and not setting.ndim and not setting.requires_grad
-    return is_number or isinstance(setting, int | float | str | torch.dtype | None)
+    is_pure = inspect.isfunction(setting) and not setting.__closure__
+    return is_number or is_pure or isinstance(setting, int | float | str | torch.dtype | None)
 
 
 def _differ(got: Tensor, expected: Tensor) -> bool:
