@@ -200,3 +200,28 @@ def test_a_classifier_has_a_head_for_each_adapter_and_a_loss_of_the_users_own():
             torch.testing.assert_close(logits[row], alone(batch["input_ids"]).logits[row])
 
     run_ranks(on_rank)
+
+
+def xlnet():
+    return hf.XLNetLMHeadModel(
+        hf.XLNetConfig(vocab_size=m.VOCAB, d_model=16, n_layer=2, n_head=2, d_inner=16)
+    )
+
+
+def longformer():
+    return hf.LongformerForMaskedLM(hf.LongformerConfig(**m.SIZES, attention_window=4))
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize(
+    ("base", "target", "width"),
+    [(xlnet, "layer_1", 4), (longformer, "query", 4), (longformer, "query", 3)],  # it pads to 4
+)
+def test_a_layer_that_takes_the_sequence_first_when_the_shape_does_not_show_it(base, target, width):
+    def on_rank(_):
+        jobs = Jobs(base, {"a": {"r": 2, "target_modules": [target]}})
+        model, names = jobs.start()[0], ["a", BASE, "a", BASE]
+        assert "has the sequence first" in refusal(model, **rows(0, 0, names, width))
+        assert "has the shape" in refusal(model, **rows(0, 0, names, 8))
+
+    run_ranks(on_rank)

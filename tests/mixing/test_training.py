@@ -123,6 +123,9 @@ def qlora():
 
 BF16 = {"sharding": sharding(param_dtype=torch.bfloat16), "optimizer": sgd, "tolerance": 0.08}
 RECOMPUTED = {"change": checkpointing(False)}
+HEAD_ALONE = {name: {"r": 2, "target_modules": ["lm_head"]} for name in CONFIGS}
+EMBEDDING_ALONE = {name: {"r": 2, "target_modules": ["embed_tokens"]} for name in CONFIGS}
+SQUARE = functools.partial(rows, width=3)  # as many tokens as rows
 WAYS = {
     "default": (Jobs(), [stack]),
     "checkpointing-accumulated": (Jobs(**RECOMPUTED, accumulate=2), [slow, stack]),
@@ -130,6 +133,10 @@ WAYS = {
     "nested-checkpoints": (Jobs(change=nested_checkpoints), [slow, stack]),
     "qlora": (Jobs(qlora, **RECOMPUTED), [slow, needs_bitsandbytes]),
     "compiled": (Jobs(engine=compiled(), **RECOMPUTED), [slow, stack, needs_compile]),
+    "head-alone": (Jobs(configs=HEAD_ALONE), [extra]),
+    "embedding-alone": (Jobs(configs=EMBEDDING_ALONE), [extra]),
+    "square": (Jobs(batch=SQUARE), [extra]),
+    "square-compiled": (Jobs(engine=compiled(), batch=SQUARE), [extra, needs_compile]),
     "reentrant": (Jobs(change=checkpointing(True)), [extra]),
     "checkpoint-wrapper": (Jobs(change=wrap_blocks), [extra]),
     "checkpoint-inside-block": (Jobs(change=checkpoint_mlps), [extra]),

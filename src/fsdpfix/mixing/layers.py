@@ -8,14 +8,15 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..compat import modules, tensors
 from ..engine import methods
 from ..engine.arguments import Arguments
 from ..errors import FsdpFixError
 from ..planning import tree
-from . import factors
+from . import factors, refusals
 from .factors import Factors, Lora
 from .mix import BASE, Mix, Mixes
 
@@ -120,15 +121,27 @@ class Layer:
         if isinstance(work, str) and work == _AS_USUAL:
             return call.run(method)
         call.kwargs.pop("alora_offsets", None)  # PEFT adds it if the active adapter is aLoRA
+        result = self._run(work, method, call)
+        if self._lacks_graph(result):
+            # Other ranks may have a row that trains this layer, and their backward pass needs this
+            # rank's. Only if no block has an adapter does nothing else here require grad.
+            result = result + result.new_zeros(()).requires_grad_()
+        return result
+
+    def _lacks_graph(self, result: Any) -> bool:
+        if getattr(result, "requires_grad", True) or not torch.is_grad_enabled():
+            return False
+        return any(param.requires_grad for param in self.module.parameters())
+
+    def _run(self, work: Work, method: Any, call: Arguments) -> Any:
+        module = self.module
         if isinstance(work, str):
             return call.run(getattr(module, self._inner))
         if isinstance(work, Factors):
-            x, rows = call.args[0], work.scaling.size(0)
-            if x.ndim < 2 or x.size(0) != rows:
-                _refuse_shape(self, x, rows)
+            _require_rows_first(self, x := call.args[0], work.scaling.size(0), least_ndim=2)
             return factors.added(call.run(module.base_layer), x, work)
-        if call.args and len(call.args[0]) != len(work):
-            _refuse_shape(self, call.args[0], len(work))
+        if call.args:
+            _require_rows_first(self, call.args[0], len(work), least_ndim=1)
         return _mixed_by_peft(module, method if self._inner == "base_layer" else None, call, work)
 
 
@@ -171,9 +184,12 @@ def _mixed_by_peft(module: Any, forward: Any, call: Arguments, names: list[str])
     return forward(*call.args, **call.kwargs | {"adapter_names": names})
 
 
-def _refuse_shape(layer: Layer, x: Any, rows: int) -> None:
-    raise FsdpFixError(
-        f"adapter_names has {rows} names, but the input of {layer.name} has the shape "
-        f"{tuple(x.shape)}. Give one name for each row of the batch. If the model flattens or "
-        "routes tokens for this layer, leave the layer out of target_modules."
-    )
+def _require_rows_first(layer: Layer, x: Tensor, rows: int, least_ndim: int) -> None:
+    if x.ndim < least_ndim or x.size(0) != rows:
+        raise FsdpFixError(
+            f"adapter_names has {rows} names, but the input of {layer.name} has the shape "
+            f"{tuple(x.shape)}. Give one name for each row of the batch. If the model flattens or "
+            "routes tokens for this layer, leave the layer out of target_modules."
+        )
+    if x.ndim > 2 and 0 < x.stride(0) < x.stride(1) and x.size(1) == rows > 1:  # as in Longformer
+        raise refusals.sequence_first(f"The input of {layer.name}", rows)

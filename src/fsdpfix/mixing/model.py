@@ -5,6 +5,7 @@ passed on to PEFT.
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from typing import Any
@@ -57,6 +58,7 @@ class MixedModel:
         self._read_from: list[Any] = []  # the objects that the four tables above were made for
         self._named: set[str] = set()  # by the training calls before the latest optimizer steps
         self._has_stepped = False
+        self._has_rows_first = False  # `RowsStayFirst` has watched a call
         self.has_usual_loss = False  # `adapter_losses` has compared its loss with the model's
         runtime.listener.before_step.append(self._refuse_frozen)
 
@@ -67,8 +69,14 @@ class MixedModel:
         """A `methods.Hook` for `forward` and `generate`."""
         if call.kwargs.get("adapter_names") is None and not self._mixes.in_use:
             return call.run(method)
-        with self._mixes.running(self._take_mix(call)):
-            return call.run(method)
+        mix = self._take_mix(call)
+        rows = len(mix.slots) if mix and not self._has_rows_first else 0
+        inputs = (x for x in (*call.args, *call.kwargs.values()) if isinstance(x, torch.Tensor))
+        is_square = rows > 1 and any(x.shape[:2] == (rows, rows) for x in inputs)
+        with self._mixes.running(mix), refusals.RowsStayFirst(rows) if is_square else nullcontext():
+            result = call.run(method)
+        self._has_rows_first |= is_square
+        return result
 
     @tensors.eager
     def _take_mix(self, call: Arguments) -> Mix | None:

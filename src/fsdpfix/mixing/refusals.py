@@ -3,9 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from ..compat import modules
+from ..compat import modules, tensors
 from ..errors import FsdpFixError
 from ..fsdp2.runtime import Runtime
 from ..weights.adapters import settings
@@ -78,3 +80,38 @@ def require_image_in_each_row(config: Any, layer: str, input_ids: Any) -> None:
                 f"say which adapter each input of {layer} has. Leave the {kind} encoder "
                 f"and its projector out of target_modules, or give every row one {kind} input."
             )
+
+
+def sequence_first(subject: str, rows: int) -> FsdpFixError:
+    return FsdpFixError(
+        f"{subject} has the sequence first, and the batch has as many tokens as rows ({rows}), so "
+        "adapter_names might be applied to tokens. Leave layers that take the sequence first out "
+        "of target_modules. If none is adapted, pad the batch by one token."
+    )
+
+
+class RowsStayFirst(TorchFunctionMode):
+    """Refuses a model that swaps a batch's rows with its sequence, as XLNet and ChatGLM do.
+
+    It is needed only for a batch with as many tokens as rows. In any other, a layer's input has
+    the wrong shape.
+    """
+
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self._rows = rows
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not tensors.is_compiling() and args and _swaps_first_two(func, args[1:]):
+            x = args[0]
+            is_batch = x.ndim == 3 if x.is_floating_point() else x.dtype == torch.int64
+            if is_batch and x.shape[:2] == (self._rows, self._rows):
+                raise sequence_first("A tensor in the model", self._rows)
+        return func(*args, **kwargs or {})
+
+
+def _swaps_first_two(func: Any, dims: Sequence[Any]) -> bool:
+    name = getattr(func, "__name__", "")
+    if name == "permute" and dims:
+        return tuple(dims if len(dims) > 1 else dims[0])[:2] == (1, 0)
+    return name == "t" or (name in ("transpose", "swapaxes") and set(dims) == {0, 1})
