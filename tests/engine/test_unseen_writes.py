@@ -16,7 +16,7 @@ from scenarios.autograd import USES, adapted, trained
 from torch import nn
 
 import fsdpfix
-from fsdpfix.compat import tensors
+from fsdpfix.compat import fsdp2, tensors
 
 from .test_autograd import ENGINES, PLAIN, check
 
@@ -116,13 +116,18 @@ def by_foreach(local):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("prepare", "backend"),
-    [(through_a_pointer, "gloo"), pytest.param(by_foreach, "sim", marks=needs_simulated)],
+    ("prepare", "backend", "offloads"),
+    [
+        (through_a_pointer, "gloo", False),
+        pytest.param(by_foreach, "sim", False, marks=needs_simulated),
+        pytest.param(through_a_pointer, "sim", True, marks=[needs_simulated, pytest.mark.extra]),
+    ],
 )
-def test_an_edit_that_leaves_no_trace_is_found_later_and_refused(prepare, backend):
+def test_an_edit_that_leaves_no_trace_is_found_later_and_refused(prepare, backend, offloads):
     @torch.no_grad()
     def rank(r):
-        model, twin = fsdpfix.apply_fsdp2(seeded(adapted), resident=True), seeded(adapted)
+        kwargs = {"offload_policy": fsdp2.api().CPUOffloadPolicy(False)} if offloads else {}
+        model, twin = fsdpfix.apply_fsdp2(seeded(adapted), kwargs, resident=True), seeded(adapted)
         edit = prepare(local := tensors.local(model.blocks[1].up.base_layer.weight))
 
         def a_pass_for_every_four_weights():

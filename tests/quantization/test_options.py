@@ -1,5 +1,7 @@
 """A quantised base that was loaded whole, under each option and call of a sharded model."""
 
+import ctypes
+
 import peft
 import pytest
 import torch
@@ -110,6 +112,27 @@ def test_resident_and_gathered_weights_stay_packed(name, tmp_path):
                 assert bits(model) == want
 
     run_ranks(on_rank)
+
+
+@pytest.mark.parametrize("name", each(names=[name for name in WHOLE if name != "torchao-nf4"]))
+def test_resident_weights_equal_their_shards_until_a_raw_pointer_edits_one(name, tmp_path):
+    source = Source(name, tmp_path)
+
+    def on_rank(rank):
+        model = fsdpfix.apply_fsdp2(source.whole(), resident=True)
+        weight = next(p for name, p in model.named_parameters() if "up_proj" in name)
+        address = tensors.local(weight).data_ptr()
+
+        def compare_every_weight():
+            for _ in range(len(list(model.parameters())) // 4 + 3):
+                logits(model)
+
+        train(model, [rank], 2)
+        compare_every_weight()
+        ctypes.memset(address, 1, 8)
+        assert "purge_fsdp" in refusal(compare_every_weight)
+
+    run_ranks(on_rank, backend="gloo")
 
 
 @needs_bitsandbytes

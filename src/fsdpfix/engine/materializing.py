@@ -59,7 +59,7 @@ def _unset(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _is_marked(tensor: Tensor) -> bool:
-    if tensor.is_meta or not tensor.numel():
+    if tensors.has_no_data(tensor) or not tensor.numel():
         return False
     marks = tensor.isnan() if tensor.is_floating_point() else subclasses.flat_bytes(tensor) == _BYTE
     return bool(marks.all())

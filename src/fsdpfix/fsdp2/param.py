@@ -255,9 +255,20 @@ class Param:
             return False
         return not self.differs_from_shard()
 
+    @property
+    def relies_on_mark(self) -> bool:
+        """Whether `edited` takes the shard's copy-on-write mark as proof, and does not read it."""
+        return not self.extended and watching.is_marked(self.inner._sharded_param_data)
+
     def differs_from_shard(self) -> Tensor:
-        shard, copy = self.local_slices()
-        return watching.differ(shard.to(copy.device, copy.dtype), copy)
+        if self.is_opaque and not self.extended:  # compare the bytes that it was restored from
+            shard = tensors.local(self.shard)
+            copy = self.local_slice(self.buffer[: self.shape.numel()].view(self.shape))
+        else:
+            shard, copy = self.local_slices()
+        # A copy from pageable memory needs no wait: it has read its source when it returns.
+        shard = shard.to(copy.device, copy.dtype, non_blocking=not self.inner.pin_memory)
+        return watching.differ(shard, copy)
 
     @contextmanager
     def edited_only_if_changed(self) -> Iterator[None]:

@@ -38,9 +38,8 @@ class SpotCheck:
 
     def _compare_next(self) -> Callable[[], Tensor | None] | None:
         if not self._waiting:
-            # Offloaded shards would have to be copied to the device first.
-            on_device = (p for group in self._groups if not group.offloaded for p in group.params)
-            self._waiting = [param for param in on_device if param.resident and not param.is_opaque]
+            params = (param for group in self._groups for param in group.params)
+            self._waiting = [param for param in params if param.resident and param.relies_on_mark]
             random.Random(0).shuffle(self._waiting)  # so that an edit of many is found soon
         chosen, self._waiting[-_PER_PASS:] = self._waiting[-_PER_PASS:], []
         answers = [p.differs_from_shard() for p in chosen if p.resident and p.cached]
