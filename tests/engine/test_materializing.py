@@ -29,6 +29,28 @@ def test_rotary_frequencies_are_computed_again(options):
     run_ranks(rank)
 
 
+SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+BESIDE_WEIGHTS = {  # the module with the buffer has weights too, in a child or of its own
+    "CLIPTextModel": {"num_attention_heads": 4},
+    "Gemma3TextModel": {"head_dim": 8},
+}
+
+
+@pytest.mark.parametrize("name", BESIDE_WEIGHTS)
+def test_computing_a_buffer_leaves_the_loaded_weights_alone(name):
+    cls = getattr(pytest.importorskip("transformers", minversion="5"), name)
+
+    def build():
+        return m.lora(cls(cls.config_class(**SIZES, **BESIDE_WEIGHTS[name])), ["q_proj"])
+
+    def rank(_):
+        ids = torch.arange(12, device=device()).view(2, 6)
+        twin = seeded(build).to(device())
+        torch.testing.assert_close(materialized(build)(input_ids=ids)[0], twin(input_ids=ids)[0])
+
+    run_ranks(rank)
+
+
 def test_adapters_that_nothing_loaded_are_refused():
     def rank(_):
         model = materialized(lora_llama, lambda key: "lora_" not in key)

@@ -5,6 +5,8 @@ frequencies, so loading them leaves those uninitialised. They are therefore fill
 when they get memory, and the first forward pass looks for it.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -22,7 +24,7 @@ _BYTE = 0x7F  # the marker for integers and booleans. For floats it is NaN.
 
 
 def prepare(model: nn.Module) -> None:
-    """Call it once the parameters are shards."""
+    """Call it once the parameters are shards, and the units have their own `_apply`."""
     adapters = tree.adapter_param_ids(model)
     for module in modules.walk(model):
         keys = [k for k, p in modules.own_parameters(module).items() if id(p) in adapters]
@@ -75,7 +77,7 @@ def require_values(model: nn.Module) -> None:
             )
     unset = {name: module for name, module in model.named_modules() if _lacks_values(module)}
     for name, module in unset.items():
-        if not modules.own_parameters(module):  # which it would initialise too
+        with _hiding_stored_tensors(module):
             _initialise_by_transformers(model, name)
     if missing := [name for name, module in unset.items() if _lacks_values(module)]:
         raise FsdpFixError(
@@ -91,6 +93,19 @@ def _lacks_values(module: nn.Module) -> bool:
     """One tensor with values is enough: a module may keep a spare copy that it never reads."""
     held = _unset(module).values()
     return bool(held) and all(map(_is_marked, held))
+
+
+@contextmanager
+def _hiding_stored_tensors(root: nn.Module) -> Iterator[None]:
+    """Put meta tensors in place of all that a checkpoint holds, so that nothing overwrites it."""
+    with ExitStack() as undo:
+        for module in modules.walk(root):
+            for table in modules.own_parameters(module), modules.own_buffers(module):
+                for key, tensor in table.items():
+                    if tensor is not None and modules.is_persistent(module, key):
+                        undo.callback(table.update, {key: tensor})
+                        table[key] = torch.empty(tensor.shape, device="meta")
+        yield
 
 
 def _initialise_by_transformers(model: nn.Module, name: str) -> None:

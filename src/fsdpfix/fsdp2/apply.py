@@ -191,7 +191,6 @@ def _shard(model: nn.Module, options: Options, given: _Validated, planned: _Plan
 
     sharding.make_units(model, plan, given.kwargs, parallel)
     tracker.finish(model)
-    materializing.prepare(model)
     start_values.record_if_frozen(model)
     ranks.cpu_barrier(long_timeout=True)  # reading the weights may take one rank much longer
     fsdp_flag.remove(unmarked)
@@ -208,6 +207,7 @@ def _install(
     )
     hooks.install(runtime, plan, reshards=reshards)
     peft_hooks.install(runtime)
+    materializing.prepare(model)
     for block, following in pairwise(
         runtime.units.block_numbers if planned.forward_prefetch else ()
     ):
