@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import logging
 import pkgutil
 
 import pytest
@@ -82,6 +83,49 @@ class ByName(Descent):
     def step(self):
         if all(param in self.names for param in self.param_groups[0]["params"]):
             super().step()
+
+
+class Closed(Descent):
+    """It needs a closure, and may scale its step by the loss, which differs between ranks."""
+
+    def step(self, closure):
+        loss = closure()
+        if self.defaults["lr"] is None:
+            self.param_groups[0]["lr"] = 1e-2 * loss.item()
+        super().step()
+
+
+class Scheduled(torch.optim.AdamW):
+    """It asks a function for each step's rate, and tells a logger."""
+
+    def __init__(self, params, next_rate, logger):
+        super().__init__(params, eps=1e-3, foreach=True)
+        self.next_rate, self.logger = next_rate, logger
+
+    def step(self):
+        self.logger.debug("step")
+        self.param_groups[0]["lr"] = self.next_rate()
+        super().step()
+
+
+class Several(torch.optim.Optimizer):
+    """It steps a list of optimizers, as torchtitan's container does."""
+
+    def __init__(self, optimizers):
+        super().__init__([p for each in optimizers for p in each.param_groups[0]["params"]], {})
+        self.optimizers = optimizers
+
+    def step(self):
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+
+RATES = []
+
+
+def next_rate():
+    RATES.append(1e-2 / (len(RATES) + 1))
+    return RATES[-1]
 
 
 EIGHT_BIT = {"eps": 1e-3, "min_8bit_size": 32}
@@ -234,6 +278,55 @@ def test_an_optimizer_that_cannot_be_tried_runs_only_on_the_users_word(way):
         optimizer.step(), optimizer.zero_grad()  # the gradients are still there
         train(twin, ByName(twin), [0, 1], [0])
         assert gap(model, twin) < 1e-4
+
+    run_ranks(rank)
+
+
+def test_the_trial_does_not_advance_a_schedule():
+    def rank(r):
+        model, twin = build(), build()
+        for each in model, twin:  # a scalar stays plain, so the group is mixed
+            each.temperature = torch.nn.Parameter(torch.tensor(1.0, device=device()))
+        fsdpfix.apply_fsdp2(model)
+        for each, ranks in (model, [r]), (twin, [0, 1]):
+            RATES.clear()
+            train(each, Scheduled(trained(each), next_rate, logging.getLogger()), ranks, range(2))
+            assert len(RATES) == 2
+        del model.temperature, twin.temperature
+        assert gap(model, twin) < 1e-4
+
+    run_ranks(rank)
+
+
+def test_a_container_is_judged_by_the_optimizers_in_it():
+    def make(model, scale):
+        first, *others = trained(model)
+        return Several([torch.optim.SGD([first], 1e-2), Descent(others, 1e-2, scale)])
+
+    def rank(r):
+        model, twin = fsdpfix.apply_fsdp2(build()), build()
+        train(model, make(model, "elementwise"), [r], [0])
+        train(twin, make(twin, "elementwise"), [0, 1], [0])
+        assert gap(model, twin) < 1e-4
+        assert "Descent updates a shard" in refusal(train, model, make(model, "number"), [r], [0])
+
+    run_ranks(rank)
+
+
+def test_an_optimizer_may_need_a_closure_but_not_its_loss():
+    def step(model, rate, ranks):
+        def closure():
+            loss = sum(model(**batch(0, rank)).loss for rank in ranks) / len(ranks)
+            loss.backward()
+            return loss
+
+        Closed(trained(model), rate, "elementwise").step(closure)
+
+    def rank(r):
+        model, twin = fsdpfix.apply_fsdp2(build()), build()
+        step(model, 1e-2, [r]), step(twin, 1e-2, [0, 1])
+        assert gap(model, twin) < 1e-4
+        assert "could not be tried" in refusal(step, model, None, [r])
 
     run_ranks(rank)
 

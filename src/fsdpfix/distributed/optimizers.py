@@ -11,8 +11,9 @@ import io
 import random
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext, redirect_stdout, suppress
+from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from itertools import product
 from typing import Any
@@ -86,8 +87,7 @@ class Kind:
             untried, fails, differs = ranks.maximum(self._try(ranks, shard))
         if untried:
             # A class is tried again once it is built, and a wrapper's inner optimizer in its step.
-            is_wrapper = any(isinstance(v, torch.optim.Optimizer) for v in self.settings.values())
-            return None if self.given is None or is_wrapper else _UNTRIED
+            return None if self.given is None or self._is_wrapper else _UNTRIED
         if fails or differs:
             return "fails on shards" if fails else "updates a shard differently from a full weight"
         return None
@@ -96,15 +96,18 @@ class Kind:
     def params(self) -> list[Tensor]:
         return [p for group in getattr(self.given, "param_groups", ()) for p in group["params"]]
 
+    @property
+    def _is_wrapper(self) -> bool:
+        return any(isinstance(each, torch.optim.Optimizer) for each in _leaves(self.settings))
+
     def _try(self, ranks: Ranks, shard: Callable[[Tensor], Tensor]) -> tuple[bool, bool, bool]:
         """Return whether no trial could be set up, whether the optimizer raises on shards, and
         whether its update of a shard differs."""
         # Some optimizers take only one dtype.
         dtypes = dict.fromkeys([torch.float32, *(p.dtype for p in self.params if p.requires_grad)])
-        for build, dtype, draws in product(
-            (self._construct, self._copy), dtypes, (nullcontext, tensors.ConstantDraws)
-        ):
-            update, full = partial(_update, build, dtype, draws, ranks), None
+        builds = [self._construct] if self._is_wrapper else [self._construct, self._copy]
+        for build, dtype, step in product(builds, dtypes, (_step, _step_by_closure, _step_alike)):
+            update, full = partial(_update, build, dtype, step, ranks), None
             with suppress(Exception):  # it needs more than its settings and a matrix
                 full, again = update(Tensor.clone), update(Tensor.clone)
             # A copy that does nothing has lost what told it which parameters to step.
@@ -137,16 +140,31 @@ class Kind:
             if all(arg.kind is not arg.VAR_KEYWORD for arg in taken):
                 break
         given = {name: self.settings[name] for name in names if name in self.settings}
-        return {name: value for name, value in given.items() if _is_plain(value)}
+        return {k: _inert(v) for k, v in given.items() if _is_plain(v) or _is_free_function(v)}
+
+
+def _step(optimizer: Any) -> None:
+    optimizer.step()
+
+
+def _step_by_closure(optimizer: Any) -> None:
+    """It returns no loss. Each rank has its own, so an optimizer must not use it."""
+    optimizer.step(lambda: None)
+
+
+def _step_alike(optimizer: Any) -> None:
+    """For an optimizer that draws random numbers."""
+    with tensors.ConstantDraws():
+        optimizer.step()
 
 
 def _update(
-    build: Build, dtype: torch.dtype, draws: Any, ranks: Ranks, shard: Callable[[Tensor], Tensor]
+    build: Build, dtype: torch.dtype, step: Any, ranks: Ranks, shard: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """The change that a few steps make to the shard of a small matrix.
 
     Its rows differ in scale, and the gradients of the later rows change sign at each step, so that
-    no statistic of one shard equals that of the matrix. The steps run in the context `draws()`.
+    no statistic of one shard equals that of the matrix. `step` takes one step.
     """
     rows = ranks.size * -(-8 // ranks.size)
     values = torch.randn(2, rows, 4, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -160,8 +178,7 @@ def _update(
     for _ in range(_STEPS):
         grad[rows // 2 :] *= -1
         param.grad = shard(grad)
-        with draws():
-            optimizer.step()
+        step(optimizer)
     return param.detach() - shard(start)
 
 
@@ -173,16 +190,37 @@ def _inert(value: Any) -> Any:
         return copied
     if type(value) in (list, tuple, set):
         return type(value)(map(_inert, value))
-    if _is_plain(value):
-        return copy.deepcopy(value)
-    return _in_place_of_callback if callable(value) else None
+    return copy.deepcopy(value) if _is_plain(value) else _InPlaceOf(value)
 
 
-def _in_place_of_callback(*args: Any, **kwargs: Any) -> float:
-    """It can stand for a schedule or a logger, but not for a part of the update."""
-    if any(isinstance(arg, Tensor) and arg.ndim for arg in (*args, *kwargs.values())):
-        raise NotImplementedError
-    return 1.0
+class _InPlaceOf:
+    """Stands for a schedule, a logger or a model of the user's, which the trial must not disturb.
+
+    Whatever is given a weight or a gradient is a part of the update, and cannot be left out.
+    """
+
+    def __init__(self, original: Any) -> None:
+        self._function = original if _is_free_function(original) else None
+
+    def __getattr__(self, name: str) -> "_InPlaceOf":
+        return _InPlaceOf(None)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(each, Tensor) and each.ndim for each in _leaves([args, kwargs])):
+            return 0.5  # fit for a rate or a momentum
+        if self._function is None:
+            raise NotImplementedError
+        return self._function(*args, **kwargs)
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return [x for each in value for x in _leaves(each)] if type(value) in (list, tuple) else [value]
+
+
+def _is_free_function(value: Any) -> bool:
+    return inspect.isfunction(value) and not value.__closure__
 
 
 def _is_plain(setting: Any) -> bool:
@@ -191,8 +229,9 @@ def _is_plain(setting: Any) -> bool:
     if isinstance(setting, tuple | list):
         return all(map(_is_plain, setting))
     is_number = isinstance(setting, Tensor) and not setting.ndim and not setting.requires_grad
-    is_pure = inspect.isfunction(setting) and not setting.__closure__
-    return is_number or is_pure or isinstance(setting, int | float | str | torch.dtype | None)
+    return is_number or isinstance(
+        setting, int | float | str | Enum | torch.dtype | torch.device | None
+    )
 
 
 def _differ(got: Tensor, expected: Tensor) -> bool:

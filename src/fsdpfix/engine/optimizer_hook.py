@@ -24,6 +24,8 @@ from ..errors import FsdpFixError
 from . import replaced, start_values
 from .process import Patch
 
+_IS_STAND_IN = "_fsdpfix_is_stand_in"
+
 
 class Trained(Protocol):
     """A sharded model. It is shown every optimizer's `params`, which may be another model's."""
@@ -85,6 +87,8 @@ def mean_over_ranks(value: Any, params: Sequence[Tensor]) -> Any:
 
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: Any, compiled: bool) -> Any:
     """Return the `(args, kwargs)` that the step is to run with. `args[0]` is its `self`."""
+    if hasattr(type(optimizer), _IS_STAND_IN):  # its step calls that of a base class
+        return None
     params = [param for group in optimizer.param_groups for param in group["params"]]
     refuse_unsharded(params, "The optimizer")
     replaced.refuse_stale(params, "The optimizer")
@@ -139,7 +143,7 @@ def _stand_in(optimizer: Any, params: Sequence[Tensor], compiled: bool) -> Any:
 def _subclass(cls: Any, is_adam: bool) -> Any:
     groups = property(lambda self: list(_unmixed_groups(cls, vars(self)["param_groups"])))
     methods = {"_init_group": partialmethod(_init_group_on_locals, cls)} if is_adam else {}
-    return type(cls.__name__, (cls,), {"param_groups": groups, **methods})
+    return type(cls.__name__, (cls,), {"param_groups": groups, _IS_STAND_IN: True, **methods})
 
 
 def _is_mixed(group: Any) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 
@@ -48,7 +48,7 @@ class Listener:
         self._gradients, self._backward = gradients, backward
         self._agreement, self._submodule_calls = agreement, submodule_calls
         self.before_step: list[Callable[[Any], None]] = []  # more checks of any optimizer
-        self._approved: WeakSet[Any] = WeakSet()  # optimizers
+        self._approved: WeakValueDictionary[int, Any] = WeakValueDictionary()  # optimizers, by id
         self._awaits_training = _is_trainable(units.model)  # and has had no backward pass
         process_changes.keep_for(self, dtensors=True)
 
@@ -191,7 +191,7 @@ class Listener:
             self._backward.reduce_pending()
 
     def check_optimizer(self, optimizer: Any, params: Sequence[Tensor]) -> None:
-        if optimizer not in self._approved and any(map(tensors.is_our_shard, params)):
+        if id(optimizer) not in self._approved and any(map(tensors.is_our_shard, params)):
             self._require_support(optimizer, params)
         for check in self.before_step:
             check(optimizer)
@@ -213,7 +213,7 @@ class Listener:
                 f"{type(optimizer).__name__} {reason}, and was given shards. {REPLICATE} "
                 "Or use an optimizer such as torch's AdamW."
             )
-        self._approved.add(optimizer)
+        self._approved[id(optimizer)] = optimizer
 
     def mean_over_ranks(self, value: Any, params: Sequence[Tensor]) -> Any:
         return self._units.ranks.mean(value) if self._holds_any(params) else value
