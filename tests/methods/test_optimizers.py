@@ -243,6 +243,9 @@ def test_is_refused_before_it_changes_anything(name, way, remedy):
 
 @pytest.mark.parametrize("way", ["sharded", "fsdp1"])
 def test_a_random_optimizer_is_tried_too(way):
+    if (way, BACKEND) == ("sharded", "sim"):
+        pytest.skip("DTensor needs a Philox generator, which the simulated device lacks")
+
     def rank(r):
         model = WAYS[way](build())
         train(model, Dithered(trained(model), 1e-2, "elementwise"), [r], [0])
