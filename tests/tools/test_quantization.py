@@ -168,9 +168,13 @@ for scheme in "nf4", "torchao-nf4":
 @extra
 def test_the_docs_show_the_real_plan_of_a_70b_model(run):
     write("llama-70b/config.json", json.dumps(LLAMA_70B))
-    out = run("plan", "llama-70b", "--world-size", "2", "--quantize", "nf4")[1]
     with open(os.path.join(os.path.dirname(__file__), "../../docs/cli.md")) as docs:
-        assert out in docs.read()
+        example = docs.read().partition("$ fsdpfix plan llama-70b")[2].partition("```")[0]
+    flags, *excerpts = example.replace("\\\n", "").split("...\n")
+    out = run("plan", "llama-70b", *flags.split())[1]
+    assert excerpts
+    for excerpt in excerpts:
+        assert excerpt in out
 
 
 @runs_on_cpu
