@@ -24,7 +24,7 @@ from ..errors import FsdpFixError
 from . import replaced, start_values
 from .process import Patch
 
-_IS_STAND_IN = "_fsdpfix_is_stand_in"
+_IS_STAND_IN = "fsdpfix_is_stand_in"
 
 
 class Trained(Protocol):
