@@ -38,6 +38,14 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
+def require_adapter(name: object, known: Iterable[str]) -> None:
+    """Raise unless `name` is one of the model's adapters, which are `known`."""
+    if name not in (names := sorted(set(known))):
+        raise FsdpFixError(
+            f"The model has no adapter named {name!r}. Add it first, or pass one of {names}."
+        )
+
+
 def refuse_backward(*unused: object) -> NoReturn:
     raise FsdpFixError(BACKWARD_IN_GATHERED)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..compiling.head import Head
 from ..engine.arguments import Arguments
-from ..errors import FsdpFixError
+from ..errors import FsdpFixError, require_adapter
 from ..fsdp2.runtime import Runtime, runtimes_in
 from ..planning import tree
 from ..unwrap import get_attr
@@ -30,10 +30,7 @@ def adapter_parameters(model: nn.Module, adapter_name: str) -> list[nn.Parameter
     """The parameters of one adapter, frozen or not, for its optimizer and for clipping."""
     peft_models = (each for each in model.modules() if getattr(each, "peft_config", None))
     configs: Any = next((each.peft_config for each in peft_models), {})
-    if adapter_name not in configs:
-        raise FsdpFixError(
-            f"The model has no adapter named {adapter_name!r}. Pass one of {sorted(configs)}."
-        )
+    require_adapter(adapter_name, configs)
     params = tree.params_of_adapter(model, adapter_name)
     if not params or getattr(configs[adapter_name], "bias", "none") != "none":
         raise FsdpFixError(

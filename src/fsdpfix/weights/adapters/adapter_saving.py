@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ...distributed import barriers
 from ...distributed.consistency import agreed
 from ...distributed.ranks import Ranks
-from ...errors import FsdpFixError, listed, warn
+from ...errors import FsdpFixError, listed, require_adapter, warn
 from .. import fingerprint, trained
 from ..checkpoint import rank_local_state
 from ..formats import commit, folders, model_folder
@@ -233,8 +233,7 @@ def _choose(peft_model: Any, name: str | None) -> str:
         if len(names) != 1:
             raise FsdpFixError(f"The active adapters are {names}. Pass one as adapter_name.")
         return names[0]
-    if name not in known:
-        raise FsdpFixError(f"The model has no adapter named {name!r}. Pass one of {known}.")
+    require_adapter(name, known)
     return name
 
 

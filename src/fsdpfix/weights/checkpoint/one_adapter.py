@@ -10,7 +10,7 @@ from torch import Tensor
 from ...compat import modules, watching
 from ...engine import start_values
 from ...engine.local_shards import LocalShard
-from ...errors import FsdpFixError, listed
+from ...errors import FsdpFixError, listed, require_adapter
 from ...planning import tree
 from ...unwrap import unwrap
 from ..shards.view import View
@@ -77,11 +77,7 @@ def scope(view: View, adapter: Any, optimizers: Iterable[Any]) -> Scope:
     found = Scope(Owners(view), adapter)
     if adapter is None:
         return found
-    if not isinstance(adapter, str) or adapter not in found.owners.adapters:
-        raise FsdpFixError(
-            f"The model has no adapter named {adapter!r}. Add it first, or pass one of "
-            f"{sorted(found.owners.adapters)}."
-        )
+    require_adapter(adapter, found.owners.adapters)
     configs = (config for key, config in view.peft_configs().items() if found.has_config(key))
     trains_biases = any(getattr(config, "bias", "none") != "none" for config in configs)
     if adapter not in map(found.owners.of, view.shards) or (trains_biases and found.has_others):

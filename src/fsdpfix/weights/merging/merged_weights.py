@@ -16,7 +16,7 @@ from ...compat import modules
 from ...distributed import barriers
 from ...distributed.consistency import agreed
 from ...engine.local_shards import LocalShard
-from ...errors import FsdpFixError, warn
+from ...errors import FsdpFixError, require_adapter, warn
 from ...quantization import foreign, fp8, schemes
 from .. import fingerprint, malloc
 from ..checkpoint import rank_local_state
@@ -205,11 +205,8 @@ def _require_mergeable(view: View, adapter: str | None) -> None:
     configs = list(view.peft_configs().values())
     if adapter is not None:
         named = [(key.rpartition(".")[2], each) for key, each in view.peft_configs().items()]
-        if not (configs := [config for name, config in named if name == adapter]):
-            raise FsdpFixError(
-                f"The model has no adapter named {adapter!r}. "
-                f"Pass one of {[name for name, _ in named]}."
-            )
+        require_adapter(adapter, dict(named))
+        configs = [config for name, config in named if name == adapter]
         if base.adapted_shards(view, merged=True):
             raise FsdpFixError(
                 "An adapter is already merged into the base's weights. Call unmerge_adapter() "
