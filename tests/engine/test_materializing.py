@@ -63,17 +63,46 @@ def test_adapters_that_nothing_loaded_are_refused():
     run_ranks(rank)
 
 
+@pytest.mark.parametrize("keeps_buffers", [True, False])
+def test_buffers_outlast_any_number_of_to_empty_calls(keeps_buffers):
+    accelerate = pytest.importorskip("accelerate")
+
+    def rank(_):
+        twin = fsdpfix.apply_fsdp2(seeded(m.llama))
+        with accelerate.init_empty_weights(include_buffers=not keeps_buffers):
+            model = m.llama()
+        fsdpfix.apply_fsdp2(model).to_empty(device=device()).to_empty(device=device())
+        model.load_state_dict(twin.state_dict())
+        torch.testing.assert_close(logits(model), logits(twin))
+
+    run_ranks(rank)
+
+
+def test_values_may_be_given_inside_gathered():
+    def rank(_):
+        model = materialized(lora_llama, lambda key: "lora_" not in key)
+        twin = seeded(lora_llama).to(device())
+        with fsdpfix.gathered(model):
+            assert "but no values" in refusal(logits, model)
+            model.load_state_dict(twin.state_dict())
+        torch.testing.assert_close(logits(model), logits(twin))
+
+    run_ranks(rank)
+
+
 class Masked(m.Plain):
     def __init__(self):
         super().__init__()
         self.table = nn.Module()
         self.table.register_buffer("positions", torch.arange(8), persistent=False)
+        self.table.register_buffer("mask", torch.zeros(8).bool(), persistent=False)
 
 
 def test_a_buffer_that_nothing_can_compute_is_refused_until_it_is_set():
     def rank(_):
         model = materialized(lambda: m.lora(Masked(), ["up"]))
-        assert "table: got memory from to_empty()" in refusal(model, **batch(0))
+        model.table.mask.zero_()
+        assert "table.positions: got memory from to_empty()" in refusal(model, **batch(0))
         model.table.positions.copy_(torch.arange(8))
         assert model(**batch(0)).isfinite()
 

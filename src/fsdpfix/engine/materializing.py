@@ -2,12 +2,14 @@
 
 The base model's files hold neither its adapters nor its non-persistent buffers, such as rotary
 frequencies, so loading them leaves those uninitialised. They are therefore filled with a marker
-when they get memory, and the first forward pass looks for it.
+when they get memory, and the first forward pass looks for it. Those that had values, as buffers do
+under accelerate's `init_empty_weights`, keep them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,18 +21,21 @@ from ..planning import tree
 from . import methods
 from .arguments import Arguments
 
-_KEYS = "_fsdpfix_unset"  # on a module: the keys of its tensors that need values
+# On a module: the key of each tensor that no file will fill, and whether it was given the marker.
+_KEYS = "_fsdpfix_unset"
 _BYTE = 0x7F  # the marker for integers and booleans. For floats it is NaN.
 
 
 def prepare(model: nn.Module) -> None:
     """Call it once the parameters are shards, and the units have their own `_apply`."""
+    if not any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers())):
+        return
     adapters = tree.adapter_param_ids(model)
     for module in modules.walk(model):
         keys = [k for k, p in modules.own_parameters(module).items() if id(p) in adapters]
         keys += [k for k in modules.own_buffers(module) if not modules.is_persistent(module, k)]
-        if keys := [key for key in keys if getattr(getattr(module, key), "is_meta", False)]:
-            vars(module)[_KEYS] = keys
+        if keys:
+            vars(module)[_KEYS] = dict.fromkeys(keys, False)
             methods.wrap(module, "_apply", _mark_new_memory)
         # Lightning calls `reset_parameters` on each module, and a linear layer's is random.
         for factor in modules.own_children(module).get("lora_B", nn.Module()).children():
@@ -44,20 +49,37 @@ def _zero(module: nn.Module) -> None:
 
 
 def _mark_new_memory(module: nn.Module, method: Any, call: Arguments) -> Any:
-    on_meta = [key for key, tensor in _unset(module).items() if tensor.is_meta]
+    before = _watched(module)
     result = call.run(method)
-    for tensor in (tensor for key, tensor in _unset(module).items() if key in on_meta):
-        if tensor.is_floating_point():
-            tensor.fill_(torch.nan)
-        else:
-            subclasses.flat_bytes(tensor).fill_(_BYTE)
+    for key, tensor in _watched(module).items():
+        if before[key].is_meta:
+            vars(module)[_KEYS][key] = True
+            if tensor.is_floating_point():
+                tensor.fill_(torch.nan)
+            else:
+                subclasses.flat_bytes(tensor).fill_(_BYTE)
+        elif _is_to_empty(call.get(0, "fn")):
+            tensor.copy_(before[key])
     return result
 
 
-def _unset(module: nn.Module) -> dict[str, Tensor]:
-    """The module's tensors that needed values when it was sharded, as plain tensors."""
+def _is_to_empty(convert: Callable[[Tensor], Tensor]) -> bool:
+    """Whether `convert` ignores values. Only then can it bring a tensor from meta to a device."""
+    try:
+        return not convert(torch.empty(1, device="meta")).is_meta
+    except RuntimeError:
+        return False
+
+
+def _watched(module: nn.Module) -> dict[str, Tensor]:
+    """The module's tensors that no file will fill, as plain tensors."""
     found = {key: getattr(module, key, None) for key in vars(module).get(_KEYS, ())}
     return {key: tensors.local(t).detach() for key, t in found.items() if t is not None}
+
+
+def _unset(module: nn.Module) -> list[str]:
+    """The keys of those that still hold the marker."""
+    return [k for k, t in _watched(module).items() if vars(module)[_KEYS][k] and _is_marked(t)]
 
 
 def _is_marked(tensor: Tensor) -> bool:
@@ -67,19 +89,24 @@ def _is_marked(tensor: Tensor) -> bool:
     return bool(marks.all())
 
 
-def require_values(model: nn.Module) -> None:
-    """Before the first forward pass, refuse a model that still has the markers."""
+def compute_buffers(model: nn.Module) -> None:
+    """Before the model is first unsharded, have transformers fill the buffers that it can."""
     for name, param in model.named_parameters():
         if param.is_meta:
             raise FsdpFixError(
                 f"{name} is still on the meta device. Call model.to_empty(device=...) and "
                 "load the weights first, or build the model with fsdpfix.from_pretrained."
             )
-    unset = {name: module for name, module in model.named_modules() if _lacks_values(module)}
-    for name, module in unset.items():
-        with _hiding_stored_tensors(module):
-            _initialise_by_transformers(model, name)
-    if missing := [name for name, module in unset.items() if _lacks_values(module)]:
+    for name, module in model.named_modules():
+        if modules.own_buffers(module).keys() & _unset(module):
+            with _hiding_all_but_unset_buffers(module):
+                _initialise_by_transformers(model, name)
+
+
+def require_values(model: nn.Module) -> None:
+    """Before the first forward pass, refuse a model that still has the markers."""
+    named = model.named_modules()
+    if missing := [f"{name}.{key}".lstrip(".") for name, each in named for key in _unset(each)]:
         raise FsdpFixError(
             f"{listed(missing)}: got memory from to_empty(), but no values. The base model's files "
             "hold no adapter, and no checkpoint holds a non-persistent buffer. Initialise or load "
@@ -89,20 +116,16 @@ def require_values(model: nn.Module) -> None:
         vars(module).pop(_KEYS, None)
 
 
-def _lacks_values(module: nn.Module) -> bool:
-    """One tensor with values is enough: a module may keep a spare copy that it never reads."""
-    held = _unset(module).values()
-    return bool(held) and all(map(_is_marked, held))
-
-
 @contextmanager
-def _hiding_stored_tensors(root: nn.Module) -> Iterator[None]:
-    """Put meta tensors in place of all that a checkpoint holds, so that nothing overwrites it."""
+def _hiding_all_but_unset_buffers(root: nn.Module) -> Iterator[None]:
+    """Put meta tensors in place of all the others, so that nothing overwrites them."""
     with ExitStack() as undo:
         for module in modules.walk(root):
-            for table in modules.own_parameters(module), modules.own_buffers(module):
+            buffers = modules.own_buffers(module)
+            unset = buffers.keys() & _unset(module)
+            for table in modules.own_parameters(module), buffers:
                 for key, tensor in table.items():
-                    if tensor is not None and modules.is_persistent(module, key):
+                    if tensor is not None and key not in unset:
                         undo.callback(table.update, {key: tensor})
                         table[key] = torch.empty(tensor.shape, device="meta")
         yield

@@ -68,6 +68,7 @@ class ForwardPass:
                 self._agreement.before_forward(call, in_gathered=False)
                 self.catch_up(budget=partial(self._auto_budget, call, generates))
             needs = None if submodule is None else self._catch_up_for(submodule, builds_graph)
+            self._root_state.require_values()
             self._index.record_start_values()
             # A reference pass must not change what a pending backward pass will recompute.
             if builds_graph and self._index.trained_blocks:

@@ -166,6 +166,7 @@ class _ForwardHooks:
         self._calls.append((call := Arguments(args, kwargs), first := autograd.next_number(), 0))
         if self._state.in_gathered:
             self._units.replicated.use_casts(fresh=True)
+            self._runtime.root_state.require_values()
             self._runtime.root_state.cast_inputs(module, call)
         else:
             self._enter(module, call, generates)

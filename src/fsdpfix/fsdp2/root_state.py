@@ -21,7 +21,7 @@ class RootState:
         self._groups, self._model = units.groups, units.model
         self._states = {unit: fsdp2.state_of(unit) for unit in (units.model, *units.by_module)}
         self._state = self._states[units.model]
-        self._torch = type(self._state)
+        self._torch, self._has_values = type(self._state), False
         if units.root:  # it reduces once, when backward ends, whether or not its inputs need grad
             units.root.inner._register_post_backward_hook = lambda args, kwargs: (args, kwargs)
         for each in self._states.values():
@@ -41,8 +41,14 @@ class RootState:
     def lazy_init(self) -> None:
         """FSDP2's set-up, which waits for first use because the model may start on meta."""
         if self._state._is_root is None:
-            materializing.require_values(self._model)
+            materializing.compute_buffers(self._model)
             self._state._lazy_init()
+
+    def require_values(self) -> None:
+        """Call it before a forward pass. Until the first, the user may still be loading."""
+        if not self._has_values:
+            materializing.require_values(self._model)
+            self._has_values = True
 
     def pre_forward(self, call: Arguments) -> None:
         """Unshard the root, and move and cast its inputs."""
