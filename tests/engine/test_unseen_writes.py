@@ -146,6 +146,26 @@ def test_an_edit_that_leaves_no_trace_is_found_later_and_refused(prepare, backen
     run_ranks(rank, backend=backend)
 
 
+@pytest.mark.slow
+@pytest.mark.extra
+def test_every_weight_has_its_turn_while_another_is_edited_in_each_pass():
+    @torch.no_grad()
+    def rank(_):
+        for at in range(len(seeded(adapted).blocks) - 1):
+            model = fsdpfix.apply_fsdp2(seeded(adapted), resident=True)
+            edit = through_a_pointer(tensors.local(model.blocks[at].up.base_layer.weight))
+
+            def passes(model=model):
+                for _ in model.parameters():
+                    model.blocks[-1].up.base_layer.weight.mul_(1)
+                    model(**batch(0))
+
+            passes(), edit()
+            assert "purge_fsdp" in refusal(passes)
+
+    run_ranks(rank)
+
+
 @needs_simulated
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)

@@ -94,7 +94,6 @@ class Residency:
     def _fill(self) -> None:
         """Give out the budget, and all-gather each unit that is stale on any rank."""
         self._is_filled = True
-        self._spot_check.restart()
         for group in self._units.groups:
             group.make_all_active()
         base = {g: [p for p in g.params if p.is_frozen_base] for g in self._in_budget_order}
@@ -176,7 +175,6 @@ class Residency:
             if param.is_adapter and param not in busy:
                 param.resident, param.edited = True, self._watches.pop(param)
                 self._unedited.remove(param)
-                self._spot_check.restart()
 
     def _wake(self, idle: list[Param]) -> None:
         for param in idle:

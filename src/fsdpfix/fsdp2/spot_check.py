@@ -21,12 +21,8 @@ _PER_PASS = 4
 class SpotCheck:
     def __init__(self, groups: Sequence[ParamGroup]) -> None:
         self._groups = groups
-        self._waiting: list[Param] = []  # for their turn
+        self._waiting: list[Param] = []  # for their turn. New residents join the next round.
         self._answer: Callable[[], Tensor | None] | None = None
-
-    def restart(self) -> None:
-        """Call it when other parameters have become resident."""
-        self._waiting = []
 
     def finds_stale(self) -> bool:
         """Whether a weight differed from its shard. First free those that are known as edited."""
