@@ -225,3 +225,20 @@ def test_a_layer_that_takes_the_sequence_first_when_the_shape_does_not_show_it(b
         assert "has the shape" in refusal(model, **rows(0, 0, names, 8))
 
     run_ranks(on_rank)
+
+
+@pytest.mark.extra
+def test_torchs_batch_first_attention_may_follow_the_adapted_layers():
+    def base():
+        model = m.llama()
+        model.pool = torch.nn.MultiheadAttention(m.WIDTH, 2, batch_first=True)
+        model.model.norm.register_forward_hook(lambda _, __, x: model.pool(x, x, x)[0])
+        return model
+
+    def on_rank(_):
+        model = Jobs(base, {"a": {"r": 2, "target_modules": ["q_proj"]}}).start()[0]
+        batch = rows(0, 0, ["a", BASE, "a", BASE], 4)
+        alone = model(input_ids=batch["input_ids"]).logits
+        torch.testing.assert_close(model(**batch).logits[::2], alone[::2])
+
+    run_ranks(on_rank)

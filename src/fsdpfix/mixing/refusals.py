@@ -1,5 +1,6 @@
 """Arguments, adapters and batches that a mixed batch would get wrong."""
 
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -105,9 +106,15 @@ class RowsStayFirst(TorchFunctionMode):
         if not tensors.is_compiling() and args and _swaps_first_two(func, args[1:]):
             x = args[0]
             is_batch = x.ndim == 3 if x.is_floating_point() else x.dtype == torch.int64
-            if is_batch and x.shape[:2] == (self._rows, self._rows):
+            # `nn.MultiheadAttention(batch_first=True)` swaps them for its kernel, and back.
+            if is_batch and x.shape[:2] == (self._rows,) * 2 and not _is_called_by_torch_nn():
                 raise sequence_first("A tensor in the model", self._rows)
         return func(*args, **kwargs or {})
+
+
+def _is_called_by_torch_nn() -> bool:
+    caller = sys._getframe(2)  # noqa: SLF001
+    return caller.f_globals.get("__name__", "").startswith("torch.nn.")
 
 
 def _swaps_first_two(func: Any, dims: Sequence[Any]) -> bool:
