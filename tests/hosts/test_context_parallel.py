@@ -9,6 +9,7 @@ import torch.distributed as dist
 accelerate = pytest.importorskip("accelerate", "1.12")
 
 from harness import device, run_alone, run_ranks
+from harness.layouts import refusal
 from scenarios import models
 from transformers import Trainer, TrainingArguments
 
@@ -58,6 +59,33 @@ def train(folder, sizes=None, resume=None):
     predicted = trainer.predict(hf.rows(6))
     losses = trainer.evaluate()["eval_loss"], predicted.metrics["test_loss"]
     return trainables(model), start, [*hf.grad_norms(trainer), *losses], predicted[:2]
+
+
+@pytest.mark.extra
+def test_left_padding_is_masked_in_predictions_and_refused_in_a_loss(tmp_path):
+    def predict(**options):
+        args = hf.arguments(TrainingArguments, tmp_path, 2, max_steps=1, **options)
+        torch.manual_seed(0)
+        model = models.lora(models.llama(), models.LLAMA_LINEARS, task_type="CAUSAL_LM")
+        trainer = Trainer(model, args, train_dataset=hf.rows(8))
+        trainer.train()
+        masks = [{"attention_mask": (torch.arange(8) >= at % 3).long()} for at in range(4)]
+        rows = [row | mask for row, mask in zip(hf.rows(4), masks, strict=True)]
+        if options:
+            assert "padding_side" in refusal(trainer.evaluate, rows)
+        unlabelled = [{key: row[key] for key in ("input_ids", "attention_mask")} for row in rows]
+        return trainer.predict(unlabelled).predictions[:, -1]
+
+    def run(rank):
+        attend_on_cpu()
+        sizes = dict.fromkeys(
+            ["per_device_eval_batch_size", "per_device_train_batch_size"], hf.BATCH
+        )
+        return predict(parallelism_config=accelerate.ParallelismConfig(cp_size=2), **sizes)
+
+    want = run_alone(predict)
+    fsdpfix.patch("trainer")
+    torch.testing.assert_close(run_ranks(run)[0], want, atol=1e-4, rtol=0)
 
 
 def extra(*values):

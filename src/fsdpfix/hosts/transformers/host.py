@@ -6,7 +6,8 @@ call the wrapper. In these functions `host` is the module `transformers.trainer`
 
 import functools
 import inspect
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -14,17 +15,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...compat import fsdp2, fsdp_version
+from ...compat import fsdp2, fsdp_version, modules
 from ...distributed import barriers
 from ...distributed.optimizers import Kind
 from ...engine import methods
 from ...engine.arguments import Arguments
+from ...errors import FsdpFixError
 from ...unwrap import call_method, unwrap
 from ...weights import host_saving
 from ...wrap import fsdp_auto_wrap_policy
 from .. import peft, presharded, settings, wrapped
 from ..edits import Edit, Host, Original, require
 from . import presharded_trainer, unloaded
+
+_SPLIT = "_prepare_context_parallel_inputs"  # a method of Trainer
 
 
 def _is_wrapped(model: nn.Module) -> bool:
@@ -213,12 +217,40 @@ def _predict_unsplit(
     of a sequence as a row. Predict from entire sequences, and take only the loss from pieces."""
     if loss_only:
         return step(model, inputs, True, **kwargs)
-    with fsdp2.setting(trainer.accelerator, maybe_context_parallel=lambda **_: nullcontext()):
+    with _without_context_parallelism(trainer):
         loss, *predictions = step(model, inputs, False, **kwargs)
     if loss is not None:  # it is scaled for pieces. Splitting changes the inputs in place.
         copies = {key: v.clone() if torch.is_tensor(v) else v for key, v in inputs.items()}
         loss = step(model, copies, True, **kwargs)[0]
     return loss, *predictions
+
+
+@contextmanager
+def _without_context_parallelism(trainer: Any) -> Iterator[None]:
+    """Split no inputs, and suspend the hooks with which accelerate drops the attention mask."""
+    with ExitStack() as undo:
+        unsplit = {_SPLIT: lambda model, inputs: (nullcontext, inputs)}
+        undo.enter_context(fsdp2.setting(trainer, **unsplit))
+        for hooks in map(modules.forward_pre_hooks, trainer.model.modules()):
+            for key, hook in hooks.items():
+                if getattr(hook, "__module__", None) == "accelerate.big_modeling":
+                    undo.callback(hooks.update, {key: hook})
+                    hooks[key] = lambda *unused: None
+        yield
+
+
+def _require_right_padding(original: Original, trainer: Any, model: Any, inputs: Any) -> Any:
+    """Around the split for context parallelism, under which attention gets no mask. That is right
+    only if no token follows padding."""
+    context, inputs = original(trainer, model, inputs)
+    if context is nullcontext or (mask := inputs.get("attention_mask")) is None or mask.ndim != 2:
+        return context, inputs
+    if (mask[:, 1:].bool() > mask[:, :-1].bool()).any() and wrapped.has_adapters(trainer.model):
+        raise FsdpFixError(
+            "Context parallelism ignores attention_mask, so the tokens of this batch would attend "
+            'to the padding before them. Set the tokenizer\'s padding_side to "right".'
+        )
+    return context, inputs
 
 
 def count_for_one_rank(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -269,6 +301,7 @@ def _edits(module: Any) -> list[Edit]:
         Edit("Trainer._prepare_for_training", "self ...", _before_optimizer, optional=True),
         Edit("Trainer.compute_loss", "self model inputs ...", count_for_one_rank),
         Edit("Trainer.evaluation_loop", "self dataloader ...", _evaluate),
+        Edit(f"Trainer.{_SPLIT}", "self model inputs", _require_right_padding, optional=True),
         Edit("Trainer.save_model", "self output_dir _internal_call ...", _save_model),
         Edit("unwrap_model", "model ...", _unwrap_model, optional=True, everywhere=False),
         *presharded_trainer.edits(module),
