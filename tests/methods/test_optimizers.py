@@ -1,5 +1,6 @@
 """Optimizers and EMAs that need whole weights: right with replicated adapters, or else refused."""
 
+import argparse
 import functools
 import importlib
 import logging
@@ -118,6 +119,63 @@ class Several(torch.optim.Optimizer):
     def step(self):
         for optimizer in self.optimizers:
             optimizer.step()
+
+
+class Trusting(torch.optim.Optimizer):
+    """Like Lamb, it scales by the weight's norm only in a group with decay, and here only by 1%."""
+
+    def __init__(self, params, weight_decay=0):
+        super().__init__(params, {"lr": 1e-2, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in (param for param in group["params"] if param.grad is not None):
+                ratio = param.norm() / (param.grad.norm() + param.norm())
+                param -= (
+                    group["lr"] * param.grad * (1 + 0.1 * ratio if group["weight_decay"] else 1)
+                )
+
+
+class Cautious(torch.optim.SGD):
+    """It drops what disagrees with the momentum, and scales up the rest by the share dropped."""
+
+    @torch.no_grad()
+    def step(self):
+        for param in (param for param in self.param_groups[0]["params"] if param.grad is not None):
+            momentum = self.state[param].setdefault("momentum", torch.zeros_like(param))
+            agrees = (momentum.lerp_(param.grad, 0.1) * param.grad > 0).float()
+            param -= 1e-2 * momentum * agrees / agrees.mean().clamp(min=1e-3)
+
+
+class Sharp(torch.optim.Optimizer):
+    """As SAM does, it steps an inner optimizer with the gradient at a point nearby."""
+
+    def __init__(self, params, inner_class):
+        super().__init__(params, {})
+        self.inner = inner_class(self.param_groups, 1e-2)
+
+    @torch.no_grad()
+    def step(self, closure):
+        params = [param for param in self.param_groups[0]["params"] if param.grad is not None]
+        norm = torch.stack([param.grad.norm() for param in params]).norm()
+        torch._foreach_add_(params, moves := [param.grad * 0.5 / norm for param in params])
+        self.zero_grad(), torch.enable_grad()(closure)()
+        torch._foreach_sub_(params, moves)
+        self.inner.step()
+
+
+class Configured(torch.optim.SGD):
+    """It reads its rate from the user's arguments, and clips the model's gradients."""
+
+    def __init__(self, model, args):
+        super().__init__(trained(model), args.lr)
+        self.model, self.args = model, args
+
+    def step(self):
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.args.most)
+        self.param_groups[0]["lr"] = self.args.lr / 2
+        super().step()
 
 
 RATES = []
@@ -316,6 +374,37 @@ def test_a_container_is_judged_by_the_optimizers_in_it():
     run_ranks(rank)
 
 
+def in_two_groups(model):
+    first, *others = trained(model)
+    return Trusting([{"params": [first]}, {"params": others, "weight_decay": 0.1}])
+
+
+NEED_A_NORM = {
+    "in a later group": in_two_groups,
+    "of a mask": lambda model: Cautious(trained(model)),
+    "around another optimizer": lambda model: Sharp(trained(model), torch.optim.SGD),
+    "of the model": lambda model: Configured(model, argparse.Namespace(lr=0.1, most=0.1)),
+}
+
+
+@pytest.mark.parametrize("name", NEED_A_NORM)
+def test_a_norm_is_right_on_dtensors_and_refused_on_flat_shards(name):
+    def step(model, ranks):
+        def backward():
+            sum(model(**batch(0, rank)).loss / len(ranks) for rank in ranks).backward()
+
+        optimizer = NEED_A_NORM[name](model)
+        backward()
+        optimizer.step(*[backward] * isinstance(optimizer, Sharp))
+        return model
+
+    def rank(r):
+        assert gap(step(WAYS["sharded"](build()), [r]), step(build(), [0, 1])) < 1e-3
+        assert "flattened slices" in refusal(step, WAYS["fsdp1"](build()), [r])
+
+    run_ranks(rank)
+
+
 def test_an_optimizer_may_need_a_closure_but_not_its_loss():
     def step(model, rate, ranks):
         def closure():
@@ -395,6 +484,22 @@ def test_fsdp1_refuses_weight_decay_that_was_grouped_by_ndim(originals, drops_em
             train(model, make(model, lambda param: False), [r], [0])
         by_ndim = make(model, lambda param: param.ndim > 1)
         assert "one dimension" in refusal(train, model, by_ndim, [r], [0]) and not by_ndim.state
+
+    run_ranks(rank)
+
+
+@pytest.mark.parametrize(
+    ("cls", "count"),
+    [(torch.optim.Adam, lambda p: len(p.shape)), (torch.optim.SGD, lambda p: len(p.size()))],
+)
+def test_fsdp1_refuses_that_too_if_the_optimizer_has_no_decay_of_its_own(cls, count):
+    def rank(r):
+        model = fsdpfix.apply_fsdp1(build())
+        vectors = [param for param in trained(model) if count(param) < 2]
+        train(model, cls(vectors, lr=1e-2), [r], [0])
+        by_ndim = cls([{"params": vectors, "weight_decay": 0}], lr=1e-2)
+        assert "one dimension" in refusal(train, model, by_ndim, [r], [0])
+        assert torch.nn.LazyLinear(2).weight.ndim == 1
 
     run_ranks(rank)
 

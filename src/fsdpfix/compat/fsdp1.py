@@ -13,7 +13,7 @@ from ..errors import FsdpFixError
 from . import modules, private_names, tensors
 
 FLATTENED = {"_fsdp_flattened": True}  # the attribute that FSDP1 sets on each of its parameters
-WAS_ASKED_NDIM = "_fsdpfix_was_asked_ndim"  # set on one whose `ndim` the user's code has read
+WAS_ASKED_NDIM = "_fsdpfix_was_asked_ndim"  # set on one whose shape the user's code has read
 
 
 @functools.cache

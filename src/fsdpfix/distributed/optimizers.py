@@ -24,8 +24,11 @@ from torch import Tensor, nn
 from ..compat import fsdp1, fsdp2, meshes, tensors
 from .ranks import Ranks
 
-_STEPS = 12  # some optimizers begin as Adam, and adapt only later
-_TOLERANCE = 0.05  # of the update. Products of shards round differently in bfloat16.
+# Of the gradient in each step. Some optimizers begin as Adam, and adapt only later. Others clip a
+# spike, lift a dip, or project a gradient that is orthogonal to the weight, as zero is.
+_SCALES = 1, 1, 1, 1, 1, 1, 1, 1, 0.01, 10, 1, 0
+# Of the update. Products of sharded matrices round differently in bfloat16. Flat shards have none.
+_TOLERANCE, _FLAT_TOLERANCE = 0.05, 1e-3
 # Refused by class name, with these reasons. The trial either cannot run them, since they need
 # parameter names or a closure, or could not say why they fail.
 _KNOWN = {
@@ -38,6 +41,7 @@ _UNTRIED = (
     "could not be tried on a small matrix, so it may need full weights (if it treats each element "
     "by itself, set `is_elementwise = True` on it)"
 )
+_PER_GROUP = "lr", "initial_lr", "name", "param_names"  # groups that differ only in these are alike
 Build = Callable[[nn.Parameter], Any]  # makes an optimizer for one parameter
 
 
@@ -48,14 +52,17 @@ class Kind:
     cls: Any
     settings: Mapping[str, Any]  # candidates for the constructor's keywords
     given: Any = None  # the optimizer itself, if it has been built yet
+    group: int = 0  # the number of the parameter group that `settings` are from
 
     @classmethod
-    def of(cls, optimizer: Any) -> "Kind":
+    def of(cls, optimizer: Any, number: int = 0) -> "Kind":
         defaults = vars(optimizer).get("defaults", {})
-        group: dict[str, Any] = next(iter(optimizer.param_groups), {})
+        group = optimizer.param_groups[number] if optimizer.param_groups else {}
         # The default rate, since a warm-up may have set the group's to zero.
         rate = {"lr": defaults["lr"]} if "lr" in defaults else {}
-        return cls(type(optimizer), {**vars(optimizer), **defaults, **group, **rate}, optimizer)
+        return cls(
+            type(optimizer), {**vars(optimizer), **defaults, **group, **rate}, optimizer, number
+        )
 
     def known_objection(self, *, flat: bool) -> str | None:
         """Why it cannot step shards, if its class alone tells. `flat` means FSDP1's shards."""
@@ -84,13 +91,22 @@ class Kind:
             warnings.simplefilter("ignore")
             for param in self.params:
                 stack.enter_context(fsdp2.setting(param, grad=None))
-            untried, fails, differs = ranks.maximum(self._try(ranks, shard))
-        if untried:
-            # A class is tried again once it is built, and a wrapper's inner optimizer in its step.
-            return None if self.given is None or self._is_wrapper else _UNTRIED
+            found = [kind.trial(ranks, shard) for kind in self._for_each_group()]
+            untried, fails, differs = ranks.maximum(list(map(any, zip(*found, strict=True))))
         if fails or differs:
             return "fails on shards" if fails else "updates a shard differently from a full weight"
-        return None
+        # A class is tried again once it is built. A wrapper's inner optimizer is tried in its step,
+        # and the norm that a wrapper such as SAM takes of a DTensor is over all ranks.
+        is_excused = self.given is None or (self._is_wrapper and like is not None)
+        return _UNTRIED if untried and not is_excused else None
+
+    def _for_each_group(self) -> list["Kind"]:
+        """One for each group with settings of its own. Without weight decay, Lamb is just Adam."""
+        numbers: dict[str, int] = {}
+        for number, group in enumerate(getattr(self.given, "param_groups", ())):
+            settings = {k: v for k, v in group.items() if k not in _PER_GROUP and _is_plain(v)}
+            numbers |= {repr(settings): number} if group["params"] else {}
+        return [Kind.of(self.given, number) for number in numbers.values()] or [self]
 
     @property
     def params(self) -> list[Tensor]:
@@ -100,12 +116,12 @@ class Kind:
     def _is_wrapper(self) -> bool:
         return any(isinstance(each, torch.optim.Optimizer) for each in _leaves(self.settings))
 
-    def _try(self, ranks: Ranks, shard: Callable[[Tensor], Tensor]) -> tuple[bool, bool, bool]:
+    def trial(self, ranks: Ranks, shard: Callable[[Tensor], Tensor]) -> tuple[bool, bool, bool]:
         """Return whether no trial could be set up, whether the optimizer raises on shards, and
         whether its update of a shard differs."""
         # Some optimizers take only one dtype.
         dtypes = dict.fromkeys([torch.float32, *(p.dtype for p in self.params if p.requires_grad)])
-        builds = [self._construct] if self._is_wrapper else [self._construct, self._copy]
+        builds = self._construct, self._copy
         for build, dtype, step in product(builds, dtypes, (_step, _step_by_closure, _step_alike)):
             update, full = partial(_update, build, dtype, step, ranks), None
             with suppress(Exception):  # it needs more than its settings and a matrix
@@ -120,14 +136,14 @@ class Kind:
         return True, False, False
 
     def _construct(self, param: nn.Parameter) -> Any:
-        return self.cls([param], **self._keywords())
+        return self.cls([param], **_inert(self._keywords(), param))
 
     def _copy(self, param: nn.Parameter) -> Any:
         """For a constructor that takes a model, or an argument that it does not keep."""
         twin = object.__new__(self.cls)
         # A scheduler puts a wrapper of `step` on the optimizer.
-        vars(twin).update(_inert({k: v for k, v in vars(self.given).items() if k != "step"}))
-        group = {**twin.param_groups[0], "params": [param]}
+        vars(twin).update(_inert({k: v for k, v in vars(self.given).items() if k != "step"}, param))
+        group = {**twin.param_groups[self.group], "params": [param]}
         group["lr"] = self.settings.get("lr")
         torch.optim.Optimizer.__init__(twin, [group], twin.defaults)
         return twin
@@ -140,7 +156,7 @@ class Kind:
             if all(arg.kind is not arg.VAR_KEYWORD for arg in taken):
                 break
         given = {name: self.settings[name] for name in names if name in self.settings}
-        return {k: _inert(v) for k, v in given.items() if _is_plain(v) or _is_free_function(v)}
+        return {k: v for k, v in given.items() if _is_plain(v) or _is_free_function(v)}
 
 
 def _step(optimizer: Any) -> None:
@@ -163,34 +179,40 @@ def _update(
 ) -> Tensor:
     """The change that a few steps make to the shard of a small matrix.
 
-    Its rows differ in scale, and the gradients of the later rows change sign at each step, so that
-    no statistic of one shard equals that of the matrix. `step` takes one step.
+    Its rows differ in scale, and the gradients of the later rows are new in each step, so that no
+    statistic of one shard equals that of the matrix. `step` takes one step.
     """
     rows = ranks.size * -(-8 // ranks.size)
-    values = torch.randn(2, rows, 4, generator=torch.Generator().manual_seed(0), device="cpu")
+    seeded = torch.Generator().manual_seed(0)
+    values = torch.randn(2 + len(_SCALES), rows, 4, generator=seeded, device="cpu")
     values *= torch.logspace(0, 1, rows, device="cpu")[:, None]
-    start, grad = values.to(ranks.device, dtype)
+    start, grad, *draws = values.to(ranks.device, dtype)
     param = nn.Parameter(shard(start := start / 1000))
     vars(param).update(fsdp1.FLATTENED if param.ndim == 1 else {})  # Prodigy looks for it
     random.seed(0)
     optimizer = build(param)
     getattr(optimizer, "train", list)()  # schedule-free optimizers have modes
-    for _ in range(_STEPS):
-        grad[rows // 2 :] *= -1
-        param.grad = shard(grad)
+    for scale, draw in zip(_SCALES, draws, strict=True):
+        grad[rows // 2 :] = draw[rows // 2 :]
+        param.grad = shard(grad * scale)
         step(optimizer)
     return param.detach() - shard(start)
 
 
-def _inert(value: Any) -> Any:
-    """A copy of an optimizer's attribute through which the trial can change nothing."""
+def _inert(value: Any, param: nn.Parameter) -> Any:
+    """A copy of an optimizer's attribute through which the trial can change only its `param`."""
+    if isinstance(value, torch.optim.Optimizer):
+        inner = torch.optim.SGD([param], lr=0.1)
+        for key, setting in value.param_groups[0].items():  # Lookahead counts its steps there
+            inner.param_groups[0].setdefault(key, _inert(setting, param))
+        return inner
     if isinstance(value, dict):
         copied = copy.copy(value)
-        copied.update({key: _inert(each) for key, each in value.items()})
+        copied.update({key: _inert(each, param) for key, each in value.items()})
         return copied
     if type(value) in (list, tuple, set):
-        return type(value)(map(_inert, value))
-    return copy.deepcopy(value) if _is_plain(value) else _InPlaceOf(value)
+        return type(value)(_inert(each, param) for each in value)
+    return copy.deepcopy(value) if _is_plain(value) else _InPlaceOf(value, param)
 
 
 class _InPlaceOf:
@@ -199,18 +221,20 @@ class _InPlaceOf:
     Whatever is given a weight or a gradient is a part of the update, and cannot be left out.
     """
 
-    def __init__(self, original: Any) -> None:
-        self._function = original if _is_free_function(original) else None
+    def __init__(self, original: Any, param: nn.Parameter) -> None:
+        self._original, self._param = original, param
 
-    def __getattr__(self, name: str) -> "_InPlaceOf":
-        return _InPlaceOf(None)
+    def __getattr__(self, name: str) -> Any:
+        if name == "parameters" and isinstance(self._original, nn.Module):
+            return lambda: iter([self._param])
+        return _inert(getattr(self._original, name), self._param)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not any(isinstance(each, Tensor) and each.ndim for each in _leaves([args, kwargs])):
             return 0.5  # fit for a rate or a momentum
-        if self._function is None:
+        if not _is_free_function(self._original):
             raise NotImplementedError
-        return self._function(*args, **kwargs)
+        return self._original(*args, **kwargs)
 
 
 def _leaves(value: Any) -> list[Any]:
@@ -236,7 +260,8 @@ def _is_plain(setting: Any) -> bool:
 
 def _differ(got: Tensor, expected: Tensor) -> bool:
     got, expected = tensors.local(got), tensors.local(expected)
-    return bool((got - expected).norm() > _TOLERANCE * expected.norm())
+    tolerance = _FLAT_TOLERANCE if got.ndim == 1 else _TOLERANCE
+    return not (got - expected).norm() <= tolerance * expected.norm()  # NaN differs
 
 
 def _flat_shard(group: Any, full: Tensor) -> Tensor:

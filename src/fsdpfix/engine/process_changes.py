@@ -109,8 +109,10 @@ def _change_for_flat_shards() -> Callable[[], None]:
 
     # Code that gives weight decay to parameters with `ndim > 1` finds none. If it then drops the
     # empty group, only its having asked shows the mistake.
-    assign(nn.Parameter, "ndim", property(_dim))
-    assign(nn.Parameter, "dim", _dim)
+    for name in "ndim", "shape":
+        assign(nn.Parameter, name, property(_noting_reader(getattr(Tensor, name).__get__)))
+    for name in "dim", "size":
+        assign(nn.Parameter, name, _noting_reader(getattr(Tensor, name)))
 
     # `FSDP.optim_state_dict` gathers each moment into one buffer, and copies it out with `.cpu()`.
     # On CPU ranks that copies nothing, so the last moment overwrites the others.
@@ -176,12 +178,15 @@ def _set_(param: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return result
 
 
-def _dim(param: Tensor) -> int:
-    if not tensors.is_compiling() and fsdp1.is_flattened(param):
-        caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-        if caller not in ("torch", "fsdpfix", "accelerate", "transformers", "peft"):  # go by name
-            vars(param)[fsdp1.WAS_ASKED_NDIM] = True
-    return Tensor.dim(param)
+def _noting_reader(read: Callable[..., Any]) -> Callable[..., Any]:
+    def run(param: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not tensors.is_compiling() and fsdp1.is_flattened(param):
+            caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+            if caller not in ("torch", "fsdpfix", "accelerate", "transformers", "peft"):  # by name
+                vars(param)[fsdp1.WAS_ASKED_NDIM] = True
+        return read(param, *args, **kwargs)
+
+    return run
 
 
 def _unflatten_copies(unflatten: Any, info: Any, states: Any, name: str, *args: Any) -> None:

@@ -4,11 +4,11 @@ Outside a pass, each parameter is a one-dimensional slice of a flat shard, and i
 graph. Whatever would be silently wrong on such a slice is refused here.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import filterfalse
+from itertools import filterfalse, takewhile
 from typing import Any
 from weakref import WeakSet
 
@@ -98,7 +98,7 @@ def require_support(optimizer: Any, model: nn.Module, ranks: Ranks, remedy: str)
         name = type(optimizer).__name__
         raise FsdpFixError(f"{name} {reason}, and FSDP1 gives it flattened slices. {remedy}")
     groups, matrices = optimizer.param_groups, fsdp1.matrices(model)
-    lost_decay = _lost_decay(optimizer)
+    lost_decay = _lost_decay(optimizer, matrices)
     # PEFT's four groups for LoRA+ are A, embeddings, B, and B without decay. It takes whatever has
     # one dimension for a B, which leaves the first group empty.
     is_lora_plus = len(groups) == 4 and not groups[0]["params"]
@@ -112,21 +112,35 @@ def require_support(optimizer: Any, model: nn.Module, ranks: Ranks, remedy: str)
             continue
         raise FsdpFixError(
             f"{mistake}, because every shard of FSDP1 has one dimension. Group the parameters by "
-            "name or before sharding, and leave out empty groups. For no decay, give the optimizer "
-            "itself weight_decay=0. Or use apply_fsdp2."
+            "name or before sharding, and leave out empty groups. For no decay, give "
+            "weight_decay=0 to the optimizer and not to its groups. Or use apply_fsdp2."
         )
 
 
-def _lost_decay(optimizer: Any) -> bool:
+def _lost_decay(optimizer: Any, matrices: Container[int]) -> bool:
     """Whether the weights to decay seem to have been chosen by `ndim > 1`, which finds none. That
-    leaves an empty group, or none but groups that turn the optimizer's own decay off."""
+    leaves an empty group, or none but groups that turn decay off, each with a matrix in it."""
     groups = optimizer.param_groups
     if any(group["params"] and group.get("weight_decay") for group in groups):
         return False
     if empty := [group for group in groups if not group["params"]]:
         return any(group.get("weight_decay") for group in empty)
     was_asked = any(fsdp1.WAS_ASKED_NDIM in vars(p) for group in groups for p in group["params"])
-    return was_asked and bool(optimizer.defaults.get("weight_decay"))
+    return was_asked and all(
+        _sets_own_decay(group, optimizer.defaults)
+        and any(id(p) in matrices for p in group["params"])
+        for group in groups
+    )
+
+
+def _sets_own_decay(group: dict[str, Any], defaults: dict[str, Any]) -> bool:
+    """Whether the user wrote `weight_decay` in the group. torch appends the defaults that a group
+    lacks in their own order, so a key that is out of that order is the user's."""
+    if "weight_decay" not in group or "weight_decay" not in defaults:
+        return False
+    before = takewhile("weight_decay".__ne__, defaults)
+    is_early = not set(takewhile("weight_decay".__ne__, group)).issuperset(before)
+    return is_early or group["weight_decay"] != defaults["weight_decay"]
 
 
 def accept_sharded_scaler(optimizer: Any, *unused: Any) -> None:
