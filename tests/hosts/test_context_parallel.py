@@ -62,7 +62,7 @@ def train(folder, sizes=None, resume=None):
 
 
 @pytest.mark.extra
-def test_left_padding_is_masked_in_predictions_and_refused_in_a_loss(tmp_path):
+def test_a_mask_is_kept_in_predictions_and_refused_in_a_loss(tmp_path):
     def predict(**options):
         args = hf.arguments(TrainingArguments, tmp_path, 2, max_steps=1, **options)
         torch.manual_seed(0)
@@ -73,6 +73,9 @@ def test_left_padding_is_masked_in_predictions_and_refused_in_a_loss(tmp_path):
         rows = [row | mask for row, mask in zip(hf.rows(4), masks, strict=True)]
         if options:
             assert "padding_side" in refusal(trainer.evaluate, rows)
+            packed = [row | {"position_ids": torch.arange(8) % 4} for row in hf.rows(4)]
+            packed = [{k: v for k, v in row.items() if k != "attention_mask"} for row in packed]
+            assert "padding_free" in refusal(trainer.evaluate, packed)
         unlabelled = [{key: row[key] for key in ("input_ids", "attention_mask")} for row in rows]
         return trainer.predict(unlabelled).predictions[:, -1]
 

@@ -239,16 +239,23 @@ def _without_context_parallelism(trainer: Any) -> Iterator[None]:
         yield
 
 
-def _require_right_padding(original: Original, trainer: Any, model: Any, inputs: Any) -> Any:
+def _require_causal(original: Original, trainer: Any, model: Any, inputs: Any) -> Any:
     """Around the split for context parallelism, under which attention gets no mask. That is right
-    only if no token follows padding."""
+    only if each token is meant to see all the earlier ones in its row."""
     context, inputs = original(trainer, model, inputs)
-    if context is nullcontext or (mask := inputs.get("attention_mask")) is None or mask.ndim != 2:
+    if context is nullcontext:
         return context, inputs
-    if (mask[:, 1:].bool() > mask[:, :-1].bool()).any() and wrapped.has_adapters(trainer.model):
+    if (mask := inputs.get("attention_mask")) is not None:
+        is_wrong = mask.ndim == 2 and (mask[:, 1:].bool() > mask[:, :-1].bool()).any()
+        seen, remedy = "the padding", 'Set the tokenizer\'s padding_side to "right".'
+    else:
+        positions = inputs.get("position_ids")
+        is_wrong = getattr(positions, "ndim", 0) == 2 and (positions.diff() != 1).any()
+        seen, remedy = "other sequences", "Pad the rows, without padding_free or flattening."
+    if is_wrong and wrapped.has_adapters(trainer.model):
         raise FsdpFixError(
-            "Context parallelism ignores attention_mask, so the tokens of this batch would attend "
-            'to the padding before them. Set the tokenizer\'s padding_side to "right".'
+            "Context parallelism drops the attention mask, so the tokens of this batch would "
+            f"attend to {seen} before them. {remedy}"
         )
     return context, inputs
 
@@ -301,7 +308,7 @@ def _edits(module: Any) -> list[Edit]:
         Edit("Trainer._prepare_for_training", "self ...", _before_optimizer, optional=True),
         Edit("Trainer.compute_loss", "self model inputs ...", count_for_one_rank),
         Edit("Trainer.evaluation_loop", "self dataloader ...", _evaluate),
-        Edit(f"Trainer.{_SPLIT}", "self model inputs", _require_right_padding, optional=True),
+        Edit(f"Trainer.{_SPLIT}", "self model inputs", _require_causal, optional=True),
         Edit("Trainer.save_model", "self output_dir _internal_call ...", _save_model),
         Edit("unwrap_model", "model ...", _unwrap_model, optional=True, everywhere=False),
         *presharded_trainer.edits(module),
