@@ -79,7 +79,8 @@ def _watched(module: nn.Module) -> dict[str, Tensor]:
 
 def _unset(module: nn.Module) -> list[str]:
     """The keys of those that still hold the marker."""
-    return [k for k, t in _watched(module).items() if vars(module)[_KEYS][k] and _is_marked(t)]
+    was_marked = vars(module).get(_KEYS, {})  # another thread's first pass may remove it
+    return [key for key, t in _watched(module).items() if was_marked.get(key) and _is_marked(t)]
 
 
 def _is_marked(tensor: Tensor) -> bool:
