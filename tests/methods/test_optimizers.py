@@ -374,6 +374,31 @@ def test_a_container_is_judged_by_the_optimizers_in_it():
     run_ranks(rank)
 
 
+class Averaged(torch.optim.Optimizer):
+    """It wraps an optimizer, and keeps an average of each weight."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, {})
+        self.inner = inner
+        self.averages = {p: p.detach().clone() for p in self.param_groups[0]["params"]}
+
+    @torch.no_grad()
+    def step(self):
+        self.inner.step()
+        for param in self.param_groups[0]["params"]:
+            self.averages[param].lerp_(param, 0.1)
+
+
+def test_a_wrapper_is_tried_around_another_optimizer():
+    def rank(r):
+        model, twin = WAYS["fsdp1"](build()), build()
+        for each, ranks in (model, [r]), (twin, [0, 1]):
+            train(each, Averaged(torch.optim.SGD(trained(each), 1e-2)), ranks, [0])
+        assert gap(model, twin) < 1e-4
+
+    run_ranks(rank)
+
+
 def in_two_groups(model):
     first, *others = trained(model)
     return Trusting([{"params": [first]}, {"params": others, "weight_decay": 0.1}])
@@ -495,6 +520,9 @@ def test_fsdp1_refuses_weight_decay_that_was_grouped_by_ndim(originals, drops_em
 def test_fsdp1_refuses_that_too_if_the_optimizer_has_no_decay_of_its_own(cls, count):
     def rank(r):
         model = fsdpfix.apply_fsdp1(build())
+        if r == 0:  # as in a summary of the model
+            assert all(map(count, trained(model)))
+        train(model, cls([{"params": trained(model), "weight_decay": 0}], lr=1e-2), [r], [0])
         vectors = [param for param in trained(model) if count(param) < 2]
         train(model, cls(vectors, lr=1e-2), [r], [0])
         by_ndim = cls([{"params": vectors, "weight_decay": 0}], lr=1e-2)

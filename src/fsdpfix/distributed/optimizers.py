@@ -58,8 +58,9 @@ class Kind:
     def of(cls, optimizer: Any, number: int = 0) -> "Kind":
         defaults = vars(optimizer).get("defaults", {})
         group = optimizer.param_groups[number] if optimizer.param_groups else {}
-        # The default rate, since a warm-up may have set the group's to zero.
-        rate = {"lr": defaults["lr"]} if "lr" in defaults else {}
+        # The first rate that is not zero. A warm-up may have set the group's to that.
+        rates = defaults.get("lr"), group.get("initial_lr"), group.get("lr")
+        rate = {"lr": next(filter(None, rates), rates[0])} if "lr" in defaults else {}
         return cls(
             type(optimizer), {**vars(optimizer), **defaults, **group, **rate}, optimizer, number
         )
@@ -121,13 +122,17 @@ class Kind:
         whether its update of a shard differs."""
         # Some optimizers take only one dtype.
         dtypes = dict.fromkeys([torch.float32, *(p.dtype for p in self.params if p.requires_grad)])
-        builds = self._construct, self._copy
+        builds = self._construct, self._construct_around_sgd, self._copy
         for build, dtype, step in product(builds, dtypes, (_step, _step_by_closure, _step_alike)):
             update, full = partial(_update, build, dtype, step, ranks), None
             with suppress(Exception):  # it needs more than its settings and a matrix
                 full, again = update(Tensor.clone), update(Tensor.clone)
             # A copy that does nothing has lost what told it which parameters to step.
-            if full is None or _differ(again, full) or (build == self._copy and not full.any()):
+            if (
+                full is None
+                or _differ(again, full)
+                or (build != self._construct and not full.any())
+            ):
                 continue
             try:
                 return False, False, _differ(update(shard), shard(full))
@@ -136,7 +141,13 @@ class Kind:
         return True, False, False
 
     def _construct(self, param: nn.Parameter) -> Any:
-        return self.cls([param], **_inert(self._keywords(), param))
+        return self.cls([param], **_inert(self._keywords(self.settings), param))
+
+    def _construct_around_sgd(self, param: nn.Parameter) -> Any:
+        """For a wrapper, whose constructor takes another optimizer. The groups have that one's
+        settings, and not the wrapper's."""
+        keywords = self._keywords(vars(self.given))
+        return self.cls(torch.optim.SGD([param], lr=0.1), **_inert(keywords, param))
 
     def _copy(self, param: nn.Parameter) -> Any:
         """For a constructor that takes a model, or an argument that it does not keep."""
@@ -148,14 +159,14 @@ class Kind:
         torch.optim.Optimizer.__init__(twin, [group], twin.defaults)
         return twin
 
-    def _keywords(self) -> dict[str, Any]:
+    def _keywords(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         names: list[str] = []
         for cls in self.cls.__mro__:  # for as long as each class passes `**kwargs` on
             taken = list(inspect.signature(cls.__init__).parameters.values())[2:]
             names += [arg.name for arg in taken if arg.name != "defaults"]
             if all(arg.kind is not arg.VAR_KEYWORD for arg in taken):
                 break
-        given = {name: self.settings[name] for name in names if name in self.settings}
+        given = {name: settings[name] for name in names if name in settings}
         return {k: v for k, v in given.items() if _is_plain(v) or _is_free_function(v)}
 
 

@@ -98,7 +98,7 @@ def require_support(optimizer: Any, model: nn.Module, ranks: Ranks, remedy: str)
         name = type(optimizer).__name__
         raise FsdpFixError(f"{name} {reason}, and FSDP1 gives it flattened slices. {remedy}")
     groups, matrices = optimizer.param_groups, fsdp1.matrices(model)
-    lost_decay = _lost_decay(optimizer, matrices)
+    lost_decay = _lost_decay(optimizer, matrices, ranks)
     # PEFT's four groups for LoRA+ are A, embeddings, B, and B without decay. It takes whatever has
     # one dimension for a B, which leaves the first group empty.
     is_lora_plus = len(groups) == 4 and not groups[0]["params"]
@@ -117,20 +117,20 @@ def require_support(optimizer: Any, model: nn.Module, ranks: Ranks, remedy: str)
         )
 
 
-def _lost_decay(optimizer: Any, matrices: Container[int]) -> bool:
+def _lost_decay(optimizer: Any, matrices: Container[int], ranks: Ranks) -> bool:
     """Whether the weights to decay seem to have been chosen by `ndim > 1`, which finds none. That
-    leaves an empty group, or none but groups that turn decay off, each with a matrix in it."""
+    leaves an empty group, or none but groups that turn decay off."""
     groups = optimizer.param_groups
     if any(group["params"] and group.get("weight_decay") for group in groups):
         return False
     if empty := [group for group in groups if not group["params"]]:
         return any(group.get("weight_decay") for group in empty)
+    has_matrix = [any(id(p) in matrices for p in group["params"]) for group in groups]
+    is_trainers = has_matrix == [True, False]  # Trainer's two groups, and its default of no decay
+    if is_trainers or not all(_sets_own_decay(group, optimizer.defaults) for group in groups):
+        return False
     was_asked = any(fsdp1.WAS_ASKED_NDIM in vars(p) for group in groups for p in group["params"])
-    return was_asked and all(
-        _sets_own_decay(group, optimizer.defaults)
-        and any(id(p) in matrices for p in group["params"])
-        for group in groups
-    )
+    return not ranks.maximum([not was_asked])[0]  # one rank alone has only printed the shapes
 
 
 def _sets_own_decay(group: dict[str, Any], defaults: dict[str, Any]) -> bool:
