@@ -147,7 +147,7 @@ class Kind:
         """For a wrapper, whose constructor takes another optimizer. The groups have that one's
         settings, and not the wrapper's."""
         keywords = self._keywords(vars(self.given))
-        return self.cls(torch.optim.SGD([param], lr=0.1), **_inert(keywords, param))
+        return self.cls(_plain_sgd(param), **_inert(keywords, param))
 
     def _copy(self, param: nn.Parameter) -> Any:
         """For a constructor that takes a model, or an argument that it does not keep."""
@@ -210,13 +210,15 @@ def _update(
     return param.detach() - shard(start)
 
 
+def _plain_sgd(param: nn.Parameter) -> torch.optim.SGD:
+    """Takes the place of a wrapper's inner optimizer, so that the trial tests the wrapper alone."""
+    return torch.optim.SGD([param], lr=0.1)
+
+
 def _inert(value: Any, param: nn.Parameter) -> Any:
     """A copy of an optimizer's attribute through which the trial can change only its `param`."""
     if isinstance(value, torch.optim.Optimizer):
-        inner = torch.optim.SGD([param], lr=0.1)
-        for key, setting in value.param_groups[0].items():  # Lookahead counts its steps there
-            inner.param_groups[0].setdefault(key, _inert(setting, param))
-        return inner
+        return _plain_sgd(param)
     if isinstance(value, dict):
         copied = copy.copy(value)
         copied.update({key: _inert(each, param) for key, each in value.items()})
