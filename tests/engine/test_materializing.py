@@ -74,6 +74,7 @@ def test_buffers_outlast_any_number_of_to_empty_calls(keeps_buffers):
         fsdpfix.apply_fsdp2(model).to_empty(device=device()).to_empty(device=device())
         model.load_state_dict(twin.state_dict())
         torch.testing.assert_close(logits(model), logits(twin))
+        torch.testing.assert_close(logits(model), logits(seeded(m.llama).to(device())))
 
     run_ranks(rank)
 

@@ -122,7 +122,7 @@ class Several(torch.optim.Optimizer):
 
 
 class Trusting(torch.optim.Optimizer):
-    """Like Lamb, it scales by the weight's norm only in a group with decay, and here only by 1%."""
+    """Like Lamb, it scales by the weight's norm only in a group with decay, and only a little."""
 
     def __init__(self, params, weight_decay=0):
         super().__init__(params, {"lr": 1e-2, "weight_decay": weight_decay})
@@ -146,6 +146,18 @@ class Cautious(torch.optim.SGD):
             momentum = self.state[param].setdefault("momentum", torch.zeros_like(param))
             agrees = (momentum.lerp_(param.grad, 0.1) * param.grad > 0).float()
             param -= 1e-2 * momentum * agrees / agrees.mean().clamp(min=1e-3)
+
+
+class Stable(torch.optim.SGD):
+    """Like StableAdamW, it clips only a gradient whose norm is far above the first step's."""
+
+    @torch.no_grad()
+    def step(self):
+        group = self.param_groups[0]
+        for param in (param for param in group["params"] if param.grad is not None):
+            first = self.state[param].setdefault("first", param.grad.norm())
+            clipped = param.grad / (param.grad.norm() / (5 * first + 1e-8)).clamp(min=1)
+            param -= group["lr"] * clipped
 
 
 class Sharp(torch.optim.Optimizer):
@@ -406,6 +418,10 @@ def in_two_groups(model):
 
 NEED_A_NORM = {
     "in a later group": in_two_groups,
+    "in a spike": lambda model: Stable(trained(model), 1e-2),
+    "at the group's rate": lambda model: Descent(
+        [{"params": trained(model), "lr": 0.1}], 0, "norm"
+    ),
     "of a mask": lambda model: Cautious(trained(model)),
     "around another optimizer": lambda model: Sharp(trained(model), torch.optim.SGD),
     "of the model": lambda model: Configured(model, argparse.Namespace(lr=0.1, most=0.1)),
@@ -528,6 +544,24 @@ def test_fsdp1_refuses_that_too_if_the_optimizer_has_no_decay_of_its_own(cls, co
         by_ndim = cls([{"params": vectors, "weight_decay": 0}], lr=1e-2)
         assert "one dimension" in refusal(train, model, by_ndim, [r], [0])
         assert torch.nn.LazyLinear(2).weight.ndim == 1
+
+    run_ranks(rank)
+
+
+def test_fsdp1_tells_trainers_two_groups_from_a_group_for_each_layer():
+    def rank(r):
+        model = build()
+        (norm := model.base_model.model.model.norm).requires_grad_()
+        model = fsdpfix.apply_fsdp1(model)
+        assert all(param.ndim == 1 for param in trained(model))
+        first, *others = (param for param in trained(model) if param is not norm.weight)
+
+        def without_decay(*groups):
+            return torch.optim.AdamW([{"params": each, "weight_decay": 0} for each in groups])
+
+        train(model, without_decay([first, *others], [norm.weight]), [r], [0])
+        by_layer = without_decay([first], others, [norm.weight])
+        assert "one dimension" in refusal(train, model, by_layer, [r], [0])
 
     run_ranks(rank)
 

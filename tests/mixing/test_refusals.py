@@ -228,6 +228,7 @@ def test_a_layer_that_takes_the_sequence_first_when_the_shape_does_not_show_it(b
 
 
 @pytest.mark.extra
+@pytest.mark.device(extra=True)
 def test_torchs_batch_first_attention_may_follow_the_adapted_layers():
     def base():
         model = m.llama()
@@ -236,9 +237,10 @@ def test_torchs_batch_first_attention_may_follow_the_adapted_layers():
         return model
 
     def on_rank(_):
-        model = Jobs(base, {"a": {"r": 2, "target_modules": ["q_proj"]}}).start()[0]
+        jobs = Jobs(base, {"a": {"r": 2, "target_modules": ["q_proj"]}})
+        model, unsharded = jobs.start()[0], jobs.build().to(device())
         batch = rows(0, 0, ["a", BASE, "a", BASE], 4)
-        alone = model(input_ids=batch["input_ids"]).logits
+        alone = unsharded(input_ids=batch["input_ids"]).logits
         torch.testing.assert_close(model(**batch).logits[::2], alone[::2])
 
     run_ranks(on_rank)
