@@ -24,10 +24,11 @@ from torch import Tensor, nn
 from ..compat import fsdp1, fsdp2, meshes, tensors
 from .ranks import Ranks
 
-# Of the gradient in each step. Some optimizers begin as Adam, and adapt only later. Others clip a
-# spike, lift a dip, or project a gradient that is orthogonal to the weight, as zero is.
+# The gradient's scale in each step of the trial. Some optimizers begin as Adam, and adapt only
+# later. Others clip a spike, lift a dip, or project a gradient that is orthogonal to the weight.
 _SCALES = 1, 1, 1, 1, 1, 1, 1, 1, 0.01, 10, 1, 0
-# Of the update. Products of sharded matrices round differently in bfloat16. Flat shards have none.
+# The share by which a shard's update may differ. Products of sharded matrices round differently in
+# bfloat16. FSDP1's flat shards are never multiplied as matrices.
 _TOLERANCE, _FLAT_TOLERANCE = 0.05, 1e-3
 # Refused by class name, with these reasons. The trial either cannot run them, since they need
 # parameter names or a closure, or could not say why they fail.
@@ -58,7 +59,7 @@ class Kind:
     def of(cls, optimizer: Any, number: int = 0) -> "Kind":
         defaults = vars(optimizer).get("defaults", {})
         group = optimizer.param_groups[number] if optimizer.param_groups else {}
-        # The first rate that is not zero. A warm-up may have set the group's to that.
+        # The first learning rate that is not zero, since a warm-up may have set the group's to 0.
         rates = defaults.get("lr"), group.get("initial_lr"), group.get("lr")
         rate = {"lr": next(filter(None, rates), rates[0])} if "lr" in defaults else {}
         return cls(
@@ -102,7 +103,8 @@ class Kind:
         return _UNTRIED if untried and not is_excused else None
 
     def _for_each_group(self) -> list["Kind"]:
-        """One for each group with settings of its own. Without weight decay, Lamb is just Adam."""
+        """A `Kind` for each parameter group with settings of its own. One group is not enough: Lamb
+        takes no norm in a group without weight decay."""
         numbers: dict[str, int] = {}
         for number, group in enumerate(getattr(self.given, "param_groups", ())):
             settings = {k: v for k, v in group.items() if k not in _PER_GROUP and _is_plain(v)}
@@ -144,8 +146,8 @@ class Kind:
         return self.cls([param], **_inert(self._keywords(self.settings), param))
 
     def _construct_around_sgd(self, param: nn.Parameter) -> Any:
-        """For a wrapper, whose constructor takes another optimizer. The groups have that one's
-        settings, and not the wrapper's."""
+        """For a wrapper, whose constructor takes another optimizer. Its parameter groups hold the
+        inner optimizer's settings, so the keywords come from its own attributes."""
         keywords = self._keywords(vars(self.given))
         return self.cls(_plain_sgd(param), **_inert(keywords, param))
 

@@ -78,7 +78,7 @@ def _watched(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _unset(module: nn.Module) -> list[str]:
-    """The keys of those that still hold the marker."""
+    """The keys of the module's tensors that still hold the marker."""
     was_marked = vars(module).get(_KEYS, {})  # another thread's first pass may remove it
     return [key for key, t in _watched(module).items() if was_marked.get(key) and _is_marked(t)]
 
@@ -119,7 +119,8 @@ def require_values(model: nn.Module) -> None:
 
 @contextmanager
 def _hiding_all_but_unset_buffers(root: nn.Module) -> Iterator[None]:
-    """Put meta tensors in place of all the others, so that nothing overwrites them."""
+    """Put meta tensors in place of the parameters, and of the buffers that have values, so that
+    nothing overwrites them."""
     with ExitStack() as undo:
         for module in modules.walk(root):
             buffers = modules.own_buffers(module)

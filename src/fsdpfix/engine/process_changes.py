@@ -108,7 +108,7 @@ def _change_for_flat_shards() -> Callable[[], None]:
     assign = partial(_assign, undo := ExitStack())
 
     # Code that gives weight decay to parameters with `ndim > 1` finds none. If it then drops the
-    # empty group, only its having asked shows the mistake.
+    # empty group, only its read of the shape shows the mistake.
     for name in "ndim", "shape":
         assign(nn.Parameter, name, property(_noting_reader(getattr(Tensor, name).__get__)))
     for name in "dim", "size":
@@ -179,10 +179,13 @@ def _set_(param: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _noting_reader(read: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `read`, a getter of a tensor's shape, so that it marks an FSDP1 shard when the user's
+    code calls it. The listed libraries read shapes too, but group parameters by name."""
+
     def run(param: Tensor, *args: Any, **kwargs: Any) -> Any:
         if not tensors.is_compiling() and fsdp1.is_flattened(param):
             caller = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-            if caller not in ("torch", "fsdpfix", "accelerate", "transformers", "peft"):  # by name
+            if caller not in ("torch", "fsdpfix", "accelerate", "transformers", "peft"):
                 vars(param)[fsdp1.WAS_ASKED_NDIM] = True
         return read(param, *args, **kwargs)
 

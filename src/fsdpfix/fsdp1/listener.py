@@ -126,11 +126,13 @@ def _lost_decay(optimizer: Any, matrices: Container[int], ranks: Ranks) -> bool:
     if empty := [group for group in groups if not group["params"]]:
         return any(group.get("weight_decay") for group in empty)
     has_matrix = [any(id(p) in matrices for p in group["params"]) for group in groups]
-    is_trainers = has_matrix == [True, False]  # Trainer's two groups, and its default of no decay
-    if is_trainers or not all(_sets_own_decay(group, optimizer.defaults) for group in groups):
+    if has_matrix == [True, False]:  # Trainer's two groups, which have no decay by default
+        return False
+    if not all(_sets_own_decay(group, optimizer.defaults) for group in groups):
         return False
     was_asked = any(fsdp1.WAS_ASKED_NDIM in vars(p) for group in groups for p in group["params"])
-    return not ranks.maximum([not was_asked])[0]  # one rank alone has only printed the shapes
+    # Code that groups parameters runs on every rank. A read on only some, as in a log, is harmless.
+    return not ranks.maximum([not was_asked])[0]
 
 
 def _sets_own_decay(group: dict[str, Any], defaults: dict[str, Any]) -> bool:
