@@ -86,3 +86,20 @@ def test_stock_ranks_that_differ_start_different_collectives(name, shard, same):
 
     first, second = (run_alone(partial(collectives, rank), backend="gloo") for rank in range(2))
     assert first and (first == second) == same
+
+
+@pytest.mark.parametrize("shard", [stock.per_block, apply_fsdp2])
+def test_hybrid_sharding_runs_on_a_fake_process_group(shard):
+    """People size a job that way. No other replica answers, so there is no order to compare."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def has_gradients():
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+        model = shard(TABLE["plain"].build(), {"mesh": mesh})
+        output = model(**TABLE["plain"].batch(torch.Generator().manual_seed(0), 0, 0))
+        getattr(output, "loss", output).backward()
+        return {param.grad is not None for param in model.parameters() if param.requires_grad}
+
+    assert run_alone(has_gradients, backend="gloo") == {True}

@@ -190,7 +190,8 @@ class Order:
         bounds = [-_MODULUS] * 2 * (ranks.size // ranks.shards().size)
         bounds[2 * ranks.replica : 2 * ranks.replica + 2] = local_hash, -local_hash
         result = ranks.maximum([*bounds, *mask])
-        if any(result[at] != -result[at + 1] for at in range(0, len(bounds), 2)):
+        differ = any(result[at] != -result[at + 1] for at in range(0, len(bounds), 2))
+        if differ and not ranks.simulated:  # the fake group leaves other replicas' entries empty
             raise FsdpFixError(
                 f"{_DIFFERENT}, so this step's gradients are wrong; do not step the optimizer. "
                 f"{_REMEDY} {_DEBUG}"
