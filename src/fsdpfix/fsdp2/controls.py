@@ -94,13 +94,24 @@ class _Setters:
 
     def set(self, name: str, unit: nn.Module, method: Any, call: Arguments) -> Any:
         """An embedding or a head follows the root, unless the user has set its own value."""
-        with self._settings.recording(name, unit, call):
+        with self._settings.recording(name, unit, call), self._only_units_in(unit):
             result = call.run(method)
         self._called.add((unit, name))
         for other in _following(self._units, unit):
             if (other.module, name) not in self._called:
                 call.run(partial(getattr(type(other.module), name), other.module))
         return result
+
+    @contextmanager
+    def _only_units_in(self, unit: nn.Module) -> Iterator[None]:
+        """torch's setters search `unit.modules()` for units, and hosts call one around each
+        micro-batch. Spare it the walk over the whole model."""
+        if unit is self._units.model:
+            vars(unit)["modules"] = lambda: dict.fromkeys([unit, *self._units.by_module])
+        try:
+            yield
+        finally:
+            vars(unit).pop("modules", None)
 
     def set_reshard_after_forward(self, unit: nn.Module, method: Any, call: Arguments) -> None:
         self.set("set_reshard_after_forward", unit, method, call)
