@@ -27,7 +27,7 @@ NEWEST_TESTED = (2, 16)
 # from that version on, and "name<2.5" only before it.
 NEEDED = {
     "torch": """_foreach_norm _foreach_mul _foreach_mul_ _foreach_add_ _foreach_copy_>=2.1 _utils
-        _TorchCompileInductorWrapper>=2.6 _foreach_zero_
+        _TorchCompileInductorWrapper>=2.6 _foreach_neg_ _foreach_zero_
         _amp_foreach_non_finite_check_and_unscale_""",
     "torch._utils": "_flatten_dense_tensors",
     "torch._C": """_is_alias_of _current_graph_task_id _ImperativeEngine _autograd

@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import compress
@@ -252,6 +253,8 @@ def norms(batch: list[Tensor], order: float) -> list[Tensor]:
     """The norm of each of `batch`, which share a device and a dtype, in at least float32."""
     if batch[0].dtype in (torch.float32, torch.float64):
         return list(torch._foreach_norm(batch, order))
+    with suppress(TypeError):  # older torch takes no dtype
+        return list(torch._foreach_norm(batch, order, dtype=torch.float32))
     return [torch.linalg.vector_norm(tensor, order, dtype=torch.float32) for tensor in batch]
 
 
@@ -268,6 +271,18 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(*(pair if len(kinds) > 1 else (targets, sources)))
 
 
+def cast_each(batch: list[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
+    """Like `Tensor.to` for each, in one `foreach` kernel for each pair of dtypes."""
+    casts, by_dtype = list(batch), defaultdict(list)
+    for at, dtype in enumerate(dtypes):
+        if batch[at].dtype is not dtype:
+            casts[at] = torch.empty_like(batch[at], dtype=dtype)
+            by_dtype[dtype].append(at)
+    for alike in by_dtype.values():
+        copy_each([casts[at] for at in alike], [batch[at] for at in alike])
+    return casts
+
+
 def clone_each(batch: list[Any]) -> list[Tensor]:
     """A copy of each tensor, in a few kernels for all of them."""
     return list(torch._foreach_mul(batch, 1)) if batch else []
@@ -280,6 +295,12 @@ def flatten(batch: list[Tensor]) -> Tensor:
 def add_each(targets: list[Tensor], others: list[Tensor]) -> None:
     if targets:
         torch._foreach_add_(targets, others)
+
+
+def fill_negative_zeros(batch: list[Tensor]) -> None:
+    if batch := list(filter(Tensor.numel, batch)):
+        torch._foreach_zero_(batch)
+        torch._foreach_neg_(batch)
 
 
 def multiply_(batch: list[Tensor], factor: Tensor, fused: bool) -> None:

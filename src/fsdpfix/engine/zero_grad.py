@@ -3,7 +3,7 @@
 See Note [The module and the optimizer hold different tensors] in copies.py.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import torch
@@ -33,30 +33,29 @@ class Watch:
     def __init__(self) -> None:
         self._grad: Any = None
         self._traces: tuple[Any, ...] = ()
-        self._marked = self._edited = False
+        self._marked = self._reads = self._edited = False
 
     def _touched(self, param: Tensor) -> bool:
         """Whether `.grad` was replaced, or may have been written to, since `start`."""
-        if param.grad is not self._grad or _traces(self._grad) != self._traces:
+        if param.grad is not self._grad or _traces(self._grad, self._reads) != self._traces:
             return True
         return self._marked and not watching.is_marked(tensors.local(self._grad))
 
     def start(self, param: Tensor) -> None:
         """Start watching `.grad` as it is now. Call it again after each backward pass."""
         if param.grad is None:
-            param.grad = torch.zeros_like(param)
-            # Negative zeros: clipping keeps the sign, and `zero_()` clears it.
-            tensors.local(param.grad).neg_()
+            give_zeros([param])
         if self._touched(param):
             local = tensors.local(param.grad)
             if not local.numel() and type(param.grad) is Tensor:
                 param.grad = param.grad.as_subclass(_EmptyGrad)
             elif not local.numel():
                 vars(param.grad)[IS_EMPTY] = True
-            if local.is_cpu and local.numel() and (first := _first(local)) == 0:
-                first.fill_(-0.0)
-            self._grad, self._traces = param.grad, _traces(param.grad)
             self._marked = bool(local.numel()) and watching.mark(local)
+            self._reads = local.is_cpu and bool(local.numel()) and not self._marked
+            if self._reads and (first := _first(local)) == 0:
+                first.fill_(-0.0)
+            self._grad, self._traces = param.grad, _traces(param.grad, self._reads)
 
     def was_cleared(self, param: Tensor, before_step: bool) -> bool:
         """Whether `.grad` was set to None or zeroed since `start`.
@@ -80,15 +79,26 @@ class Watch:
         return False
 
 
-def _traces(grad: Any) -> tuple[Any, ...]:
+def give_zeros(params: Iterable[Tensor]) -> None:
+    """Give a `.grad` to each that has none, in a few kernels for all of them. The zeros are
+    negative: clipping keeps the sign, and `zero_()` clears it."""
+    made = []
+    for param in params:
+        if param.grad is None:
+            param.grad = torch.empty_like(param)
+            made.append(tensors.local(param.grad))
+    tensors.fill_negative_zeros(made)
+
+
+def _traces(grad: Any, reads: bool) -> tuple[Any, ...]:
     """Values that a write to `grad` would change.
 
     `foreach` kernels move only the version of a DTensor's local tensor, so both versions are taken.
-    On the CPU the first element is too: offloaded gradients are pinned, and so cannot be marked
+    With `reads`, the first element is too: offloaded gradients are pinned, and so cannot be marked
     copy-on-write, but reading them waits for no device.
     """
     local = tensors.local(grad)
-    value = repr(_first(local).item()) if local.is_cpu and local.numel() else None  # -0.0 == 0.0
+    value = repr(_first(local).item()) if reads else None  # -0.0 == 0.0
     return tensors.version(grad), watching.version(local), value
 
 

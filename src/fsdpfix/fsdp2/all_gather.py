@@ -59,7 +59,7 @@ class AllGather:
         overwrites = self._allocate(in_place, buffer)
         with tensors.on_stream(stream), tensors.outside_inference_mode():
             shards, dtype = batched.all_gather_inputs([*in_place, *self._staged], channel.device)
-            inputs = [s if s.dtype is dtype else s.to(dtype) for s in shards[: len(in_place)]]
+            inputs = tensors.cast_each(shards[: len(in_place)], [dtype] * len(in_place))
             outputs = batched.all_gather_outputs(in_place, dtype)
             if self._staged:
                 inputs.append(self._stage(shards[len(in_place) :], dtype, channel.group))

@@ -98,8 +98,7 @@ def all_gather_inputs(
     dtypes = [p.inner.param_dtype or each.dtype for p, each in zip(params, flat, strict=True)]
     if len(set(dtypes)) == 1 and not any([param.packing for param in params]):  # noqa: C419
         return flat, dtypes[0]
-    cast = map(Tensor.to, flat, dtypes)
-    return [each.view(torch.uint8) for each in cast], torch.uint8
+    return [each.view(torch.uint8) for each in tensors.cast_each(flat, dtypes)], torch.uint8
 
 
 def all_gather_outputs(params: Sequence[Any], dtype: torch.dtype) -> list[Tensor]:

@@ -264,14 +264,16 @@ class Gradients:
         pending.update(zip(list(pending), copies, strict=True))
 
     def _watch_zero_grad(self) -> None:
+        held: dict[Any, Tensor] = {param: param for param in self._replicated.pending}
         for group in self._groups if self.unsynced else ():
             for param in group.params:
                 if param.has_grad() or (group in self._halfway and param in self._used):
-                    self._watched[param].start(param.shard)
+                    held[param] = param.shard
                 elif self._watched:  # a pass that then failed may have reduced this unit
                     self._watched.pop(param, None)
-        for replicated in self._replicated.pending:
-            self._watched[replicated].start(replicated)
+        zero_grad.give_zeros(held.values())
+        for key, tensor in held.items():
+            self._watched[key].start(tensor)
 
     def obey_zero_grad(self, *, before_step: bool = False) -> None:
         """Drop the unreduced gradient of each parameter whose `.grad` the user has cleared."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.fsdp2 import setting
+from ..engine import summing
 from ..engine.arguments import Arguments
 from . import batched
 from .group import ParamGroup
@@ -126,12 +127,15 @@ class Reduction:
             if self._group.reshards_after_backward:
                 self._group.reshard()
             return
+        reduces = bool(batches) and self.communicates and not withheld
+        for (_, reduce_dtype, _), batch in batches.items():
+            _accumulate_adapters(batch, reduce_dtype, begins_sums=not reduces)
         # `Gradients` has made the zeros for unused parameters. torch would for every batch again.
         zeros = {"reduce_scatter_unused_params": False} if self.zeros_for_unused else {}
         with setting(inner, **zeros):
             if not batches:
                 self._post_backward(active)
-            elif self.communicates and not withheld:
+            elif reduces:
                 self._reduce_each(batches)
             else:
                 with setting(inner, reduce_grads=False):
@@ -172,3 +176,21 @@ class Reduction:
             for param in [p for p in params if p.inner.sharded_state is not unsharded]:
                 stack.enter_context(setting(param.inner, sharded_state=unsharded))
             type(inner).post_backward(inner)
+
+
+def _accumulate_adapters(params: list[Param], dtype: torch.dtype | None, begins_sums: bool) -> None:
+    """Add the adapters' new gradients to their sums in `dtype`, as torch would with two kernels for
+    each. With `begins_sums`, those that have no sum get one. Newer torch keeps no such sums."""
+    if dtype is None or not hasattr(params[0].inner, "unsharded_accumulated_grad"):
+        return
+    inners = [
+        inner
+        for inner in [param.inner for param in params if param.is_adapter]
+        if (grad := inner._unsharded_param.grad) is not None
+        and (inner.unsharded_accumulated_grad is not None or (begins_sums and grad.dtype != dtype))
+    ]
+    totals = [inner.unsharded_accumulated_grad for inner in inners]
+    grads = [inner._unsharded_param.grad for inner in inners]
+    sums = summing.add_up(totals, grads, [dtype] * len(grads))
+    for inner, total in zip(inners, sums, strict=True):
+        inner.unsharded_accumulated_grad, inner._unsharded_param.grad = total, None

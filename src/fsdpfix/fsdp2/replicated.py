@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import filterfalse
 from typing import Any
 
@@ -13,10 +14,11 @@ from torch import Tensor, nn
 from ..compat import modules, tensors
 from ..distributed import replication
 from ..distributed.ranks import Ranks
-from ..engine import copies, forward_writes, rank_local
+from ..engine import copies, forward_writes, rank_local, summing
 from . import rank_local_bases
 
 _ALIGNMENT = 8  # elements, so 16 bytes or more, as kernels like
+_wider = cache(torch.promote_types)
 
 
 @dataclass(frozen=True)
@@ -149,10 +151,12 @@ class Replicated:
     def collect(self) -> None:
         """Move what autograd has accumulated to `pending`."""
         for pairs in zip(self.params, self.params, strict=True), self.casts.items():
-            adds = bool(self.pending)  # a tensor hashes slowly
+            new = {}
             for param, holder in pairs:
                 if (grad := holder.grad) is not None:
-                    holder.grad, earlier = None, self.pending.get(param) if adds else None
-                    self.pending[param] = (
-                        grad if earlier is None else earlier.to(grad.device, param.dtype) + grad
-                    )
+                    new[param], holder.grad = grad, None
+            again = list(filter(self.pending.__contains__, new)) if self.pending else []
+            totals, grads = [self.pending[p] for p in again], [new[p] for p in again]
+            dtypes = [_wider(param.dtype, new[param].dtype) for param in again]
+            self.pending.update(new)
+            self.pending.update(zip(again, summing.add_up(totals, grads, dtypes), strict=True))
