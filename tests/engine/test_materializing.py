@@ -63,6 +63,35 @@ def test_adapters_that_nothing_loaded_are_refused():
     run_ranks(rank)
 
 
+def save_gathered(model, path):
+    with fsdpfix.gathered(model):
+        model.save_pretrained(path)
+
+
+EXPORTS = {
+    "save_adapter": fsdpfix.save_adapter,
+    "save_merged": fsdpfix.save_merged,
+    "save_checkpoint": lambda model, path: fsdpfix.save_checkpoint(model, None, path),
+    "save_pretrained": lambda model, path: model.save_pretrained(path),
+    "gathered": save_gathered,
+    "merge_adapter": lambda model, path: model.merge_adapter(),
+}
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_adapters_that_nothing_loaded_are_not_saved_or_merged(export, tmp_path):
+    def rank(_):
+        model = materialized(lora_llama, lambda key: "lora_" not in key)
+        assert "but no values" in refusal(EXPORTS[export], model, tmp_path / "out")
+        adapter = fsdpfix.apply_fsdp2(twin := seeded(lora_llama)).state_dict()
+        model.load_state_dict({k: v for k, v in adapter.items() if "lora_" in k}, strict=False)
+        EXPORTS[export](model, tmp_path / "loaded")
+        torch.testing.assert_close(logits(model), logits(twin))
+
+    run_ranks(rank, world=4)  # the adapter has 3 rows, so one rank's slices of lora_A are empty
+    assert not list((tmp_path / "out").rglob("*.*"))
+
+
 @pytest.mark.parametrize("keeps_buffers", [True, False])
 def test_buffers_outlast_any_number_of_to_empty_calls(keeps_buffers):
     accelerate = pytest.importorskip("accelerate")

@@ -2,8 +2,8 @@
 
 The base model's files hold neither its adapters nor its non-persistent buffers, such as rotary
 frequencies, so loading them leaves those uninitialised. They are therefore filled with a marker
-when they get memory, and the first forward pass looks for it. Those that had values, as buffers do
-under accelerate's `init_empty_weights`, keep them.
+when they get memory. The first forward pass looks for it, and so does a save or a merge before
+that. Those that had values, as buffers do under accelerate's `init_empty_weights`, keep them.
 """
 
 from collections.abc import Callable, Iterator
@@ -77,7 +77,7 @@ def _watched(module: nn.Module) -> dict[str, Tensor]:
     return {key: tensors.local(t).detach() for key, t in found.items() if t is not None}
 
 
-def _unset(module: nn.Module) -> list[str]:
+def unset(module: nn.Module) -> list[str]:
     """The keys of the module's tensors that still hold the marker."""
     was_marked = vars(module).get(_KEYS, {})  # another thread's first pass may remove it
     return [key for key, t in _watched(module).items() if was_marked.get(key) and _is_marked(t)]
@@ -99,22 +99,32 @@ def compute_buffers(model: nn.Module) -> None:
                 "load the weights first, or build the model with fsdpfix.from_pretrained."
             )
     for name, module in model.named_modules():
-        if modules.own_buffers(module).keys() & _unset(module):
+        if modules.own_buffers(module).keys() & unset(module):
             with _hiding_all_but_unset_buffers(module):
                 _initialise_by_transformers(model, name)
 
 
 def require_values(model: nn.Module) -> None:
     """Before the first forward pass, refuse a model that still has the markers."""
+    refuse(unset_in(model))
+    for module in modules.walk(model):
+        vars(module).pop(_KEYS, None)
+
+
+def unset_in(model: nn.Module) -> list[str]:
+    """The names of the tensors that still hold the marker."""
     named = model.named_modules()
-    if missing := [f"{name}.{key}".lstrip(".") for name, each in named for key in _unset(each)]:
+    return [f"{name}.{key}".lstrip(".") for name, module in named for key in unset(module)]
+
+
+def refuse(names: list[str]) -> None:
+    """Raise if there are any `names`, which are of tensors that still hold the marker."""
+    if names:
         raise FsdpFixError(
-            f"{listed(missing)}: got memory from to_empty(), but no values. The base model's files "
+            f"{listed(names)}: got memory from to_empty(), but no values. The base model's files "
             "hold no adapter, and no checkpoint holds a non-persistent buffer. Initialise or load "
             "them, or build the model with fsdpfix.from_pretrained."
         )
-    for module in modules.walk(model):
-        vars(module).pop(_KEYS, None)
 
 
 @contextmanager
@@ -124,10 +134,10 @@ def _hiding_all_but_unset_buffers(root: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for module in modules.walk(root):
             buffers = modules.own_buffers(module)
-            unset = buffers.keys() & _unset(module)
+            shown = buffers.keys() & unset(module)
             for table in modules.own_parameters(module), buffers:
                 for key, tensor in table.items():
-                    if tensor is not None and key not in unset:
+                    if tensor is not None and key not in shown:
                         undo.callback(table.update, {key: tensor})
                         table[key] = torch.empty(tensor.shape, device="meta")
         yield

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..compat import modules, subclasses, tensors
-from ..engine import attention, methods, optimizer_hook, peft_calls, rank_local
+from ..engine import attention, materializing, methods, optimizer_hook, peft_calls, rank_local
 from ..engine.arguments import Arguments
 from ..errors import REPLICATE, FsdpFixError
 from ..planning.tree import adapter_param_ids, holds_adapters, is_adapter_layer
@@ -240,6 +240,7 @@ def _merge(runtime: Runtime, name: str, layer: nn.Module, method: Any, call: Arg
     if any(map(tensors.is_dtensor, own)) and not runtime.units.replicated.knows(own):
         runtime.index.refresh()
     with _unsharded(layer, runtime):
+        materializing.refuse(materializing.unset_in(layer))
         return call.run(method)
 
 

@@ -5,6 +5,7 @@ import shutil
 import socket
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +109,7 @@ def save(
         (arguments if "state_dict" in arguments else arguments["kwargs"])["state_dict"] = state
         result = run(_on_cpu(view, {prefix + key: value for key, value in state.items()}, names))
     elif full.keys() >= set(names):
+        view.require_loaded(view.shards[name] for name in names)
         _warn_of_casts(view, full, names, call)
         result = run(_on_cpu(view, full, names))
     elif view.is_fsdp1 and view.is_gathered and not view.ranks().is_first:
@@ -154,6 +156,7 @@ def gathered_clone(view: View, names: list[str], call: str | None) -> nn.Module:
     error when a rank is missing.
     """
     if (full := _full_parameters(view)).keys() >= set(names):
+        view.require_loaded(view.shards[name] for name in names)
         values = _on_cpu(view, full, names)
     else:
         if call:
@@ -164,8 +167,8 @@ def gathered_clone(view: View, names: list[str], call: str | None) -> nn.Module:
 
 def _gather(view: View, names: list[str], *, keep: bool) -> dict[LocalShard, Tensor]:
     """All-gather the parameters `names` to CPU. A rank without `keep` takes part, and gets none."""
-    agreed(view.ranks(), "save", lambda: names, list)
     shards = dict.fromkeys(view.shards[name] for name in names)
+    agreed(view.ranks(), "save", partial(view.require_loaded, shards), lambda _: names)
     rank_local_state.require_alike(view, shards, "save")
     full: dict[LocalShard, Tensor] = {}
     for batch in transfer.in_batches(dict(enumerate(shards)), transfer.BATCH):

@@ -193,7 +193,7 @@ def export(view: View, name: str | None, embeddings: bool | str) -> tuple[dict[s
         peft_model = view.peft_model()
         chosen = _choose(peft_model, name)
         keys = cached_keys(view, peft_model, chosen, embeddings)
-        view.require_values(view.shards[source_name] for source_name in keys.needed)
+        view.require_loaded(view.shards[source_name] for source_name in keys.needed)
         return peft_model, chosen, keys
 
     ranks, action = view.holders(), "export the adapter"

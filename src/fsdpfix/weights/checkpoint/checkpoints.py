@@ -75,7 +75,7 @@ def save_checkpoint(
         required += trained.of_frozen_models(view, _labelled(model).values())
         scope = one_adapter.scope(view, adapter_name, optimizers.values())
         required = list(filter(scope.has, required))
-        view.require_values(view.shards[name] for name in required)
+        view.require_loaded(view.shards[name] for name in required)
         outside_tree.require_none_trainable(view)
         return folders.as_path(path), states, required, scope
 

@@ -151,7 +151,7 @@ def _agreed_manifest(view: View, adapter: str | None) -> Manifest:
 
 def _manifest(view: View, adapter: str | None) -> Manifest:
     _require_mergeable(view, adapter)
-    view.require_values(view.shards.values())
+    view.require_loaded(view.shards.values())
     layers: Block = {}
     shapes: dict[str, Tensor] = {}
     names_by_layer: dict[base.Layer, list[str]] = defaultdict(list)

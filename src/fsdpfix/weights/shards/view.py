@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...compat import meshes, modules, purge_fsdp, tensors, wrappers
 from ...distributed.consistency import ALONE
 from ...distributed.ranks import Ranks
-from ...engine import rank_local
+from ...engine import materializing, rank_local
 from ...engine.local_shards import LocalShard, Reader
 from ...errors import FsdpFixError, listed
 from ...fsdp2.runtime import ATTRIBUTE, runtimes_in
@@ -191,6 +191,15 @@ class View:
                 f"{self.names()[empty[0]]} is on the meta device, so it has no values. "
                 "Load the model's weights first."
             )
+
+    def require_loaded(self, shards: Iterable[LocalShard]) -> None:
+        """`require_values`, and also refuse adapters that nothing has filled since `to_empty`. A
+        rank whose slice is empty cannot tell."""
+        self.require_values(shards := list(shards))
+        tables = self.own_shards.items()
+        unset = {own.get(key) for module, own in tables for key in materializing.unset(module)}
+        names = self.names() if unset else {}
+        materializing.refuse([names[shard] for shard in shards if shard in unset])
 
     def require_writable(self) -> None:
         """Refuse if the model would not compute with what is written to the shards."""
