@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from harness.memory import track_memory
 from scenarios import in_turn
 from scenarios import models as m
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from fsdpfix.compiling import logits
 from fsdpfix.compiling.function import Compiler
@@ -51,12 +53,13 @@ MODELS = {
 @pytest.mark.parametrize("name", in_turn(list(map(pytest.param, MODELS)), 0, 3))
 def test_models(name):
     def rank(_):
-        Graphs()
+        graphs = Graphs()
         labels = ids(LONG).masked_fill(ids(LONG) % 5 == 0, -100)
         model, plain = pair(MODELS[name])
         got, want = (each(input_ids=ids(LONG), labels=labels) for each in (model, plain))
         got.loss.backward(), want.loss.backward()
         assert got.logits.state.is_pending and got.logits.state.bypassed
+        assert not any("the loss" in line for line in graphs.lines), graphs.lines
         assert_same_gradients(model, plain)
         torch.optim.SGD(model.parameters(), 1.0).step()
         torch.testing.assert_close(got.loss, want.loss)
@@ -159,6 +162,7 @@ CHUNKED = {
     "shifted": shifted,
     "summed": lambda z, y: shifted(z.float(), y, reduction="sum", ignore_index=3),
     "each": lambda z, y: shifted(z, y, reduction="none", label_smoothing=0.1).square().sum(),
+    "no-labels": lambda z, y: shifted(z, y * 0 - 100).nan_to_num(),
     "capped": lambda z, y: shifted(2 * torch.tanh(z / 2), y),
     "biased": lambda z, y: shifted(z + torch.arange(11.0, device=z.device)[None], y),
     "times-itself": lambda z, y: shifted(z * z.sigmoid(), y),
@@ -183,31 +187,68 @@ WHOLE = {
 }
 
 
-def head(tokens, make, autocast=False):
+def head(tokens, make, autocast=False, frozen=False):
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=generator) for shape in [(2, tokens, 8), (11, 8), (11,)]]
-    inputs = [each.to(device()).requires_grad_() for each in inputs]
+    inputs = [
+        each.to(device()).requires_grad_(not (frozen and at)) for at, each in enumerate(inputs)
+    ]
     labels = torch.randint(11, (2, tokens), generator=generator).to(device())
     with torch.autocast(device().type, torch.bfloat16, autocast):
-        return inputs, make(*inputs), labels
+        return inputs[: 1 if frozen else None], make(*inputs), labels
 
 
 def deferred(*inputs):
     return logits.of_linear(Compiler("the loss", device()), *inputs)
 
 
-@pytest.mark.parametrize("tokens", [3, LONG])
-def test_each_use_equals_that_of_real_logits(tokens):
+@pytest.mark.parametrize(("tokens", "frozen"), [(3, False), (LONG, False), (LONG, True)])
+def test_each_use_equals_that_of_real_logits(tokens, frozen):
     def check():
         torch.compiler.set_stance("force_eager")
         for name, use in (CHUNKED | WHOLE).items():
             results = []
             for make in F.linear, deferred:
-                inputs, z, labels = head(tokens, make)
+                inputs, z, labels = head(tokens, make, frozen=frozen)
                 value = use(z, labels)
                 results.append({name: [value, *torch.autograd.grad(value, inputs)]})
             torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
             assert name not in CHUNKED or (z.state.is_pending and z.state.bypassed), name
+
+    run_alone(check)
+
+
+@pytest.mark.stack
+def test_a_frozen_head_takes_no_more_arithmetic_than_with_real_logits():
+    def flops(make):
+        with FlopCounterMode(display=False) as counter:
+            _, z, labels = head(LONG, make, frozen=True)
+            F.cross_entropy(z.flatten(0, 1), labels.flatten()).backward()
+        return counter.get_total_flops()
+
+    assert run_alone(partial(flops, deferred)) == run_alone(partial(flops, F.linear)) > 0
+
+
+@pytest.mark.stack
+def test_a_frozen_head_inside_a_checkpoint():
+    """`torch.func` does not run under saved-tensor hooks, so the logits are recomputed there."""
+
+    def gradient(make, is_checkpointed):
+        (hidden,), _, labels = head(LONG, F.linear, frozen=True)
+
+        def compute():
+            return shifted(make(hidden, torch.eye(11, 8, device=device()), None), labels)
+
+        (checkpoint(compute, use_reentrant=False) if is_checkpointed else compute()).backward()
+        return hidden.grad
+
+    def check():
+        graphs = Graphs()
+        for is_checkpointed in False, True:
+            torch.testing.assert_close(
+                gradient(deferred, is_checkpointed), gradient(F.linear, False)
+            )
+        assert graphs.compiled and not graphs.lines, graphs.lines
 
     run_alone(check)
 
@@ -236,6 +277,9 @@ def test_what_cannot_be_followed_is_refused():
         with torch.no_grad():
             hidden.mul_(2)
         assert "logits.clone()" in refusal(z.sum)
+        inputs, z, labels = head(LONG, deferred, frozen=True)
+        twice = partial(torch.autograd.grad, create_graph=True)
+        assert "create_graph=True" in refusal(twice, shifted(z, labels), inputs)
         _, z, _ = head(LONG, deferred)
         z.div_(2)
         assert "custom autograd function" in refusal(Doubling.apply(z).sum().backward)

@@ -174,6 +174,15 @@ def saved_tensors_hook() -> Any:
     return hooks[0] if top and (hooks := top(True)) else None
 
 
+def has_saved_tensors_hooks() -> bool:
+    """Whether any are in force, which rules out `torch.func`. Every torch can tell this."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
 def retains_graph() -> bool:
     """Whether the running backward pass has `retain_graph=True`."""
     return _C._autograd._get_current_graph_task_keep_graph()

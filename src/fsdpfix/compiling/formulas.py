@@ -62,6 +62,13 @@ def tensors_in(formula: Any) -> list[Tensor]:
     return [formula] if isinstance(formula, Tensor) else []
 
 
+def rows_in(formula: Any) -> list[Tensor]:
+    """The tensor of each `Rows`, in the order in which `mapped` visits them."""
+    if isinstance(formula, Call):
+        return [tensor for arg in formula.args for tensor in rows_in(arg)]
+    return [formula.tensor] if isinstance(formula, Rows) else []
+
+
 def weights_in(formula: Any) -> list[Tensor]:
     """The weights of the formula's `linear` calls."""
     if not isinstance(formula, Call):

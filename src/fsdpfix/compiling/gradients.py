@@ -70,14 +70,19 @@ def _edges(node: Any, inputs: Sequence[Any], sources: dict[int, set[int]]) -> di
     }
 
 
-def _after_backward(unrelated: dict[int, set[int]], grads: Any, given: Any) -> Any:
-    """Replace with None each of `grads` that is unrelated to every output that was `given` a
-    gradient."""
+def refuse_create_graph() -> None:
+    """Call it in a backward pass, where only `create_graph=True` turns grad mode on."""
     if torch.is_grad_enabled():
         raise FsdpFixError(
             "create_graph=True reached compiled code, which torch cannot differentiate twice. "
             "Shard this model without `compile`."
         )
+
+
+def _after_backward(unrelated: dict[int, set[int]], grads: Any, given: Any) -> Any:
+    """Replace with None each of `grads` that is unrelated to every output that was `given` a
+    gradient."""
+    refuse_create_graph()
     used = [unrelated.get(at, set()) for at, grad in enumerate(given) if grad is not None]
     dropped = set.intersection(*used) if used else range(len(grads))
     return tuple(None if at in dropped else g for at, g in enumerate(grads)) if dropped else None

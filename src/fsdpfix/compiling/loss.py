@@ -4,16 +4,20 @@ torch's `linear_cross_entropy` will not do: it allows no operation between the h
 such as a soft cap.
 """
 
+from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..compat import compiler
 from . import formulas
 from .formulas import Formula
 from .function import Compiler
+from .gradients import refuse_create_graph
 
 _LEAST_ROWS, _MOST_ROWS = 128, 2048
 
@@ -34,17 +38,38 @@ def cross_entropy(
     def chunk_of(at: int, tensor: Tensor) -> Tensor:
         return split(tensor)[at]
 
-    function = _recomputed if widths and torch.is_grad_enabled() else _losses
     losses = []
     with torch.autocast(target.device.type, enabled=False):
         for at, labels in enumerate(split(target)):
             chunk = formulas.mapped(formula, partial(chunk_of, at), weights=False)
-            args = chunk, labels, ignore_index, label_smoothing
-            if code is None:
-                losses.append(function(*args))
-            else:
-                losses.append(code.run(function, args, {}, function, labels.shape)[0])
+            losses.append(_chunk_losses(code, chunk, labels, ignore_index, label_smoothing))
     return torch.cat(losses) if len(losses) > 1 else losses[0]
+
+
+def _chunk_losses(
+    code: Compiler | None, formula: Formula, target: Tensor, ignore_index: int, smoothing: float
+) -> Tensor:
+    """One chunk's losses, with none of its logits saved for backward."""
+
+    def run(function: Callable[..., Any], formula: Formula) -> Any:
+        args = formula, target, ignore_index, smoothing
+        return code.run(function, args, {}, function, target.shape)[0] if code else function(*args)
+
+    if not (formulas.weights_in(formula) and torch.is_grad_enabled()):
+        return run(_losses, formula)
+    rows = formulas.rows_in(formula)
+    trains_only_rows = 0 < _count_trained(rows) == _count_trained(formulas.tensors_in(formula))
+    if not (code and trains_only_rows) or compiler.has_saved_tensors_hooks():
+        return run(_recomputed, formula)
+    with torch.no_grad():
+        detached = formulas.mapped(formula, Tensor.detach, weights=True)
+        losses, grads = run(_losses_and_gradients, detached)
+    # A mean over no labels sends back infinite gradients, which ignored rows must not multiply.
+    return torch.where(target != ignore_index, _ScalesGradients.apply([losses, *grads], *rows), 0)
+
+
+def _count_trained(inputs: list[Tensor]) -> int:
+    return sum(tensor.requires_grad for tensor in inputs)
 
 
 def _losses(formula: Formula, target: Tensor, ignore_index: int, label_smoothing: float) -> Tensor:
@@ -57,3 +82,32 @@ def _losses(formula: Formula, target: Tensor, ignore_index: int, label_smoothing
 def _recomputed(*args: object) -> Tensor:
     """`_losses`, with the chunk's logits recomputed in backward and not saved."""
     return checkpoint(lambda: _losses(*args), use_reentrant=False)  # type: ignore[arg-type]
+
+
+def _losses_and_gradients(formula: Formula, *args: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """`_losses`, and the gradient of their sum for each of `rows_in(formula)`."""
+
+    def losses_of(*rows: Tensor) -> Tensor:
+        given = list(rows)
+        return _losses(formulas.mapped(formula, lambda _: given.pop(0), weights=False), *args)
+
+    losses, backward = torch.func.vjp(losses_of, *formulas.rows_in(formula))[:2]
+    return losses, backward(torch.ones_like(losses))
+
+
+class _ScalesGradients(torch.autograd.Function):
+    """Puts the results of `_losses_and_gradients` in the graph.
+
+    Each loss depends on its own row alone, so backward only has to scale each row's gradient. That
+    spares a frozen head the product that would recompute its logits.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, results: list[Tensor], *rows: Tensor) -> Tensor:
+        ctx.save_for_backward(*results[1:])
+        return results[0]
+
+    @staticmethod
+    def backward(ctx: Any, scales: Tensor) -> Any:
+        refuse_create_graph()
+        return None, *((grad * scales[:, None]).to(grad.dtype) for grad in ctx.saved_tensors)
