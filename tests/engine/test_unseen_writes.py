@@ -65,6 +65,41 @@ def test_zeroing_through_data_is_seen_by_a_rank_whose_shard_is_empty(engine):
     check(replace(PLAIN, build=build, loop=loop, options=options), engine)
 
 
+@pytest.mark.stack
+@pytest.mark.parametrize("engine", ENGINES)
+def test_gradients_that_were_zero_already_are_not_taken_for_cleared(engine):
+    """Reduced gradients share a storage, so a write to one leaves a trace on all of them."""
+
+    def loop(run):
+        params = trained(run.model)
+        first, others = (torch.optim.SGD(each, 0.1) for each in (params[:2], params[2:]))
+        run.backward(0)
+        run.model.zero_grad(set_to_none=False)
+        with run.engine.no_sync(run.model):
+            run.backward(1)
+        first.zero_grad(set_to_none=False)
+        run.step(others, 2)
+
+    check(replace(PLAIN, build=adapted, loop=loop), engine)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_scaling_gradients_that_were_zero_already_is_refused_without_sync(engine):
+    def rank(r):
+        way = ENGINES[engine]()
+        model, inputs = way.shard(seeded(adapted), PLAIN), batch(0, r)
+        optimizer = torch.optim.SGD(trained(model), lr=0.1)
+        model(**inputs).backward()
+        optimizer.zero_grad(set_to_none=False)
+        with way.no_sync(model):
+            model(**inputs).backward()
+        for param in trained(model):
+            param.grad.mul_(0.5)
+        assert "clipped or scaled" in refusal(optimizer.step)
+
+    run_ranks(rank)
+
+
 @needs_simulated
 def test_the_simulated_kernels_write_as_cudas_do():
     def rank(_):

@@ -297,9 +297,16 @@ def add_each(targets: list[Tensor], others: list[Tensor]) -> None:
         torch._foreach_add_(targets, others)
 
 
-def fill_negative_zeros(batch: list[Tensor]) -> None:
+def zero_each(batch: list[Tensor]) -> None:
     if batch := list(filter(Tensor.numel, batch)):
         torch._foreach_zero_(batch)
+
+
+def make_zeros_negative(batch: list[Tensor]) -> None:
+    """Turn 0.0 into -0.0 in place, and change no other value. It works as -0.0 + 0.0 is 0.0."""
+    if batch := list(filter(Tensor.numel, batch)):
+        torch._foreach_neg_(batch)
+        torch._foreach_add_(batch, 0.0)
         torch._foreach_neg_(batch)
 
 

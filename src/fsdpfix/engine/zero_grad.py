@@ -3,7 +3,7 @@
 See Note [The module and the optimizer hold different tensors] in copies.py.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -41,21 +41,32 @@ class Watch:
             return True
         return self._marked and not watching.is_marked(tensors.local(self._grad))
 
-    def start(self, param: Tensor) -> None:
-        """Start watching `.grad` as it is now. Call it again after each backward pass."""
-        if param.grad is None:
-            give_zeros([param])
-        if self._touched(param):
-            local = tensors.local(param.grad)
-            if not local.numel() and type(param.grad) is Tensor:
-                param.grad = param.grad.as_subclass(_EmptyGrad)
-            elif not local.numel():
-                vars(param.grad)[IS_EMPTY] = True
-            self._marked = bool(local.numel()) and watching.mark(local)
-            self._reads = local.is_cpu and bool(local.numel()) and not self._marked
-            if self._reads and (first := _first(local)) == 0:
-                first.fill_(-0.0)
-            self._grad, self._traces = param.grad, _traces(param.grad, self._reads)
+    def _restart(self, param: Tensor) -> None:
+        local = tensors.local(param.grad)
+        if not local.numel() and type(param.grad) is Tensor:
+            param.grad = param.grad.as_subclass(_EmptyGrad)
+        elif not local.numel():
+            vars(param.grad)[IS_EMPTY] = True
+        self._marked = bool(local.numel()) and watching.mark(local)
+        self._reads = local.is_cpu and bool(local.numel()) and not self._marked
+        self._grad, self._traces = param.grad, _traces(param.grad, self._reads)
+
+    @classmethod
+    def start(cls, watched: Sequence[tuple["Watch", Tensor]]) -> None:
+        """Start each watch on its parameter's `.grad` as it is now. Call it again after each
+        backward pass, once no reduction is writing to those gradients.
+
+        Every zero in them is made negative. Clipping and reading keep that sign, and only `zero_()`
+        clears it. Gradients may share a storage, and so a mark, so all are written to first.
+        """
+        missing = [param for _, param in watched if param.grad is None]
+        for param in missing:
+            param.grad = torch.empty_like(param)
+        tensors.zero_each([tensors.local(param.grad) for param in missing])
+        touched = [(watch, param) for watch, param in watched if cls._touched(watch, param)]
+        tensors.make_zeros_negative([tensors.local(param.grad).data for _, param in touched])
+        for watch, param in touched:
+            cls._restart(watch, param)
 
     def was_cleared(self, param: Tensor, before_step: bool) -> bool:
         """Whether `.grad` was set to None or zeroed since `start`.
@@ -77,17 +88,6 @@ class Watch:
                 "a step, or clip with fsdpfix.clip_grad_norm_."
             )
         return False
-
-
-def give_zeros(params: Iterable[Tensor]) -> None:
-    """Give a `.grad` to each that has none, in a few kernels for all of them. The zeros are
-    negative: clipping keeps the sign, and `zero_()` clears it."""
-    made = []
-    for param in params:
-        if param.grad is None:
-            param.grad = torch.empty_like(param)
-            made.append(tensors.local(param.grad))
-    tensors.fill_negative_zeros(made)
 
 
 def _traces(grad: Any, reads: bool) -> tuple[Any, ...]:

@@ -321,10 +321,12 @@ class FlatParam:
 
     def watch_zero_grad(self) -> None:
         """Start to look out for `zero_grad()`, which cannot reach the gradients kept here."""
+        watched = []
         for orig in self.origs:
             if orig.used or (self._reduced is not None and orig.source.requires_grad):
                 orig.watch = orig.watch or zero_grad.Watch()
-                orig.watch.start(orig.source)
+                watched.append((orig.watch, orig.source))
+        zero_grad.Watch.start(watched)
 
     def obey_zero_grad(self, *, before_step: bool = False) -> None:
         """Drop the gradient kept here for each member whose `.grad` the user has cleared."""

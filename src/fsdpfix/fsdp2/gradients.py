@@ -271,9 +271,7 @@ class Gradients:
                     held[param] = param.shard
                 elif self._watched:  # a pass that then failed may have reduced this unit
                     self._watched.pop(param, None)
-        zero_grad.give_zeros(held.values())
-        for key, tensor in held.items():
-            self._watched[key].start(tensor)
+        zero_grad.Watch.start([(self._watched[key], tensor) for key, tensor in held.items()])
 
     def obey_zero_grad(self, *, before_step: bool = False) -> None:
         """Drop the unreduced gradient of each parameter whose `.grad` the user has cleared."""
