@@ -229,6 +229,23 @@ def test_a_frozen_head_takes_no_more_arithmetic_than_with_real_logits():
     assert run_alone(partial(flops, deferred)) == run_alone(partial(flops, F.linear)) > 0
 
 
+def test_a_loss_scale_keeps_small_float16_gradients():
+    def gradient(make):
+        weight = torch.eye(11, 8, device=device(), dtype=torch.float16)
+        labels = torch.arange(LONG, device=device()) % 8
+        hidden = (20 * weight[labels]).requires_grad_()  # each wrong word has a chance of 2e-9
+        loss = F.cross_entropy(make(hidden, weight, None).float(), labels)
+        return torch.autograd.grad(2**20 * loss, hidden)[0]
+
+    def check():
+        torch.compiler.set_stance("force_eager")
+        wanted = gradient(F.linear)
+        assert wanted.any()
+        torch.testing.assert_close(gradient(deferred), wanted, rtol=1e-2, atol=0)
+
+    run_alone(check)
+
+
 @pytest.mark.stack
 def test_a_frozen_head_inside_a_checkpoint():
     """`torch.func` does not run under saved-tensor hooks, so the logits are recomputed there."""

@@ -57,19 +57,28 @@ def _chunk_losses(
 
     if not (formulas.weights_in(formula) and torch.is_grad_enabled()):
         return run(_losses, formula)
-    rows = formulas.rows_in(formula)
-    trains_only_rows = 0 < _count_trained(rows) == _count_trained(formulas.tensors_in(formula))
-    if not (code and trains_only_rows) or compiler.has_saved_tensors_hooks():
+    if code is None or not _can_scale_gradients(formula):
         return run(_recomputed, formula)
     with torch.no_grad():
         detached = formulas.mapped(formula, Tensor.detach, weights=True)
         losses, grads = run(_losses_and_gradients, detached)
+    losses = _ScalesGradients.apply([losses, *grads], *formulas.rows_in(formula))
     # A mean over no labels sends back infinite gradients, which ignored rows must not multiply.
-    return torch.where(target != ignore_index, _ScalesGradients.apply([losses, *grads], *rows), 0)
+    return torch.where(target != ignore_index, losses, 0)
 
 
-def _count_trained(inputs: list[Tensor]) -> int:
-    return sum(tensor.requires_grad for tensor in inputs)
+def _can_scale_gradients(formula: Formula) -> bool:
+    """Whether only the rows need gradients, and those can be computed before backward.
+
+    In float16 they cannot: small ones underflow unless the loss scale reaches them first.
+    """
+    inputs = formulas.tensors_in(formula)
+    trained_rows = sum(tensor.requires_grad for tensor in formulas.rows_in(formula))
+    return (
+        0 < trained_rows == sum(tensor.requires_grad for tensor in inputs)
+        and all(tensor.dtype != torch.float16 for tensor in inputs)
+        and not compiler.has_saved_tensors_hooks()
+    )
 
 
 def _losses(formula: Formula, target: Tensor, ignore_index: int, label_smoothing: float) -> Tensor:
