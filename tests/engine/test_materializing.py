@@ -73,6 +73,7 @@ EXPORTS = {
     "save_merged": fsdpfix.save_merged,
     "save_checkpoint": lambda model, path: fsdpfix.save_checkpoint(model, None, path),
     "save_pretrained": lambda model, path: model.save_pretrained(path),
+    "state_dict": lambda model, path: model.save_pretrained(path, state_dict=model.state_dict()),
     "gathered": save_gathered,
     "merge_adapter": lambda model, path: model.merge_adapter(),
 }

@@ -105,6 +105,8 @@ def save(
     elif state is not None:
         shards = {name.removeprefix(prefix): view.shards[name] for name in names}
         state = _gathered_state_dict(view, state, shards, call)
+        unset = (key for key in state if shards.get(key) in view.unset)
+        view.require_loaded(shards[key] for key in unset if state[key].isnan().all())
         arguments = bound.arguments
         (arguments if "state_dict" in arguments else arguments["kwargs"])["state_dict"] = state
         result = run(_on_cpu(view, {prefix + key: value for key, value in state.items()}, names))

@@ -192,14 +192,17 @@ class View:
                 "Load the model's weights first."
             )
 
-    def require_loaded(self, shards: Iterable[LocalShard]) -> None:
-        """`require_values`, and also refuse adapters that nothing has filled since `to_empty`. A
-        rank whose slice is empty cannot tell."""
-        self.require_values(shards := list(shards))
+    @functools.cached_property
+    def unset(self) -> set[LocalShard]:
+        """The adapters that nothing has filled since `to_empty`. An empty slice is never one."""
         tables = self.own_shards.items()
-        unset = {own.get(key) for module, own in tables for key in materializing.unset(module)}
-        names = self.names() if unset else {}
-        materializing.refuse([names[shard] for shard in shards if shard in unset])
+        return {own[k] for module, own in tables for k in materializing.unset(module) if k in own}
+
+    def require_loaded(self, shards: Iterable[LocalShard]) -> None:
+        """`require_values`, and also refuse those that are `unset`."""
+        self.require_values(shards := list(shards))
+        names = self.names() if self.unset else {}
+        materializing.refuse([names[shard] for shard in shards if shard in self.unset])
 
     def require_writable(self) -> None:
         """Refuse if the model would not compute with what is written to the shards."""
