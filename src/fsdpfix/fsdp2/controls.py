@@ -87,6 +87,17 @@ def _following(units: Units, unit: nn.Module) -> list[ParamGroup]:
     return [*units.embeddings, *units.heads] if unit is units.model else []
 
 
+@contextmanager
+def _quick_modules(unit: nn.Module) -> Iterator[None]:
+    """torch's setters search `unit.modules()`, which takes milliseconds, and hosts call one before
+    and after each micro-batch."""
+    vars(unit)["modules"] = partial(modules.walk, unit)
+    try:
+        yield
+    finally:
+        del vars(unit)["modules"]
+
+
 class _Setters:
     def __init__(self, units: Units, settings: ReductionSettings) -> None:
         self._units, self._settings = units, settings
@@ -94,24 +105,13 @@ class _Setters:
 
     def set(self, name: str, unit: nn.Module, method: Any, call: Arguments) -> Any:
         """An embedding or a head follows the root, unless the user has set its own value."""
-        with self._settings.recording(name, unit, call), self._only_units_in(unit):
+        with self._settings.recording(name, unit, call), _quick_modules(unit):
             result = call.run(method)
         self._called.add((unit, name))
         for other in _following(self._units, unit):
             if (other.module, name) not in self._called:
                 call.run(partial(getattr(type(other.module), name), other.module))
         return result
-
-    @contextmanager
-    def _only_units_in(self, unit: nn.Module) -> Iterator[None]:
-        """torch's setters search `unit.modules()` for units, and hosts call one around each
-        micro-batch. Spare it the walk over the whole model."""
-        if unit is self._units.model:
-            vars(unit)["modules"] = lambda: dict.fromkeys([unit, *self._units.by_module])
-        try:
-            yield
-        finally:
-            vars(unit).pop("modules", None)
 
     def set_reshard_after_forward(self, unit: nn.Module, method: Any, call: Arguments) -> None:
         self.set("set_reshard_after_forward", unit, method, call)

@@ -179,8 +179,9 @@ class Reduction:
 
 
 def _accumulate_adapters(params: list[Param], dtype: torch.dtype | None, begins_sums: bool) -> None:
-    """Add the adapters' new gradients to their sums in `dtype`, as torch would with two kernels for
-    each. With `begins_sums`, those that have no sum get one. Newer torch keeps no such sums."""
+    """Add the adapters' new gradients to their sums in `dtype`, for which torch would launch a
+    kernel each. With `begins_sums`, a gradient of another dtype starts a sum if it has none. Newer
+    torch keeps no such sums."""
     if dtype is None or not hasattr(params[0].inner, "unsharded_accumulated_grad"):
         return
     inners = [
