@@ -87,17 +87,6 @@ def _following(units: Units, unit: nn.Module) -> list[ParamGroup]:
     return [*units.embeddings, *units.heads] if unit is units.model else []
 
 
-@contextmanager
-def _quick_modules(unit: nn.Module) -> Iterator[None]:
-    """torch's setters search `unit.modules()`, which takes milliseconds, and hosts call one before
-    and after each micro-batch."""
-    vars(unit)["modules"] = partial(modules.walk, unit)
-    try:
-        yield
-    finally:
-        del vars(unit)["modules"]
-
-
 class _Setters:
     def __init__(self, units: Units, settings: ReductionSettings) -> None:
         self._units, self._settings = units, settings
@@ -105,7 +94,7 @@ class _Setters:
 
     def set(self, name: str, unit: nn.Module, method: Any, call: Arguments) -> Any:
         """An embedding or a head follows the root, unless the user has set its own value."""
-        with self._settings.recording(name, unit, call), _quick_modules(unit):
+        with self._settings.recording(name, unit, call):
             result = call.run(method)
         self._called.add((unit, name))
         for other in _following(self._units, unit):
