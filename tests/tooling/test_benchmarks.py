@@ -50,3 +50,15 @@ def test_many_adapters(command):
     done = subprocess.run(run, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"^\| (fsdpfix|narrow) \|.* \d+\.\d\d \|", done.stdout, re.MULTILINE)
+
+
+@needs_fsdp2
+@pytest.mark.extra
+def test_the_interfaces_take_their_steps_in_turn():
+    options = "--hosts direct --patches stock patched --model narrow --tokens 32 --rounds 1"
+    run = [sys.executable, SCRIPT.with_name("interfaces.py"), *options.split()]
+    done = subprocess.run(run, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(
+        r"^\| direct \| \d+ \(1\.00\) \| \d+ \(\d+\.\d\d\) \|$", done.stdout, re.MULTILINE
+    )
