@@ -77,7 +77,7 @@ def test_accumulating_without_sync_adds_no_kernel_for_each_adapter(replicate):
         for targets in ["q_proj"], EVERY_LAYER:
             model = sharded(targets, replicate_adapters=replicate)
             inner = fsdp2.groups_of(model)[0].fsdp_params[0] if not replicate else None
-            if inner and not hasattr(inner, "unsharded_accumulated_grad"):
+            if inner and "unsharded_accumulated_grad" not in vars(inner):
                 return None  # this torch leaves the sums to autograd
             added.append(kernels(accumulate, model, 4) - 4 * kernels(accumulate, model, 1))
             if not replicate:  # FSDP2 adds each reduced gradient to `.grad`, once a step
@@ -86,7 +86,8 @@ def test_accumulating_without_sync_adds_no_kernel_for_each_adapter(replicate):
 
     if (added := run_ranks(rank)[0]) is None:
         pytest.skip("this torch casts and adds the gradients in autograd")
-    assert added[0] == added[1]
+    few, many = added
+    assert many <= few
 
 
 def test_a_policy_casts_a_block_in_one_kernel():

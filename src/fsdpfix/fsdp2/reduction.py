@@ -182,7 +182,7 @@ def _accumulate_adapters(params: list[Param], dtype: torch.dtype | None, begins_
     """Add the adapters' new gradients to their sums in `dtype`, for which torch would launch a
     kernel each. With `begins_sums`, a gradient of another dtype starts a sum if it has none. Newer
     torch keeps no such sums."""
-    if dtype is None or not hasattr(params[0].inner, "unsharded_accumulated_grad"):
+    if dtype is None or "unsharded_accumulated_grad" not in vars(params[0].inner):
         return
     inners = [
         inner
