@@ -110,9 +110,8 @@ class BackwardPass:
             gradients.copy_unreduced()
         self._prefetcher.end_backward()
         self._root_state.final_callback()
-        if gradients.unsynced or (
-            gradients.aside and gradients.aside.has_hooks
-        ):  # they use `.grad`
+        # Hooks read `.grad` next, and the watch for `zero_grad()` writes to it.
+        if gradients.unsynced or (gradients.aside and gradients.aside.has_hooks):
             self._root_state.wait_for_reductions()  # even after `set_is_last_backward(False)`
         for param in unused:
             param.shard.grad = None
