@@ -15,7 +15,6 @@ from harness.memory import track_memory
 from scenarios import in_turn
 from scenarios import models as m
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 from fsdpfix.compiling import logits
 from fsdpfix.compiling.function import Compiler
@@ -220,6 +219,8 @@ def test_each_use_equals_that_of_real_logits(tokens, frozen):
 
 @pytest.mark.stack
 def test_a_frozen_head_takes_no_more_arithmetic_than_with_real_logits():
+    from torch.utils.flop_counter import FlopCounterMode  # torch 2.0 has none
+
     def flops(make):
         with FlopCounterMode(display=False) as counter:
             _, z, labels = head(LONG, make, frozen=True)
