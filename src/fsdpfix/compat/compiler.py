@@ -175,7 +175,8 @@ def saved_tensors_hook() -> Any:
 
 
 def has_saved_tensors_hooks() -> bool:
-    """Whether any are in force, which rules out `torch.func`. Every torch can tell this."""
+    """Whether saved-tensor hooks are in force, which rules out `torch.func`. Unlike
+    `saved_tensors_hook`, this works on older torch too."""
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks(""):
             return False

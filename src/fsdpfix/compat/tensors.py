@@ -303,7 +303,8 @@ def zero_each(batch: list[Tensor]) -> None:
 
 
 def make_zeros_negative(batch: list[Tensor]) -> None:
-    """Turn 0.0 into -0.0 in place, and change no other value. It works as -0.0 + 0.0 is 0.0."""
+    """Turn 0.0 into -0.0 in place, and change no other value. Adding 0.0 makes either zero
+    positive, so that is done between two negations."""
     if batch := list(filter(Tensor.numel, batch)):
         torch._foreach_neg_(batch)
         torch._foreach_add_(batch, 0.0)

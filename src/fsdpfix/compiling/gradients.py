@@ -71,7 +71,7 @@ def _edges(node: Any, inputs: Sequence[Any], sources: dict[int, set[int]]) -> di
 
 
 def refuse_create_graph() -> None:
-    """Call it in a backward pass, where only `create_graph=True` turns grad mode on."""
+    """Raise if the running backward pass has `create_graph=True`, which turns grad mode on."""
     if torch.is_grad_enabled():
         raise FsdpFixError(
             "create_graph=True reached compiled code, which torch cannot differentiate twice. "
